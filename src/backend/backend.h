@@ -1,0 +1,198 @@
+/* The seam between the model and the hardware: a table of coarse operations over a batch of rows.
+ *
+ * A back end owns the weights' device copy, the cache and the activations, in whatever form suits
+ * it. An operation reads and writes the activations named in its comment, for the rows of the
+ * current batch. It may only enqueue its work; a call that returns rq_status waits for all that is
+ * queued and reports the first failure, unless it says otherwise. One thread at a time may call.
+ */
+#ifndef RQ_BACKEND_BACKEND_H
+#define RQ_BACKEND_BACKEND_H
+
+#include "backend/cache.h"
+#include "backend/draw.h"
+#include "backend/network.h"
+#include "base/error.h"
+
+enum {
+    /* A batch of at most RQ_DECODE_ROWS rows, in spans of at most RQ_DECODE_SPAN, is a decode step:
+     * each row gets the bits that it would get alone. */
+    RQ_DECODE_ROWS = 64,
+    RQ_DECODE_SPAN = RQ_SPARE_SLOTS,
+    RQ_MAX_LOGIT_ROWS = 64,
+};
+
+/* Consecutive tokens of one sequence. */
+typedef struct {
+    int tail;             /* which tail is the sequence's; no two spans of a batch share one */
+    int position;         /* of the first token */
+    int rows;             /* at least 1 */
+    const int32_t *pages; /* the sequence's pages in order, through that of the span's last token */
+} rq_span;
+
+/* The rows are the spans' tokens, one span after another. */
+typedef struct {
+    const int32_t *tokens;
+    int rows;
+    const rq_span *spans;
+    int span_count;
+} rq_batch;
+
+/* What passes between operations, with the shape of one row as `get` and `put` show it: F32, or
+ * I32 where marked, whatever the back end keeps. */
+typedef enum {
+    RQ_ACT_STREAMS,       /* [4][width] */
+    RQ_ACT_CONTROLS,      /* [24] scale * z + base of the last mixer: pre, post, comb[from][to] */
+    RQ_ACT_INPUT,         /* [width] the blended streams, after the norm */
+    RQ_ACT_RAW_LATENT,    /* [q_rank] */
+    RQ_ACT_RAW_KV,        /* [512] */
+    RQ_ACT_POOL,          /* [2][span] the compressor's values, then its gates without `ape` */
+    RQ_ACT_INDEX_POOL,    /* [2][256] the same for the indexer's compressor */
+    RQ_ACT_INDEX_WEIGHTS, /* [index_heads] before the division by sqrt(128 index_heads) */
+    RQ_ACT_LATENT,        /* [q_rank] after the norm */
+    RQ_ACT_QUERIES,       /* [heads][512] before the norm and the rotation */
+    RQ_ACT_INDEX_QUERIES, /* [index_heads][128] before the rotations and the rounding */
+    RQ_ACT_SELECTION,     /* I32 [top_k] ascending; set only for rows that see over top_k */
+    RQ_ACT_HEADS,         /* [heads][512] after the inverse rotation */
+    RQ_ACT_GROUPS,        /* [groups][group_rank] */
+    RQ_ACT_ROUTER,        /* [experts] before the softplus */
+    RQ_ACT_SHARED_HIDDEN, /* [expert_width] after the SwiGLU */
+    RQ_ACT_PICKS,         /* I32 [experts_used] best first, or in the hash table's order; no put */
+    RQ_ACT_PICK_WEIGHTS,  /* [experts_used]; no put */
+    RQ_ACT_HIDDEN,        /* [experts_used][expert_width] after the SwiGLU, not yet weighted */
+    RQ_ACT_OUTPUT,        /* [width] of the last sublayer, not yet written back to the streams */
+    RQ_ACT_COUNT
+} rq_activation;
+
+/* The values in one row of an activation; 0 if a layer of that ratio has none. */
+int rq_activation_width(const rq_shape *shape, int ratio, rq_activation which);
+
+typedef enum {
+    RQ_MIX_ATTENTION,
+    RQ_MIX_EXPERTS,
+    RQ_MIX_HEAD, /* the network's own mixer, whatever the layer */
+    RQ_MIX_NONE, /* only write back */
+} rq_mix_site;
+
+typedef enum { RQ_TAILS, RQ_PAGES } rq_cache_part;
+
+/* Bytes of one tail or one page. */
+typedef struct {
+    rq_cache_part part;
+    int index;
+    size_t offset, size;
+} rq_cache_range;
+
+/* One kind of stage, summed over the layers of a step. */
+typedef struct {
+    const char *name;
+    double seconds;
+    double bytes, flops; /* the least that it must read and compute */
+} rq_stage_time;
+
+typedef struct rq_backend rq_backend;
+typedef void (*rq_layer_op)(rq_backend *be, int layer);
+
+typedef struct {
+    void (*close)(rq_backend *be);
+
+    /* Makes `batch` current; it must stay valid until `end`. A caller that will enqueue the same
+     * operations as in its other steps of the same nonzero `recipe`, with no `get` or `put` among
+     * them, may be told (true) that the back end has them on record: it then goes straight to
+     * `end`. */
+    bool (*begin)(rq_backend *be, const rq_batch *batch, int recipe);
+    void (*end)(rq_backend *be);
+
+    /* tokens -> STREAMS */
+    void (*embed)(rq_backend *be);
+    /* If `write_back`: STREAMS, CONTROLS, OUTPUT -> STREAMS. Then STREAMS -> CONTROLS, INPUT. */
+    void (*mix)(rq_backend *be, int layer, rq_mix_site site, bool write_back);
+    /* INPUT -> RAW_LATENT, RAW_KV, POOL, INDEX_POOL, INDEX_WEIGHTS */
+    rq_layer_op project;
+    /* RAW_LATENT -> LATENT; RAW_KV -> window rows; POOL, INDEX_POOL -> the rows of finished groups.
+     * The layer's part of the tails is up to date only after `attend`. */
+    rq_layer_op store;
+    /* LATENT -> QUERIES, and INDEX_QUERIES if a row of the batch sees over top_k index rows */
+    rq_layer_op query;
+    /* INDEX_QUERIES, INDEX_WEIGHTS, index rows -> SELECTION. Only at RQ_RATIO_INDEXED. */
+    rq_layer_op select;
+    /* QUERIES, SELECTION, window and compressed rows -> HEADS */
+    rq_layer_op attend;
+    /* HEADS -> GROUPS */
+    rq_layer_op output_a;
+    /* GROUPS -> OUTPUT */
+    rq_layer_op output_b;
+    /* INPUT -> ROUTER, SHARED_HIDDEN */
+    rq_layer_op route;
+    /* ROUTER, tokens -> PICKS, PICK_WEIGHTS; INPUT -> HIDDEN */
+    rq_layer_op experts_up;
+    /* HIDDEN, SHARED_HIDDEN, PICKS, PICK_WEIGHTS -> OUTPUT */
+    rq_layer_op experts_down;
+
+    /* After `end`, any number of times: INPUT of the named rows -> the logit rows from 0. */
+    void (*head)(rq_backend *be, const int32_t *rows, int count);
+    /* tokens[i] is drawn from logit row i, which stays as it is. */
+    rq_status (*draw)(rq_backend *be, int32_t *tokens, const rq_draw *draws, int count,
+                      rq_error *err);
+    /* Copies out logit rows: [count][vocab]. */
+    rq_status (*logits)(rq_backend *be, float *out, int first, int count, rq_error *err);
+    rq_status (*finish)(rq_backend *be, rq_error *err);
+
+    /* Copy an activation of `layer`, for all rows of the batch, out or in. */
+    rq_status (*get)(rq_backend *be, void *out, int layer, rq_activation which, rq_error *err);
+    rq_status (*put)(rq_backend *be, const void *in, int layer, rq_activation which, rq_error *err);
+
+    /* These three only enqueue. The host's bytes must stay until a call that waits. */
+    void (*cache_read)(rq_backend *be, void *out, rq_cache_range range);
+    void (*cache_write)(rq_backend *be, const void *in, rq_cache_range range);
+    void (*cache_copy)(rq_backend *be, rq_cache_part part, int to, int from);
+
+    /* Measures how fast this device reads its memory, in bytes a second. */
+    rq_status (*bandwidth)(rq_backend *be, double *out, rq_error *err);
+    /* With the `profile` option: the stages since the last `begin`. Returns how many it wrote. */
+    int (*profile)(rq_backend *be, rq_stage_time *out, int capacity);
+} rq_backend_ops;
+
+/* Each back end's own state begins with this. */
+struct rq_backend {
+    const rq_backend_ops *ops;
+};
+
+typedef struct {
+    bool exact;   /* float32 products, and no rounding but that of cached rows */
+    bool plain;   /* CPU: use only the plain C twins */
+    bool profile; /* time each stage */
+    int threads;  /* on the host; 0 takes what the process may use */
+    int max_rows; /* in a batch; at least RQ_DECODE_ROWS */
+    int context;  /* positions in a sequence */
+    int tails, pages;
+    /* CUDA: behave as a smaller card would, to test for one. 0 takes the device's own figure. */
+    int processors, shared_memory;
+    rq_progress progress; /* of loading, in bytes */
+} rq_backend_options;
+
+typedef struct {
+    char name[128];
+    size_t free_bytes;  /* what a back end may take now */
+    int preferred_rows; /* the batch size past which prefill gains little */
+} rq_device_info;
+
+/* The device memory that `open` takes, beside tails and pages. */
+typedef struct {
+    size_t weights, scratch;
+} rq_footprint;
+
+typedef struct {
+    const char *name; /* as --device spells it */
+    /* Fails, saying why, if the device cannot be used. */
+    rq_status (*probe)(rq_device_info *out, rq_error *err);
+    rq_footprint (*footprint)(const rq_network *network, const rq_backend_options *options);
+    /* Takes all the memory it will ever need. `network` must outlive the back end. */
+    rq_status (*open)(rq_backend **out, const rq_network *network,
+                      const rq_backend_options *options, rq_error *err);
+} rq_device;
+
+/* Probes the device of that name; "auto" takes the first usable one, a GPU before the CPU. */
+rq_status rq_device_find(const rq_device **out, rq_device_info *info, const char *name,
+                         rq_error *err);
+
+#endif

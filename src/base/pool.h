@@ -1,0 +1,21 @@
+/* Long-lived threads that share out the items of one loop at a time. */
+#ifndef RQ_BASE_POOL_H
+#define RQ_BASE_POOL_H
+
+#include "base/common.h"
+#include "base/error.h"
+
+typedef struct rq_pool rq_pool;
+
+/* `worker` is below rq_pool_threads(), and no two running tasks have the same. */
+typedef void (*rq_task)(void *context, size_t item, int worker);
+
+/* `threads` counts the caller's. 0 takes what this process may use. */
+rq_status rq_pool_open(rq_pool **out, int threads, rq_error *err);
+void rq_pool_close(rq_pool *pool);
+int rq_pool_threads(const rq_pool *pool);
+
+/* Runs task(context, i, worker) for every i below `items`, and returns when all are done. */
+void rq_pool_for(rq_pool *pool, size_t items, rq_task task, void *context);
+
+#endif

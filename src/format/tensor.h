@@ -1,0 +1,67 @@
+/* A stored matrix of any type, from any kind of file. */
+#ifndef RQ_FORMAT_TENSOR_H
+#define RQ_FORMAT_TENSOR_H
+
+#include "base/common.h"
+
+/* GGUF's type ids, then the types that only checkpoints have. */
+typedef enum {
+    RQ_F32 = 0,
+    RQ_F16 = 1,
+    RQ_Q4_0 = 2,
+    RQ_Q4_1 = 3,
+    RQ_Q5_0 = 6,
+    RQ_Q5_1 = 7,
+    RQ_Q8_0 = 8,
+    RQ_Q2_K = 10,
+    RQ_Q3_K = 11,
+    RQ_Q4_K = 12,
+    RQ_Q5_K = 13,
+    RQ_Q6_K = 14,
+    RQ_IQ2_XXS = 16,
+    RQ_IQ2_XS = 17,
+    RQ_IQ3_XXS = 18,
+    RQ_IQ1_S = 19,
+    RQ_IQ4_NL = 20,
+    RQ_IQ3_S = 21,
+    RQ_IQ2_S = 22,
+    RQ_IQ4_XS = 23,
+    RQ_I32 = 26,
+    RQ_I64 = 27,
+    RQ_IQ1_M = 29,
+    RQ_BF16 = 30,
+    RQ_MXFP4 = 39,
+    RQ_FP8 = 62, /* E4M3 codes, with scales [ceil(rows/128)][ceil(cols/128)] apart */
+    RQ_FP4 = 63, /* E2M1 codes, the even column in the low nibble; scales [rows][cols/32] apart */
+    RQ_TYPE_LIMIT
+} rq_type;
+
+typedef struct {
+    const char *name;
+    int block_values, block_bytes; /* without the scales that lie apart */
+} rq_type_info;
+
+/* NULL for an id that is not in rq_type. */
+const rq_type_info *rq_type_describe(int type);
+
+/* Row-major and borrowed, usually from a mapped file: nothing is aligned. A vector is one row. An
+ * absent tensor is all zeros. */
+typedef struct {
+    rq_type type;
+    int rows, cols;
+    const uint8_t *data;
+    const uint8_t *scales; /* RQ_FP8 and RQ_FP4 only */
+    bool float_scales;     /* each scale is an F32, not an E8M0 byte */
+} rq_tensor;
+
+size_t rq_tensor_row_bytes(const rq_tensor *tensor);
+size_t rq_tensor_scale_bytes(const rq_tensor *tensor);
+/* Codes and scales together; 0 for an absent tensor. */
+size_t rq_tensor_bytes(const rq_tensor *tensor);
+
+/* The exact values of one row. Not for the integer types. */
+void rq_tensor_row(float *out, const rq_tensor *tensor, int row);
+/* One entry of an RQ_I32 or RQ_I64 tensor. */
+int64_t rq_tensor_integer(const rq_tensor *tensor, int row, int col);
+
+#endif

@@ -1,0 +1,28 @@
+/* What every C test includes. Tests run from the repository's root. */
+#ifndef RQ_TESTS_TESTING_H
+#define RQ_TESTS_TESTING_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "base/common.h"
+#include "base/error.h"
+
+#define DEMO_MODEL "models/tiny-v4"
+
+/* Fails the test with the error's own message unless `call`, which uses `err`, succeeds. */
+#define assert_ok(call, err)                                                                       \
+    do {                                                                                           \
+        if ((call) != RQ_OK)                                                                       \
+            fail_msg("%s", (err).message);                                                         \
+    } while (0)
+
+/* The path of a fixture that is kept outside the repository, under $RORQUAL_FIXTURES or else
+ * ../shared/fixtures. Skips the test if it is absent. Valid until the next call. */
+const char *outside_fixture(const char *name);
+
+#endif
