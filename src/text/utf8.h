@@ -1,0 +1,21 @@
+/* UTF-8 that arrives in pieces, or damaged. */
+#ifndef RQ_TEXT_UTF8_H
+#define RQ_TEXT_UTF8_H
+
+#include "base/buffer.h"
+
+enum { RQ_UTF8_MAX = 4, RQ_UTF8_INVALID = -1, RQ_UTF8_UNFINISHED = -2 };
+
+/* Reads the character that `text`, which is not empty, starts with, and returns its length. *code
+ * is its code point; or RQ_UTF8_INVALID, for bytes that one U+FFFD stands in for; or
+ * RQ_UTF8_UNFINISHED, if more bytes could complete it. */
+size_t rq_utf8_read(int32_t *code, const char *text, size_t size);
+
+/* The length of the longest start of `text` that is whole, valid characters. */
+size_t rq_utf8_valid(const char *text, size_t size);
+
+/* Appends `text` with U+FFFD for what is invalid, and returns how many bytes it took: if `more` may
+ * follow, an unfinished last character is left. */
+size_t rq_utf8_repair(rq_buffer *out, const char *text, size_t size, bool more);
+
+#endif
