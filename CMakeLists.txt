@@ -1,41 +1,59 @@
 cmake_minimum_required(VERSION 3.22)
-project(rorqual VERSION 0.1.0 LANGUAGES C)
+project(rorqual VERSION 0.1.0 DESCRIPTION "DeepSeek-V4 inference on one GPU or CPU" LANGUAGES C)
 
 option(RORQUAL_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(RORQUAL_LIBEDIT "Line editing in `chat`, if libedit is found" ON)
+option(RORQUAL_LIBCURL "Downloads, if libcurl is found" ON)
 option(RORQUAL_TESTS "Build the tests" ON)
+option(RORQUAL_FUZZ "Link the fuzz targets with libFuzzer (needs clang)" OFF)
+option(RORQUAL_WERROR "Treat compiler warnings as errors" ON)
 set(RORQUAL_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release)
-endif()
-set(CMAKE_C_STANDARD 17)
-set(CMAKE_C_FLAGS_RELEASE "-O2")
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_C_VISIBILITY_PRESET hidden)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_compile_definitions(_GNU_SOURCE)
-# Contraction into fused multiply-adds would make the last bits depend on the compiler.
-add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Werror;-ffp-contract=off>")
-if(RORQUAL_SANITIZE)
-  add_compile_options(-g -fsanitize=${RORQUAL_SANITIZE} -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=${RORQUAL_SANITIZE})
-endif()
+include(cmake/flags.cmake)
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET json-c libpcre2-8)
+set(library_modules json-c libpcre2-8) # pkg-config's names; rorqual.pc repeats them
+pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET ${library_modules})
 
+# The library is compiled once, as rorqual_static. The back ends' files add to that target.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/base/*.c src/format/*.c src/backend/*.c src/model/*.c src/text/*.c src/engine/*.c
   src/convert/*.c)
 add_library(rorqual_static STATIC ${library_sources})
 target_include_directories(rorqual_static PUBLIC include src)
 target_link_libraries(rorqual_static PUBLIC PkgConfig::LIBRARY_DEPS Threads::Threads m)
+include(cmake/cpu.cmake OPTIONAL)
+include(cmake/cuda.cmake OPTIONAL)
+
+# It exports what rorqual.h marks RQ_API, and nothing of the archives that it absorbs.
+add_library(rorqual_shared SHARED $<TARGET_OBJECTS:rorqual_static>)
+target_link_libraries(rorqual_shared PRIVATE rorqual_static)
+target_link_options(rorqual_shared PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(rorqual_shared PROPERTIES
+  LINKER_LANGUAGE C VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+set_target_properties(rorqual_static rorqual_shared PROPERTIES OUTPUT_NAME rorqual)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
 if(program_sources)
-  add_executable(rorqual ${program_sources})
-  target_link_libraries(rorqual PRIVATE rorqual_static)
+add_executable(rorqual ${program_sources})
+target_link_libraries(rorqual PRIVATE rorqual_static)
+
+# With RORQUAL_<MODULE> on and the module present, links it and defines RQ_WITH_<MODULE>.
+function(link_if_wanted target module)
+  string(TOUPPER ${module} name)
+  if(RORQUAL_${name})
+    pkg_check_modules(${name} IMPORTED_TARGET ${module})
+  endif()
+  if(RORQUAL_${name} AND ${name}_FOUND)
+    target_link_libraries(${target} PRIVATE PkgConfig::${name})
+    target_compile_definitions(${target} PRIVATE RQ_WITH_${name})
+  endif()
+endfunction()
+link_if_wanted(rorqual libedit)
+link_if_wanted(rorqual libcurl)
+
+include(cmake/install.cmake)
 endif()
 
 if(RORQUAL_TESTS)
