@@ -1,0 +1,11 @@
+/* The subcommands, one file each; main.c lists them. */
+#ifndef RQ_CLI_COMMANDS_H
+#define RQ_CLI_COMMANDS_H
+
+#include "base/error.h"
+
+/* argv[0] is the command's name. If it fails, main() prints the message and exits with 2 for
+ * RQ_ERR_ARGUMENT, 130 for RQ_ERR_CANCELLED and 1 for anything else. */
+typedef rq_status cli_command(int argc, char **argv, rq_error *err);
+
+#endif

@@ -1,0 +1,234 @@
+#include "cli/options.h"
+
+#include <assert.h>
+#include <ctype.h>
+#include <errno.h>
+#include <getopt.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/terminal.h"
+
+enum { HELP_COLUMN = 28, HELP_WIDTH = 100, FIRST_LONG_CODE = 256, KIBI = 1024 };
+
+void cli_add_options(cli_parser *parser, const cli_option *options, size_t count)
+{
+    assert(parser->count + count <= CLI_MAX_OPTIONS);
+    memcpy(parser->options + parser->count, options, count * sizeof *options);
+    parser->count += (int)count;
+}
+
+/* Prints `text` from `column` on, breaking it between words and indenting to that column. */
+static void print_wrapped(const char *text, int column)
+{
+    const size_t room = HELP_WIDTH - column;
+    const char *space;
+    while (strlen(text) > room && (space = memrchr(text, ' ', room + 1))) {
+        printf("%.*s\n%*s", (int)(space - text), text, column, "");
+        text = space + 1;
+    }
+    puts(text);
+}
+
+static void print_option(const cli_option *option)
+{
+    int used = option->letter ? printf("  -%c, ", option->letter) : printf("      ");
+    used += printf("--%s", option->name);
+    if (option->hint)
+        used += printf(" %s", option->hint);
+    if (used >= HELP_COLUMN - 1) {
+        putchar('\n');
+        used = 0;
+    }
+    printf("%*s", HELP_COLUMN - used, "");
+    print_wrapped(option->help, HELP_COLUMN);
+}
+
+static _Noreturn void show_help(const cli_parser *parser, const char *command)
+{
+    printf("Usage: rorqual %s %s\n\n", command, parser->usage);
+    print_wrapped(parser->about, 0);
+    puts("\nOptions:");
+    for (int i = 0; i < parser->count; i++)
+        print_option(&parser->options[i]);
+    print_option(&(cli_option){"help", 'h', .help = "Show this help"});
+    exit(CLI_EXIT_OK);
+}
+
+static _Noreturn __attribute__((format(printf, 2, 3))) void refuse(const char *command,
+                                                                   const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    fputs("rorqual: ", stderr);
+    vfprintf(stderr, format, args);
+    fprintf(stderr, "; see 'rorqual %s --help'\n", command);
+    va_end(args);
+    exit(CLI_EXIT_USAGE);
+}
+
+/* Reads a number that may end in K, M, G or T, and returns where it ends: at `text` if none. */
+static const char *read_scaled(double *out, const char *text)
+{
+    static const char SUFFIXES[] = "KMGT";
+    char *end;
+    *out = strtod(text, &end);
+    const char *suffix = end > text && *end ? strchr(SUFFIXES, toupper((uint8_t)*end)) : NULL;
+    if (!suffix)
+        return end;
+    for (const char *step = SUFFIXES; step <= suffix; step++)
+        *out *= KIBI;
+    return end + 1;
+}
+
+static double upper_limit(const cli_option *option)
+{
+    return option->max != 0 ? option->max : INT_MAX;
+}
+
+/* Phrased so that a NaN is out of range. */
+static bool in_range(const cli_option *option, double value)
+{
+    return value >= option->min && value <= upper_limit(option);
+}
+
+static bool read_integers(int *out, int *count, int capacity, const cli_option *option,
+                          const char *text)
+{
+    for (*count = 0; *count < capacity; text++) {
+        double value;
+        const char *end = read_scaled(&value, text);
+        if (end == text || !in_range(option, value) || value != (int)value)
+            return false;
+        out[(*count)++] = (int)value;
+        if (*end != ',')
+            return !*end;
+        text = end;
+    }
+    return false;
+}
+
+static bool read_number(const cli_option *option, const char *text)
+{
+    char *end;
+    *option->number = strtof(text, &end);
+    return end > text && !*end && in_range(option, *option->number);
+}
+
+static bool read_bytes(size_t *out, const char *text)
+{
+    double value;
+    const char *end = read_scaled(&value, text);
+    if (end == text || !(value >= 0 && value < 0x1p62))
+        return false;
+    *out = (size_t)value;
+    return !*end || strcasecmp(end, "B") == 0 || strcasecmp(end, "iB") == 0;
+}
+
+static bool read_seed(uint64_t *out, const char *text)
+{
+    char *end;
+    errno = 0;
+    *out = strtoull(text, &end, 10);
+    return isdigit((uint8_t)*text) && !*end && errno == 0;
+}
+
+static bool read_choice(int *out, const char *choices, const char *text)
+{
+    for (*out = 0; *choices; ++*out) {
+        const size_t size = strcspn(choices, "|");
+        if (size == strlen(text) && strncasecmp(choices, text, size) == 0)
+            return true;
+        choices += size + (choices[size] == '|');
+    }
+    return false;
+}
+
+/* Stores a value. If it is wrong, returns what the option takes instead. */
+static const char *store(const cli_option *option, const char *text)
+{
+    int count;
+    if (option->on || option->off)
+        *(option->on ? option->on : option->off) = option->on != NULL;
+    else if (option->text)
+        *option->text = text;
+    else if (option->texts && option->texts->count == CLI_MAX_ITEMS)
+        return "fewer uses";
+    else if (option->texts)
+        option->texts->values[option->texts->count++] = text;
+    else if (option->choice && !read_choice(option->choice, option->hint, text))
+        return option->hint;
+    else if (option->integer && !read_integers(option->integer, &count, 1, option, text))
+        return "a whole number";
+    else if (option->integers && !read_integers(option->integers->values, &option->integers->count,
+                                                CLI_MAX_ITEMS, option, text))
+        return "a short list, with commas, of whole numbers";
+    else if (option->number && !read_number(option, text))
+        return "a number";
+    else if (option->bytes && !read_bytes(option->bytes, text))
+        return "a size such as 512M or 24G";
+    else if (option->seed && !read_seed(option->seed, text))
+        return "a whole number from 0 to 2^64-1";
+    return NULL;
+}
+
+static void apply(const cli_option *option, const char *text, const char *command)
+{
+    const char *wanted = store(option, text);
+    if (!wanted)
+        return;
+    if (!option->integer && !option->integers && !option->number)
+        refuse(command, "--%s takes %s, not '%s'", option->name, wanted, text);
+    refuse(command, "--%s takes %s from %.10g to %.10g, not '%s'", option->name, wanted,
+           option->min, upper_limit(option), text);
+}
+
+/* What getopt_long() returns for an option. */
+static int code_of(const cli_parser *parser, int index)
+{
+    return parser->options[index].letter ? parser->options[index].letter : FIRST_LONG_CODE + index;
+}
+
+static void take_operand(const cli_parser *parser, int argc, char **argv)
+{
+    if (parser->operand && optind == argc)
+        refuse(argv[0], "%s is missing", parser->operand_name);
+    if (parser->operand)
+        *parser->operand = argv[optind++];
+    if (optind < argc)
+        refuse(argv[0], "unexpected argument '%s'", argv[optind]);
+}
+
+void cli_parse(const cli_parser *parser, int argc, char **argv)
+{
+    struct option names[CLI_MAX_OPTIONS + 2] = {{"help", no_argument, NULL, 'h'}};
+    char letters[2 * CLI_MAX_OPTIONS + 3] = ":h";
+    char *letter = letters + strlen(letters);
+    for (int i = 0; i < parser->count; i++) {
+        const cli_option *option = &parser->options[i];
+        names[i + 1] =
+            (struct option){option->name, option->hint != NULL, NULL, code_of(parser, i)};
+        if (option->letter)
+            *letter++ = option->letter;
+        if (option->letter && option->hint)
+            *letter++ = ':';
+    }
+
+    for (int code; (code = getopt_long(argc, argv, letters, names, NULL)) != -1;) {
+        if (code == 'h')
+            show_help(parser, argv[0]);
+        if (code == ':')
+            refuse(argv[0], "%s needs a value", argv[optind - 1]);
+        if (code == '?' && optopt && strncmp(argv[optind - 1], "--", 2) != 0)
+            refuse(argv[0], "unknown option '-%c'", optopt);
+        if (code == '?')
+            refuse(argv[0], "unknown option '%s'", argv[optind - 1]);
+        for (int i = 0; i < parser->count; i++)
+            if (code == code_of(parser, i))
+                apply(&parser->options[i], optarg, argv[0]);
+    }
+    take_operand(parser, argc, argv);
+}

@@ -1,0 +1,57 @@
+/* One table of options gives a command both its parsing and its --help. */
+#ifndef RQ_CLI_OPTIONS_H
+#define RQ_CLI_OPTIONS_H
+
+#include "base/common.h"
+
+enum { CLI_MAX_OPTIONS = 64, CLI_MAX_ITEMS = 64 };
+
+typedef struct {
+    int values[CLI_MAX_ITEMS];
+    int count;
+} cli_integers;
+
+typedef struct {
+    const char *values[CLI_MAX_ITEMS];
+    int count;
+} cli_texts;
+
+typedef struct {
+    const char *name; /* without the dashes */
+    char letter;      /* 0 for none */
+    const char *hint; /* stands for the value in the help; NULL for a switch */
+    const char *help;
+
+    /* Exactly one of these receives the value. It is left alone if the option is absent. */
+    bool *on, *off;         /* a switch that sets it, or clears it */
+    const char **text;      /* points into argv */
+    cli_texts *texts;       /* one for each use of the option */
+    int *choice;            /* the value's place in the hint, which reads "a|b|c" */
+    int *integer;           /* 32k is 32,768, and 1M is 1,048,576 */
+    cli_integers *integers; /* separated by commas */
+    float *number;
+    size_t *bytes; /* 24G, 1.5GiB, 512M: powers of 1,024 */
+    uint64_t *seed;
+
+    double min, max; /* of an integer or a number; a `max` of 0 sets no upper limit */
+} cli_option;
+
+/* Fill the first four members and zero the rest. */
+typedef struct {
+    const char *usage; /* what follows "rorqual COMMAND" */
+    const char *about;
+    const char *operand_name; /* of the one required argument that is not an option, or NULL */
+    const char **operand;
+
+    cli_option options[CLI_MAX_OPTIONS];
+    int count;
+} cli_parser;
+
+/* Copies the options, so a table may be local to a function that adds a shared group. */
+void cli_add_options(cli_parser *parser, const cli_option *options, size_t count);
+
+/* Returns only if the command should go on. After --help it exits with 0; after wrong usage, with
+ * a message and 2. */
+void cli_parse(const cli_parser *parser, int argc, char **argv);
+
+#endif

@@ -1,0 +1,40 @@
+/* The options that every command with a model shares, and the way from them to a running model. */
+#ifndef RQ_CLI_SETUP_H
+#define RQ_CLI_SETUP_H
+
+#include <limits.h>
+
+#include "cli/options.h"
+#include "engine/engine.h"
+
+/* Zero it. A command sets the plan's `streams` and `pool` before it adds the options. */
+typedef struct {
+    const char *path; /* -m, or NULL */
+    rq_plan_request plan;
+    int draft; /* an rq_draft_mode */
+    rq_spill_options spill;
+} cli_model_options;
+
+/* -m, --device, -t, -c, --gpu-memory, --batch and --exact. */
+void cli_add_model_options(cli_parser *parser, cli_model_options *options);
+/* --draft, for the commands that generate text. */
+void cli_add_draft_option(cli_parser *parser, cli_model_options *options);
+/* --cache-tokens, --cache-ram, --cache-dir and --cache-disk, with their defaults. */
+void cli_add_cache_options(cli_parser *parser, cli_model_options *options);
+
+/* `given` if it is not NULL; otherwise the demo model's folder, with a notice. */
+rq_status cli_model_path(char out[PATH_MAX], const char *given, rq_error *err);
+/* Opens the model at cli_model_path(). */
+rq_status cli_open_model(rq_model **out, const char *given, rq_error *err);
+
+/* Makes the plan, and says which device it took and how much memory. */
+rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,
+                        rq_error *err);
+/* Loads the weights, under a progress bar. */
+rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq_plan *plan,
+                           rq_error *err);
+
+/* All of the above, for an engine. */
+rq_status cli_start_engine(rq_engine **out, const cli_model_options *options, rq_error *err);
+
+#endif

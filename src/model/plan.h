@@ -1,0 +1,53 @@
+/* The memory plan: which device runs a network, and all that it will ever allocate there. */
+#ifndef RQ_MODEL_PLAN_H
+#define RQ_MODEL_PLAN_H
+
+#include "backend/backend.h"
+
+enum { RQ_MAX_STREAMS = RQ_DECODE_ROWS };
+
+/* What the pool of pages and tails must hold. */
+typedef enum {
+    RQ_POOL_PRIVATE, /* a whole context for each stream, and no more */
+    RQ_POOL_SMALL,   /* one context, and a little for saved prefixes */
+    RQ_POOL_LARGE,   /* one context, and what else memory allows */
+} rq_pool_size;
+
+/* Zero takes the default for everything. */
+typedef struct {
+    const char *device; /* "auto", "cpu" or "cuda" */
+    int threads;
+    bool exact;
+    size_t gpu_memory; /* the most to take on a GPU */
+    int context;       /* by default, the longest that fits */
+    int model_context; /* the longest that the model was made for */
+    int streams;       /* sequences that run together; by default 1 */
+    int batch_rows;    /* by default, what the device prefers and has room for */
+    rq_pool_size pool;
+    int pool_tokens; /* overrides `pool` for the pages; raised to one context */
+} rq_plan_request;
+
+typedef struct {
+    const rq_device *device;
+    rq_device_info info;
+    bool on_host;               /* the device is the CPU: the weights stay mapped */
+    rq_backend_options options; /* for the device's `open` */
+    int streams;
+    rq_footprint footprint;
+    rq_cache_sizes sizes;
+    size_t budget;    /* the device memory that the plan could use */
+    char notice[400]; /* what the user should know about the plan, or empty */
+} rq_plan;
+
+/* Reads no weights. What cannot fit is refused with RQ_ERR_MEMORY, and a remedy. */
+rq_status rq_plan_make(rq_plan *out, const rq_network *network, const rq_plan_request *request,
+                       rq_error *err);
+/* The same for a device that is already probed, with no falling back to another. */
+rq_status rq_plan_for_device(rq_plan *out, const rq_device *device, const rq_device_info *info,
+                             const rq_network *network, const rq_plan_request *request,
+                             rq_error *err);
+
+/* The bytes of all tails and pages. */
+size_t rq_plan_cache_bytes(const rq_plan *plan);
+
+#endif
