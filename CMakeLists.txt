@@ -22,6 +22,7 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/convert/*.c)
 add_library(rorqual_static STATIC ${library_sources})
 target_include_directories(rorqual_static PUBLIC include src)
+target_compile_definitions(rorqual_static PUBLIC RQ_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rorqual_static PUBLIC PkgConfig::LIBRARY_DEPS Threads::Threads m)
 include(cmake/cpu.cmake OPTIONAL)
 include(cmake/cuda.cmake OPTIONAL)
