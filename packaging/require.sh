@@ -1,0 +1,68 @@
+#!/bin/sh
+# Usage: require.sh GROUP...
+# Names the tools and libraries of those groups that are missing. On Debian and Ubuntu it installs
+# them, through sudo if need be; elsewhere it fails, unless all of them are optional.
+set -eu
+
+# Group, Debian package, how to look for it, what to look for, and whether it is optional.
+NEEDS='
+build   build-essential      command cc
+build   cmake                command cmake
+build   ninja-build          command ninja
+build   pkg-config           command pkg-config
+build   libjson-c-dev        library json-c
+build   libpcre2-dev         library libpcre2-8
+build   libedit-dev          library libedit    optional
+test    libcmocka-dev        library cmocka
+python  python3-venv         python  ensurepip
+lint    clang-format         command clang-format
+lint    clang-tidy           command clang-tidy
+lint    shellcheck           command shellcheck
+package dpkg-dev             command dpkg-shlibdeps optional
+package file                 command file       optional
+'
+
+present() {
+    case $1 in
+    command) command -v "$2" ;;
+    library) pkg-config --exists "$2" ;;
+    python) python3 -c "import $2" ;;
+    esac >/dev/null 2>&1
+}
+
+packages='' names='' essential=false
+while read -r group package kind name optional; do
+    case " $* " in *" $group "*) ;; *) continue ;; esac
+    present "$kind" "$name" && continue
+    packages="$packages $package"
+    names="$names  $name ($kind${optional:+, optional}; Debian's $package)
+"
+    [ -n "$optional" ] || essential=true
+done <<END
+$NEEDS
+END
+[ -n "$packages" ] || exit 0
+printf 'Missing:\n%s' "$names" >&2
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+install_packages() {
+    echo "Installing them with apt-get." >&2
+    # One unreachable source fails the update, yet leaves the others usable.
+    as_root apt-get update -qq || true
+    # shellcheck disable=SC2086 # one word a package
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $packages
+}
+
+if [ -f /etc/debian_version ]; then
+    remedy="Have an administrator run: apt-get install$packages"
+    if [ "$(id -u)" = 0 ] || present command sudo; then
+        install_packages && exit 0
+    fi
+else
+    remedy="Install them, with their headers, through this system's package manager."
+fi
+echo "$remedy" >&2
+! $essential
