@@ -43,6 +43,8 @@ typedef struct {
 
 /* NULL for an id that is not in rq_type. */
 const rq_type_info *rq_type_describe(int type);
+/* The type of that name, in any letter case; -1 if there is none. */
+int rq_type_find(const char *name);
 
 /* Row-major and borrowed, usually from a mapped file: nothing is aligned. A vector is one row. An
  * absent tensor is all zeros. */
@@ -58,6 +60,9 @@ size_t rq_tensor_row_bytes(const rq_tensor *tensor);
 size_t rq_tensor_scale_bytes(const rq_tensor *tensor);
 /* Codes and scales together; 0 for an absent tensor. */
 size_t rq_tensor_bytes(const rq_tensor *tensor);
+
+/* A view of `count` rows. For RQ_FP8, `first` must be a multiple of 128. */
+rq_tensor rq_tensor_rows(const rq_tensor *tensor, int first, int count);
 
 /* The exact values of one row. Not for the integer types. */
 void rq_tensor_row(float *out, const rq_tensor *tensor, int row);

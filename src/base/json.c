@@ -1,0 +1,112 @@
+#include "base/json.h"
+
+#include <limits.h>
+#include <math.h>
+
+#include "base/file.h"
+
+static rq_status fail_at(const char *text, size_t at, const char *what, const char *problem,
+                         rq_error *err)
+{
+    size_t line = 1;
+    size_t line_start = 0;
+    for (size_t i = 0; i < at; i++) {
+        if (text[i] == '\n') {
+            line++;
+            line_start = i + 1;
+        }
+    }
+    return rq_fail(err, RQ_ERR_FORMAT, "%s is not valid JSON: %s at line %zu, column %zu", what,
+                   problem, line, at - line_start + 1);
+}
+
+rq_status rq_json_parse(json_object **out, const char *text, size_t size, const char *what,
+                        rq_error *err)
+{
+    *out = NULL;
+    if (size >= INT_MAX)
+        return rq_fail(err, RQ_ERR_FORMAT, "%s is over the limit of 2 GiB of JSON", what);
+    json_tokener *tokener = json_tokener_new_ex(RQ_JSON_MAX_DEPTH);
+    if (!tokener)
+        return rq_fail_memory(err);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
+    json_object *value = json_tokener_parse_ex(tokener, size ? text : "", (int)size);
+    const size_t end = json_tokener_get_parse_end(tokener);
+    if (json_tokener_get_error(tokener) == json_tokener_continue) /* a NUL ends the text */
+        value = json_tokener_parse_ex(tokener, "", 1);
+    const enum json_tokener_error error = json_tokener_get_error(tokener);
+    json_tokener_free(tokener);
+    if (error == json_tokener_success && end == size) {
+        *out = value;
+        return RQ_OK;
+    }
+    json_object_put(value);
+    return fail_at(text, RQ_MIN(end, size), what,
+                   error == json_tokener_success ? "unexpected character"
+                                                 : json_tokener_error_desc(error),
+                   err);
+}
+
+rq_status rq_json_read(json_object **out, const char *path, rq_error *err)
+{
+    *out = NULL;
+    rq_buffer text;
+    RQ_TRY(rq_file_read_text(&text, path, err));
+    const rq_status status = rq_json_parse(out, text.data, text.size, path, err);
+    rq_buffer_free(&text);
+    if (status != RQ_OK || json_object_is_type(*out, json_type_object))
+        return status;
+    json_object_put(*out);
+    *out = NULL;
+    return rq_fail(err, RQ_ERR_FORMAT, "%s should hold a JSON object", path);
+}
+
+json_object *rq_json_get(const json_object *object, const char *key)
+{
+    return json_object_object_get(object, key);
+}
+
+json_object *rq_json_member(const json_object *object, const char *key, json_type type)
+{
+    json_object *member = rq_json_get(object, key);
+    return json_object_is_type(member, type) ? member : NULL;
+}
+
+const char *rq_json_text(const json_object *object, const char *key, const char *fallback)
+{
+    json_object *member = rq_json_member(object, key, json_type_string);
+    return member ? json_object_get_string(member) : fallback;
+}
+
+size_t rq_json_length(const json_object *value)
+{
+    return json_object_is_type(value, json_type_array) ? json_object_array_length(value) : 0;
+}
+
+bool rq_json_to_integer(int64_t *out, const json_object *value)
+{
+    double number = 0;
+    if (!json_object_is_type(value, json_type_int) &&
+        !(rq_json_to_number(&number, value) && number == floor(number) && fabs(number) <= 0x1p53))
+        return false;
+    *out = json_object_get_int64(value);
+    return true;
+}
+
+bool rq_json_to_number(double *out, const json_object *value)
+{
+    const json_type type = json_object_get_type(value);
+    if ((type != json_type_int && type != json_type_double) ||
+        !isfinite(json_object_get_double(value)))
+        return false;
+    *out = json_object_get_double(value);
+    return true;
+}
+
+bool rq_json_to_bool(bool *out, const json_object *value)
+{
+    if (!json_object_is_type(value, json_type_boolean))
+        return false;
+    *out = json_object_get_boolean(value);
+    return true;
+}

@@ -1,0 +1,27 @@
+/* Models of real shape with random weights, for timing and for testing. */
+#ifndef RQ_CONVERT_SYNTHETIC_H
+#define RQ_CONVERT_SYNTHETIC_H
+
+#include "model/model.h"
+
+typedef struct {
+    /* PRESET:QUANT. Presets: flash, pro, and tiny, which has the demo model's shape. Quants: q2,
+     * mxfp4, official, agentic-q2, mixed. */
+    const char *name;
+    int layers, experts;   /* 0 takes the preset's */
+    const char *tokenizer; /* a tokenizer.json; NULL takes a stand-in with the chat markers */
+    /* Experts become overlapping windows into one pool a type, with the same bytes as without.
+     * They would sit in the CPU's caches, so this is for a back end that copies them. */
+    bool overlap_experts;
+    int threads; /* 0 takes what the process may use */
+} rq_synthetic_spec;
+
+/* Makes the model in memory; rq_model_close frees it. A name or a count that is not known or not
+ * possible is RQ_ERR_ARGUMENT. */
+rq_status rq_synthetic_open(rq_model **out, const rq_synthetic_spec *spec, rq_error *err);
+
+/* Writes the same model as a checkpoint folder (the quant `official`) or else as a GGUF. */
+rq_status rq_synthetic_write(const char *path, const rq_synthetic_spec *spec, rq_progress progress,
+                             rq_error *err);
+
+#endif
