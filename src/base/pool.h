@@ -15,7 +15,10 @@ rq_status rq_pool_open(rq_pool **out, int threads, rq_error *err);
 void rq_pool_close(rq_pool *pool);
 int rq_pool_threads(const rq_pool *pool);
 
-/* Runs task(context, i, worker) for every i below `items`, and returns when all are done. */
+/* Runs task(context, i, worker) for every i below `items`, and returns when all are done. Each
+ * thread starts on its own equal run of the items, in order, then takes from the others' ends. The
+ * threads are spread over the NUMA nodes in order too. One thread at a time may call, and not from
+ * within a task. */
 void rq_pool_for(rq_pool *pool, size_t items, rq_task task, void *context);
 
 #endif
