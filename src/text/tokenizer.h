@@ -4,7 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "format/vocabulary.h"
+#include "text/span.h"
 
 /* Never changes once open, so any number of threads may use one at a time. */
 typedef struct rq_tokenizer rq_tokenizer;
@@ -48,6 +48,11 @@ int32_t rq_tokenizer_marker(const rq_tokenizer *tokenizer, rq_marker marker);
 bool rq_tokenizer_is_control(const rq_tokenizer *tokenizer, int32_t id);
 /* A token's bytes, which need not be whole characters. Empty for an id that no token has. */
 rq_string rq_tokenizer_piece(const rq_tokenizer *tokenizer, int32_t id);
+/* Puts ids in the order of their bytes. */
+void rq_tokenizer_sort(int32_t *ids, size_t count, const rq_tokenizer *tokenizer);
+/* Where the first control token is spelled in `text`. Without one: `size`, and *id is -1. */
+size_t rq_tokenizer_find_control(int32_t *id, const rq_tokenizer *tokenizer, const char *text,
+                                 size_t size);
 
 /* Appends the ids of `text`, and no BOS. Text that is not UTF-8 is refused with RQ_ERR_ARGUMENT,
  * naming the first bad byte. */
