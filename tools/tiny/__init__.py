@@ -1,0 +1,1 @@
+"""How the demo model and its drafters are made: data, training and storage."""
