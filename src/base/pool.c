@@ -8,14 +8,15 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
+#include "base/clock.h"
 #include "base/host.h"
+
+#define SPIN_SECONDS 300e-6 /* longer than the gaps between the loops of a decode step */
 
 enum {
     MAX_THREADS = 1024,
-    LINE_PAIR = 128,           /* processors fetch cache lines in pairs */
-    SPIN_NANOSECONDS = 300000, /* longer than the gaps between the loops of a decode step */
+    LINE_PAIR = 128, /* processors fetch cache lines in pairs */
     SPINS_PER_CLOCK = 64,
 };
 
@@ -44,13 +45,6 @@ struct rq_pool {
     worker workers[]; /* the first is the caller */
 };
 
-static int64_t nanoseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static void relax(void)
 {
 #if defined(__x86_64__)
@@ -73,7 +67,7 @@ static void event_raise(event *e)
 /* Returns once the count is no longer `seen`. A `polite` thread offers its core while it spins. */
 static void event_wait(event *e, unsigned seen, bool polite)
 {
-    for (const int64_t start = nanoseconds(); nanoseconds() - start < SPIN_NANOSECONDS;) {
+    for (const double start = rq_seconds(); rq_seconds() - start < SPIN_SECONDS;) {
         for (int i = 0; i < SPINS_PER_CLOCK; i++) {
             if (e->count != seen)
                 return;

@@ -1,0 +1,91 @@
+/* The CPU as a device: what it offers, what it takes, and opening it. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backend/cpu/state.h"
+#include "backend/devices.h"
+#include "base/host.h"
+
+/* An expert of 256 then gets 48 rows, which repays unpacking it. */
+enum { PREFERRED_ROWS = 2048 };
+
+static rq_status probe(rq_device_info *out, rq_error *err)
+{
+    (void)err;
+    rq_host host;
+    rq_host_describe(&host, "");
+    *out = (rq_device_info){.free_bytes = host.free_bytes, .preferred_rows = PREFERRED_ROWS};
+    snprintf(out->name, sizeof out->name, "CPU (%s)", rq_best_target()->name);
+    return RQ_OK;
+}
+
+/* A back end with its memory measured, and nothing taken. */
+static rq_cpu measure(const rq_network *network, const rq_backend_options *options,
+                      const rq_host *host)
+{
+    rq_cpu cpu = {.base.ops = &rq_cpu_operations,
+                  .network = network,
+                  .shape = network->shape,
+                  .options = *options,
+                  .team.threads = options->threads > 0 ? options->threads : host->threads};
+    cpu.team.nodes = RQ_MIN(host->node_count, cpu.team.threads);
+    rq_cpu_take_scratch(&cpu);
+    return cpu;
+}
+
+/* The weights stay in the mapping, so they take nothing that the system cannot take back. */
+static rq_footprint footprint(const rq_network *network, const rq_backend_options *options)
+{
+    rq_host host;
+    rq_host_describe(&host, "");
+    return (rq_footprint){.scratch = measure(network, options, &host).scratch.used};
+}
+
+static void take_cache(rq_cpu *cpu)
+{
+    cpu->tails = rq_arena_take(&cpu->cache, cpu->options.tails, cpu->sizes.tail_bytes);
+    cpu->pages = rq_arena_take(&cpu->cache, cpu->options.pages, cpu->sizes.page_bytes);
+}
+
+static rq_status start(rq_cpu *cpu, rq_error *err)
+{
+    const rq_backend_options *options = &cpu->options;
+    rq_kernels_init(&cpu->team.kernels, options->plain ? rq_targets : rq_best_target(),
+                    options->exact);
+    RQ_TRY(rq_pool_open(&cpu->team.pool, cpu->team.threads, err));
+    RQ_TRY(rq_arena_reserve(&cpu->scratch, true, err));
+    rq_cpu_take_scratch(cpu);
+    take_cache(cpu);
+    RQ_TRY(rq_arena_reserve(&cpu->cache, false, err));
+    take_cache(cpu);
+    return RQ_OK;
+}
+
+static rq_status open_cpu(rq_backend **out, const rq_network *network,
+                          const rq_backend_options *options, rq_error *err)
+{
+    *out = NULL;
+    rq_cpu *cpu = malloc(sizeof *cpu);
+    if (!cpu)
+        return rq_fail_memory(err);
+    rq_host host;
+    rq_host_describe(&host, "");
+    *cpu = measure(network, options, &host);
+    const rq_status status = start(cpu, err);
+    if (status != RQ_OK) {
+        rq_cpu_close(cpu);
+        return status;
+    }
+    *out = &cpu->base;
+    return RQ_OK;
+}
+
+void rq_cpu_close(rq_cpu *cpu)
+{
+    rq_pool_close(cpu->team.pool);
+    rq_arena_release(&cpu->scratch);
+    rq_arena_release(&cpu->cache);
+    free(cpu);
+}
+
+const rq_device rq_cpu_device = {"cpu", probe, footprint, open_cpu};

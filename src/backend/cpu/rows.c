@@ -1,0 +1,120 @@
+#include "backend/cpu/rows.h"
+
+rq_rotation rq_rotation_at(const rq_layer *layer, int position)
+{
+    rq_rotation rotation;
+    for (int i = 0; i < RQ_ROPE_PAIRS; i++) {
+        /* The model rounds the angle to float32, which far into a sequence is part of it. */
+        const float angle = (float)position * layer->rope_rates[i];
+        rotation.cos[i] = cosf(angle);
+        rotation.sin[i] = sinf(angle);
+    }
+    return rotation;
+}
+
+void rq_rotate(float *values, int count, const rq_rotation *rotation)
+{
+    float *pair = values + count - RQ_ROPE_DIM;
+    for (int i = 0; i < RQ_ROPE_PAIRS; i++, pair += 2) {
+        const float a = pair[0];
+        const float b = pair[1];
+        pair[0] = a * rotation->cos[i] - b * rotation->sin[i];
+        pair[1] = a * rotation->sin[i] + b * rotation->cos[i];
+    }
+}
+
+/* Magnitudes are ordered as their bits are, and compilers vectorise a maximum of integers. */
+static float largest_magnitude(const float *values, int count)
+{
+    int32_t largest = 0;
+    for (int i = 0; i < count; i++)
+        largest = RQ_MAX(largest, (int32_t)rq_float_bits(fabsf(values[i])));
+    return rq_bits_float(largest);
+}
+
+void rq_row_encode(uint8_t *out, const float *values, bool exact)
+{
+    memset(out + RQ_ROW_SCALES_AT, 0, RQ_ROW_ROPE_AT - RQ_ROW_SCALES_AT);
+    for (int first = 0; first < RQ_ROW_CODES; first += RQ_ROW_BLOCK) {
+        const uint8_t scale = rq_e4m3_block_scale(largest_magnitude(values + first, RQ_ROW_BLOCK));
+        out[RQ_ROW_SCALES_AT + first / RQ_ROW_BLOCK] = scale;
+        for (int i = first; i < first + RQ_ROW_BLOCK; i++)
+            out[i] = rq_float_to_e4m3(values[i] / rq_e8m0_to_float(scale));
+    }
+
+    const float *rotary = values + RQ_ROW_CODES;
+    if (exact) {
+        memcpy(out + RQ_ROW_ROPE_AT, rotary, RQ_ROPE_DIM * sizeof(float));
+        return;
+    }
+    uint16_t rounded[RQ_ROPE_DIM];
+    for (int i = 0; i < RQ_ROPE_DIM; i++)
+        rounded[i] = rq_float_to_bf16(rotary[i]);
+    memcpy(out + RQ_ROW_ROPE_AT, rounded, sizeof rounded);
+}
+
+void rq_row_decode(float *out, const uint8_t *row, bool exact)
+{
+    for (int i = 0; i < RQ_ROW_CODES; i++)
+        out[i] =
+            rq_e4m3_to_float(row[i]) * rq_e8m0_to_float(row[RQ_ROW_SCALES_AT + i / RQ_ROW_BLOCK]);
+    const uint8_t *rotary = row + RQ_ROW_ROPE_AT;
+    for (int i = 0; i < RQ_ROPE_DIM; i++)
+        out[RQ_ROW_CODES + i] = exact ? rq_bits_float(rq_load32(&rotary[4 * i]))
+                                      : rq_bf16_to_float(rq_load16(&rotary[2 * i]));
+}
+
+/* Each pass combines neighbours and deals the results out to the two halves, so all passes have
+ * the same shape. After one for each bit of the index, the values are in natural order again. */
+static void hadamard(float *values)
+{
+    enum { HALF = RQ_INDEX_DIM / 2 };
+    for (int bit = 1; bit < RQ_INDEX_DIM; bit *= 2) {
+        float next[RQ_INDEX_DIM];
+        for (size_t i = 0; i < HALF; i++) {
+            next[i] = values[2 * i] + values[2 * i + 1];
+            next[HALF + i] = values[2 * i] - values[2 * i + 1];
+        }
+        memcpy(values, next, sizeof next);
+    }
+    for (int i = 0; i < RQ_INDEX_DIM; i++)
+        values[i] *= 1 / sqrtf(RQ_INDEX_DIM);
+}
+
+/* Gives a code a byte. */
+static void round_index(uint8_t *codes, uint8_t *scales, float *values)
+{
+    hadamard(values);
+    for (int b = 0; b < RQ_INDEX_BLOCKS; b++) {
+        const float *block = &values[b * RQ_INDEX_BLOCK];
+        scales[b] = rq_e2m1_block_scale(largest_magnitude(block, RQ_INDEX_BLOCK));
+        const float inverse = 1 / rq_e8m0_to_float(scales[b]); /* exact: a power of two */
+        for (int i = 0; i < RQ_INDEX_BLOCK; i++)
+            codes[b * RQ_INDEX_BLOCK + i] = rq_float_to_e2m1(block[i] * inverse);
+    }
+}
+
+void rq_index_row_encode(uint8_t *index_rows, int slot, float *values)
+{
+    uint8_t codes[RQ_INDEX_DIM];
+    round_index(codes, &index_rows[RQ_INDEX_SCALES_AT + slot * RQ_INDEX_SCALE_BYTES], values);
+    for (size_t i = 0; i < RQ_INDEX_CODE_BYTES; i++)
+        index_rows[slot * RQ_INDEX_CODE_BYTES + i] = codes[2 * i] | codes[2 * i + 1] << 4;
+}
+
+void rq_index_query_encode(rq_index_query *out, float *values, float weight)
+{
+    uint8_t codes[RQ_INDEX_DIM];
+    uint8_t scales[RQ_INDEX_BLOCKS];
+    round_index(codes, scales, values);
+    for (int b = 0; b < RQ_INDEX_BLOCKS; b++) {
+        int32_t sum = 0;
+        for (int i = b * RQ_INDEX_BLOCK; i < (b + 1) * RQ_INDEX_BLOCK; i++) {
+            out->doubled[i] = rq_doubled_e2m1(codes[i]);
+            sum += out->doubled[i];
+        }
+        out->sums[b] = sum;
+        out->scales[b] = rq_e8m0_to_float(scales[b]) / 4;
+    }
+    out->weight = weight;
+}

@@ -1,0 +1,41 @@
+/* What happens to one vector on its way into the cache, or to meet it: rotation and rounding. */
+#ifndef RQ_BACKEND_CPU_ROWS_H
+#define RQ_BACKEND_CPU_ROWS_H
+
+#include "backend/cache.h"
+#include "format/numbers.h"
+
+enum { RQ_INDEX_BLOCKS = RQ_INDEX_DIM / RQ_INDEX_BLOCK };
+
+typedef struct {
+    float cos[RQ_ROPE_PAIRS], sin[RQ_ROPE_PAIRS];
+} rq_rotation;
+
+/* A negative position gives the inverse rotation. */
+rq_rotation rq_rotation_at(const rq_layer *layer, int position);
+/* Turns the last RQ_ROPE_DIM of `count` values, in adjacent pairs. */
+void rq_rotate(float *values, int count, const rq_rotation *rotation);
+
+/* An attention row of RQ_HEAD_DIM values, to and from its rq_row_bytes(exact). */
+void rq_row_encode(uint8_t *out, const float *values, bool exact);
+void rq_row_decode(float *out, const uint8_t *row, bool exact);
+
+/* Twice an E2M1 value is a small integer. */
+static inline int8_t rq_doubled_e2m1(uint32_t code)
+{
+    return (int8_t)(2 * rq_e2m1_to_float(code));
+}
+
+/* One head of the indexer's query, rounded as the index rows are. */
+typedef struct {
+    int8_t doubled[RQ_INDEX_DIM];
+    int32_t sums[RQ_INDEX_BLOCKS]; /* of `doubled` */
+    float scales[RQ_INDEX_BLOCKS]; /* a quarter of each, which undoes both sides' doubling */
+    float weight;
+} rq_index_query;
+
+/* Both apply the Hadamard matrix to RQ_INDEX_DIM `values`, in place, and round the result. */
+void rq_index_row_encode(uint8_t *index_rows, int slot, float *values);
+void rq_index_query_encode(rq_index_query *out, float *values, float weight);
+
+#endif

@@ -1,0 +1,119 @@
+/* The working memory of the CPU back end. Only the index scores grow with the context. */
+#include "backend/cpu/state.h"
+
+static const float *take_floats(rq_arena *arena, const rq_tensor *tensor)
+{
+    float *values = rq_arena_take(arena, (size_t)tensor->rows * tensor->cols, sizeof(float));
+    for (int row = 0; values && row < tensor->rows; row++)
+        rq_tensor_row(values + (size_t)row * tensor->cols, tensor, row);
+    return values;
+}
+
+static rq_mixer_floats take_mixer(rq_arena *arena, const rq_mixer *mixer)
+{
+    return (rq_mixer_floats){.base = take_floats(arena, &mixer->base),
+                             .scale = take_floats(arena, &mixer->scale),
+                             .norm = take_floats(arena, &mixer->norm)};
+}
+
+static rq_compressor_floats take_compressor(rq_arena *arena, const rq_compressor *compressor)
+{
+    return (rq_compressor_floats){.ape = take_floats(arena, &compressor->ape),
+                                  .norm = take_floats(arena, &compressor->norm)};
+}
+
+static void take_layers(rq_cpu *cpu, rq_arena *arena)
+{
+    const rq_network *network = cpu->network;
+    cpu->layout = rq_arena_take(arena, network->layer_count, sizeof(rq_layer_cache));
+    cpu->sizes = rq_cache_layout(cpu->layout, network, cpu->options.exact);
+    cpu->head_floats = take_mixer(arena, &network->head_mixer);
+    cpu->floats = rq_arena_take(arena, network->layer_count, sizeof(rq_layer_floats));
+    for (int i = 0; i < network->layer_count; i++) {
+        const rq_layer *layer = &network->layers[i];
+        const rq_layer_floats floats = {
+            .attention_mixer = take_mixer(arena, &layer->attention_mixer),
+            .expert_mixer = take_mixer(arena, &layer->expert_mixer),
+            .compressor = take_compressor(arena, &layer->compressor),
+            .index_compressor = take_compressor(arena, &layer->index_compressor),
+            .q_norm = take_floats(arena, &layer->q_norm),
+            .kv_norm = take_floats(arena, &layer->kv_norm),
+            .sinks = take_floats(arena, &layer->sinks),
+            .router_bias = take_floats(arena, &layer->router_bias),
+        };
+        if (cpu->floats)
+            cpu->floats[i] = floats;
+    }
+}
+
+static void take_workers(rq_cpu *cpu, rq_arena *arena)
+{
+    const rq_shape *shape = &cpu->shape;
+    const int values = RQ_MAX(RQ_MAX(RQ_STREAMS * shape->width, 2 * shape->vocab),
+                              RQ_ATTENTION_HEADS * RQ_HEAD_DIM);
+    const int rows = RQ_WINDOW + RQ_MAX(shape->top_k, cpu->options.context / RQ_RATIO_DENSE);
+    cpu->workers = rq_arena_take(arena, cpu->team.threads, sizeof(rq_worker));
+    for (int i = 0; i < cpu->team.threads; i++) {
+        const rq_worker worker = {.values = rq_arena_take(arena, values, sizeof(float)),
+                                  .rows = rq_arena_take(arena, rows, sizeof(uint8_t *))};
+        if (cpu->workers)
+            cpu->workers[i] = worker;
+    }
+}
+
+/* The most that one row of the batch takes as the input of a product. */
+static size_t packed_row_bytes(const rq_shape *shape)
+{
+    const size_t inputs[] = {
+        rq_packed_bytes(RQ_STREAMS * shape->width),
+        rq_packed_bytes(shape->q_rank),
+        rq_packed_bytes(shape->heads / shape->groups * RQ_HEAD_DIM) * shape->groups,
+        rq_packed_bytes(shape->groups * shape->group_rank),
+        rq_packed_bytes(shape->expert_width) * shape->experts_used,
+    };
+    size_t most = 0;
+    for (size_t i = 0; i < RQ_COUNT(inputs); i++)
+        most = RQ_MAX(most, inputs[i]);
+    return most;
+}
+
+static void take_group_rows(rq_cpu *cpu, rq_arena *arena)
+{
+    const int rows = cpu->options.max_rows;
+    const int groups = cpu->shape.groups;
+    cpu->group_rows = rq_arena_take(arena, (size_t)groups * rows, sizeof(int32_t));
+    for (int group = 0; cpu->group_rows && group < groups; group++)
+        for (int row = 0; row < rows; row++)
+            cpu->group_rows[group * rows + row] = row * groups + group;
+}
+
+void rq_cpu_take_scratch(rq_cpu *cpu)
+{
+    rq_arena *arena = &cpu->scratch;
+    const rq_shape *shape = &cpu->shape;
+    const size_t rows = cpu->options.max_rows;
+    const size_t slots = rows * shape->experts_used;
+
+    take_layers(cpu, arena);
+    take_workers(cpu, arena);
+    take_group_rows(cpu, arena);
+    rq_team_take(&cpu->team, arena, rows * packed_row_bytes(shape));
+    for (int i = 0; i < RQ_ACT_COUNT; i++)
+        cpu->activations[i] = rq_arena_take(
+            arena, rows * rq_activation_width(shape, RQ_RATIO_INDEXED, i), sizeof(float));
+    cpu->places = rq_arena_take(arena, rows, sizeof(rq_place));
+    cpu->fresh_rows = rq_arena_take(arena, rows, rq_row_bytes(cpu->options.exact));
+
+    cpu->index_queries =
+        rq_arena_take(arena, (size_t)RQ_SCORED_ROWS * shape->index_heads, sizeof(rq_index_query));
+    cpu->score_stride =
+        (size_t)RQ_CEIL_DIV(cpu->options.context, RQ_PAGE_TOKENS) * RQ_INDEX_PAGE_ROWS;
+    cpu->scores = rq_arena_take(arena, RQ_SCORED_ROWS * cpu->score_stride, sizeof(float));
+
+    cpu->zeros = rq_arena_take(arena, rows, sizeof(int32_t));
+    rq_expert_scratch_take(&cpu->expert_scratch, arena, slots, shape->expert_width);
+    cpu->expert_outputs = rq_arena_take(arena, slots * shape->width, sizeof(float));
+
+    cpu->head_input = rq_arena_take(arena, (size_t)RQ_MAX_LOGIT_ROWS * shape->width, sizeof(float));
+    cpu->logits = rq_arena_take(arena, (size_t)RQ_MAX_LOGIT_ROWS * shape->vocab, sizeof(float));
+}
