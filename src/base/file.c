@@ -1,10 +1,13 @@
 #include "base/file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <libgen.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -147,6 +150,23 @@ rq_status rq_make_folder(const char *path, rq_error *err)
         *slash = '/';
     }
     return RQ_OK;
+}
+
+rq_status rq_folder_list(rq_buffer *out, const char *folder, const char *pattern, rq_error *err)
+{
+    *out = (rq_buffer){0};
+    struct dirent **entries = NULL;
+    const int count = scandir(folder, &entries, NULL, versionsort);
+    if (count < 0)
+        return fail_errno(err, "list", folder);
+    for (int i = 0; i < count; i++) {
+        const char *name = entries[i]->d_name;
+        if (fnmatch(pattern, name, FNM_PERIOD | FNM_CASEFOLD) == 0)
+            rq_buffer_append(out, name, strlen(name) + 1);
+        free(entries[i]);
+    }
+    free(entries);
+    return out->failed ? rq_fail_memory(err) : RQ_OK;
 }
 
 rq_path rq_path_format(const char *format, ...)

@@ -27,6 +27,10 @@ bool rq_is_same_file(const char *a, const char *b);
 /* Makes a folder and those above it, where they are missing. */
 rq_status rq_make_folder(const char *path, rq_error *err);
 
+/* The names in a folder that match a shell pattern in any letter case, hidden ones aside: sorted,
+ * and each followed by a NUL. The caller frees them, even after a failure. */
+rq_status rq_folder_list(rq_buffer *out, const char *folder, const char *pattern, rq_error *err);
+
 enum { RQ_PATH_MAX = 4096 };
 
 /* Returned by value, so that a path needs no freeing. One that is too long is cut, and then fails

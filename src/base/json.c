@@ -61,6 +61,15 @@ rq_status rq_json_read(json_object **out, const char *path, rq_error *err)
     return rq_fail(err, RQ_ERR_FORMAT, "%s should hold a JSON object", path);
 }
 
+rq_status rq_json_write(const char *path, json_object *value, rq_error *err)
+{
+    const int style =
+        JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
+    size_t size = 0;
+    const char *text = value ? json_object_to_json_string_length(value, style, &size) : NULL;
+    return text ? rq_file_write(path, text, size, err) : rq_fail_memory(err);
+}
+
 json_object *rq_json_get(const json_object *object, const char *key)
 {
     return json_object_object_get(object, key);

@@ -15,6 +15,8 @@ rq_status rq_json_parse(json_object **out, const char *text, size_t size, const 
                         rq_error *err);
 /* Reads a text file that holds one JSON object. */
 rq_status rq_json_read(json_object **out, const char *path, rq_error *err);
+/* Writes `value` as a file, indented. */
+rq_status rq_json_write(const char *path, json_object *value, rq_error *err);
 
 /* Everything below borrows, and takes NULL or a value of any type for `object` and `value`. */
 

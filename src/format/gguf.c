@@ -1,0 +1,329 @@
+#include "format/gguf.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "format/numbers.h"
+
+enum {
+    MAX_KEYS = 1 << 16,
+    MAX_NESTING = 4,
+    LEAST_KEY_BYTES = 13,
+    LEAST_RECORD_BYTES = 24,
+    STRING_PREFIX_BYTES = 8,
+};
+
+/* Once a read fails, `problem` says why and later reads give zeros. */
+typedef struct {
+    const uint8_t *at, *end;
+    const char *problem;
+} cursor;
+
+static void give_up(cursor *in, const char *problem)
+{
+    if (!in->problem)
+        in->problem = problem;
+}
+
+static bool has_room(cursor *in, uint64_t count, size_t each)
+{
+    if (count > (size_t)(in->end - in->at) / each)
+        give_up(in, "its header runs past the end of the file");
+    return !in->problem;
+}
+
+static const uint8_t *take(cursor *in, uint64_t count, size_t each)
+{
+    static const uint8_t zeros[sizeof(uint64_t)];
+    if (!has_room(in, count, each))
+        return zeros;
+    in->at += count * each;
+    return in->at - count * each;
+}
+
+static uint32_t take32(cursor *in)
+{
+    return rq_load32(take(in, 1, sizeof(uint32_t)));
+}
+
+static uint64_t take64(cursor *in)
+{
+    return rq_load64(take(in, 1, sizeof(uint64_t)));
+}
+
+static rq_string take_string(cursor *in)
+{
+    const uint64_t size = take64(in);
+    const char *data = (const char *)take(in, size, 1);
+    return (rq_string){data, in->problem ? 0 : size};
+}
+
+static rq_gguf_type take_type(cursor *in)
+{
+    const uint32_t type = take32(in);
+    if (type < RQ_GGUF_TYPE_COUNT)
+        return (rq_gguf_type)type;
+    give_up(in, "a key has an unknown type");
+    return RQ_GGUF_U8;
+}
+
+size_t rq_gguf_type_size(rq_gguf_type type)
+{
+    static const uint8_t sizes[RQ_GGUF_TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
+    return sizes[type];
+}
+
+static void skip_values(cursor *in, rq_gguf_type type, uint64_t count, int depth)
+{
+    if (rq_gguf_type_size(type)) {
+        take(in, count, rq_gguf_type_size(type));
+        return;
+    }
+    if (depth > MAX_NESTING)
+        give_up(in, "its arrays nest too deeply");
+    for (uint64_t i = 0; has_room(in, count - i, STRING_PREFIX_BYTES) && i < count; i++) {
+        if (type == RQ_GGUF_STRING) {
+            take_string(in);
+        } else {
+            const rq_gguf_type element = take_type(in);
+            skip_values(in, element, take64(in), depth + 1);
+        }
+    }
+}
+
+static rq_gguf_key take_key(cursor *in)
+{
+    const uint8_t *start = in->at;
+    rq_gguf_key key = {.count = 1};
+    key.name = take_string(in);
+    key.type = take_type(in);
+    if (key.type == RQ_GGUF_ARRAY) {
+        key.array = true;
+        key.type = take_type(in);
+        key.count = take64(in);
+    }
+    key.values = in->at;
+    skip_values(in, key.type, key.count, 0);
+    key.stored = (rq_string){(const char *)start, (size_t)(in->at - start)};
+    return key;
+}
+
+static void set_type(rq_record *record, uint32_t id)
+{
+    static const char *const undecoded[] = {
+        [9] = "Q8_1",   [15] = "Q8_K",  [24] = "I8",    [25] = "I16",  [28] = "F64",
+        [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0", [42] = "Q2_0"};
+    /* The checkpoints' types have ids that mean nothing in a GGUF. */
+    const rq_type_info *info = id < RQ_FP8 ? rq_type_describe((int)id) : NULL;
+    const char *name = id < RQ_COUNT(undecoded) && undecoded[id] ? undecoded[id] : "unknown";
+    record->type = info ? (int)id : RQ_RECORD_UNKNOWN;
+    snprintf(record->type_name, sizeof record->type_name, "%s (%u)", info ? info->name : name, id);
+}
+
+static rq_record take_record(cursor *in, char name[RQ_MAX_NAME], uint64_t *offset)
+{
+    const rq_string spelled = take_string(in);
+    rq_copy_printable(name, RQ_MAX_NAME, spelled.data, spelled.size);
+    const uint32_t dims = take32(in);
+    if (dims > RQ_MAX_DIMS)
+        give_up(in, "a tensor has more than four dimensions");
+    rq_record record = {0};
+    for (uint32_t i = 0; i < RQ_MAX_DIMS; i++)
+        record.dims[i] = i < dims ? take64(in) : 1;
+    set_type(&record, take32(in));
+    *offset = take64(in);
+    return record;
+}
+
+static rq_status fail_damaged(const char *path, const char *problem, rq_error *err)
+{
+    return rq_fail(err, RQ_ERR_FORMAT,
+                   "%s is truncated or damaged: %s; finish or repeat the download", path, problem);
+}
+
+/* The data starts after the last record, so a first pass finds where. */
+static rq_status read_records(rq_catalog *catalog, cursor in, uint64_t count, rq_mapping file,
+                              size_t alignment, const char *path, rq_error *err)
+{
+    char name[RQ_MAX_NAME];
+    uint64_t offset = 0;
+    cursor ahead = in;
+    for (uint64_t i = 0; i < count && !ahead.problem; i++)
+        take_record(&ahead, name, &offset);
+    if (ahead.problem)
+        return fail_damaged(path, ahead.problem, err);
+    const size_t start = RQ_MIN(RQ_ROUND_UP((size_t)(ahead.at - file.data), alignment), file.size);
+    const rq_mapping data = {file.data + start, file.size - start};
+    uint64_t total = 0;
+    for (uint64_t i = 0; i < count; i++) {
+        const rq_record record = take_record(&in, name, &offset);
+        uint64_t bytes = 0;
+        RQ_TRY(rq_catalog_add(&bytes, catalog, record, name, data, offset, path, err));
+        total += bytes;
+        if (offset % alignment || total > data.size)
+            return fail_damaged(path, "its tensors are misplaced", err);
+    }
+    return RQ_OK;
+}
+
+bool rq_is_gguf(rq_mapping file)
+{
+    return file.size >= 4 && memcmp(file.data, RQ_GGUF_MAGIC, 4) == 0;
+}
+
+rq_status rq_gguf_parse(rq_gguf *out, rq_catalog *catalog, rq_mapping file, const char *path,
+                        rq_error *err)
+{
+    *out = (rq_gguf){0};
+    if (!rq_is_gguf(file))
+        return rq_fail(err, RQ_ERR_FORMAT,
+                       "%s is %s; pass a GGUF file or a checkpoint folder, or download it again",
+                       path, file.size ? "not a GGUF file" : "empty");
+    cursor in = {file.data + 4, file.data + file.size, NULL};
+    const uint32_t version = take32(&in);
+    if (!in.problem && version != 2 && version != RQ_GGUF_VERSION)
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "%s is GGUF version %u; use a little-endian file of version 2 or 3", path,
+                       version);
+    const uint64_t records = take64(&in);
+    const uint64_t keys = take64(&in);
+    if (keys > MAX_KEYS || records > RQ_MAX_RECORDS)
+        give_up(&in, "it counts more keys or tensors than any model has");
+    if (!has_room(&in, keys, LEAST_KEY_BYTES) || !has_room(&in, records, LEAST_RECORD_BYTES))
+        return fail_damaged(path, in.problem, err);
+
+    out->keys = calloc(keys + 1, sizeof *out->keys);
+    if (!out->keys)
+        return rq_fail_memory(err);
+    for (uint64_t i = 0; i < keys && !in.problem; i++)
+        out->keys[i] = take_key(&in);
+    if (in.problem)
+        return fail_damaged(path, in.problem, err);
+    out->key_count = keys;
+
+    const int alignment = rq_gguf_count(out, "general.alignment", RQ_GGUF_ALIGNMENT);
+    if (alignment == 0 || alignment & (alignment - 1))
+        return fail_damaged(path, "general.alignment is not a power of two", err);
+    return read_records(catalog, in, records, file, (size_t)alignment, path, err);
+}
+
+static rq_status open_one(rq_gguf *out, rq_catalog *catalog, const char *path, rq_error *err)
+{
+    *out = (rq_gguf){0};
+    rq_mapping file;
+    RQ_TRY(rq_catalog_map(&file, catalog, path, err));
+    return rq_gguf_parse(out, catalog, file, path, err);
+}
+
+/* Keeps the keys of part 1 in *first. */
+static rq_status open_part(rq_gguf *first, rq_catalog *catalog, const char *stem, int number,
+                           int parts, rq_error *err)
+{
+    const rq_path path = rq_path_format(RQ_GGUF_PART_FORMAT, stem, number, parts);
+    if (!rq_is_file(path.text))
+        return rq_fail(err, RQ_ERR_IO,
+                       "%s is missing; download all %d parts of the model into one folder",
+                       path.text, parts);
+    rq_gguf later = {0};
+    rq_gguf *part = number == 1 ? first : &later;
+    rq_status status = open_one(part, catalog, path.text, err);
+    if (status == RQ_OK && (rq_gguf_count(part, "split.no", -1) != number - 1 ||
+                            rq_gguf_count(part, "split.count", -1) != parts))
+        status = rq_fail(err, RQ_ERR_FORMAT,
+                         "%s is not part %d of %d; give the parts their original names", path.text,
+                         number, parts);
+    rq_gguf_free(&later);
+    return status;
+}
+
+static rq_status open_parts(rq_gguf *out, rq_catalog *catalog, const char *path, int number,
+                            int parts, rq_error *err)
+{
+    const rq_path suffix = rq_path_format(RQ_GGUF_PART_FORMAT, "", number, parts);
+    const int stem_size = (int)strlen(path) - (int)strlen(suffix.text);
+    if (stem_size < 0 || strcmp(path + stem_size, suffix.text) != 0)
+        return rq_fail(err, RQ_ERR_FORMAT,
+                       "%s is part %d of a model in %d files; its name must end in %s, with the "
+                       "other parts beside it",
+                       path, number, parts, suffix.text);
+    const rq_path stem = rq_path_format("%.*s", stem_size, path);
+    for (int i = 1; i <= parts; i++)
+        RQ_TRY(open_part(out, catalog, stem.text, i, parts, err));
+    const int found = (int)rq_catalog_count(catalog);
+    const int stated = rq_gguf_count(out, "split.tensors.count", found);
+    if (found != stated)
+        return rq_fail(err, RQ_ERR_FORMAT,
+                       "the parts of %s hold %d tensors, not %d; download all from one upload",
+                       path, found, stated);
+    return RQ_OK;
+}
+
+rq_status rq_gguf_open(rq_gguf *out, rq_catalog *catalog, const char *path, rq_error *err)
+{
+    RQ_TRY(open_one(out, catalog, path, err));
+    const int parts = rq_gguf_count(out, "split.count", 0);
+    const int before = rq_gguf_count(out, "split.no", 0);
+    if (parts <= 1)
+        return RQ_OK;
+    if (parts > RQ_GGUF_MAX_PARTS || before >= parts)
+        return fail_damaged(path, "its part number is impossible", err);
+    rq_gguf_free(out);
+    rq_catalog_free(catalog);
+    return open_parts(out, catalog, path, before + 1, parts, err);
+}
+
+void rq_gguf_free(rq_gguf *gguf)
+{
+    free(gguf->keys);
+    *gguf = (rq_gguf){0};
+}
+
+const rq_gguf_key *rq_gguf_find(const rq_gguf *gguf, const char *name)
+{
+    const size_t size = strlen(name);
+    for (size_t i = 0; i < gguf->key_count; i++)
+        if (gguf->keys[i].name.size == size && memcmp(gguf->keys[i].name.data, name, size) == 0)
+            return &gguf->keys[i];
+    return NULL;
+}
+
+bool rq_gguf_number(double *out, const rq_gguf_key *key, uint64_t index)
+{
+    const size_t size = key ? rq_gguf_type_size(key->type) : 0;
+    if (!size || index >= key->count)
+        return false;
+    uint64_t bits = 0;
+    memcpy(&bits, key->values + index * size, size);
+    const size_t spare = 64 - 8 * size;
+    const rq_gguf_type type = key->type;
+    if (type == RQ_GGUF_F64)
+        memcpy(out, &bits, sizeof *out);
+    else if (type == RQ_GGUF_F32)
+        *out = rq_bits_float((uint32_t)bits);
+    else if (type == RQ_GGUF_I8 || type == RQ_GGUF_I16 || type == RQ_GGUF_I32 ||
+             type == RQ_GGUF_I64)
+        *out = (double)((int64_t)(bits << spare) >> spare);
+    else
+        *out = (double)bits;
+    return true;
+}
+
+int rq_gguf_count(const rq_gguf *gguf, const char *name, int fallback)
+{
+    double value = 0;
+    const bool sound = rq_gguf_number(&value, rq_gguf_find(gguf, name), 0) && value >= 0 &&
+                       value <= INT32_MAX && value == floor(value);
+    return sound ? (int)value : fallback;
+}
+
+bool rq_gguf_text(char *out, size_t capacity, const rq_gguf *gguf, const char *name)
+{
+    const rq_gguf_key *key = rq_gguf_find(gguf, name);
+    out[0] = '\0';
+    if (!key || key->array || key->type != RQ_GGUF_STRING)
+        return false;
+    rq_copy_printable(out, capacity, (const char *)key->values + STRING_PREFIX_BYTES,
+                      rq_load64(key->values));
+    return true;
+}

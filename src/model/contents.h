@@ -1,0 +1,32 @@
+/* What an rq_model holds, for the code that makes or converts one. */
+#ifndef RQ_MODEL_CONTENTS_H
+#define RQ_MODEL_CONTENTS_H
+
+#include "model/bind.h"
+#include "model/model.h"
+
+/* The GGUF key in which a converted file records its chat revision. */
+#define RQ_REVISION_KEY "rorqual.chat_revision"
+
+/* Made by calloc. rq_model_close takes it in any state. */
+struct rq_model {
+    rq_config config;
+    rq_network network;
+    rq_weights weights; /* they point into `network` */
+    char name[128];
+    const char *revision;
+
+    rq_path path; /* of the GGUF or the folder */
+    rq_naming naming;
+    rq_catalog catalog;
+    rq_gguf gguf;      /* empty for a checkpoint */
+    json_object *json; /* a checkpoint's config.json */
+    rq_mapping memory; /* a synthetic model's weights */
+
+    rq_status (*read_vocabulary)(rq_vocabulary *out, const rq_model *model, rq_error *err);
+};
+
+/* The rest of opening a GGUF, once `gguf` and `catalog` are read. */
+rq_status rq_model_load_gguf(rq_model *model, rq_error *err);
+
+#endif

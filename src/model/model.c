@@ -1,0 +1,234 @@
+#include "model/model.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "format/safetensors.h"
+#include "model/contents.h"
+
+static const char REVISION_PREVIEW[] = "preview";
+static const char REVISION_0731[] = "0731";
+enum { DSPARK_STAGES = 3 };
+
+static bool matches(const char *pattern, const char *text)
+{
+    return fnmatch(pattern, text, FNM_CASEFOLD) == 0;
+}
+
+/* No key states the revision. Releases from 0731 on carry their date, and a ratio for each DSpark
+ * stage; so does the preview with DSpark added, which says so in its name. */
+static const char *guess_revision(const rq_model *model, const char *place, size_t ratios)
+{
+    const rq_path names = rq_path_format("%s %s", model->name, place);
+    const bool dated = matches("*[-_ ]0731*", names.text) || matches("*[-_ ]0813*", names.text);
+    const bool dspark = ratios == (size_t)model->config.layers + DSPARK_STAGES;
+    return dated || (dspark && !matches("*-dspark*", names.text)) ? REVISION_0731
+                                                                  : REVISION_PREVIEW;
+}
+
+static rq_status lay_out_and_bind(rq_model *model, rq_error *err)
+{
+    RQ_TRY(rq_network_lay_out(&model->network, &model->weights, &model->config, err));
+    return rq_bind_weights(&model->weights, &model->config.shape, &model->catalog, model->naming,
+                           model->path.text, err);
+}
+
+static rq_status gguf_vocabulary(rq_vocabulary *out, const rq_model *model, rq_error *err)
+{
+    return rq_gguf_vocabulary(out, &model->gguf, model->path.text, err);
+}
+
+rq_status rq_model_load_gguf(rq_model *model, rq_error *err)
+{
+    const char *path = model->path.text;
+    model->naming = RQ_NAMING_GGUF;
+    model->read_vocabulary = gguf_vocabulary;
+    RQ_TRY(rq_standardise_names(&model->catalog, model->naming, path, err));
+    RQ_TRY(rq_config_from_gguf(&model->config, &model->gguf, &model->catalog, path, err));
+
+    const char *file = basename(path);
+    if (!rq_gguf_text(model->name, sizeof model->name, &model->gguf, "general.name") ||
+        !model->name[0])
+        rq_copy_printable(model->name, sizeof model->name, file, strlen(file));
+    char stated[16];
+    const rq_gguf_key *ratios =
+        rq_gguf_find(&model->gguf, RQ_GGUF_ARCHITECTURE ".attention.compress_ratios");
+    if (rq_gguf_text(stated, sizeof stated, &model->gguf, RQ_REVISION_KEY))
+        model->revision = strcmp(stated, REVISION_PREVIEW) == 0 ? REVISION_PREVIEW : REVISION_0731;
+    else
+        model->revision = guess_revision(model, path, ratios ? ratios->count : 0);
+    return lay_out_and_bind(model, err);
+}
+
+static rq_status open_gguf(rq_model *model, rq_path path, rq_error *err)
+{
+    model->path = path;
+    RQ_TRY(rq_gguf_open(&model->gguf, &model->catalog, path.text, err));
+    return rq_model_load_gguf(model, err);
+}
+
+static rq_status checkpoint_vocabulary(rq_vocabulary *out, const rq_model *model, rq_error *err)
+{
+    const rq_path path = rq_path_format("%s/tokenizer.json", model->path.text);
+    if (!rq_is_file(path.text))
+        return rq_fail(err, RQ_ERR_IO, "%s is missing; download it from the model's repository",
+                       path.text);
+    return rq_vocabulary_read_json(out, path.text, err);
+}
+
+/* After its folder or, in Hugging Face's cache (models--OWNER--NAME/snapshots/COMMIT), NAME. */
+static void name_checkpoint(rq_model *model)
+{
+    rq_path folder;
+    if (!realpath(model->path.text, folder.text))
+        folder = model->path;
+    const bool cached = matches("*/models--*--*/snapshots/*", folder.text);
+    if (cached)
+        *strcasestr(strcasestr(folder.text, "/models--"), "/snapshots/") = '\0';
+    const char *name = basename(folder.text);
+    while (cached && strstr(name, "--"))
+        name = strstr(name, "--") + 2;
+    rq_copy_printable(model->name, sizeof model->name, name, strlen(name));
+}
+
+/* The chat encoder that comes with a checkpoint has a table of efforts from 0731 on. */
+static const char *checkpoint_revision(const rq_model *model)
+{
+    const rq_path path = rq_path_format("%s/encoding/encoding_dsv4.py", model->path.text);
+    rq_buffer encoder;
+    if (!rq_is_file(path.text) || rq_file_read_text(&encoder, path.text, NULL) != RQ_OK)
+        return guess_revision(model, "",
+                              rq_json_length(rq_json_get(model->json, "compress_ratios")));
+    const bool later = strstr(encoder.data, "REASONING_EFFORT_PROMPTS") != NULL;
+    rq_buffer_free(&encoder);
+    return later ? REVISION_0731 : REVISION_PREVIEW;
+}
+
+static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
+{
+    const rq_path config = rq_path_format("%s/config.json", folder.text);
+    model->path = folder;
+    model->naming = RQ_NAMING_OFFICIAL;
+    model->read_vocabulary = checkpoint_vocabulary;
+    if (!rq_is_file(config.text))
+        return rq_fail(err, RQ_ERR_IO,
+                       "%s is missing; pass a checkpoint's whole folder, or a GGUF file",
+                       config.text);
+    RQ_TRY(rq_json_read(&model->json, config.text, err));
+    RQ_TRY(rq_config_from_json(&model->config, model->json, config.text, err));
+    name_checkpoint(model);
+    model->revision = checkpoint_revision(model);
+    RQ_TRY(rq_checkpoint_open(&model->catalog, folder.text, err));
+    RQ_TRY(rq_standardise_names(&model->catalog, model->naming, folder.text, err));
+    return lay_out_and_bind(model, err);
+}
+
+/* Drafters, importance matrices and later parts lie beside a model, and are not one. */
+static bool starts_model(const char *name)
+{
+    const bool later_part = matches("*-of-?????.gguf", name) && !matches("*-00001-of-*", name);
+    return !later_part && !matches("mtp-*", name) && !matches("dspark-*", name) &&
+           !matches("*imatrix.gguf", name) && !matches("imatrix*", name);
+}
+
+/* A folder with no safetensors stands for the one GGUF model in it. */
+static rq_status open_folder(rq_model *model, const char *folder, rq_error *err)
+{
+    rq_buffer names;
+    rq_status status = rq_folder_list(&names, folder, "*", err);
+    rq_path gguf;
+    int models = 0;
+    bool shards = false;
+    for (size_t at = 0; at < names.size; at += strlen(names.data + at) + 1) {
+        const char *name = names.data + at;
+        shards |= matches("*.safetensors", name);
+        if (matches("*.gguf", name) && starts_model(name) && models++ == 0)
+            gguf = rq_path_format("%s/%s", folder, name);
+    }
+    rq_buffer_free(&names);
+    if (status != RQ_OK)
+        return status;
+    if (shards || !models)
+        return open_checkpoint(model, rq_path_format("%s", folder), err);
+    if (models > 1)
+        return rq_fail(err, RQ_ERR_IO, "%s holds %d GGUF models; pass one, such as %s", folder,
+                       models, gguf.text);
+    return open_gguf(model, gguf, err);
+}
+
+static rq_status open_path(rq_model *model, const char *path, rq_error *err)
+{
+    if (rq_is_folder(path))
+        return open_folder(model, path, err);
+    if (!rq_is_file(path))
+        return rq_fail(err, RQ_ERR_IO,
+                       "there is no model at %s; pass a GGUF file or a checkpoint folder", path);
+    if (matches("*.json", path) || matches("*.safetensors", path))
+        return open_checkpoint(model, rq_path_parent(path), err);
+    return open_gguf(model, rq_path_format("%s", path), err);
+}
+
+rq_status rq_model_open(rq_model **out, const char *path, rq_error *err)
+{
+    *out = NULL;
+    rq_model *model = calloc(1, sizeof *model);
+    if (!model)
+        return rq_fail_memory(err);
+    const rq_status status = open_path(model, path, err);
+    if (status == RQ_OK)
+        *out = model;
+    else
+        rq_model_close(model);
+    return status;
+}
+
+void rq_model_close(rq_model *model)
+{
+    if (!model)
+        return;
+    rq_network_free(&model->network);
+    free(model->weights.items);
+    rq_gguf_free(&model->gguf);
+    json_object_put(model->json);
+    rq_catalog_free(&model->catalog);
+    rq_file_unmap(&model->memory);
+    free(model);
+}
+
+const rq_network *rq_model_network(const rq_model *model)
+{
+    return &model->network;
+}
+
+const char *rq_model_name(const rq_model *model)
+{
+    return model->name;
+}
+
+int rq_model_context(const rq_model *model)
+{
+    return model->config.context;
+}
+
+const char *rq_model_chat_revision(const rq_model *model)
+{
+    return model->revision;
+}
+
+rq_status rq_model_vocabulary(rq_vocabulary *out, const rq_model *model, rq_error *err)
+{
+    *out = (rq_vocabulary){0};
+    RQ_TRY(model->read_vocabulary(out, model, err));
+    const int rows = model->config.shape.vocab;
+    const rq_status status =
+        out->token_count <= rows
+            ? rq_vocabulary_pad(out, rows, err)
+            : rq_fail(err, RQ_ERR_FORMAT,
+                      "%s: the tokenizer has %d tokens but the model only %d; use its own",
+                      model->path.text, out->token_count, rows);
+    if (status != RQ_OK)
+        rq_vocabulary_free(out);
+    return status;
+}
