@@ -11,14 +11,16 @@ static const struct {
     cli_command *run;
     const char *summary;
 } COMMANDS[] = {
-    {NULL, NULL, NULL},
+    {"score", cli_score, "Measure perplexity, or agreement with another model"},
+    {"bench", cli_bench, "Measure speed"},
+    {"info", cli_info, "Describe a model and its memory plan"},
 };
 
 static void print_usage(FILE *to)
 {
     fputs("Usage: rorqual COMMAND [OPTIONS]\n\nRuns DeepSeek-V4 on a GPU or a CPU.\n\nCommands:\n",
           to);
-    for (size_t i = 0; COMMANDS[i].name; i++)
+    for (size_t i = 0; i < RQ_COUNT(COMMANDS); i++)
         fprintf(to, "  %-10s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
     fputs("\n'rorqual COMMAND --help' lists a command's options; --version names this release.\n",
           to);
@@ -35,7 +37,7 @@ static rq_status dispatch(int argc, char **argv, rq_error *err)
         puts("rorqual " RQ_VERSION);
         return RQ_OK;
     }
-    for (size_t i = 0; COMMANDS[i].name; i++)
+    for (size_t i = 0; i < RQ_COUNT(COMMANDS); i++)
         if (strcmp(name, COMMANDS[i].name) == 0)
             return COMMANDS[i].run(argc, argv, err);
     return rq_fail(err, RQ_ERR_ARGUMENT, "unknown command '%s'; see 'rorqual --help'", name);

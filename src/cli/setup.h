@@ -5,6 +5,7 @@
 #include <limits.h>
 
 #include "cli/options.h"
+#include "convert/synthetic.h"
 #include "engine/engine.h"
 
 /* Zero it. A command sets the plan's `streams` and `pool` before it adds the options. */
@@ -13,6 +14,7 @@ typedef struct {
     rq_plan_request plan;
     int draft; /* an rq_draft_mode */
     rq_spill_options spill;
+    rq_synthetic_spec synthetic;
 } cli_model_options;
 
 /* -m, --device, -t, -c, --gpu-memory, --batch and --exact. */
@@ -21,11 +23,15 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options);
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options);
 /* --cache-tokens, --cache-ram, --cache-dir and --cache-disk, with their defaults. */
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options);
+/* --synthetic, --layers and --experts. */
+void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options);
 
 /* `given` if it is not NULL; otherwise the demo model's folder, with a notice. */
 rq_status cli_model_path(char out[PATH_MAX], const char *given, rq_error *err);
 /* Opens the model at cli_model_path(). */
 rq_status cli_open_model(rq_model **out, const char *given, rq_error *err);
+/* The same, or with --synthetic makes the model. */
+rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_error *err);
 
 /* Makes the plan, and says which device it took and how much memory. */
 rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,

@@ -19,6 +19,10 @@ typedef struct {
     size_t disk_bytes;
 } rq_spill_options;
 
+/* For `ram_bytes`: a share of the free memory beside a GPU, and none on the CPU. */
+#define RQ_DEFAULT_RAM SIZE_MAX
+#define RQ_DEFAULT_DISK_BYTES ((size_t)32 << 30)
+
 typedef struct {
     rq_draft_mode draft;
     rq_spill_options spill;

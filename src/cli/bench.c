@@ -1,0 +1,213 @@
+/* `rorqual bench`: speed, beside what this machine's memory allows. */
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/commands.h"
+#include "cli/setup.h"
+#include "cli/terminal.h"
+#include "engine/benchmark.h"
+
+enum { DEFAULT_PREFILL = 512, DEFAULT_DECODE = 64 };
+
+typedef struct {
+    cli_model_options model;
+    cli_integers depths, streams;
+    int prefill, decode;
+    bool json, profile;
+    int processors, shared_memory;
+} bench_options;
+
+/* One depth with one number of streams. What was skipped stays zero. */
+typedef struct {
+    int depth, streams;
+    rq_bench_result prefill, decode;
+} measurement;
+
+static void parse(bench_options *o, int argc, char **argv)
+{
+    *o = (bench_options){.depths = {{0}, 1},
+                         .streams = {{1}, 1},
+                         .prefill = DEFAULT_PREFILL,
+                         .decode = DEFAULT_DECODE};
+    const cli_option table[] = {
+        {"depth", 0, "LIST", "Tokens that each stream starts with, such as 0,2k,32k (default: 0)",
+         .integers = &o->depths, .max = RQ_MAX_CONTEXT},
+        {"streams", 0, "LIST", "Sequences that run together (default: 1)", .integers = &o->streams,
+         .min = 1, .max = RQ_MAX_STREAMS},
+        {"prefill", 0, "N", "Prompt tokens that each stream reads; 0 skips it (default: 512)",
+         .integer = &o->prefill, .max = RQ_MAX_CONTEXT},
+        {"decode", 0, "N", "Tokens that each stream decodes; 0 skips it (default: 64)",
+         .integer = &o->decode, .max = RQ_MAX_CONTEXT - RQ_BENCH_SPARE_TOKENS},
+        {"json", 0, NULL, "Print the results as JSON", .on = &o->json},
+        {"profile", 0, NULL, "Time each stage, which slows the whole", .on = &o->profile},
+        {"processors", 0, "N", "Behave as a GPU with N multiprocessors would",
+         .integer = &o->processors, .min = 1},
+        {"shared-memory", 0, "BYTES", "Behave as a GPU with this much shared memory would",
+         .integer = &o->shared_memory, .min = 1},
+    };
+    cli_parser parser = {
+        .usage = "[OPTIONS]",
+        .about =
+            "Measures prefill and decode at each depth with each number of streams. The cache "
+            "starts with random rows. Decode includes sampling, and is the total over streams.",
+    };
+    cli_add_options(&parser, table, RQ_COUNT(table));
+    cli_add_synthetic_options(&parser, &o->model);
+    cli_add_model_options(&parser, &o->model);
+    cli_parse(&parser, argc, argv);
+}
+
+static int largest(const cli_integers *list)
+{
+    int most = 0;
+    for (int i = 0; i < list->count; i++)
+        most = RQ_MAX(most, list->values[i]);
+    return most;
+}
+
+/* The positions that a stream needs past its depth. */
+static int room_needed(const bench_options *o)
+{
+    return RQ_MAX(o->prefill, o->decode + RQ_BENCH_SPARE_TOKENS);
+}
+
+static double per_second(double amount, const rq_bench_result *result)
+{
+    return result->seconds > 0 ? amount / result->seconds : 0;
+}
+
+static void print_stages(FILE *to, const char *title, const rq_bench_result *result,
+                         double bandwidth)
+{
+    rq_stage_time total = {.name = "total"};
+    if (!result->stage_count)
+        return;
+    fprintf(to, "\n  %s, %d rows\n  %-24s %10s %10s %7s %9s\n", title, result->stage_rows, "stage",
+            "ms", "floor ms", "share", "TFLOP/s");
+    for (int i = 0; i <= result->stage_count; i++) {
+        const rq_stage_time stage = i < result->stage_count ? result->stages[i] : total;
+        const double least = stage.bytes / bandwidth;
+        const double rate = stage.seconds > 0 ? 1 / stage.seconds : 0;
+        fprintf(to, "  %-24s %10.3f %10.3f %6.1f%% %9.3f\n", stage.name, 1e3 * stage.seconds,
+                1e3 * least, 100 * least * rate, 1e-12 * stage.flops * rate);
+        total.seconds += stage.seconds;
+        total.bytes += stage.bytes;
+        total.flops += stage.flops;
+    }
+    fputc('\n', to);
+}
+
+static void print_measurement(const bench_options *o, const measurement *m, double bandwidth,
+                              bool first)
+{
+    const double prefill = per_second((double)m->streams * o->prefill, &m->prefill);
+    const double decode = per_second((double)m->streams * o->decode, &m->decode);
+    const double flops = per_second(m->prefill.least.flops, &m->prefill);
+    /* Weights small enough to stay in a processor's cache can be read faster than memory. */
+    const double share = RQ_MIN(per_second(m->decode.least.bytes, &m->decode) / bandwidth, 1.0);
+    if (o->json) {
+        printf("%s{\"depth\": %d, \"streams\": %d, \"prefill_tps\": %.6g, \"decode_tps\": %.6g, "
+               "\"bandwidth_share\": %.6g, \"bandwidth\": %.6g, \"prefill_flops\": %.6g, "
+               "\"distinct_experts\": %.6g}",
+               first ? "[" : ",\n ", m->depth, m->streams, prefill, decode, share, bandwidth, flops,
+               m->decode.distinct_experts);
+    } else {
+        if (first || o->profile)
+            printf("%8s %8s %12s %9s %11s %10s %15s\n", "depth", "streams", "prefill t/s",
+                   "TFLOP/s", "decode t/s", "bandwidth", "experts a layer");
+        printf("%8d %8d %12.1f %9.3f %11.1f %9.1f%% %15.1f\n", m->depth, m->streams, prefill,
+               1e-12 * flops, decode, 100 * share, m->decode.distinct_experts);
+    }
+    print_stages(o->json ? stderr : stdout, "a decode step", &m->decode, bandwidth);
+    print_stages(o->json ? stderr : stdout, "a prefill batch", &m->prefill, bandwidth);
+    fflush(stdout);
+}
+
+static rq_status measure_all(const bench_options *o, rq_benchmark *bench, int deepest,
+                             double bandwidth, rq_error *err)
+{
+    for (int d = 0; d < o->depths.count; d++) {
+        const int depth = RQ_MIN(o->depths.values[d], deepest);
+        RQ_TRY(rq_benchmark_check_routing(bench, depth, err));
+        for (int s = 0; s < o->streams.count; s++) {
+            measurement m = {.depth = o->depths.values[d], .streams = o->streams.values[s]};
+            const rq_bench_case decode = {depth, m.streams, o->decode};
+            const rq_bench_case prefill = {depth, m.streams, o->prefill};
+            if (o->prefill)
+                RQ_TRY(rq_benchmark_prefill(&m.prefill, bench, prefill, err));
+            if (o->decode)
+                RQ_TRY(rq_benchmark_decode(&m.decode, bench, decode, err));
+            print_measurement(o, &m, bandwidth, d == 0 && s == 0);
+        }
+    }
+    if (o->json)
+        puts("]");
+    return RQ_OK;
+}
+
+static rq_status bench_backend(const bench_options *o, rq_backend *be, const rq_network *network,
+                               const rq_plan *plan, rq_error *err)
+{
+    const int deepest = RQ_MIN(largest(&o->depths), plan->options.context - room_needed(o));
+    double bandwidth;
+    RQ_TRY(be->ops->bandwidth(be, &bandwidth, err));
+    cli_notice("memory bandwidth %.1f GB/s; batches of %d rows%s", 1e-9 * bandwidth,
+               plan->options.max_rows, o->model.synthetic.name ? "; random weights" : "");
+    if (deepest < largest(&o->depths))
+        cli_notice("the deepest runs start at %d, to end within the longest context", deepest);
+
+    rq_benchmark *bench;
+    RQ_TRY(rq_benchmark_open(&bench, be, network, plan, deepest, err));
+    const rq_status status = measure_all(o, bench, deepest, bandwidth, err);
+    rq_benchmark_close(bench);
+    return status;
+}
+
+static rq_status bench_network(const bench_options *o, const rq_network *network, rq_error *err)
+{
+    rq_plan_request request = o->model.plan;
+    const int needed = RQ_MIN(largest(&o->depths) + room_needed(o), RQ_MAX_CONTEXT);
+    if (request.context && request.context < needed)
+        return rq_fail(err, RQ_ERR_CONTEXT, "these runs need -c %d or more", needed);
+    request.context = RQ_MAX(request.context, needed);
+    request.streams = largest(&o->streams);
+
+    rq_plan plan;
+    RQ_TRY(cli_make_plan(&plan, network, &request, err));
+    plan.options.profile = o->profile;
+    plan.options.processors = o->processors;
+    plan.options.shared_memory = o->shared_memory;
+
+    rq_backend *be;
+    RQ_TRY(cli_open_backend(&be, network, &plan, err));
+    const rq_status status = bench_backend(o, be, network, &plan, err);
+    be->ops->close(be);
+    return status;
+}
+
+/* Made-up experts may overlap only if they are copied, so the device is settled first. */
+static rq_status settle_device(cli_model_options *model, rq_error *err)
+{
+    const rq_device *device;
+    rq_device_info info;
+    RQ_TRY(rq_device_find(&device, &info, model->plan.device ? model->plan.device : "auto", err));
+    model->plan.device = device->name;
+    model->synthetic.overlap_experts = strcmp(device->name, "cpu") != 0;
+    return RQ_OK;
+}
+
+rq_status cli_bench(int argc, char **argv, rq_error *err)
+{
+    bench_options o;
+    parse(&o, argc, argv);
+    if (!o.prefill && !o.decode)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "--prefill 0 with --decode 0 leaves nothing to time");
+    if (o.model.synthetic.name)
+        RQ_TRY(settle_device(&o.model, err));
+
+    rq_model *model;
+    RQ_TRY(cli_open_weights(&model, &o.model, err));
+    const rq_status status = bench_network(&o, rq_model_network(model), err);
+    rq_model_close(model);
+    return status;
+}

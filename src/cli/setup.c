@@ -1,0 +1,142 @@
+#include "cli/setup.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/units.h"
+#include "cli/terminal.h"
+
+enum { MOST_THREADS = 1024, MOST_BATCH_ROWS = 1 << 16, MOST_POOL_TOKENS = 1 << 28 };
+
+void cli_add_model_options(cli_parser *parser, cli_model_options *options)
+{
+    rq_plan_request *plan = &options->plan;
+    const cli_option table[] = {
+        {"model", 'm', "MODEL",
+         "A GGUF file, its first part, or a checkpoint folder (default: the demo model)",
+         .text = &options->path},
+        {"device", 0, "auto|cpu|cuda", "Where to run (default: a GPU if there is one)",
+         .text = &plan->device},
+        {"threads", 't', "N", "CPU threads (default: all that the process may use)",
+         .integer = &plan->threads, .min = 1, .max = MOST_THREADS},
+        {"context", 'c', "N", "The most tokens in a sequence (default: the longest that fits)",
+         .integer = &plan->context, .min = 1, .max = RQ_MAX_CONTEXT},
+        {"gpu-memory", 0, "SIZE", "The most GPU memory to take, such as 24G",
+         .bytes = &plan->gpu_memory},
+        {"batch", 0, "N", "Prompt tokens read at a time (default: what suits the device)",
+         .integer = &plan->batch_rows, .min = RQ_DECODE_ROWS, .max = MOST_BATCH_ROWS},
+        {"exact", 0, NULL, "Compute in float32 throughout: slow, for checking", .on = &plan->exact},
+    };
+    cli_add_options(parser, table, RQ_COUNT(table));
+}
+
+void cli_add_draft_option(cli_parser *parser, cli_model_options *options)
+{
+    const cli_option draft = {"draft", 0, "auto|none|lookup",
+                              "Guess tokens from the text so far and check several in a step; the "
+                              "output does not change (default: auto, when it pays)",
+                              .choice = &options->draft};
+    cli_add_options(parser, &draft, 1);
+}
+
+void cli_add_cache_options(cli_parser *parser, cli_model_options *options)
+{
+    rq_spill_options *spill = &options->spill;
+    spill->ram_bytes = RQ_DEFAULT_RAM;
+    spill->disk_bytes = RQ_DEFAULT_DISK_BYTES;
+    const cli_option table[] = {
+        {"cache-tokens", 0, "N",
+         "Tokens that all requests together may keep on the device (default: from free memory)",
+         .integer = &options->plan.pool_tokens, .min = 1, .max = MOST_POOL_TOKENS},
+        {"cache-ram", 0, "SIZE",
+         "Host memory for saved prefixes that leave the device (default: up to 8G beside a GPU)",
+         .bytes = &spill->ram_bytes},
+        {"cache-dir", 0, "DIR", "Keep saved prefixes in this folder too, across restarts",
+         .text = &spill->directory},
+        {"cache-disk", 0, "SIZE", "The most to keep there for this model (default: 32G)",
+         .bytes = &spill->disk_bytes},
+    };
+    cli_add_options(parser, table, RQ_COUNT(table));
+}
+
+void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options)
+{
+    rq_synthetic_spec *spec = &options->synthetic;
+    const cli_option table[] = {
+        {"synthetic", 0, "PRESET:QUANT",
+         "Make random weights in place of a model, such as flash:q2; see 'rorqual synth --help'",
+         .text = &spec->name},
+        {"layers", 0, "N", "Keep only the first N of its layers", .integer = &spec->layers,
+         .min = 1},
+        {"experts", 0, "N", "Give it N routed experts a layer", .integer = &spec->experts, .min = 1,
+         .max = RQ_MAX_EXPERTS},
+    };
+    cli_add_options(parser, table, RQ_COUNT(table));
+}
+
+rq_status cli_model_path(char out[PATH_MAX], const char *given, rq_error *err)
+{
+    /* From the program's folder: in an installation, then in the source tree's build folders. */
+    static const char *const PLACES[] = {"../share/rorqual/models", "../models", "../../models"};
+    if (given)
+        return snprintf(out, PATH_MAX, "%s", given) < PATH_MAX
+                   ? RQ_OK
+                   : rq_fail(err, RQ_ERR_ARGUMENT, "the model's path is too long");
+
+    char program[PATH_MAX];
+    const bool located = realpath("/proc/self/exe", program) != NULL;
+    for (size_t i = 0; located && i < RQ_COUNT(PLACES); i++) {
+        const rq_path demo =
+            rq_path_format("%s/%s/tiny-v4", rq_path_parent(program).text, PLACES[i]);
+        if (realpath(demo.text, out)) {
+            cli_notice("no -m given: using the demo model, which knows a few tricks and no facts");
+            return RQ_OK;
+        }
+    }
+    return rq_fail(err, RQ_ERR_IO,
+                   "the demo model is not installed beside the program; name a model with -m");
+}
+
+rq_status cli_open_model(rq_model **out, const char *given, rq_error *err)
+{
+    char path[PATH_MAX];
+    *out = NULL;
+    RQ_TRY(cli_model_path(path, given, err));
+    return rq_model_open(out, path, err);
+}
+
+rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_error *err)
+{
+    rq_synthetic_spec spec = options->synthetic;
+    *out = NULL;
+    if (spec.name && options->path)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "give either -m or --synthetic, not both");
+    if (!spec.name && (spec.layers || spec.experts))
+        return rq_fail(err, RQ_ERR_ARGUMENT, "--layers and --experts need --synthetic");
+    spec.threads = options->plan.threads;
+    return spec.name ? rq_synthetic_open(out, &spec, err) : cli_open_model(out, options->path, err);
+}
+
+rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,
+                        rq_error *err)
+{
+    RQ_TRY(rq_plan_make(out, network, request, err));
+    if (out->notice[0])
+        cli_notice("%s", out->notice);
+    cli_notice("device %s (%s): context %d, cache %s, scratch %s", out->device->name,
+               out->info.name, out->options.context, rq_size(rq_plan_cache_bytes(out)).text,
+               rq_size(out->footprint.scratch).text);
+    return RQ_OK;
+}
+
+rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq_plan *plan,
+                           rq_error *err)
+{
+    cli_bar bar;
+    rq_backend_options options = plan->options;
+    options.progress = cli_bar_start(&bar, "Loading");
+    const rq_status status = plan->device->open(out, network, &options, err);
+    cli_bar_end(&bar);
+    return status;
+}

@@ -1,0 +1,45 @@
+/* Timing prefill and decode, through the same calls on the back end as the scheduler makes. */
+#ifndef RQ_ENGINE_BENCHMARK_H
+#define RQ_ENGINE_BENCHMARK_H
+
+#include "model/costs.h"
+#include "model/plan.h"
+
+enum {
+    /* A stream needs room past its depth for the timed tokens, and for this many untimed ones. */
+    RQ_BENCH_SPARE_TOKENS = 32,
+    RQ_BENCH_MAX_STAGES = 64,
+};
+
+typedef struct rq_benchmark rq_benchmark;
+
+typedef struct {
+    int depth; /* tokens that each stream starts with */
+    int streams;
+    int tokens; /* that each stream reads, or decodes */
+} rq_bench_case;
+
+typedef struct {
+    double seconds;
+    rq_cost least;           /* bytes for decode, operations for prefill */
+    double distinct_experts; /* decode: what one step used in a layer, on average */
+    /* With the back end's `profile` option: the stages of the last step or batch, and its rows. */
+    rq_stage_time stages[RQ_BENCH_MAX_STAGES];
+    int stage_count, stage_rows;
+} rq_bench_result;
+
+/* `be` was opened as `plan` says, with RQ_POOL_PRIVATE. Fills its cache up to `depth`. */
+rq_status rq_benchmark_open(rq_benchmark **out, rq_backend *be, const rq_network *network,
+                            const rq_plan *plan, int depth, rq_error *err);
+void rq_benchmark_close(rq_benchmark *bench);
+
+/* Fails if a few tokens at `depth` crowd onto the same experts: that would flatter the speed. */
+rq_status rq_benchmark_check_routing(rq_benchmark *bench, int depth, rq_error *err);
+
+/* Both warm up first, and fail if a logit is not finite. */
+rq_status rq_benchmark_prefill(rq_bench_result *out, rq_benchmark *bench, rq_bench_case run,
+                               rq_error *err);
+rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_bench_case run,
+                              rq_error *err);
+
+#endif

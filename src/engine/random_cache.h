@@ -1,0 +1,17 @@
+/* A cache of valid random rows, to time a long context without computing one. */
+#ifndef RQ_ENGINE_RANDOM_CACHE_H
+#define RQ_ENGINE_RANDOM_CACHE_H
+
+#include "backend/backend.h"
+
+typedef struct {
+    int streams;     /* stream s has tail s */
+    int pages;       /* how many to fill for each stream */
+    int page_stride; /* stream s has the pages from s * page_stride */
+    bool exact;
+} rq_random_cache;
+
+rq_status rq_random_cache_fill(rq_backend *be, const rq_network *network,
+                               const rq_random_cache *shape, rq_error *err);
+
+#endif

@@ -1,0 +1,35 @@
+/* What a network weighs, and the least that a token must read and compute in it. */
+#ifndef RQ_MODEL_COSTS_H
+#define RQ_MODEL_COSTS_H
+
+#include "backend/network.h"
+
+typedef enum {
+    RQ_USE_DENSE,  /* every token reads all of it */
+    RQ_USE_EXPERT, /* a routed expert's */
+    RQ_USE_HEAD,   /* read where logits are wanted */
+    RQ_USE_TABLE,  /* a token reads one row */
+    RQ_USE_COUNT
+} rq_use;
+
+typedef void (*rq_tensor_visitor)(void *user, const rq_tensor *tensor, rq_use use);
+
+/* Visits every tensor that is present, always in the same order. */
+void rq_network_visit(const rq_network *network, rq_tensor_visitor visit, void *user);
+
+typedef struct {
+    double bytes[RQ_USE_COUNT], values[RQ_USE_COUNT];
+    double total_bytes, total_values;
+    double type_bytes[RQ_TYPE_LIMIT];
+} rq_weight_totals;
+
+rq_weight_totals rq_network_weigh(const rq_network *network);
+
+typedef struct {
+    double bytes, flops;
+} rq_cost;
+
+/* Of attention and the indexer over the cache, for the token at `position`. */
+rq_cost rq_context_cost(const rq_network *network, int position, bool exact);
+
+#endif

@@ -1,0 +1,239 @@
+#include "model/plan.h"
+
+#include <string.h>
+
+#include "base/units.h"
+#include "model/costs.h"
+
+enum {
+    /* A default context is not cut below this to keep large batches, or to spare the host. */
+    USEFUL_CONTEXT = 1 << 15,
+    /* Resuming copies a saved tail and its part-filled page, so a pool needs room for both. */
+    LEAST_SAVED = 2,
+    SMALL_POOL_SAVED = 8,
+    LARGE_POOL_SAVED_PER_STREAM = 8,
+    /* Tails get at most one part in this many of a large pool's spare memory. */
+    TAIL_SHARE = 4,
+    LARGE_POOL_LEAST_TOKENS = 1 << 18,
+    LARGE_POOL_MOST_TOKENS = 1 << 24,
+};
+
+/* On the host, the pool competes with the mapped weights and with other programs. */
+static const double HOST_SPARE_SHARE = 0.5, HOST_SPARE_MOST = 0x1p33;
+
+typedef struct {
+    rq_plan *plan;
+    const rq_network *network;
+    const rq_plan_request *request;
+} planner;
+
+static int pages_for(int tokens)
+{
+    return RQ_CEIL_DIV(tokens, RQ_PAGE_TOKENS);
+}
+
+size_t rq_plan_cache_bytes(const rq_plan *plan)
+{
+    return plan->options.tails * plan->sizes.tail_bytes +
+           plan->options.pages * plan->sizes.page_bytes;
+}
+
+/* Takes the footprint of the plan's options, and returns all the memory that they need. */
+static size_t total_bytes(const planner *p)
+{
+    rq_plan *plan = p->plan;
+    plan->footprint = plan->device->footprint(p->network, &plan->options);
+    return plan->footprint.weights + plan->footprint.scratch + rq_plan_cache_bytes(plan);
+}
+
+/* Sets the smallest pool that serves `context`, and returns what the plan then needs. */
+static size_t try_shape(const planner *p, int context, int rows)
+{
+    rq_backend_options *options = &p->plan->options;
+    const int streams = p->plan->streams;
+    const bool shared = p->request->pool != RQ_POOL_PRIVATE;
+    options->context = context;
+    options->max_rows = rows;
+    options->tails = streams + (shared ? LEAST_SAVED : 0);
+    options->pages = shared ? pages_for(context) + LEAST_SAVED : streams * pages_for(context);
+    options->pages = RQ_MAX(options->pages, pages_for(p->request->pool_tokens));
+    return total_bytes(p);
+}
+
+/* The longest context, in whole pages or `limit` itself, that fits in `budget`; 0 if none does. */
+static int longest_context(const planner *p, int limit, int rows, size_t budget)
+{
+    int fitting = 0;
+    for (int too_many = pages_for(limit) + 1; too_many - fitting > 1;) {
+        const int pages = (fitting + too_many) / 2;
+        if (try_shape(p, RQ_MIN(pages * RQ_PAGE_TOKENS, limit), rows) <= budget)
+            fitting = pages;
+        else
+            too_many = pages;
+    }
+    return RQ_MIN(fitting * RQ_PAGE_TOKENS, limit);
+}
+
+/* Halves the batch until it fits beside `context`, if the user has not fixed it. */
+static int batch_rows(const planner *p, int context)
+{
+    if (p->request->batch_rows)
+        return RQ_MAX(p->request->batch_rows, RQ_DECODE_ROWS);
+    int rows = RQ_MIN(p->plan->info.preferred_rows, context * p->plan->streams);
+    rows = RQ_MAX(RQ_ROUND_UP(rows, RQ_DECODE_ROWS), RQ_DECODE_ROWS);
+    while (rows > RQ_DECODE_ROWS && try_shape(p, context, rows) > p->plan->budget)
+        rows = RQ_ROUND_UP(rows / 2, RQ_DECODE_ROWS);
+    return rows;
+}
+
+/* The part of the budget that defaults may fill. */
+static size_t comfortable_budget(const planner *p)
+{
+    const rq_plan *plan = p->plan;
+    if (!plan->on_host)
+        return plan->budget;
+    const double copied = (double)plan->footprint.weights;
+    const double weights = RQ_MAX(copied, rq_network_weigh(p->network).total_bytes);
+    const double spare = RQ_MAX((double)plan->budget - weights, 0.0) * HOST_SPARE_SHARE;
+    return (size_t)(copied + RQ_MIN(spare, HOST_SPARE_MOST));
+}
+
+/* Adds saved tails, and pages, to the smallest pool. */
+static void grow_pool(const planner *p)
+{
+    rq_plan *plan = p->plan;
+    rq_backend_options *options = &plan->options;
+    const rq_backend_options least = *options;
+    const bool large = p->request->pool == RQ_POOL_LARGE;
+    const size_t used = total_bytes(p);
+    const size_t limit = large ? comfortable_budget(p) : plan->budget;
+    const size_t saved = large ? LARGE_POOL_SAVED_PER_STREAM * plan->streams : SMALL_POOL_SAVED;
+
+    size_t tokens = RQ_MAX((size_t)2 * plan->streams * options->context, LARGE_POOL_LEAST_TOKENS);
+    tokens = large ? RQ_MIN(tokens, LARGE_POOL_MOST_TOKENS) : saved * RQ_PAGE_TOKENS;
+    const size_t pages = p->request->pool_tokens ? 0 : tokens / RQ_PAGE_TOKENS;
+
+    /* The back end's scratch may grow with the pool: give a little back until all fits. */
+    for (size_t spare = limit > used ? limit - used : 0;; spare -= spare / 16 + 1) {
+        const size_t tails = RQ_MIN(saved, spare / TAIL_SHARE / plan->sizes.tail_bytes);
+        const size_t left = spare - tails * plan->sizes.tail_bytes;
+        options->tails = least.tails + (int)tails;
+        options->pages = least.pages + (int)RQ_MIN(pages, left / RQ_MAX(plan->sizes.page_bytes, 1));
+        if (total_bytes(p) <= plan->budget)
+            return;
+    }
+}
+
+static rq_status refuse_model(const planner *p, size_t needed, rq_error *err)
+{
+    const rq_plan *plan = p->plan;
+    const bool capped = plan->budget < plan->info.free_bytes;
+    return rq_fail(err, RQ_ERR_MEMORY,
+                   "the model does not fit: it needs at least %s (%s of it weights), and %s %s %s; "
+                   "use a smaller quantisation%s%s",
+                   rq_size(needed).text, rq_size(plan->footprint.weights).text,
+                   capped ? "--gpu-memory allows" : plan->info.name,
+                   capped ? "only" : "can give only", rq_size(plan->budget).text,
+                   plan->streams > 1 ? ", fewer streams" : "",
+                   plan->on_host ? ", or free some memory" : ", or --device cpu");
+}
+
+/* `*hopeless` tells whether no context at all would fit. */
+static rq_status refuse(const planner *p, int context, int rows, bool *hopeless, rq_error *err)
+{
+    const int longest = longest_context(p, context, rows, p->plan->budget);
+    *hopeless = longest == 0;
+    if (*hopeless)
+        return refuse_model(p, try_shape(p, RQ_MIN(context, RQ_PAGE_TOKENS), rows), err);
+    const size_t needed = try_shape(p, context, rows);
+    return rq_fail(err, RQ_ERR_MEMORY,
+                   "a context of %d tokens does not fit: it needs %s, and there are %s on %s; "
+                   "the longest that fits is -c %d",
+                   context, rq_size(needed).text, rq_size(p->plan->budget).text, p->plan->info.name,
+                   longest);
+}
+
+static rq_status fit(const planner *p, bool *hopeless, rq_error *err)
+{
+    const rq_plan_request *request = p->request;
+    const int made_for = request->model_context ? request->model_context : RQ_MAX_CONTEXT;
+    const int limit = RQ_MIN(made_for, RQ_MAX_CONTEXT);
+    if (request->context > limit)
+        return rq_fail(err, RQ_ERR_CONTEXT,
+                       "a context of %d tokens is more than the model was made for; use -c %d or "
+                       "less",
+                       request->context, limit);
+
+    int context = request->context ? request->context : RQ_MIN(limit, USEFUL_CONTEXT);
+    const int rows = batch_rows(p, context);
+    if (!request->context) {
+        const int least = longest_context(p, context, rows, p->plan->budget);
+        const int roomy = longest_context(p, limit, rows, comfortable_budget(p));
+        context = least ? RQ_MAX(least, roomy) : context;
+    }
+    if (try_shape(p, context, rows) > p->plan->budget)
+        return refuse(p, context, rows, hopeless, err);
+    if (request->pool != RQ_POOL_PRIVATE)
+        grow_pool(p);
+    return RQ_OK;
+}
+
+static rq_status plan_on(const planner *p, const rq_device *device, const rq_device_info *info,
+                         bool *hopeless, rq_error *err)
+{
+    const rq_plan_request *request = p->request;
+    rq_plan *plan = p->plan;
+    *plan = (rq_plan){
+        .device = device,
+        .info = *info,
+        .on_host = strcmp(device->name, "cpu") == 0,
+        .options = {.exact = request->exact, .threads = request->threads},
+        .streams = RQ_MAX(request->streams, 1),
+        .sizes = rq_cache_layout(NULL, p->network, request->exact),
+        .budget = info->free_bytes,
+    };
+    if (plan->streams > RQ_MAX_STREAMS)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "at most %d streams can run together", RQ_MAX_STREAMS);
+    if (request->gpu_memory && !plan->on_host)
+        plan->budget = RQ_MIN(plan->budget, request->gpu_memory);
+    RQ_TRY(fit(p, hopeless, err));
+
+    const double weights = rq_network_weigh(p->network).total_bytes;
+    if (plan->on_host && weights > (double)plan->budget)
+        snprintf(plan->notice, sizeof plan->notice,
+                 "the weights (%s) exceed the free memory (%s), so they will be read from disk as "
+                 "they are needed, which is slow",
+                 rq_size(weights).text, rq_size(plan->budget).text);
+    return RQ_OK;
+}
+
+rq_status rq_plan_for_device(rq_plan *out, const rq_device *device, const rq_device_info *info,
+                             const rq_network *network, const rq_plan_request *request,
+                             rq_error *err)
+{
+    bool hopeless;
+    return plan_on(&(planner){out, network, request}, device, info, &hopeless, err);
+}
+
+rq_status rq_plan_make(rq_plan *out, const rq_network *network, const rq_plan_request *request,
+                       rq_error *err)
+{
+    const planner p = {out, network, request};
+    const char *name = request->device ? request->device : "auto";
+    const rq_device *device;
+    rq_device_info info;
+    bool hopeless = false;
+    RQ_TRY(rq_device_find(&device, &info, name, err));
+    const rq_status status = plan_on(&p, device, &info, &hopeless, err);
+    if (!hopeless || out->on_host || strcmp(name, "auto") != 0)
+        return status;
+
+    const rq_plan gpu = *out;
+    RQ_TRY(rq_device_find(&device, &info, "cpu", err));
+    RQ_TRY(plan_on(&p, device, &info, &hopeless, err));
+    snprintf(out->notice, sizeof out->notice,
+             "the model (%s of weights) does not fit in %s on %s, so it runs on the CPU, far more "
+             "slowly; a smaller quantisation may fit",
+             rq_size(gpu.footprint.weights).text, rq_size(gpu.budget).text, gpu.info.name);
+    return RQ_OK;
+}
