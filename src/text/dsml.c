@@ -5,6 +5,7 @@
 
 enum {
     STRAY_LIMIT = 256, /* bytes in a row, in a call but in no parameter, before it is given up */
+    VALUE_DEPTH = 64,  /* of JSON in a parameter */
     LEADING_FEEDS = 2, /* line feeds that belong to the calls after them */
 };
 
@@ -177,7 +178,7 @@ static void close_value(rq_dsml *dsml)
 {
     if (dsml->string_value) {
         rq_buffer_puts(&dsml->value, "\"");
-    } else if (!rq_json_is_strict(rq_string_in(&dsml->value))) {
+    } else if (!rq_json_is_strict(rq_string_in(&dsml->value), VALUE_DEPTH)) {
         rq_buffer quoted = {.failed = dsml->value.failed};
         rq_json_quote(&quoted, rq_string_in(&dsml->value));
         rq_buffer_free(&dsml->value);

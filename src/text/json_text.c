@@ -7,18 +7,24 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+char rq_json_escape_letter(uint8_t byte)
+{
+    static const char LETTERS[UINT8_MAX + 1] = {
+        ['"'] = '"',  ['\\'] = '\\', ['\b'] = 'b', ['\f'] = 'f',
+        ['\n'] = 'n', ['\r'] = 'r',  ['\t'] = 't'};
+    return LETTERS[byte];
+}
+
 void rq_json_escape(rq_buffer *out, rq_string text)
 {
-    static const char SHORT_FORMS[] = {['"'] = '"',  ['\\'] = '\\', ['\b'] = 'b', ['\f'] = 'f',
-                                       ['\n'] = 'n', ['\r'] = 'r',  ['\t'] = 't'};
     size_t copied = 0;
     for (size_t i = 0; i < text.size; i++) {
         const uint8_t byte = (uint8_t)text.data[i];
         if (byte >= ' ' && byte != '"' && byte != '\\')
             continue;
         rq_buffer_append(out, text.data + copied, i - copied);
-        if (SHORT_FORMS[byte])
-            rq_buffer_append(out, (char[]){'\\', SHORT_FORMS[byte]}, 2);
+        if (rq_json_escape_letter(byte))
+            rq_buffer_append(out, (char[]){'\\', rq_json_escape_letter(byte)}, 2);
         else
             rq_buffer_printf(out, "\\u%04x", byte);
         copied = i + 1;
@@ -34,29 +40,22 @@ void rq_json_quote(rq_buffer *out, rq_string text)
     rq_buffer_puts(out, "\"");
 }
 
-/* digits * 10^exponent */
-typedef struct {
-    unsigned long long digits;
-    int exponent;
-} decimal;
-
 enum { NUMBER_SIZE = 40 };
 
 /* Neither this nor its caller depends on the locale's decimal point. */
-static bool reads_back(decimal candidate, double value)
+static bool reads_back(rq_decimal candidate, double value)
 {
     char text[NUMBER_SIZE];
     snprintf(text, sizeof text, "%llue%d", candidate.digits, candidate.exponent);
     return strtod(text, NULL) == value;
 }
 
-/* The fewest digits that read back as `value`, which is finite and not negative. */
-static decimal shortest_decimal(double value)
+rq_decimal rq_shortest_decimal(double value)
 {
     for (int places = 0;; places++) {
         char text[NUMBER_SIZE];
         snprintf(text, sizeof text, "%.*e", places, value);
-        decimal nearest = {0};
+        rq_decimal nearest = {0};
         const char *at = text;
         for (; *at != 'e'; at++)
             if (isdigit((unsigned char)*at))
@@ -80,7 +79,7 @@ static void dump_double(rq_buffer *out, double value)
         rq_buffer_puts(out, isnan(value) ? "NaN" : value < 0 ? "-Infinity" : "Infinity");
         return;
     }
-    const decimal shortest = shortest_decimal(fabs(value));
+    const rq_decimal shortest = rq_shortest_decimal(fabs(value));
     char digits[NUMBER_SIZE];
     const int count = snprintf(digits, sizeof digits, "%llu", shortest.digits);
     const int power = shortest.exponent + count - 1; /* of the first digit */
@@ -174,27 +173,20 @@ static bool take_run_of(rq_string *rest, const char *choices)
     return rest->size < before;
 }
 
-static bool take_word(rq_string *rest, const char *word)
-{
-    const bool found = rq_string_starts(*rest, rq_string_of(word));
-    *rest = rq_string_after(*rest, found ? strlen(word) : 0);
-    return found;
-}
-
 /* One of JSON's punctuation marks, after any white space. */
 static bool take_mark(rq_string *rest, const char *mark)
 {
     take_run_of(rest, RQ_JSON_SPACE);
-    return take_word(rest, mark);
+    return rq_string_take(rest, mark);
 }
 
 static bool take_number(rq_string *rest)
 {
     static const char DIGITS[] = "0123456789";
-    take_word(rest, "-");
-    if (!take_word(rest, "0") && !take_run_of(rest, DIGITS))
+    rq_string_take(rest, "-");
+    if (!rq_string_take(rest, "0") && !take_run_of(rest, DIGITS))
         return false;
-    if (take_word(rest, ".") && !take_run_of(rest, DIGITS))
+    if (rq_string_take(rest, ".") && !take_run_of(rest, DIGITS))
         return false;
     if (!take_one_of(rest, "eE"))
         return true;
@@ -205,12 +197,12 @@ static bool take_number(rq_string *rest)
 /* What follows a string's opening quote. */
 static bool take_string_rest(rq_string *rest)
 {
-    while (!take_word(rest, "\"")) {
-        if (take_word(rest, "\\u")) {
+    while (!rq_string_take(rest, "\"")) {
+        if (rq_string_take(rest, "\\u")) {
             for (int i = 0; i < 4; i++)
                 if (!take_one_of(rest, "0123456789abcdefABCDEF"))
                     return false;
-        } else if (take_word(rest, "\\")) {
+        } else if (rq_string_take(rest, "\\")) {
             if (!take_one_of(rest, "\"\\/bfnrt"))
                 return false;
         } else if (rest->size && (uint8_t)*rest->data >= ' ') {
@@ -226,10 +218,10 @@ static bool take_value(rq_string *rest, int depth_left)
 {
     if (take_mark(rest, "\""))
         return take_string_rest(rest);
-    const bool object = take_word(rest, "{");
-    if (!object && !take_word(rest, "["))
-        return take_word(rest, "true") || take_word(rest, "false") || take_word(rest, "null") ||
-               take_number(rest);
+    const bool object = rq_string_take(rest, "{");
+    if (!object && !rq_string_take(rest, "["))
+        return rq_string_take(rest, "true") || rq_string_take(rest, "false") ||
+               rq_string_take(rest, "null") || take_number(rest);
     const char *close = object ? "}" : "]";
     if (!depth_left)
         return false;
@@ -244,9 +236,9 @@ static bool take_value(rq_string *rest, int depth_left)
     return take_mark(rest, close);
 }
 
-bool rq_json_is_strict(rq_string text)
+bool rq_json_is_strict(rq_string text, int max_depth)
 {
-    const bool value = take_value(&text, RQ_JSON_VALUE_DEPTH);
+    const bool value = take_value(&text, max_depth);
     take_run_of(&text, RQ_JSON_SPACE);
     return value && !text.size;
 }

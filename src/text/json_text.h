@@ -7,9 +7,6 @@
 
 struct json_object;
 
-/* How deep a value in a tool call may nest. */
-enum { RQ_JSON_VALUE_DEPTH = 64 };
-
 #define RQ_JSON_SPACE " \t\n\r"
 
 /* The bytes of a string, NULs included; empty for any other value. */
@@ -23,7 +20,19 @@ void rq_json_escape(rq_buffer *out, rq_string text);
 /* The same, with the quotes. */
 void rq_json_quote(rq_buffer *out, rq_string text);
 
+/* The letter that follows a backslash to stand for `byte`; 0 if there is none. */
+char rq_json_escape_letter(uint8_t byte);
+
+/* digits * 10^exponent */
+typedef struct {
+    unsigned long long digits;
+    int exponent;
+} rq_decimal;
+
+/* The fewest digits that read back as `value`, which is finite and not negative. */
+rq_decimal rq_shortest_decimal(double value);
+
 /* Whether every JSON parser will take `text`, which is UTF-8. json-c's takes more: NaN, 01, 'a'. */
-bool rq_json_is_strict(rq_string text);
+bool rq_json_is_strict(rq_string text, int max_depth);
 
 #endif

@@ -41,4 +41,12 @@ static inline rq_string rq_string_after(rq_string string, size_t skipped)
     return skipped ? (rq_string){string.data + skipped, string.size - skipped} : string;
 }
 
+/* If `rest` starts with `word`, moves it past that and returns true. */
+static inline bool rq_string_take(rq_string *rest, const char *word)
+{
+    const bool found = rq_string_starts(*rest, rq_string_of(word));
+    *rest = rq_string_after(*rest, found ? strlen(word) : 0);
+    return found;
+}
+
 #endif

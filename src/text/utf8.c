@@ -2,6 +2,15 @@
 
 #define REPLACEMENT "\xEF\xBF\xBD"
 
+/* Whether `byte` can be the next of a character. `lead` is given for the second byte, whose range
+ * rules out overlong forms, surrogates and code points past U+10FFFF, and is 0 for later ones. */
+static bool follows(uint8_t byte, uint8_t lead)
+{
+    const uint8_t least = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+    const uint8_t most = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+    return byte >= least && byte <= most;
+}
+
 size_t rq_utf8_read(int32_t *code, const char *text, size_t size)
 {
     const uint8_t *bytes = (const uint8_t *)text;
@@ -14,12 +23,22 @@ size_t rq_utf8_read(int32_t *code, const char *text, size_t size)
     for (size_t i = 1; i < length; i++) {
         if (i == size)
             *code = RQ_UTF8_UNFINISHED;
-        if (i == size || !rq_utf8_follows(bytes[i], i == 1 ? lead : 0))
+        if (i == size || !follows(bytes[i], i == 1 ? lead : 0))
             return i;
         value = value << 6 | (bytes[i] & 0x3F);
     }
     *code = value;
     return length;
+}
+
+size_t rq_utf8_write(uint8_t out[RQ_UTF8_MAX], int32_t code)
+{
+    static const uint8_t LEADS[RQ_UTF8_MAX] = {0, 0xC0, 0xE0, 0xF0};
+    const size_t last = (size_t)(code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    for (size_t i = last; i; i--, code >>= 6)
+        out[i] = 0x80 | (code & 0x3F);
+    out[0] = (uint8_t)(LEADS[last] | code);
+    return last + 1;
 }
 
 size_t rq_utf8_valid(const char *text, size_t size)

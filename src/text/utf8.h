@@ -18,19 +18,13 @@ static inline size_t rq_utf8_length(uint8_t lead)
                          : 0;
 }
 
-/* Whether `byte` can be the next of a character. `lead` is given for the second byte, whose range
- * rules out overlong forms, surrogates and code points past U+10FFFF, and is 0 for later ones. */
-static inline bool rq_utf8_follows(uint8_t byte, uint8_t lead)
-{
-    const uint8_t least = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-    const uint8_t most = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-    return byte >= least && byte <= most;
-}
-
 /* Reads the character that `text`, which is not empty, starts with, and returns its length. *code
  * is its code point; or RQ_UTF8_INVALID, for bytes that one U+FFFD stands in for; or
  * RQ_UTF8_UNFINISHED, if more bytes could complete it. */
 size_t rq_utf8_read(int32_t *code, const char *text, size_t size);
+
+/* Returns the length. */
+size_t rq_utf8_write(uint8_t out[RQ_UTF8_MAX], int32_t code);
 
 /* The length of the longest start of `text` that is whole, valid characters. */
 size_t rq_utf8_valid(const char *text, size_t size);

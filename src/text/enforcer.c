@@ -1,0 +1,275 @@
+#include "text/enforcer.h"
+
+#include <stdlib.h>
+
+#include "text/dsml.h"
+#include "text/grammar/schema.h"
+#include "text/literals.h"
+
+enum { CACHED_MASKS = 32 };
+
+struct rq_enforcer {
+    const rq_lexicon *lexicon;
+    const rq_tokenizer *tokenizer;
+    bool in_reasoning;
+    int budget; /* tokens of reasoning left, or RQ_NO_BUDGET */
+
+    bool has_grammar, stuck;
+    rq_grammar grammar;
+    rq_automaton automaton;
+    rq_state state;
+    /* How a forced call opens, in the tokens that the model is used to and would not pick unless
+     * it meant to call. */
+    rq_tokens opening;
+    size_t opened;
+
+    uint32_t *masks; /* [CACHED_MASKS + 1][words]: by state, then one for single use */
+    rq_state mask_states[CACHED_MASKS];
+};
+
+#define MARKED_CALLS_OPEN "<" RQ_MARK "tool_calls>\n"
+
+static bool has_strict_tool(const rq_chat *chat)
+{
+    for (size_t i = 0; i < chat->tool_count; i++)
+        if (chat->tools[i].strict)
+            return true;
+    return false;
+}
+
+static void name_the_tool(rq_error *err, rq_string name)
+{
+    enum { SHOWN = 64 };
+    if (!err)
+        return;
+    const rq_error cause = *err;
+    rq_error_set(err, cause.status, "tool \"%.*s\": %.900s", (int)RQ_MIN(name.size, SHOWN),
+                 name.data, cause.message);
+}
+
+/* From the wrapper's opening tag to the end. */
+static rq_place calls(rq_schema_compiler *compiler, const rq_chat *chat, rq_demands demands)
+{
+    rq_grammar *g = compiler->grammar;
+    const rq_place after = rq_grammar_junction(g);
+    const rq_place close = rq_grammar_text(g, "</" RQ_MARK "invoke>\n", after);
+    rq_place named = RQ_NEVER;
+    for (size_t i = 0; i < chat->tool_count && compiler->status == RQ_OK; i++) {
+        const rq_tool *tool = &chat->tools[i];
+        if (demands.only_tool && tool != demands.only_tool)
+            continue;
+        json_object *schema = tool->strict || demands.must_call ? tool->parameters : NULL;
+        const rq_place arguments =
+            rq_grammar_call(g, rq_schema_compile(compiler, schema, RQ_FORM_ARGUMENTS), close);
+        named = rq_grammar_either(
+            g, named,
+            rq_grammar_bytes(g, tool->name, rq_grammar_text(g, RQ_INVOKE_NAME_END, arguments)));
+        if (compiler->status != RQ_OK)
+            name_the_tool(compiler->err, tool->name);
+    }
+    const rq_place invoke = rq_grammar_text(g, "<" RQ_MARK "invoke name=\"", named);
+    rq_grammar_join(g, after, rq_grammar_text(g, "</" RQ_MARK "tool_calls>", RQ_RETURN));
+    if (!demands.only_tool)
+        rq_grammar_join(g, after, invoke);
+    return rq_grammar_text(g, MARKED_CALLS_OPEN, invoke);
+}
+
+static rq_place any_text(rq_grammar *g, rq_place next)
+{
+    const rq_place loop = rq_grammar_junction(g);
+    rq_grammar_join(g, loop, next);
+    rq_grammar_join(g, loop, rq_grammar_byte(g, 0, (uint8_t)*RQ_MARK - 1, loop));
+    rq_grammar_join(g, loop, rq_grammar_add(g, (rq_node){RQ_NODE_TEXT, loop, .max = RQ_UNLIMITED}));
+    return loop;
+}
+
+/* Everything after the reasoning. */
+static rq_place answer(rq_schema_compiler *compiler, const rq_chat *chat, rq_demands demands)
+{
+    rq_grammar *g = compiler->grammar;
+    const rq_place called = chat->tool_count ? calls(compiler, chat, demands) : RQ_NEVER;
+    if (demands.must_call)
+        return rq_grammar_text(g, "\n\n", called);
+    if (chat->format == RQ_FORMAT_TEXT)
+        return any_text(g, rq_grammar_either(g, RQ_RETURN, called));
+    const rq_place json = chat->format == RQ_FORMAT_JSON_SCHEMA
+                              ? rq_schema_compile(compiler, chat->schema, RQ_FORM_JSON)
+                              : rq_schema_compile(compiler, NULL, RQ_FORM_OBJECT);
+    return rq_grammar_either(g, json, rq_grammar_text(g, "\n\n", called));
+}
+
+static rq_status compile(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_error *err)
+{
+    rq_schema_compiler compiler = {.grammar = &e->grammar, .err = err};
+    const rq_place start = answer(&compiler, chat, demands);
+    RQ_TRY(compiler.status);
+    rq_grammar_prune(&e->grammar);
+    if (e->grammar.full)
+        return rq_schema_too_large(err);
+    e->state = rq_automaton_open(&e->automaton, &e->grammar, start);
+    if (e->state == RQ_DEAD)
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "no value fits the schema: its limits contradict each other, or it requires "
+                       "itself without end");
+    if (chat->continues && !demands.must_call)
+        e->state = rq_automaton_read(&e->automaton, e->state,
+                                     chat->messages[chat->message_count - 1].content);
+    if (e->state == RQ_DEAD)
+        return rq_fail(
+            err, RQ_ERR_ARGUMENT,
+            "the assistant message to be continued is not the start of a reply in that format");
+    return RQ_OK;
+}
+
+static rq_status encode_opening(rq_enforcer *e, const rq_tool *tool, rq_error *err)
+{
+    const char *markup = tool ? RQ_CALLS_OPEN "<" RQ_DSML : RQ_CALLS_OPEN;
+    RQ_TRY(rq_tokenizer_encode(&e->opening, e->tokenizer, markup, strlen(markup), RQ_TEXT_MARKED,
+                               err));
+    if (!tool)
+        return RQ_OK;
+    rq_buffer text = {0};
+    rq_buffer_printf(&text, "invoke name=\"%.*s" RQ_INVOKE_NAME_END, (int)tool->name.size,
+                     tool->name.data);
+    const rq_status status = text.failed ? rq_fail_memory(err)
+                                         : rq_tokenizer_encode(&e->opening, e->tokenizer, text.data,
+                                                               text.size, RQ_TEXT_PLAIN, err);
+    rq_buffer_free(&text);
+    return status;
+}
+
+static int32_t marker(const rq_enforcer *e, rq_marker which)
+{
+    return rq_tokenizer_marker(e->tokenizer, which);
+}
+
+static uint32_t *mask_at(const rq_enforcer *e, size_t slot)
+{
+    return e->masks + slot * rq_lexicon_mask_words(e->lexicon);
+}
+
+/* That token alone, or all but it. */
+static const uint32_t *single_mask(const rq_enforcer *e, int32_t token, bool all_but)
+{
+    uint32_t *mask = mask_at(e, CACHED_MASKS);
+    const size_t words = rq_lexicon_mask_words(e->lexicon);
+    memset(mask, all_but ? UINT8_MAX : 0, words * sizeof *mask);
+    mask[words - 1] >>= 32 * words - (size_t)rq_tokenizer_size(e->tokenizer);
+    mask[token / 32] ^= 1U << token % 32;
+    return mask;
+}
+
+static bool is_empty(const uint32_t *mask, size_t words)
+{
+    while (words && !*mask) {
+        mask++;
+        words--;
+    }
+    return !words;
+}
+
+static const uint32_t *grammar_mask(rq_enforcer *e)
+{
+    const size_t slot = (size_t)e->state % CACHED_MASKS;
+    uint32_t *mask = mask_at(e, slot);
+    if (e->state != RQ_DEAD && e->mask_states[slot] != e->state) {
+        rq_lexicon_mask(mask, e->lexicon, &e->automaton, e->state);
+        if (rq_automaton_read(&e->automaton, e->state, rq_string_of(RQ_MARK)) != RQ_DEAD)
+            rq_mask_set(mask, marker(e, RQ_MARKER_DSML));
+        if (rq_automaton_is_whole(&e->automaton, e->state))
+            rq_mask_set(mask, marker(e, RQ_MARKER_EOS));
+        e->mask_states[slot] = e->state;
+    }
+    e->stuck |= e->state == RQ_DEAD || is_empty(mask, rq_lexicon_mask_words(e->lexicon));
+    return e->stuck ? single_mask(e, marker(e, RQ_MARKER_EOS), false) : mask;
+}
+
+static const uint32_t *allowed(void *state)
+{
+    rq_enforcer *e = state;
+    if (e->in_reasoning && !e->budget)
+        return single_mask(e, marker(e, RQ_MARKER_THINK_CLOSE), false);
+    if (!e->has_grammar)
+        return NULL;
+    if (e->in_reasoning)
+        return single_mask(e, marker(e, RQ_MARKER_EOS), true);
+    if (e->opened < e->opening.count)
+        return single_mask(e, e->opening.ids[e->opened], false);
+    return grammar_mask(e);
+}
+
+static void accept(void *state, int32_t token)
+{
+    rq_enforcer *e = state;
+    if (e->in_reasoning) {
+        e->in_reasoning = token != marker(e, RQ_MARKER_THINK_CLOSE);
+        e->budget -= e->budget > 0;
+    } else if (e->has_grammar && token != marker(e, RQ_MARKER_EOS)) {
+        const bool mark = token == marker(e, RQ_MARKER_DSML);
+        e->opened += e->opened < e->opening.count;
+        e->state = rq_automaton_read(&e->automaton, e->state,
+                                     mark ? rq_string_of(RQ_MARK)
+                                          : rq_tokenizer_piece(e->tokenizer, token));
+        if (rq_automaton_forget(&e->automaton, &e->state))
+            memset(e->mask_states, RQ_DEAD, sizeof e->mask_states);
+    }
+}
+
+static rq_status prepare(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_prompt *prompt,
+                         rq_error *err)
+{
+    e->has_grammar = chat->format != RQ_FORMAT_TEXT || demands.must_call || has_strict_tool(chat);
+    if (!e->has_grammar && (!e->in_reasoning || e->budget == RQ_NO_BUDGET))
+        return RQ_OK;
+    e->masks = calloc((CACHED_MASKS + 1) * rq_lexicon_mask_words(e->lexicon), sizeof *e->masks);
+    if (!e->masks)
+        return rq_fail_memory(err);
+    if (e->has_grammar)
+        RQ_TRY(compile(e, chat, demands, err));
+    if (demands.must_call)
+        RQ_TRY(encode_opening(e, demands.only_tool, err));
+    if (e->in_reasoning)
+        return RQ_OK;
+    for (size_t i = 0; i < e->opening.count; i++)
+        accept(e, e->opening.ids[i]);
+    return rq_tokens_append(&prompt->tokens, e->opening.ids, e->opening.count, err);
+}
+
+rq_status rq_enforcer_open(rq_enforcer **out, const rq_lexicon *lexicon, const rq_chat *chat,
+                           rq_demands demands, rq_prompt *prompt, rq_error *err)
+{
+    rq_enforcer *e = *out = calloc(1, sizeof *e);
+    if (!e)
+        return rq_fail_memory(err);
+    e->lexicon = lexicon;
+    e->tokenizer = rq_lexicon_tokenizer(lexicon);
+    e->in_reasoning = prompt->in_reasoning;
+    e->budget = demands.reasoning_budget;
+    const rq_status status = prepare(e, chat, demands, prompt, err);
+    if (status != RQ_OK) {
+        rq_enforcer_close(e);
+        *out = NULL;
+    }
+    return status;
+}
+
+void rq_enforcer_close(rq_enforcer *enforcer)
+{
+    if (!enforcer)
+        return;
+    rq_automaton_close(&enforcer->automaton);
+    rq_grammar_free(&enforcer->grammar);
+    rq_tokens_free(&enforcer->opening);
+    free(enforcer->masks);
+    free(enforcer);
+}
+
+rq_guide rq_enforcer_guide(rq_enforcer *enforcer)
+{
+    return enforcer->masks ? (rq_guide){allowed, accept, enforcer} : (rq_guide){0};
+}
+
+bool rq_enforcer_is_stuck(const rq_enforcer *enforcer)
+{
+    return enforcer->stuck;
+}

@@ -1,0 +1,248 @@
+#include "text/grammar/automaton.h"
+
+#include <stdlib.h>
+
+/* An ambiguous grammar can have exponentially many paths. Dropping some is safe: that only narrows
+ * the choice, and each path that is left can still end. */
+enum { MAX_PATHS = 1024, MAX_SEARCH = 16 * MAX_PATHS, MAX_BYTES = 8 << 20, NO_CALLER = -1 };
+
+typedef struct {
+    rq_place place;
+    int32_t count, caller;
+} path;
+
+static path path_at(const rq_intern *paths, int32_t number)
+{
+    const int32_t *fields = rq_intern_list(NULL, paths, number);
+    return (path){fields[0], fields[1], fields[2]};
+}
+
+static int32_t number_path(rq_automaton *automaton, path p)
+{
+    const int32_t number =
+        rq_intern_number(&automaton->paths, (int32_t[]){p.place, p.count, p.caller}, 3);
+    if (number >= 0 && (size_t)number * sizeof(uint64_t) == automaton->visited.size)
+        rq_buffer_append(&automaton->visited, &(uint64_t){0}, sizeof(uint64_t));
+    return automaton->visited.failed ? -1 : number;
+}
+
+static void follow(rq_automaton *automaton, path p)
+{
+    const int32_t number = p.place == RQ_NEVER ? -1 : number_path(automaton, p);
+    uint64_t *visited = (uint64_t *)automaton->visited.data;
+    if (number < 0 || visited[number] == automaton->search)
+        return;
+    visited[number] = automaton->search;
+    rq_buffer_append(&automaton->pending, &number, sizeof number);
+}
+
+/* Follows what `p` leads to without reading, and returns whether it belongs in a state. */
+static bool advance(rq_automaton *automaton, path p)
+{
+    const rq_node *node = rq_grammar_node(automaton->grammar, p.place);
+    path next = {node->next, p.count, p.caller};
+    switch (node->kind) {
+    case RQ_NODE_NEVER:
+        return false;
+    case RQ_NODE_BYTE:
+        return true;
+    case RQ_NODE_RETURN:
+        if (p.caller == NO_CALLER)
+            return true;
+        next = path_at(&automaton->paths, p.caller);
+        break;
+    case RQ_NODE_EITHER:
+        follow(automaton, (path){node->other, p.count, p.caller});
+        break;
+    case RQ_NODE_CALL:
+        next = (path){node->other, 0, number_path(automaton, next)};
+        if (next.caller < 0)
+            return false;
+        break;
+    case RQ_NODE_TALLY:
+        if (p.count >= node->max)
+            return false;
+        /* With no upper limit, counts past the lower are all alike, and share their states. */
+        next.count += node->max != RQ_UNLIMITED || p.count < node->min;
+        break;
+    case RQ_NODE_TALLIED:
+        if (p.count < node->min)
+            return false;
+        next.count = 0;
+        break;
+    case RQ_NODE_TEXT:
+        break;
+    }
+    follow(automaton, next);
+    return node->kind == RQ_NODE_TEXT;
+}
+
+static int compare_numbers(const void *left, const void *right)
+{
+    return *(const int32_t *)left - *(const int32_t *)right;
+}
+
+static rq_state number_state(rq_automaton *automaton, int32_t *members, size_t count)
+{
+    qsort(members, count, sizeof *members, compare_numbers);
+    const rq_state state = rq_intern_number(&automaton->states, members, count);
+    const size_t row_bytes = automaton->class_count * sizeof state;
+    if (state >= 0 && (size_t)state * row_bytes == automaton->table.size) {
+        void *row = rq_buffer_extend(&automaton->table, row_bytes);
+        if (row)
+            memset(row, RQ_UNKNOWN, row_bytes);
+    }
+    return state < 0 || automaton->table.failed ? RQ_DEAD : state;
+}
+
+/* The state that the paths followed since the search began lead to. */
+static rq_state end_search(rq_automaton *automaton)
+{
+    int32_t members[MAX_PATHS];
+    size_t count = 0;
+    rq_buffer *pending = &automaton->pending;
+    for (size_t steps = 0; pending->size && count < MAX_PATHS && (steps < MAX_SEARCH || !count);
+         steps++) {
+        const int32_t number = ((int32_t *)(pending->data + pending->size))[-1];
+        rq_buffer_truncate(pending, pending->size - sizeof number);
+        automaton->work++;
+        if (advance(automaton, path_at(&automaton->paths, number)))
+            members[count++] = number;
+    }
+    rq_buffer_truncate(pending, 0);
+    automaton->search++;
+    return number_state(automaton, members, count);
+}
+
+static rq_state work_out_step(rq_automaton *automaton, rq_state from, uint8_t byte)
+{
+    size_t count;
+    const int32_t *members = rq_intern_list(&count, &automaton->states, from);
+    for (size_t i = 0; i < count; i++) {
+        const path p = path_at(&automaton->paths, members[i]);
+        const rq_node *node = rq_grammar_node(automaton->grammar, p.place);
+        if (node->kind == RQ_NODE_BYTE && byte >= node->min && byte <= node->max)
+            follow(automaton, (path){node->next, p.count, p.caller});
+    }
+    automaton->work += count;
+    const rq_state to = end_search(automaton);
+    ((rq_state *)automaton->table
+         .data)[(size_t)from * automaton->class_count + automaton->byte_class[byte]] = to;
+    return to;
+}
+
+rq_state rq_automaton_read(rq_automaton *automaton, rq_state from, rq_string bytes)
+{
+    for (size_t i = 0; i < bytes.size && from != RQ_DEAD; i++) {
+        const rq_state to = rq_automaton_known(automaton, from, (uint8_t)bytes.data[i]);
+        from = to != RQ_UNKNOWN ? to : work_out_step(automaton, from, (uint8_t)bytes.data[i]);
+    }
+    return from;
+}
+
+/* The first state to be numbered is the empty one, RQ_DEAD. */
+static void start_table(rq_automaton *automaton)
+{
+    automaton->search = 1;
+    end_search(automaton);
+}
+
+rq_state rq_automaton_open(rq_automaton *out, const rq_grammar *grammar, rq_place start)
+{
+    *out = (rq_automaton){.grammar = grammar};
+    bool starts_class[UINT8_MAX + 2] = {true};
+    for (size_t place = 0; place < rq_grammar_size(grammar); place++) {
+        const rq_node *node = rq_grammar_node(grammar, (rq_place)place);
+        if (node->kind == RQ_NODE_BYTE)
+            starts_class[node->min] = starts_class[node->max + 1] = true;
+    }
+    for (int byte = 0; byte <= UINT8_MAX; byte++) {
+        out->class_count += starts_class[byte];
+        out->byte_class[byte] = (uint8_t)(out->class_count - 1);
+    }
+    start_table(out);
+    follow(out, (path){start, 0, NO_CALLER});
+    return end_search(out);
+}
+
+void rq_automaton_close(rq_automaton *automaton)
+{
+    rq_intern_free(&automaton->paths);
+    rq_intern_free(&automaton->states);
+    rq_buffer_free(&automaton->table);
+    rq_buffer_free(&automaton->visited);
+    rq_buffer_free(&automaton->pending);
+}
+
+/* The most that a node of this kind in `state` leaves to count; -1 if it has none. */
+static int32_t most_left(const rq_automaton *automaton, rq_state state, rq_node_kind kind)
+{
+    size_t count = 0;
+    const int32_t *members =
+        state == RQ_DEAD ? NULL : rq_intern_list(&count, &automaton->states, state);
+    int32_t most = -1;
+    for (size_t i = 0; i < count; i++) {
+        const path p = path_at(&automaton->paths, members[i]);
+        const rq_node *node = rq_grammar_node(automaton->grammar, p.place);
+        if (node->kind == kind)
+            most = RQ_MAX(most, node->max - p.count);
+    }
+    return most;
+}
+
+bool rq_automaton_is_whole(const rq_automaton *automaton, rq_state state)
+{
+    return most_left(automaton, state, RQ_NODE_RETURN) >= 0;
+}
+
+int32_t rq_automaton_free_run(const rq_automaton *automaton, rq_state state)
+{
+    return most_left(automaton, state, RQ_NODE_TEXT);
+}
+
+static size_t bytes_held(const rq_automaton *automaton)
+{
+    return automaton->table.size + automaton->states.values.size + automaton->paths.values.size;
+}
+
+/* Copies the paths that `state` needs into the empty `to`. A caller is numbered before its callees.
+ */
+static rq_state copy_state(rq_automaton *to, const rq_automaton *from, rq_state state,
+                           int32_t *renumbered)
+{
+    enum { NEEDED = 1 };
+    size_t count;
+    const int32_t *members = rq_intern_list(&count, &from->states, state);
+    for (size_t i = 0; i < count; i++)
+        for (int32_t at = members[i]; at != NO_CALLER && !renumbered[at];
+             at = path_at(&from->paths, at).caller)
+            renumbered[at] = NEEDED;
+    for (int32_t number = 0; number < from->paths.count; number++) {
+        if (!renumbered[number])
+            continue;
+        path p = path_at(&from->paths, number);
+        p.caller = p.caller == NO_CALLER ? NO_CALLER : renumbered[p.caller];
+        if ((renumbered[number] = number_path(to, p)) < 0)
+            return RQ_DEAD;
+    }
+    int32_t copies[MAX_PATHS];
+    for (size_t i = 0; i < count; i++)
+        copies[i] = renumbered[members[i]];
+    return number_state(to, copies, count);
+}
+
+bool rq_automaton_forget(rq_automaton *automaton, rq_state *state)
+{
+    if (bytes_held(automaton) < 2 * automaton->kept_bytes + MAX_BYTES)
+        return false;
+    rq_automaton old = *automaton;
+    *automaton = (rq_automaton){.grammar = old.grammar, .class_count = old.class_count};
+    memcpy(automaton->byte_class, old.byte_class, sizeof old.byte_class);
+    start_table(automaton);
+    int32_t *renumbered = calloc((size_t)old.paths.count, sizeof *renumbered);
+    *state = renumbered ? copy_state(automaton, &old, *state, renumbered) : RQ_DEAD;
+    free(renumbered);
+    rq_automaton_close(&old);
+    automaton->kept_bytes = bytes_held(automaton);
+    return true;
+}

@@ -1,0 +1,22 @@
+/* Numbering lists of integers, so that equal lists get equal numbers. */
+#ifndef RQ_TEXT_GRAMMAR_INTERN_H
+#define RQ_TEXT_GRAMMAR_INTERN_H
+
+#include "base/buffer.h"
+
+/* Zero it to start. */
+typedef struct {
+    rq_buffer values; /* int32_t: the lists, end to end */
+    rq_buffer ends;   /* size_t, by number */
+    int32_t *slots;   /* open addressing; a number plus one, or 0 */
+    size_t slot_count;
+    int32_t count;
+} rq_intern;
+
+/* Numbers rise from 0 in order of first sight. -1 if memory runs out. */
+int32_t rq_intern_number(rq_intern *table, const int32_t *list, size_t length);
+/* Valid until the next list is numbered. `length` may be NULL. */
+const int32_t *rq_intern_list(size_t *length, const rq_intern *table, int32_t number);
+void rq_intern_free(rq_intern *table);
+
+#endif

@@ -1,0 +1,347 @@
+#include "support/markup.h"
+#include "support/text.h"
+
+#include <stdio.h>
+
+#include "text/enforcer.h"
+#include "text/json_text.h"
+
+static rq_lexicon *lexicon;
+static const rq_demands NO_DEMANDS = {.reasoning_budget = RQ_NO_BUDGET};
+
+/* Schemas and texts here have ' for ", to be readable. */
+static rq_buffer requoted(const char *text)
+{
+    rq_buffer out = {0};
+    rq_buffer_puts(&out, text);
+    for (char *at = out.data; (at = strchr(at, '\''));)
+        *at = '"';
+    return out;
+}
+
+static json_object *schema_of(const char *text)
+{
+    rq_buffer json = requoted(text);
+    json_object *schema = parsed_json(json.data);
+    rq_buffer_free(&json);
+    return schema;
+}
+
+static rq_status open_for(rq_enforcer **out, const rq_chat *chat, rq_demands demands, rq_error *err)
+{
+    rq_prompt prompt = {.in_reasoning = chat->thinking};
+    const rq_status status = rq_enforcer_open(out, lexicon, chat, demands, &prompt, err);
+    rq_tokens_free(&prompt.tokens);
+    return status;
+}
+
+static bool has_bit(const uint32_t *mask, int32_t token)
+{
+    return !mask || mask[token / 32] >> token % 32 & 1;
+}
+
+/* Whether every token of `text` is allowed in its turn, and then EOS. */
+static bool allows(const rq_chat *chat, rq_demands demands, const char *text)
+{
+    rq_error err;
+    rq_enforcer *enforcer;
+    assert_ok(open_for(&enforcer, chat, demands, &err), err);
+    const rq_guide guide = rq_enforcer_guide(enforcer);
+    rq_buffer whole = requoted(text);
+    rq_buffer_puts(&whole, RQ_EOS);
+    rq_tokens tokens = encoded(demo_tokenizer(), rq_string_in(&whole), RQ_TEXT_MARKED);
+    size_t at = 0;
+    for (; at < tokens.count && has_bit(guide.allowed(guide.state), tokens.ids[at]); at++)
+        guide.accept(guide.state, tokens.ids[at]);
+    const bool allowed = at == tokens.count && !rq_enforcer_is_stuck(enforcer);
+    rq_tokens_free(&tokens);
+    rq_buffer_free(&whole);
+    rq_enforcer_close(enforcer);
+    return allowed;
+}
+
+static bool schema_allows(json_object *schema, const char *text)
+{
+    return allows(&(rq_chat){.format = RQ_FORMAT_JSON_SCHEMA, .schema = schema}, NO_DEMANDS, text);
+}
+
+enum { MAX_TEXTS = 7 };
+static const struct {
+    const char *schema, *good[MAX_TEXTS], *bad[MAX_TEXTS];
+} SCHEMAS[] = {
+    {"{}",
+     {"null", "-1.5e+3", "'a\\n\\u00e9中'", "{\n  'a': [true, {}],'b':''\n}"},
+     {"", "01", "[1,]", "'\n'", "'\\ud800'", "{a: 1}"}},
+    {"{'type': ['string', 'null'], 'minLength': 2, 'maxLength': 3}",
+     {"'ab'", "'中\\n😀'", "null"},
+     {"'a'", "'their'", "'\\n'", "1"}},
+    {"{'type': 'object', 'properties': {'a': {'type': 'integer'}, 'b': {'const': 'x'}, 'c': "
+     "false}, 'required': ['b']}",
+     {"{'a': 1, 'b': 'x'}", "{'b':'x'}"},
+     {"{}", "{'a': 1}", "{'a': 1.5, 'b': 'x'}", "{'b': 'x', 'c': 1}", "{, 'b': 'x'}"}},
+    {"{'type': 'object', 'additionalProperties': {'type': 'boolean'}, 'propertyNames': {'enum': "
+     "['a', 'ab']}}",
+     {"{}", "{'ab': true, 'a': false}"},
+     {"{'a': 1}", "{'b': true}"}},
+    {"{'type': 'object', 'additionalProperties': false}", {"{}"}, {"{'a': 1}"}},
+    {"{'type': 'array', 'items': {'enum': [1, 12, 'a', null]}, 'minItems': 2, 'maxItems': 3}",
+     {"[1, 12]", "['a', null, 1]"},
+     {"[]", "[1]", "[1, 2]", "[1, 1, 1, 1]"}},
+    {"{'type': 'array', 'prefixItems': [{'type': 'null'}, {'type': 'string'}], 'items': false, "
+     "'minItems': 1}",
+     {"[null]", "[null, '']"},
+     {"[]", "['']", "[null, '', 1]"}},
+    {"{'type': 'array', 'items': {'type': 'array', 'maxItems': 1}, 'minItems': 3}",
+     {"[[], [1], [], []]"},
+     {"[[], []]", "[[], [], [1, 2]]"}},
+    {"{'$defs': {'n': {'type': 'object', 'properties': {'next': {'anyOf': [{'$ref': '#/$defs/n'}, "
+     "{'type': 'null'}]}},"
+     " 'required': ['next']}}, '$ref': '#/$defs/n', 'title': 'List'}",
+     {"{'next': {'next': null}}"},
+     {"null", "{'next': {}}"}},
+    {"{'anyOf': [{'$ref': '#'}, {'type': 'null'}, {'type': 'array', 'items': {'$ref': '#'}}]}",
+     {"[[null], []]"},
+     {"[1]"}},
+    {"{'anyOf': [{'type': 'string'}, {'type': 'null'}], 'maxLength': 1}",
+     {"'a'", "null"},
+     {"'ab'"}},
+    {"{'allOf': [{'$ref': '#/definitions/n'}], 'maximum': 3, 'definitions': {'n': {'type': "
+     "'integer'}}}",
+     {"3", "-40"},
+     {"4"}},
+    {"{'oneOf': [{'type': 'object', 'properties': {'k': {'const': 1}}, 'required': ['k']},"
+     " {'type': 'object', 'properties': {'k': {'const': 2}}, 'required': ['k']}]}",
+     {"{'k': 2}"},
+     {"{'k': 3}"}},
+    {"{'type': 'number', 'exclusiveMinimum': 0, 'exclusiveMaximum': 1}",
+     {"0.5", "0.0001", "0.999"},
+     {"0", "0.0", "1", "1.0", "-0.5", "0.99999999999999999"}},
+    {"{'type': 'integer', 'minimum': -9223372036854775808, 'maximum': 18446744073709551615}",
+     {"18446744073709551615", "-9223372036854775808", "0"},
+     {"18446744073709551616", "-9223372036854775809"}},
+    {"{'type': 'string', 'pattern': '^(ab|[^a-y\\\\d]){2,3}\\\\.?$', 'maxLength': 5}",
+     {"'abz'", "'中\\'\\n.'", "'abab.'"},
+     {"'ab'", "'zzzz'", "'z1'", "'ababab'"}},
+    {"{'type': 'string', 'pattern': 'x+[\\u0430-\\u044f]|^y*$'}",
+     {"'a xxя b'", "''", "'yy'"},
+     {"'x'", "'xё'", "'ya'"}},
+    {"{'type': 'string', 'format': 'date-time'}",
+     {"'2024-02-29T23:59:00.25+01:00'"},
+     {"'2023-02-29T00:00:00Z'", "'2024-04-31T00:00:00Z'", "'2024-01-01'"}},
+};
+
+static void a_schema_allows_what_fits_and_no_more(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < RQ_COUNT(SCHEMAS); i++) {
+        json_object *schema = schema_of(SCHEMAS[i].schema);
+        for (size_t t = 0; t < MAX_TEXTS; t++) {
+            if (SCHEMAS[i].good[t] && !schema_allows(schema, SCHEMAS[i].good[t]))
+                fail_msg("%s bars %s", SCHEMAS[i].schema, SCHEMAS[i].good[t]);
+            if (SCHEMAS[i].bad[t] && schema_allows(schema, SCHEMAS[i].bad[t]))
+                fail_msg("%s allows %s", SCHEMAS[i].schema, SCHEMAS[i].bad[t]);
+        }
+        json_object_put(schema);
+    }
+}
+
+static void numbers_are_allowed_exactly_within_their_range(void **state)
+{
+    (void)state;
+    uint64_t seed = 0;
+    for (int round = 0; round < 150; round++) {
+        const bool integer = round % 2;
+        const int spread = (int[]){30, 400, 30000}[round % 3];
+        const int least = (int)random_below(&seed, 2 * (size_t)spread) - spread; /* hundredths */
+        const int most = least + 100 + (int)random_below(&seed, (size_t)spread);
+        char text[128];
+        snprintf(text, sizeof text, "{'type': '%s', 'minimum': %g, '%s': %g}",
+                 integer ? "integer" : "number", least / 100.0, round % 5 ? "maximum" : "title",
+                 most / 100.0);
+        json_object *schema = schema_of(text);
+        for (int trial = 0; trial < 12; trial++) {
+            const int reach = trial < 8 ? 3 : spread;
+            int value = (trial % 2 ? least : most) +
+                        (integer ? 100 : 1) * ((int)random_below(&seed, 2 * (size_t)reach) - reach);
+            value -= integer ? value % 100 : 0;
+            snprintf(text, sizeof text, "%.10g", value / 100.0);
+            assert_int_equal(schema_allows(schema, text),
+                             value >= least && (value <= most || !(round % 5)));
+        }
+        json_object_put(schema);
+    }
+}
+
+/* Short tokens and closing marks are favoured, so that a walk ends. */
+static int32_t random_allowed(const uint32_t *mask, uint64_t *seed)
+{
+    static const char FAVOURED[] = "\"]},x";
+    const rq_tokenizer *tokenizer = demo_tokenizer();
+    const int32_t size = rq_tokenizer_size(tokenizer);
+    const int32_t favoured = byte_token(tokenizer, FAVOURED[random_below(seed, strlen(FAVOURED))]);
+    if (has_bit(mask, favoured) && random_below(seed, 2))
+        return favoured;
+    int32_t token = (int32_t)random_below(seed, (size_t)size);
+    for (int32_t tries = 0; !has_bit(mask, token); tries++, token = (token + 1) % size)
+        assert_true(tries < size);
+    return token;
+}
+
+static void any_allowed_tokens_make_json(void **state)
+{
+    (void)state;
+    enum { WALKS = 20, MAX_STEPS = 400 };
+    const int32_t eos = rq_tokenizer_marker(demo_tokenizer(), RQ_MARKER_EOS);
+    uint64_t seed = 0;
+    size_t ended = 0;
+    for (size_t walk = 0; walk < WALKS * RQ_COUNT(SCHEMAS); walk++) {
+        const rq_chat chat = {.format = RQ_FORMAT_JSON_SCHEMA,
+                              .schema = schema_of(SCHEMAS[walk / WALKS].schema)};
+        rq_error err;
+        rq_enforcer *enforcer;
+        assert_ok(open_for(&enforcer, &chat, NO_DEMANDS, &err), err);
+        const rq_guide guide = rq_enforcer_guide(enforcer);
+        rq_buffer text = {0};
+        int32_t token = -1;
+        for (int step = 0;
+             step < MAX_STEPS && (token = random_allowed(guide.allowed(guide.state), &seed)) != eos;
+             step++) {
+            guide.accept(guide.state, token);
+            rq_tokenizer_decode(&text, demo_tokenizer(), &token, 1, NULL);
+        }
+        if (token == eos) {
+            assert_false(rq_enforcer_is_stuck(enforcer));
+            assert_true(rq_json_is_strict(rq_string_in(&text), MAX_STEPS));
+            ended++;
+        }
+        rq_buffer_free(&text);
+        rq_enforcer_close(enforcer);
+        json_object_put(chat.schema);
+    }
+    assert_true(ended > WALKS * (RQ_COUNT(SCHEMAS) - 2));
+}
+
+static void a_long_reply_outlives_the_table_of_states(void **state)
+{
+    (void)state;
+    enum { LENGTH = 6000 };
+    json_object *schema = schema_of("{'items': {'items': {'type': 'string', 'maxLength': 6000}}}");
+    for (int length = LENGTH; length <= LENGTH + 1; length++) {
+        rq_buffer text = {0};
+        rq_buffer_printf(&text, "[['%0*d']]", length, 0);
+        assert_int_equal(schema_allows(schema, text.data), length == LENGTH);
+        rq_buffer_free(&text);
+    }
+    json_object_put(schema);
+}
+
+static void what_cannot_be_enforced_is_refused_by_name(void **state)
+{
+    (void)state;
+    static const char *const CASES[][2] = {
+        {"{'properties': {'a': {'multipleOf': 2}}}", "multipleOf"},
+        {"{'uniqueItems': true}", "uniqueItems"},
+        {"{'pattern': '^(?!a)'}", "pattern"},
+        {"{'pattern': '[a'}", "pattern"},
+        {"{'format': 'phone'}", "format"},
+        {"{'oneOf': [{'type': 'number'}, {'type': 'integer'}]}", "oneOf"},
+        {"{'allOf': [{}, {}]}", "allOf"},
+        {"{'enum': ['a'], 'minLength': 2}", "minLength"},
+        {"{'maxLength': 2, 'anyOf': [{'maxLength': 3}]}", "anyOf"},
+        {"{'type': 'text'}", "type"},
+        {"{'minimum': '1'}", "minimum"},
+        {"{'$ref': 'other.json'}", "$ref"},
+        {"{'$ref': '#'}", "no value fits"},
+        {"{'properties': {'a': {'$ref': '#'}}, 'required': ['a']}", "no value fits"},
+        {"{'type': 'integer', 'minimum': 0.2, 'maximum': 0.8}", "no value fits"},
+        {"{'type': 'array', 'minItems': 5, 'maxItems': 4}", "no value fits"},
+        {"{'$ref': '#', 'minimum': 1}", "too large"},
+        {"{'pattern': '((a{1000}){1000}){1000}'}", "too large"},
+    };
+    for (size_t i = 0; i < RQ_COUNT(CASES); i++) {
+        const rq_chat chat = {.format = RQ_FORMAT_JSON_SCHEMA, .schema = schema_of(CASES[i][0])};
+        rq_error err = {0};
+        rq_enforcer *enforcer;
+        if (open_for(&enforcer, &chat, NO_DEMANDS, &err) == RQ_OK ||
+            !strstr(err.message, CASES[i][1]))
+            fail_msg("%s gave: %s", CASES[i][0], err.message);
+        json_object_put(chat.schema);
+    }
+}
+
+#define GOOD_CALL CALL("put", TEXT_PARAM("key", "<a\n") "\n" JSON_PARAM("n", "[1]"))
+#define BAD_CALL CALL("put", JSON_PARAM("key", "5"))
+#define FREE_CALL CALL("free", JSON_PARAM("any", "{}"))
+
+static void calls_are_forced_and_strict_ones_checked(void **state)
+{
+    (void)state;
+    json_object *schema = schema_of("{'properties': {'key': {'type': 'string', 'maxLength': 3}, "
+                                    "'n': {'type': 'array'}}, 'required': ['key']}");
+    const rq_tool tools[] = {{rq_string_of("put"), .parameters = schema, .strict = true},
+                             {rq_string_of("free"), .parameters = schema}};
+    rq_chat chat = {.tools = tools, .tool_count = RQ_COUNT(tools)};
+    assert_true(allows(&chat, NO_DEMANDS, "No call <\n"));
+    assert_true(allows(&chat, NO_DEMANDS, "So:" CALLS(GOOD_CALL FREE_CALL CALL("free", ""))));
+    assert_false(allows(&chat, NO_DEMANDS, CALLS(BAD_CALL)));
+    assert_false(allows(&chat, NO_DEMANDS, CALLS(CALL("other", ""))));
+    assert_false(allows(&chat, NO_DEMANDS, RQ_CALLS_OPEN GOOD_CALL));
+
+    rq_demands demands = {.must_call = true, .reasoning_budget = RQ_NO_BUDGET};
+    assert_true(
+        allows(&chat, demands, GOOD_CALL GOOD_CALL RQ_CALLS_CLOSE)); /* the prompt has the rest */
+    chat.thinking = true;
+    assert_true(allows(&chat, demands, "Hm" RQ_THINK_CLOSE CALLS(GOOD_CALL)));
+    assert_false(allows(&chat, demands, "Hm"));
+    assert_false(allows(&chat, demands, "Hm" RQ_THINK_CLOSE "No."));
+    assert_false(allows(&chat, demands, "Hm" RQ_THINK_CLOSE CALLS(FREE_CALL)));
+    demands.only_tool = &tools[1];
+    assert_true(allows(&chat, demands, RQ_THINK_CLOSE CALLS(CALL("free", TEXT_PARAM("key", "")))));
+    assert_false(allows(&chat, demands, RQ_THINK_CLOSE CALLS(GOOD_CALL)));
+
+    chat.format = RQ_FORMAT_JSON_OBJECT;
+    assert_true(allows(&chat, NO_DEMANDS, RQ_THINK_CLOSE CALLS(GOOD_CALL)));
+    assert_true(allows(&chat, NO_DEMANDS, RQ_THINK_CLOSE "{'a': []}"));
+    assert_false(allows(&chat, NO_DEMANDS, RQ_THINK_CLOSE "[]"));
+    json_object_put(schema);
+}
+
+static void a_budget_closes_the_reasoning(void **state)
+{
+    (void)state;
+    const rq_chat chat = {.thinking = true};
+    assert_true(allows(&chat, (rq_demands){.reasoning_budget = 3}, "123" RQ_THINK_CLOSE "45678"));
+    assert_false(allows(&chat, (rq_demands){.reasoning_budget = 3}, "1234" RQ_THINK_CLOSE));
+    assert_false(allows(&chat, (rq_demands){.reasoning_budget = 0}, ""));
+}
+
+static void a_prefix_counts_towards_the_format(void **state)
+{
+    (void)state;
+    const rq_message message = {.role = RQ_ROLE_ASSISTANT, .content = rq_string_of("{\"a\": ")};
+    const rq_chat chat = {.messages = &message,
+                          .message_count = 1,
+                          .continues = true,
+                          .format = RQ_FORMAT_JSON_OBJECT};
+    assert_true(allows(&chat, NO_DEMANDS, "1}"));
+    assert_false(allows(&chat, NO_DEMANDS, "{}"));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_schema_allows_what_fits_and_no_more),
+        cmocka_unit_test(numbers_are_allowed_exactly_within_their_range),
+        cmocka_unit_test(any_allowed_tokens_make_json),
+        cmocka_unit_test(a_long_reply_outlives_the_table_of_states),
+        cmocka_unit_test(what_cannot_be_enforced_is_refused_by_name),
+        cmocka_unit_test(calls_are_forced_and_strict_ones_checked),
+        cmocka_unit_test(a_budget_closes_the_reasoning),
+        cmocka_unit_test(a_prefix_counts_towards_the_format),
+    };
+    if (rq_lexicon_open(&lexicon, demo_tokenizer(), NULL) != RQ_OK)
+        return 1;
+    const int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    rq_lexicon_close(lexicon);
+    return failures;
+}

@@ -1,0 +1,305 @@
+#include "support/markup.h"
+#include "support/text.h"
+
+#include "text/json_text.h"
+
+#define LS CALL("shell", TEXT_PARAM("cmd", "ls"))
+#define LS_PARSED "call[shell] arguments[{\"cmd\": \"ls\"}] end[] "
+#define OLD_WRAPPER(slash) "<" slash RQ_DSML "function_calls>"
+#define REPLACEMENT "\uFFFD"
+
+static const rq_tool TOOLS[] = {{.name = {"shell", 5}}, {.name = {"put", 3}}};
+static const rq_reply_options WITH_TOOLS = {.tools = TOOLS, .tool_count = RQ_COUNT(TOOLS)};
+static const rq_reply_options THINKING = {
+    .tools = TOOLS, .tool_count = RQ_COUNT(TOOLS), .in_reasoning = true};
+
+typedef struct {
+    const char *completion, *parsed;
+} reply_case;
+
+/* The result must be the same wherever the tokens break. */
+static void assert_tokens_parse(const rq_tokenizer *tokenizer, rq_tokens tokens,
+                                rq_reply_options options, const char *want)
+{
+    rq_tokens forms[] = {tokens, in_single_bytes(tokenizer, &tokens)};
+    for (size_t i = 0; i < RQ_COUNT(forms); i++) {
+        rq_buffer got = transcribe(tokenizer, &forms[i], options);
+        assert_string_equal(got.data, want);
+        rq_buffer_free(&got);
+        rq_tokens_free(&forms[i]);
+    }
+}
+
+static void assert_parses(const char *completion, rq_reply_options options, const char *want)
+{
+    const rq_tokenizer *tokenizer = demo_tokenizer();
+    assert_tokens_parse(tokenizer, encoded(tokenizer, rq_string_of(completion), RQ_TEXT_MARKED),
+                        options, want);
+}
+
+#define assert_all_parse(cases, options)                                                           \
+    for (size_t i_ = 0; i_ < RQ_COUNT(cases); i_++)                                                \
+    assert_parses((cases)[i_].completion, options, (cases)[i_].parsed)
+
+static void reasoning_ends_only_at_its_marker_or_with_calls(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        {"\na \n" RQ_THINK_CLOSE "\nb\n" RQ_EOS, "reasoning[\na \n] content[\nb\n] ENDED"},
+        {"Let me thi", "reasoning[Let me thi] OPEN"},
+        {"Hm.\n\n" RQ_EOS, "reasoning[Hm.\n\n] ENDED"},
+        {"List." CALLS(LS) RQ_EOS, "reasoning[List.] " LS_PARSED "CALLS"},
+        {"List.\n" LS RQ_EOS, "reasoning[List.] " LS_PARSED "CALLS"},
+        {"So" CALLS(LS), "reasoning[So" CALLS(LS) "] OPEN"},
+        {"So" CALLS(LS) RQ_THINK_CLOSE "No." RQ_EOS,
+         "reasoning[So" CALLS(LS) "] content[No.] ENDED"},
+        {"So" CALLS(LS) " no." CALLS(LS) RQ_EOS,
+         "reasoning[So" CALLS(LS) " no.] " LS_PARSED "CALLS"},
+        {"So" RQ_CALLS_OPEN INVOKE("shell") RQ_THINK_CLOSE CALLS(LS),
+         "reasoning[So" RQ_CALLS_OPEN INVOKE("shell") "] " LS_PARSED "CALLS"},
+    };
+    assert_all_parse(CASES, THINKING);
+}
+
+static void calls_survive_a_faulty_wrapper(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        {"On it.\n" CALLS(LS LS) "ignored", "content[On it.\n] " LS_PARSED LS_PARSED "CALLS"},
+        {"\n\n" LS RQ_CALLS_CLOSE, LS_PARSED "CALLS"},
+        {RQ_CALLS_OPEN LS RQ_EOS, LS_PARSED "CALLS"},
+        {"Ok.\n" OLD_WRAPPER("") " \t" LS "\n " OLD_WRAPPER("/"),
+         "content[Ok.] " LS_PARSED "CALLS"},
+        {LS "Done." RQ_EOS, LS_PARSED "content[\nDone.] CALLS"},
+        {CALLS(CALL("other", "")), "call[other] arguments[{}] end[] CALLS"},
+        {CALLS(INVOKE("shell") "?" TEXT_PARAM("cmd", "ls") "<x" RQ_INVOKE_CLOSE),
+         LS_PARSED "CALLS"},
+        {CALLS(CALL("shell", RQ_PARAM_OPEN "cmd" RQ_PARAM_STRING "ls</" RQ_DSML "\nparameter >")),
+         LS_PARSED "CALLS"},
+    };
+    assert_all_parse(CASES, WITH_TOOLS);
+}
+
+static void a_cut_call_never_looks_whole(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        {RQ_CALLS_OPEN LS INVOKE("shell") RQ_PARAM_OPEN "cmd" RQ_PARAM_STRING "rm -r bu" RQ_EOS,
+         LS_PARSED "call[shell] arguments[{\"cmd\": \"rm -r bu] OPEN"},
+        {RQ_CALLS_OPEN INVOKE("shell") TEXT_PARAM("cmd", "ls") RQ_CALLS_CLOSE "more",
+         "call[shell] arguments[{\"cmd\": \"ls\"] OPEN"},
+        {RQ_CALLS_OPEN INVOKE("put") RQ_PARAM_OPEN "n" RQ_PARAM_JSON "12",
+         "call[put] arguments[{\"n\": ] OPEN"},
+        {"Ok." RQ_CALLS_OPEN RQ_INVOKE_OPEN "she" RQ_EOS, "content[Ok.] OPEN"},
+        {RQ_CALLS_OPEN LS "</", LS_PARSED "OPEN"},
+    };
+    assert_all_parse(CASES, WITH_TOOLS);
+}
+
+static void a_call_that_rambles_ends_the_reply(void **state)
+{
+    (void)state;
+    rq_buffer text = {0};
+    rq_buffer_printf(&text, RQ_CALLS_OPEN INVOKE("put") "%300s" RQ_INVOKE_CLOSE RQ_CALLS_CLOSE,
+                     "x");
+    assert_parses(text.data, WITH_TOOLS, "call[put] arguments[{] OPEN");
+    rq_buffer_free(&text);
+}
+
+static void talk_of_markup_stays_text(void **state)
+{
+    (void)state;
+    static const char *const TEXTS[] = {
+        "a\n\n\n<b> and 2 <",
+        "ends in\n\n</",
+        "The " RQ_DSML " mark",
+        "Open with" RQ_CALLS_OPEN "and go on",
+        "Last comes" RQ_CALLS_OPEN,
+        "Then " INVOKE("shell") "names the tool",
+        CALL("undeclared", TEXT_PARAM("a", "b")),
+        CALLS(""),
+    };
+    for (size_t i = 0; i <= RQ_COUNT(TEXTS); i++) {
+        const bool tools = i < RQ_COUNT(TEXTS);
+        const char *text = tools ? TEXTS[i] : CALLS(LS);
+        rq_buffer completion = {0}, want = {0};
+        rq_buffer_printf(&completion, "%s" RQ_EOS, text);
+        rq_buffer_printf(&want, "content[%s] ENDED", text);
+        assert_parses(completion.data, tools ? WITH_TOOLS : (rq_reply_options){0}, want.data);
+        rq_buffer_free(&completion);
+        rq_buffer_free(&want);
+    }
+    /* Markers made of ordinary tokens are no markers. */
+    assert_tokens_parse(
+        demo_tokenizer(),
+        encoded(demo_tokenizer(), rq_string_of(RQ_THINK_CLOSE CALLS(LS)), RQ_TEXT_PLAIN), THINKING,
+        "reasoning[" RQ_THINK_CLOSE CALLS(LS) "] OPEN");
+}
+
+#define PUT(params, arguments)                                                                     \
+    {                                                                                              \
+        CALLS(CALL("put", params)), "call[put] arguments[" arguments "] end[] CALLS"               \
+    }
+
+static void values_keep_their_type_and_bytes(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        PUT(TEXT_PARAM("arguments", "5") JSON_PARAM("n", "5.10"),
+            "{\"arguments\": \"5\", \"n\": 5.10}"),
+        PUT(TEXT_PARAM("s", "\n<a>&lt;\"\\</parameter><\x01"),
+            "{\"s\": \"\\n<a>&lt;\\\"\\\\</parameter><\\u0001\"}"),
+        PUT(TEXT_PARAM("s", "a") TEXT_PARAM("s", "b"), "{\"s\": \"a\", \"s\": \"b\"}"),
+        PUT(JSON_PARAM("a", "NaN") JSON_PARAM("b", "{'x': 01}") JSON_PARAM("c", ""),
+            "{\"a\": \"NaN\", \"b\": \"{'x': 01}\", \"c\": \"\"}"),
+        PUT(TEXT_PARAM("s", RQ_THINK_OPEN RQ_BOS RQ_THINK_CLOSE RQ_CALLS_CLOSE),
+            "{\"s\": \"" RQ_THINK_OPEN RQ_THINK_CLOSE RQ_CALLS_CLOSE "\"}"),
+    };
+    assert_all_parse(CASES, WITH_TOOLS);
+}
+
+static void other_markers_are_hidden_unless_raw(void **state)
+{
+    (void)state;
+    const char *completion = "a" RQ_BOS RQ_USER RQ_THINK_CLOSE "b" RQ_EOS "c";
+    assert_parses(completion, WITH_TOOLS, "content[ab] ENDED");
+    assert_parses(completion, (rq_reply_options){.raw = true},
+                  "content[a" RQ_USER RQ_THINK_CLOSE "b] ENDED");
+}
+
+static void only_invalid_bytes_are_replaced(void **state)
+{
+    (void)state;
+    const rq_string bytes = rq_string_of("中\xE4\xB8<\xFF😀\xED\xA0\xF0\x9F");
+    rq_tokens tokens = {0};
+    for (size_t i = 0; i < bytes.size; i++)
+        rq_tokens_append(&tokens, &(int32_t){byte_token(demo_tokenizer(), bytes.data[i])}, 1, NULL);
+    assert_tokens_parse(demo_tokenizer(), tokens, WITH_TOOLS,
+                        "content[中" REPLACEMENT "<" REPLACEMENT
+                        "😀" REPLACEMENT REPLACEMENT REPLACEMENT "] OPEN");
+}
+
+static void stop_strings_end_content_only(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        {"the end" RQ_THINK_CLOSE "at the the end of", "reasoning[the end] content[at the ] STOP"},
+        {RQ_THINK_CLOSE "the en" RQ_EOS, "content[the en] ENDED"},
+        {RQ_THINK_CLOSE "the" CALLS(LS), "content[the] " LS_PARSED "CALLS"},
+        {RQ_THINK_CLOSE "ls" CALLS(LS), "STOP"},
+    };
+    const rq_string stops[] = {rq_string_of("the end"), rq_string_of("ls"), rq_string_of("")};
+    rq_reply_options options = THINKING;
+    options.stops = stops;
+    options.stop_count = RQ_COUNT(stops);
+    assert_all_parse(CASES, options);
+}
+
+static void put_part(rq_buffer *out, const char *name, json_object *object, const char *key)
+{
+    if (*rq_json_text(object, key, ""))
+        rq_buffer_printf(out, "%s[%s] ", name, rq_json_text(object, key, ""));
+}
+
+static void the_reference_parser_agrees(void **state)
+{
+    (void)state;
+    /* Where it refuses, in the order of the file. */
+    static const char *const REFUSED[] = {
+        "reasoning[Let me thi] OPEN",
+        "call[shell] arguments[{\"cmd\": \"rm -r bu] OPEN",
+        "reasoning[List.] " LS_PARSED "CALLS",
+        LS_PARSED "CALLS",
+        "content[Ok.] " LS_PARSED "CALLS",
+        "call[shell] arguments[{\"cmd\": \"a\", \"cmd\": \"b\"}] end[] CALLS"};
+    const rq_tokenizer *tokenizer = official_tokenizer();
+    json_object *cases = parsed_json_file(outside_fixture("chat/completions.json"));
+    size_t refused = 0;
+    for (size_t i = 0; i < rq_json_length(cases); i++) {
+        json_object *entry = json_object_array_get_idx(cases, i);
+        json_object *message = rq_json_get(entry, "message");
+        json_object *calls = rq_json_get(message, "tool_calls");
+        rq_buffer want = {0};
+        put_part(&want, "reasoning", message, "reasoning_content");
+        put_part(&want, "content", message, "content");
+        for (size_t c = 0; c < rq_json_length(calls); c++) {
+            json_object *function = rq_json_get(json_object_array_get_idx(calls, c), "function");
+            put_part(&want, "call", function, "name");
+            put_part(&want, "arguments", function, "arguments");
+            rq_buffer_puts(&want, "end[] ");
+        }
+        rq_buffer_puts(&want, !message                ? REFUSED[refused++]
+                              : rq_json_length(calls) ? "CALLS"
+                                                      : "ENDED");
+        assert_tokens_parse(
+            tokenizer,
+            encoded(tokenizer, rq_json_bytes(rq_json_get(entry, "completion")), RQ_TEXT_MARKED),
+            json_object_get_boolean(rq_json_get(entry, "thinking")) ? THINKING : WITH_TOOLS,
+            want.data);
+        rq_buffer_free(&want);
+    }
+    assert_int_equal(refused, RQ_COUNT(REFUSED));
+    json_object_put(cases);
+}
+
+static rq_buffer random_text(uint64_t *seed)
+{
+    static const char *const BITS[] = {
+        "\n", "<", "</",   ">",  "\"",           "\\",           " ",    "word",
+        "中", "😀", "&lt;", "\t", RQ_PARAM_CLOSE, RQ_THINK_CLOSE, RQ_EOS, RQ_CALLS_OPEN};
+    rq_buffer text = {0};
+    for (size_t left = 1 + random_below(seed, 8); left; left--)
+        rq_buffer_puts(&text, BITS[random_below(seed, RQ_COUNT(BITS))]);
+    return text;
+}
+
+static void what_the_encoder_writes_parses_back(void **state)
+{
+    (void)state;
+    uint64_t seed = 0;
+    for (int round = 0; round < 300; round++) {
+        rq_buffer reasoning = random_text(&seed), content = random_text(&seed),
+                  value = random_text(&seed);
+        rq_buffer arguments = {0}, want = {0};
+        rq_buffer_puts(&arguments, "{\"text\": ");
+        rq_json_quote(&arguments, rq_string_in(&value));
+        rq_buffer_puts(&arguments, ", \"list\": [1.5, ");
+        rq_json_quote(&arguments, rq_string_in(&value));
+        rq_buffer_puts(&arguments, "]}");
+        const rq_call call = {.name = TOOLS[1].name, .arguments = rq_string_in(&arguments)};
+        const rq_message message = {.role = RQ_ROLE_ASSISTANT,
+                                    .reasoning = rq_string_in(&reasoning),
+                                    .content = rq_string_in(&content),
+                                    .calls = &call,
+                                    .call_count = 1};
+        const rq_chat chat = {
+            .messages = &message, .message_count = 1, .thinking = true, .continues = true};
+        rq_error err;
+        rq_prompt prompt;
+        assert_ok(rq_chat_encode(&prompt, demo_tokenizer(), &chat, &err), err);
+        rq_buffer_printf(&want, "reasoning[%s] content[%s] call[put] arguments[%s] end[] CALLS",
+                         reasoning.data, content.data, arguments.data);
+        assert_tokens_parse(demo_tokenizer(), prompt.tokens, THINKING, want.data);
+        rq_buffer *buffers[] = {&reasoning, &content, &value, &arguments, &want};
+        for (size_t i = 0; i < RQ_COUNT(buffers); i++)
+            rq_buffer_free(buffers[i]);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(reasoning_ends_only_at_its_marker_or_with_calls),
+        cmocka_unit_test(calls_survive_a_faulty_wrapper),
+        cmocka_unit_test(a_cut_call_never_looks_whole),
+        cmocka_unit_test(a_call_that_rambles_ends_the_reply),
+        cmocka_unit_test(talk_of_markup_stays_text),
+        cmocka_unit_test(values_keep_their_type_and_bytes),
+        cmocka_unit_test(other_markers_are_hidden_unless_raw),
+        cmocka_unit_test(only_invalid_bytes_are_replaced),
+        cmocka_unit_test(stop_strings_end_content_only),
+        cmocka_unit_test(the_reference_parser_agrees),
+        cmocka_unit_test(what_the_encoder_writes_parses_back),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
