@@ -11,5 +11,6 @@ typedef rq_status cli_command(int argc, char **argv, rq_error *err);
 cli_command cli_score;
 cli_command cli_bench;
 cli_command cli_info;
+cli_command cli_tokenize;
 
 #endif

@@ -14,6 +14,7 @@ static const struct {
     {"score", cli_score, "Measure perplexity, or agreement with another model"},
     {"bench", cli_bench, "Measure speed"},
     {"info", cli_info, "Describe a model and its memory plan"},
+    {"tokenize", cli_tokenize, "Turn text into token ids"},
 };
 
 static void print_usage(FILE *to)
