@@ -17,7 +17,7 @@ typedef struct {
     cli_model_options model;
     const char *ids, *text, *file;
     const char *against, *against_device;
-    int top, chunk, window;
+    int top, chunk, decode, window;
     bool json;
 } score_options;
 
@@ -40,6 +40,8 @@ static void parse(score_options *o, int argc, char **argv)
          .integer = &o->top},
         {"chunk", 0, "N", "Tokens read at a time; 1 takes the decode path", .integer = &o->chunk,
          .min = 1},
+        {"decode", 0, "N", "Take the decode path for the last N tokens only", .integer = &o->decode,
+         .max = RQ_MAX_CONTEXT},
         {"window", 0, "N", "Cut the text into runs of N tokens and score their second halves",
          .integer = &o->window, .min = LEAST_WINDOW, .max = RQ_MAX_CONTEXT},
         {"against", 0, "MODEL", "Also give the KL divergence and top-1 agreement with this model",
@@ -153,6 +155,7 @@ static rq_status prepare(score_state *s, const score_options *o, rq_error *err)
         .ids = s->tokens.ids,
         .count = (int)s->tokens.count,
         .chunk = o->chunk ? o->chunk : INT_MAX,
+        .decode = o->decode,
         .window = o->window,
         .top = o->json ? RQ_MIN(o->top, vocab) : 0,
     };

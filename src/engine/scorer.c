@@ -85,8 +85,9 @@ static rq_status score_runs(scorer *s, rq_error *err)
     const int run = job->window ? job->window : job->count;
     const int length = job->window ? run - 1 : run; /* a window's last token is only predicted */
     for (int start = 0; start + run <= job->count; start += run) {
-        for (int position = 0; position < length; position += job->chunk) {
-            const rq_span span = {0, position, RQ_MIN(job->chunk, length - position), s->pages};
+        for (int position = 0, rows; position < length; position += rows) {
+            rows = RQ_MAX(RQ_MIN(job->chunk, length - job->decode - position), 1);
+            const rq_span span = {0, position, rows, s->pages};
             const int first = RQ_MAX(job->window / 2 - position, 0);
             RQ_TRY(score_batch(s, start + position, span, first, err));
             if (job->progress.report)

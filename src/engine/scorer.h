@@ -16,7 +16,8 @@ typedef struct {
     rq_scored_model base; /* to compare with, of the same vocabulary; or zero */
     const int32_t *ids;
     int count;
-    int chunk; /* rows in a batch */
+    int chunk;  /* rows in a batch */
+    int decode; /* the last so many rows of a run go one at a time */
     /* If not 0, the ids are cut into whole runs of this many, each read from an empty cache, and
      * only the predictions within the second half of each are scored. */
     int window;
