@@ -12,5 +12,6 @@ cli_command cli_score;
 cli_command cli_bench;
 cli_command cli_info;
 cli_command cli_tokenize;
+cli_command cli_synth;
 
 #endif

@@ -15,6 +15,7 @@ static const struct {
     {"bench", cli_bench, "Measure speed"},
     {"info", cli_info, "Describe a model and its memory plan"},
     {"tokenize", cli_tokenize, "Turn text into token ids"},
+    {"synth", cli_synth, "Write a model of real shape with random weights"},
 };
 
 static void print_usage(FILE *to)

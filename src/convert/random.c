@@ -61,10 +61,29 @@ static inline void fill_scalars(uint8_t *out, const rq_random_run *run, uint64_t
         memcpy(out + i * width, &run->levels[choices[i]], width);
 }
 
+static void fill_routes(uint8_t *out, const rq_random_run *run, uint64_t first, size_t count)
+{
+    const size_t width = (size_t)rq_type_describe(run->type)->block_bytes;
+    for (uint64_t row = first; row < first + count; row++, out += run->unit_bytes) {
+        uint64_t state = run->seed + row;
+        for (size_t filled = 0; filled < (size_t)run->unit_bytes;) {
+            state = rq_mix64(state);
+            const uint64_t expert = state % (uint64_t)run->experts;
+            bool repeated = false;
+            for (size_t at = 0; at < filled; at += width)
+                repeated |= rq_load32(out + at) == expert;
+            memcpy(out + filled, &expert, width);
+            filled += repeated ? 0 : width;
+        }
+    }
+}
+
 void rq_random_units(uint8_t *out, const rq_random_run *run, uint64_t first, size_t count)
 {
     const size_t width = (size_t)run->unit_bytes;
-    if (run->kind != RQ_RANDOM_SCALARS)
+    if (run->kind == RQ_RANDOM_ROUTES)
+        fill_routes(out, run, first, count);
+    else if (run->kind != RQ_RANDOM_SCALARS)
         fill_noise(out, run->seed, first * width, count * width);
     else if (width == 1) /* a constant width makes each copy one store */
         fill_scalars(out, run, first, count, 1);
@@ -164,6 +183,15 @@ void rq_random_runs(rq_random_run *codes, rq_random_run *scales, const rq_tensor
         scales->levels[i] =
             tensor->float_scales ? rq_float_bits(rq_e8m0_to_float((uint8_t)power)) : power;
     }
+}
+
+void rq_random_routes(rq_random_run *out, const rq_tensor *table, int experts, uint64_t seed)
+{
+    *out = (rq_random_run){.kind = RQ_RANDOM_ROUTES,
+                           .type = table->type,
+                           .unit_bytes = (int)rq_tensor_row_bytes(table),
+                           .experts = experts,
+                           .seed = rq_mix64(seed)};
 }
 
 void rq_random_fill(rq_tensor *tensor, void *storage, float deviation, uint64_t seed)

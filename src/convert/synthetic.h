@@ -10,8 +10,9 @@ typedef struct {
     const char *name;
     int layers, experts;   /* 0 takes the preset's */
     const char *tokenizer; /* a tokenizer.json; NULL takes a stand-in with the chat markers */
-    /* Experts become overlapping windows into one pool a type, with the same bytes as without.
-     * They would sit in the CPU's caches, so this is for a back end that copies them. */
+    /* Experts, and each role's matrices in all layers, become overlapping windows into one pool,
+     * with the same bytes as without. They would sit in the CPU's caches, so this is for a back end
+     * that copies them. */
     bool overlap_experts;
     int threads; /* 0 takes what the process may use */
 } rq_synthetic_spec;

@@ -1,0 +1,39 @@
+/* rorqual synth: writes a model of real shape with random weights. */
+#include "cli/commands.h"
+#include "cli/options.h"
+#include "cli/terminal.h"
+#include "convert/synthetic.h"
+
+rq_status cli_synth(int argc, char **argv, rq_error *err)
+{
+    rq_synthetic_spec spec = {0};
+    const char *path = NULL;
+    cli_parser parser = {
+        .usage = "PRESET:QUANT -o PATH [OPTIONS]",
+        .about = "Writes a model of real shape with random weights, for timing and testing.\n"
+                 "Presets: flash, pro, tiny. Quants: q2, mxfp4, agentic-q2 and mixed give a GGUF;\n"
+                 "official gives a checkpoint folder.",
+        .operand_name = "PRESET:QUANT",
+        .operand = &spec.name,
+    };
+    const cli_option options[] = {
+        {"output", 'o', "PATH", "the file or folder to write", .text = &path},
+        {"layers", 0, "N", "how many layers (default: the preset's)", .integer = &spec.layers,
+         .min = 1},
+        {"experts", 0, "N", "routed experts in a layer (default: the preset's)",
+         .integer = &spec.experts, .min = 1},
+        {"tokenizer", 0, "FILE", "a tokenizer.json (default: a stand-in with the chat markers)",
+         .text = &spec.tokenizer},
+        {"threads", 't', "N", "threads (default: all that this process may use)",
+         .integer = &spec.threads, .min = 1},
+    };
+    cli_add_options(&parser, options, RQ_COUNT(options));
+    cli_parse(&parser, argc, argv);
+    if (!path)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "say where to write the model, with -o PATH");
+
+    cli_bar bar;
+    const rq_status status = rq_synthetic_write(path, &spec, cli_bar_start(&bar, "Writing"), err);
+    cli_bar_end(&bar);
+    return status;
+}

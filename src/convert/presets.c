@@ -1,0 +1,176 @@
+#include "convert/presets.h"
+
+#include <fnmatch.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "convert/recipe.h"
+
+typedef struct {
+    const char *name;
+    int layers, hash_layers;
+    int first_ratios[2]; /* the layers after these alternate, from `third_ratio` */
+    int third_ratio;
+    rq_shape shape;
+} preset;
+
+// clang-format off
+static const preset presets[] = {
+    /* vocab, width, heads, q_rank, groups, group_rank, index_heads, top_k, experts, experts_used,
+     * expert_width, sinkhorn_iterations, norm_eps, mix_eps, route_scale */
+    {"flash", 43, 3, {0, 0}, 4,
+     {129280, 4096, 64, 1024, 8, 1024, 64, 512, 256, 6, 2048, 20, 1e-6F, 1e-6F, 1.5F}},
+    {"pro", 61, 3, {128, 128}, 4,
+     {129280, 7168, 128, 1536, 16, 1024, 64, 1024, 384, 6, 3072, 20, 1e-6F, 1e-6F, 2.5F}},
+    {"tiny", 4, 1, {0, 4}, 128,
+     {1536, 256, 4, 256, 2, 128, 4, 32, 6, 2, 256, 20, 1e-6F, 1e-6F, 1.5F}},
+};
+
+/* Like unsloth's UD-IQ3_XXS, whose types change from layer to layer. */
+static const rq_type_rule mixed_rules[] = {
+    {"blk.2.ffn_down_exps.*", RQ_MXFP4}, {"blk.42.ffn_down_exps.*", RQ_MXFP4},
+    {"*_down_exps.*", RQ_IQ3_XXS},
+    {"blk.3.*_exps.*", RQ_IQ3_S}, {"*[1468].ffn_*_exps.*", RQ_IQ3_XXS}, {"*_exps.*", RQ_IQ2_XS},
+    {"*[02468].attn_q_a.*", RQ_Q6_K}, {"*[02468].ffn_*_shexp.*", RQ_Q6_K},
+    {"token_embd.*", RQ_Q6_K}, {"output.*", RQ_Q6_K},
+    {"*.ffn_gate_inp.*", RQ_BF16},
+    {"*_ape.*", RQ_F32}, {"*_fn.*", RQ_F32}, {"*.indexer.proj.*", RQ_F32},
+    {"*", RQ_Q8_0},
+};
+// clang-format on
+
+static void configure(rq_config *config, const preset *p, const rq_synthetic_spec *spec)
+{
+    *config = (rq_config){.shape = p->shape,
+                          .layers = spec->layers ? spec->layers : p->layers,
+                          .context = RQ_MAX_CONTEXT,
+                          .rope_base = 10000,
+                          .compress_rope_base = 160000,
+                          .yarn_factor = 16,
+                          .yarn_fast = 32,
+                          .yarn_slow = 1,
+                          .yarn_context = 65536};
+    config->hash_layers = RQ_MIN(p->hash_layers, config->layers);
+    if (spec->experts)
+        config->shape.experts = spec->experts;
+    const int fourth_ratio = RQ_RATIO_INDEXED + RQ_RATIO_DENSE - p->third_ratio;
+    for (int i = 0; i < config->layers; i++) {
+        config->ratios[i] = i < 2 ? p->first_ratios[i] : i % 2 ? fourth_ratio : p->third_ratio;
+        config->swiglu_limits[i] = config->shared_swiglu_limits[i] = 10;
+    }
+}
+
+/* The model's path is that of its tokenizer, if it has one. */
+static rq_status read_vocabulary(rq_vocabulary *out, const rq_model *model, rq_error *err)
+{
+    if (model->path.text[0])
+        return rq_vocabulary_read_json(out, model->path.text, err);
+    return rq_stand_in_vocabulary(out, model->config.shape.vocab, err);
+}
+
+static rq_status adopt_tokenizer(rq_model *model, const char *path, rq_error *err)
+{
+    rq_vocabulary vocabulary;
+    RQ_TRY(rq_vocabulary_read_json(&vocabulary, path, err));
+    model->path = rq_path_format("%s", path);
+    model->config.shape.vocab = RQ_MAX(model->config.shape.vocab, vocabulary.token_count);
+    rq_vocabulary_free(&vocabulary);
+    return RQ_OK;
+}
+
+static const preset *find_preset(const char *name, size_t size)
+{
+    for (size_t i = 0; i < RQ_COUNT(presets); i++)
+        if (strlen(presets[i].name) == size && strncasecmp(presets[i].name, name, size) == 0)
+            return &presets[i];
+    return NULL;
+}
+
+static const rq_type_rule *find_rules(const char *quant)
+{
+    const rq_recipe *recipe = rq_recipe_find(quant);
+    if (recipe && recipe->rules->type != RQ_EXACT)
+        return recipe->rules;
+    return strcasecmp(quant, "mixed") == 0 ? mixed_rules : NULL;
+}
+
+rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_error *err)
+{
+    const size_t colon = strcspn(spec->name, ":");
+    const char *quant = spec->name[colon] ? spec->name + colon + 1 : "";
+    const preset *p = find_preset(spec->name, colon);
+    const rq_type_rule *rules = find_rules(quant);
+    if (!p || (!rules && strcasecmp(quant, "official") != 0))
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "'%s' is not PRESET:QUANT; the presets are flash, pro and tiny, and the "
+                       "quants q2, mxfp4, official, agentic-q2 and mixed",
+                       spec->name);
+    if (spec->layers < 0 || spec->layers > RQ_MAX_LAYERS)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "a model has from 1 to %d layers", RQ_MAX_LAYERS);
+    if (spec->experts && (spec->experts < p->shape.experts_used || spec->experts > RQ_MAX_EXPERTS))
+        return rq_fail(err, RQ_ERR_ARGUMENT, "%s needs from %d to %d experts", p->name,
+                       p->shape.experts_used, RQ_MAX_EXPERTS);
+
+    configure(&model->config, p, spec);
+    snprintf(model->name, sizeof model->name, "synthetic %s", spec->name);
+    model->revision = "preview";
+    model->naming = rules ? RQ_NAMING_GGUF : RQ_NAMING_OFFICIAL;
+    model->read_vocabulary = read_vocabulary;
+    if (spec->tokenizer)
+        RQ_TRY(adopt_tokenizer(model, spec->tokenizer, err));
+    RQ_TRY(rq_network_lay_out(&model->network, &model->weights, &model->config, err));
+    for (int w = 0; w < model->weights.count; w++) {
+        const rq_weight *weight = &model->weights.items[w];
+        const rq_type type = rules ? rq_rules_type(rules, weight) : weight->role->official_type;
+        for (int i = 0; i < weight->count; i++)
+            rq_weight_matrix(weight, i)->type = type;
+    }
+    return RQ_OK;
+}
+
+/* A random model should be a sensitive test, so each of these is as large as it safely can be. */
+#define KEY_SIZE 1.8F     /* the deviation of attention logits: a few rows get most of the weight */
+#define SWIGLU_GAIN 4.0F  /* one input in a hundred reaches the clamp at 10 */
+#define HIDDEN_SIZE 10.7F /* the root mean square of a SwiGLU of such inputs */
+#define ROUTED_SIZE 0.4F  /* what the routed experts add to streams that start at size 1 */
+#define SHARED_SIZE 0.25F
+
+/* Attention passes on whatever all tokens have in common, and averages the rest away. At full gain
+ * in every layer, all tokens would end up alike and choose the same experts. */
+static float attention_gain(int layer)
+{
+    return layer < 4 ? 1.0F : 0.3F;
+}
+
+rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape)
+{
+    const float unit = 1 / sqrtf((float)weight->tensor->cols); /* keeps an input's size */
+    const float route_weights = shape->route_scale / sqrtf((float)shape->experts_used);
+    const struct {
+        const char *pattern;
+        rq_spread spread;
+    } spreads[] = {
+        {"token_embd.*", {0, 1}},
+        {"*.attn_kv_a_norm.*", {KEY_SIZE, 0.15F * KEY_SIZE}},
+        {"*.attn_compressor_norm.*", {KEY_SIZE, 0.15F * KEY_SIZE}},
+        {"*_norm.*", {1, 0.15F}},
+        {"*_base.*", {0, 1}},
+        {"*_scale.*", {0.6F, 0.1F}},
+        {"*_sinks.*", {4.5F, 1.5F}},
+        {"*_ape.*", {0, 1}},
+        {"*_compressor_gate.*", {0, 2 * unit}},
+        {"*.attn_output_b.*", {0, attention_gain(weight->layer) / KEY_SIZE * unit}},
+        {"*.ffn_gate_inp.*", {0, 1.5F * unit}},
+        {"*.exp_probs_b.*", {0, 0.03F}},
+        {"*_down_exps.*", {0, ROUTED_SIZE / HIDDEN_SIZE / route_weights * unit}},
+        {"*_down_shexp.*", {0, SHARED_SIZE / HIDDEN_SIZE * unit}},
+        {"*.ffn_*", {0, SWIGLU_GAIN * unit}},
+        {"output.*", {0, 1.5F * unit}},
+    };
+    for (size_t i = 0; i < RQ_COUNT(spreads); i++)
+        if (fnmatch(spreads[i].pattern, weight->name, 0) == 0)
+            return spreads[i].spread;
+    return (rq_spread){0, unit};
+}
