@@ -1,6 +1,14 @@
-/* Rorqual: DeepSeek-V4 inference. */
+/* Rorqual: DeepSeek-V4 inference.
+ *
+ * Text is UTF-8. The library never prints or exits. A struct that begins with `size` may gain
+ * members in later releases: start it from its _INIT macro, and a program keeps working with them.
+ */
 #ifndef RORQUAL_H
 #define RORQUAL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -25,6 +33,98 @@ typedef struct {
     rq_status status;
     char message[1020];
 } rq_error;
+
+/* The library's release, such as "0.1.0". */
+RQ_API const char *rq_version(void);
+
+/* A loaded model. Any number of threads may generate with it at once. */
+typedef struct rq_engine rq_engine;
+
+/* Zero, or NULL, takes the default. */
+typedef struct {
+    size_t size;
+    const char *device;          /* "auto" (the default), "cpu" or "cuda" */
+    int threads;                 /* on the host */
+    int context;                 /* the most tokens in a prompt and its reply together */
+    int streams;                 /* calls that generate together, up to 64; more wait. Default 1 */
+    bool exact;                  /* float32 throughout: slow, for checking */
+    uint64_t gpu_memory;         /* the most bytes to take on a GPU */
+    const char *draft;           /* "auto" (the default), "none" or "lookup" */
+    const char *cache_directory; /* keeps computed prefixes across runs */
+} rq_engine_options;
+
+#define RQ_ENGINE_OPTIONS_INIT                                                                     \
+    {                                                                                              \
+        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL                             \
+    }
+
+/* `path` is a GGUF file, its first part, or a checkpoint folder. `options` may be NULL. On failure
+ * *out is NULL. */
+RQ_API rq_status rq_engine_open(rq_engine **out, const char *path, const rq_engine_options *options,
+                                rq_error *err);
+/* No call may still be using it. Accepts NULL. */
+RQ_API void rq_engine_close(rq_engine *engine);
+/* The most tokens in a prompt and its reply together. */
+RQ_API int rq_engine_context(const rq_engine *engine);
+
+/* Takes the next piece of a reply: whole characters, valid until it returns, with no NUL after
+ * them. It runs on the thread that asked. Returning false ends the reply. */
+typedef bool (*rq_text_callback)(void *user, const char *text, size_t size);
+
+#define RQ_RANDOM_SEED UINT64_MAX
+
+typedef struct {
+    size_t size;
+    int max_tokens;    /* reasoning included; 0 sets no limit but the context */
+    float temperature; /* 0 takes the likeliest token */
+    int top_k;         /* 0 keeps all */
+    float top_p;       /* 1 keeps all */
+    float min_p;       /* 0 keeps all */
+    bool thinking;     /* in a chat: reason before answering */
+    uint64_t seed;
+    rq_text_callback on_answer, on_reasoning; /* either may be NULL */
+    void *user;
+} rq_generate_options;
+
+#define RQ_GENERATE_OPTIONS_INIT                                                                   \
+    {                                                                                              \
+        sizeof(rq_generate_options), 0, 1.0F, 0, 1.0F, 0.0F, false, RQ_RANDOM_SEED, NULL, NULL,    \
+            NULL                                                                                   \
+    }
+
+typedef enum {
+    RQ_END_COMPLETE = 0, /* the model ended the reply */
+    RQ_END_LENGTH = 1,   /* max_tokens, or the context, did */
+    RQ_END_STOPPED = 2,  /* a callback did */
+} rq_end;
+
+typedef struct {
+    size_t size;
+    rq_end end;
+    int prompt_tokens;
+    int cached_tokens; /* of the prompt, those that earlier calls had computed */
+    int generated_tokens;
+} rq_result;
+
+#define RQ_RESULT_INIT                                                                             \
+    {                                                                                              \
+        sizeof(rq_result), RQ_END_COMPLETE, 0, 0, 0                                                \
+    }
+
+typedef struct {
+    const char *role; /* "system", "user" or "assistant" */
+    const char *content;
+} rq_turn;
+
+/* Both return when the reply has ended. `out` and `options` may be NULL. */
+
+/* Answers a conversation. Give all of it each time: what was computed before is reused. */
+RQ_API rq_status rq_generate_chat(rq_result *out, rq_engine *engine, const rq_turn *turns,
+                                  size_t turn_count, const rq_generate_options *options,
+                                  rq_error *err);
+/* Continues a text with no chat format. A control token's spelling counts; no BOS is added. */
+RQ_API rq_status rq_generate_text(rq_result *out, rq_engine *engine, const char *text, size_t size,
+                                  const rq_generate_options *options, rq_error *err);
 
 #ifdef __cplusplus
 }

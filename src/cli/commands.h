@@ -8,6 +8,8 @@
  * RQ_ERR_ARGUMENT, 130 for RQ_ERR_CANCELLED and 1 for anything else. */
 typedef rq_status cli_command(int argc, char **argv, rq_error *err);
 
+cli_command cli_run;
+cli_command cli_chat;
 cli_command cli_score;
 cli_command cli_bench;
 cli_command cli_info;

@@ -11,6 +11,8 @@ static const struct {
     cli_command *run;
     const char *summary;
 } COMMANDS[] = {
+    {"run", cli_run, "Answer one prompt"},
+    {"chat", cli_chat, "Hold a conversation in the terminal"},
     {"score", cli_score, "Measure perplexity, or agreement with another model"},
     {"bench", cli_bench, "Measure speed"},
     {"info", cli_info, "Describe a model and its memory plan"},
@@ -36,7 +38,7 @@ static rq_status dispatch(int argc, char **argv, rq_error *err)
         return RQ_OK;
     }
     if (strcmp(name, "--version") == 0) {
-        puts("rorqual " RQ_VERSION);
+        printf("rorqual %s\n", rq_version());
         return RQ_OK;
     }
     for (size_t i = 0; i < RQ_COUNT(COMMANDS); i++)

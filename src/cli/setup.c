@@ -140,3 +140,24 @@ rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq
     cli_bar_end(&bar);
     return status;
 }
+
+rq_status cli_start_engine(rq_engine **out, const cli_model_options *options, rq_error *err)
+{
+    rq_model *model;
+    *out = NULL;
+    RQ_TRY(cli_open_model(&model, options->path, err));
+    rq_plan plan;
+    rq_plan_request request = options->plan;
+    request.model_context = rq_model_context(model);
+    rq_status status = cli_make_plan(&plan, rq_model_network(model), &request, err);
+    if (status != RQ_OK) {
+        rq_model_close(model);
+        return status;
+    }
+    cli_bar bar;
+    plan.options.progress = cli_bar_start(&bar, "Loading");
+    const rq_engine_config config = {options->draft, options->spill};
+    status = rq_engine_start(out, model, &plan, &config, err);
+    cli_bar_end(&bar);
+    return status;
+}

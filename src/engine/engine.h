@@ -1,4 +1,6 @@
-/* A loaded model that serves requests from any number of threads, on a thread of its own. */
+/* A loaded model that serves requests from any number of threads, on a thread of its own.
+ * rorqual.h declares the rest: rq_engine_context(), and rq_engine_close(), which saves the prefix
+ * cache and needs every job closed first. */
 #ifndef RQ_ENGINE_ENGINE_H
 #define RQ_ENGINE_ENGINE_H
 
@@ -7,21 +9,7 @@
 #include "model/plan.h"
 #include "text/tokenizer.h"
 
-typedef struct rq_engine rq_engine;
 typedef struct rq_job rq_job;
-
-typedef enum { RQ_DRAFT_AUTO, RQ_DRAFT_NONE, RQ_DRAFT_LOOKUP } rq_draft_mode;
-
-/* Where the prefix cache keeps what the device has no room for. Zero it for nowhere. */
-typedef struct {
-    size_t ram_bytes;
-    const char *directory;
-    size_t disk_bytes;
-} rq_spill_options;
-
-/* For `ram_bytes`: a share of the free memory beside a GPU, and none on the CPU. */
-#define RQ_DEFAULT_RAM SIZE_MAX
-#define RQ_DEFAULT_DISK_BYTES ((size_t)32 << 30)
 
 typedef struct {
     rq_draft_mode draft;
@@ -32,14 +20,10 @@ typedef struct {
  * if this fails. */
 rq_status rq_engine_start(rq_engine **out, rq_model *model, const rq_plan *plan,
                           const rq_engine_config *config, rq_error *err);
-/* Saves the prefix cache, if it has a directory. Every job must have been closed. */
-void rq_engine_close(rq_engine *engine);
 
 /* None of these waits for a step. */
 const rq_model *rq_engine_model(const rq_engine *engine);
 const rq_tokenizer *rq_engine_tokenizer(const rq_engine *engine);
-/* The most tokens in a prompt and its reply together. */
-int rq_engine_context(const rq_engine *engine);
 rq_statistics rq_engine_statistics(rq_engine *engine);
 
 /* Checks a request and queues it, without waiting for a step; the queue has no limit of its own.

@@ -98,6 +98,19 @@ typedef struct {
     void *user;
 } rq_request;
 
+typedef enum { RQ_DRAFT_AUTO, RQ_DRAFT_NONE, RQ_DRAFT_LOOKUP } rq_draft_mode;
+
+/* Where the prefix cache keeps what the device has no room for. Zero it for nowhere. */
+typedef struct {
+    size_t ram_bytes;
+    const char *directory;
+    size_t disk_bytes;
+} rq_spill_options;
+
+/* For `ram_bytes`: a share of the free memory beside a GPU, and none on the CPU. */
+#define RQ_DEFAULT_RAM SIZE_MAX
+#define RQ_DEFAULT_DISK_BYTES ((size_t)32 << 30)
+
 /* Totals since the start, but for the two counts of requests and those of pages. */
 typedef struct {
     int running, waiting;

@@ -1,0 +1,128 @@
+#include "engine/generate.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdlib.h>
+
+#include "text/reply.h"
+
+/* Carries a job's events from the engine's thread to the caller's. */
+typedef struct {
+    const rq_generation *generation;
+    rq_reply *reply;
+    bool stopped; /* by a callback */
+
+    sem_t news;
+    pthread_mutex_t lock;
+    rq_outcome latest; /* under the lock */
+    int32_t *tokens;   /* [context]; as many as `latest` counts are settled */
+    rq_error error;
+} relay;
+
+static bool listen(void *user, const rq_event *event)
+{
+    relay *r = user;
+    pthread_mutex_lock(&r->lock);
+    r->latest = (rq_outcome){event->finish, *event->usage};
+    if (event->kind == RQ_EVENT_TOKEN)
+        r->tokens[event->usage->generated_tokens - 1] = event->chosen.token;
+    if (event->error)
+        r->error = *event->error;
+    pthread_mutex_unlock(&r->lock);
+    sem_post(&r->news);
+    return true;
+}
+
+static void pass_on(void *user, rq_part part, const char *text, size_t size)
+{
+    relay *r = user;
+    const rq_generation *g = r->generation;
+    const rq_text_callback callback = part == RQ_PART_REASONING ? g->on_reasoning : g->on_answer;
+    if (callback && !r->stopped)
+        r->stopped = !callback(g->user, text, size);
+}
+
+static void follow(rq_outcome *out, relay *r, rq_job *job, int32_t skipped)
+{
+    const rq_generation *g = r->generation;
+    int fed = 0;
+    do {
+        sem_wait(&r->news);
+        pthread_mutex_lock(&r->lock);
+        *out = r->latest;
+        pthread_mutex_unlock(&r->lock);
+        if (g->on_progress && !g->on_progress(g->user, &out->usage))
+            r->stopped = true;
+        for (; fed < out->usage.generated_tokens && !r->stopped; fed++)
+            if (r->tokens[fed] != skipped)
+                rq_reply_feed(r->reply, r->tokens[fed]);
+        if (r->stopped)
+            rq_job_cancel(job);
+    } while (out->finish == RQ_FINISH_NONE);
+}
+
+static rq_status relay_reply(rq_outcome *out, relay *r, rq_engine *engine, const rq_prompt *prompt,
+                             rq_error *err)
+{
+    const rq_generation *g = r->generation;
+    const rq_tokenizer *tokenizer = rq_engine_tokenizer(engine);
+    const rq_reply_options options = {
+        .raw = !g->chat, .in_reasoning = prompt->in_reasoning, .sink = pass_on, .user = r};
+    const rq_request request = {
+        .prompt = prompt->tokens.ids,
+        .prompt_length = prompt->tokens.count,
+        .preamble = prompt->preamble,
+        .max_tokens = g->max_tokens ? g->max_tokens : INT_MAX,
+        .ignore_eos = g->ignore_eos,
+        .sampling = g->sampling,
+        .listener = listen,
+        .user = r,
+    };
+    rq_job *job;
+    RQ_TRY(rq_reply_open(&r->reply, tokenizer, &options, err));
+    RQ_TRY(rq_engine_submit(&job, engine, &request, err));
+    follow(out, r, job, g->ignore_eos ? rq_tokenizer_marker(tokenizer, RQ_MARKER_EOS) : -1);
+    rq_job_close(job);
+
+    if (out->finish == RQ_FINISH_ERROR)
+        return rq_fail(err, r->error.status, "%s", r->error.message);
+    rq_reply_summary summary;
+    RQ_TRY(rq_reply_finish(&summary, r->reply, err));
+    if (r->stopped)
+        out->finish = RQ_FINISH_CANCELLED;
+    return RQ_OK;
+}
+
+static rq_status encode(rq_prompt *out, const rq_tokenizer *tokenizer, const rq_generation *g,
+                        rq_error *err)
+{
+    if (g->chat)
+        return rq_chat_encode(out, tokenizer, g->chat, err);
+    *out = (rq_prompt){0};
+    const rq_status status = rq_tokenizer_encode(&out->tokens, tokenizer, g->text.data,
+                                                 g->text.size, RQ_TEXT_MARKED, err);
+    if (status != RQ_OK)
+        rq_tokens_free(&out->tokens);
+    return status;
+}
+
+rq_status rq_generate(rq_outcome *out, rq_engine *engine, const rq_generation *generation,
+                      rq_error *err)
+{
+    rq_prompt prompt;
+    RQ_TRY(encode(&prompt, rq_engine_tokenizer(engine), generation, err));
+    relay r = {
+        .generation = generation,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .tokens = calloc(rq_engine_context(engine), sizeof(int32_t)),
+    };
+    sem_init(&r.news, 0, 0);
+    const rq_status status =
+        r.tokens ? relay_reply(out, &r, engine, &prompt, err) : rq_fail_memory(err);
+    sem_destroy(&r.news);
+    rq_reply_close(r.reply);
+    free(r.tokens);
+    rq_tokens_free(&prompt.tokens);
+    return status;
+}

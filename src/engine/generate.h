@@ -1,0 +1,31 @@
+/* One reply as text, on the caller's thread: a slow reader holds up no other stream. */
+#ifndef RQ_ENGINE_GENERATE_H
+#define RQ_ENGINE_GENERATE_H
+
+#include "engine/engine.h"
+#include "text/chat.h"
+
+/* Any callback may be NULL. One that returns false cancels the reply. */
+typedef struct {
+    const rq_chat *chat; /* with no tools; or NULL, to continue `text` with no chat format */
+    rq_string text;
+    int max_tokens; /* 0 sets no limit */
+    bool ignore_eos;
+    rq_sampling sampling;
+
+    rq_text_callback on_answer, on_reasoning;
+    /* Called whenever there is news, or a signal has interrupted the wait for it. */
+    bool (*on_progress)(void *user, const rq_usage *usage);
+    void *user;
+} rq_generation;
+
+typedef struct {
+    rq_finish finish;
+    rq_usage usage;
+} rq_outcome;
+
+/* Returns when the reply has ended. A cancelled one is no failure. */
+rq_status rq_generate(rq_outcome *out, rq_engine *engine, const rq_generation *generation,
+                      rq_error *err);
+
+#endif

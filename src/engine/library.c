@@ -1,0 +1,146 @@
+/* The entry points of rorqual.h that only translate: its structs can never change, the engine's
+ * may.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/generate.h"
+
+const char *rq_version(void)
+{
+    return RQ_VERSION;
+}
+
+/* Copies a caller's sized struct, which may be NULL, over `out`, which holds the defaults. It may
+ * be from a later release, if it leaves the later members zero. */
+static rq_status read_sized(void *out, size_t size, const void *given, rq_error *err)
+{
+    if (!given)
+        return RQ_OK;
+    const size_t given_size = *(const size_t *)given;
+    if (given_size < size)
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "a struct's `size` is wrong; start it from its _INIT macro");
+    for (size_t i = size; i < given_size; i++)
+        if (((const uint8_t *)given)[i])
+            return rq_fail(err, RQ_ERR_UNSUPPORTED, "an option needs a later release than %s",
+                           RQ_VERSION);
+    memcpy(out, given, size);
+    return RQ_OK;
+}
+
+/* The place of `name` among `names`, or -1. */
+static int find_name(const char *name, const char *const *names, size_t count)
+{
+    for (size_t i = 0; name && i < count; i++)
+        if (strcmp(name, names[i]) == 0)
+            return (int)i;
+    return -1;
+}
+
+rq_status rq_engine_open(rq_engine **out, const char *path, const rq_engine_options *options,
+                         rq_error *err)
+{
+    static const char *const DRAFTS[] = {
+        [RQ_DRAFT_AUTO] = "auto", [RQ_DRAFT_NONE] = "none", [RQ_DRAFT_LOOKUP] = "lookup"};
+    rq_engine_options o = RQ_ENGINE_OPTIONS_INIT;
+    *out = NULL;
+    RQ_TRY(read_sized(&o, sizeof o, options, err));
+    const int draft = o.draft ? find_name(o.draft, DRAFTS, RQ_COUNT(DRAFTS)) : RQ_DRAFT_AUTO;
+    if (draft < 0)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "unknown draft '%s'; choose auto, none or lookup",
+                       o.draft);
+    if (!path)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "the model's path is NULL");
+    if (o.threads < 0 || o.context < 0 || o.streams < 0)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "threads, context and streams must not be negative");
+
+    rq_model *model;
+    RQ_TRY(rq_model_open(&model, path, err));
+    const rq_plan_request request = {
+        .device = o.device,
+        .threads = o.threads,
+        .exact = o.exact,
+        .gpu_memory = o.gpu_memory,
+        .context = o.context,
+        .model_context = rq_model_context(model),
+        .streams = o.streams,
+        .pool = o.streams > 1 ? RQ_POOL_LARGE : RQ_POOL_SMALL,
+    };
+    const rq_engine_config config = {draft, {0, o.cache_directory, RQ_DEFAULT_DISK_BYTES}};
+    rq_plan plan;
+    const rq_status status = rq_plan_make(&plan, rq_model_network(model), &request, err);
+    if (status == RQ_OK)
+        return rq_engine_start(out, model, &plan, &config, err);
+    rq_model_close(model);
+    return status;
+}
+
+static rq_end end_of(rq_finish finish)
+{
+    if (finish == RQ_FINISH_STOP)
+        return RQ_END_COMPLETE;
+    return finish == RQ_FINISH_CANCELLED ? RQ_END_STOPPED : RQ_END_LENGTH;
+}
+
+/* Continues `text`, or answers `chat` if that is not NULL. */
+static rq_status generate(rq_result *out, rq_engine *engine, rq_chat *chat, rq_string text,
+                          const rq_generate_options *options, rq_error *err)
+{
+    rq_generate_options o = RQ_GENERATE_OPTIONS_INIT;
+    rq_result result = RQ_RESULT_INIT;
+    RQ_TRY(read_sized(&o, sizeof o, options, err));
+    RQ_TRY(read_sized(&result, sizeof result, out, err));
+    if (chat)
+        chat->thinking = o.thinking;
+    const rq_generation generation = {
+        .chat = chat,
+        .text = text,
+        .max_tokens = o.max_tokens,
+        .sampling = {o.temperature, o.top_k, o.top_p, o.min_p, .repetition_penalty = 1,
+                     .seed = o.seed == RQ_RANDOM_SEED ? rq_random_seed() : o.seed},
+        .on_answer = o.on_answer,
+        .on_reasoning = o.on_reasoning,
+        .user = o.user,
+    };
+    rq_outcome outcome;
+    RQ_TRY(rq_generate(&outcome, engine, &generation, err));
+    if (out)
+        *out = (rq_result){result.size, end_of(outcome.finish), outcome.usage.prompt_tokens,
+                           outcome.usage.cached_tokens, outcome.usage.generated_tokens};
+    return RQ_OK;
+}
+
+static rq_status read_turns(rq_message *out, const rq_turn *turns, size_t count, rq_error *err)
+{
+    static const char *const ROLES[] = {
+        [RQ_ROLE_SYSTEM] = "system", [RQ_ROLE_USER] = "user", [RQ_ROLE_ASSISTANT] = "assistant"};
+    for (size_t i = 0; i < count; i++) {
+        const int role = find_name(turns[i].role, ROLES, RQ_COUNT(ROLES));
+        if (role < 0 || !turns[i].content)
+            return rq_fail(err, RQ_ERR_ARGUMENT,
+                           "turn %zu needs a content, and the role system, user or assistant", i);
+        out[i] =
+            (rq_message){.role = role, .content = {turns[i].content, strlen(turns[i].content)}};
+    }
+    return count ? RQ_OK : rq_fail(err, RQ_ERR_ARGUMENT, "the conversation is empty");
+}
+
+rq_status rq_generate_chat(rq_result *out, rq_engine *engine, const rq_turn *turns,
+                           size_t turn_count, const rq_generate_options *options, rq_error *err)
+{
+    rq_message *messages = calloc(turn_count + 1, sizeof *messages);
+    rq_chat chat = {.messages = messages, .message_count = turn_count};
+    rq_status status =
+        messages ? read_turns(messages, turns, turn_count, err) : rq_fail_memory(err);
+    if (status == RQ_OK)
+        status = generate(out, engine, &chat, (rq_string){0}, options, err);
+    free(messages);
+    return status;
+}
+
+rq_status rq_generate_text(rq_result *out, rq_engine *engine, const char *text, size_t size,
+                           const rq_generate_options *options, rq_error *err)
+{
+    return generate(out, engine, NULL, (rq_string){text, size}, options, err);
+}

@@ -1,0 +1,362 @@
+#include "engine/scheduler.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/stops.h"
+
+/* While jobs decode, a prefill batch is sized to pause them for this long, and they then have the
+ * device for a share of the time that it took. */
+static const double PAUSE_SECONDS = 0.15, DECODE_SHARE = 0.25;
+enum { LEAST_PAUSE_ROWS = 32, FIRST_PAUSE_ROWS = 128 };
+
+typedef TAILQ_HEAD(, rq_job) job_queue;
+
+struct rq_scheduler {
+    rq_scheduler_options options;
+    rq_prefix_cache *cache;
+    rq_error *failure; /* the back end's first: every job from then on ends with it */
+    rq_step step;
+    rq_draft_controller drafts;
+
+    job_queue waiting, ended;
+    rq_job *running[RQ_DECODE_ROWS]; /* oldest first */
+    int running_count;
+    rq_job *restoring;  /* one of them, whose pages are still coming back; or NULL */
+    bool admission_due; /* something has changed for the waiting jobs */
+
+    int pause_rows;
+    double decode_credit; /* the seconds owed to decoding before the next prefill batch */
+    rq_statistics totals;
+};
+
+static double now(const rq_scheduler *s)
+{
+    return s->options.clock.seconds(s->options.clock.user);
+}
+
+rq_status rq_scheduler_open(rq_scheduler **out, const rq_scheduler_options *options, rq_error *err)
+{
+    rq_scheduler *s = *out = calloc(1, sizeof *s);
+    if (!s)
+        return rq_fail_memory(err);
+    s->options = *options;
+    s->pause_rows = FIRST_PAUSE_ROWS;
+    TAILQ_INIT(&s->waiting);
+    TAILQ_INIT(&s->ended);
+    rq_draft_controller_init(&s->drafts, options->draft);
+    rq_status status = rq_step_init(&s->step, options->be, options->network, options->max_rows,
+                                    options->clock, err);
+    if (status == RQ_OK)
+        status = rq_prefix_cache_open(&s->cache, options->be, &options->cache, err);
+    if (status == RQ_OK) {
+        s->failure = rq_prefix_cache_failure(s->cache);
+        return RQ_OK;
+    }
+    rq_scheduler_close(s);
+    *out = NULL;
+    return status;
+}
+
+void rq_scheduler_close(rq_scheduler *scheduler)
+{
+    if (!scheduler)
+        return;
+    rq_prefix_cache_close(scheduler->cache);
+    rq_step_free(&scheduler->step);
+    free(scheduler);
+}
+
+void rq_scheduler_add(rq_scheduler *scheduler, rq_job *job)
+{
+    TAILQ_INSERT_TAIL(&scheduler->waiting, job, in_queue);
+    scheduler->totals.waiting++;
+    scheduler->admission_due = true;
+}
+
+static void leave_queue(rq_scheduler *s, rq_job *job)
+{
+    TAILQ_REMOVE(&s->waiting, job, in_queue);
+    s->totals.waiting--;
+    s->admission_due = true;
+}
+
+/* Takes a job, whose sequence has ended, out of those that run. */
+static void stop_running(rq_scheduler *s, int index)
+{
+    if (s->restoring == s->running[index])
+        s->restoring = NULL;
+    s->running_count--;
+    memmove(s->running + index, s->running + index + 1,
+            (s->running_count - index) * sizeof(rq_job *));
+    s->admission_due = true;
+}
+
+/* The youngest job, whose sequence has ended, goes back to the head of the queue. */
+static void requeue_youngest(rq_scheduler *s)
+{
+    TAILQ_INSERT_HEAD(&s->waiting, s->running[s->running_count - 1], in_queue);
+    s->totals.waiting++;
+    stop_running(s, s->running_count - 1);
+}
+
+static bool should_end(const rq_scheduler *s, rq_job *job)
+{
+    if (!job->finish && s->failure->status != RQ_OK) {
+        job->finish = RQ_FINISH_ERROR;
+        job->error = *s->failure;
+    }
+    if (!job->finish && atomic_load(&job->cancelled))
+        job->finish = RQ_FINISH_CANCELLED;
+    return job->finish != RQ_FINISH_NONE;
+}
+
+static void add_usage(rq_statistics *totals, const rq_usage *usage)
+{
+    totals->prompt_tokens += usage->read_tokens;
+    totals->cached_tokens += usage->cached_tokens;
+    totals->generated_tokens += usage->generated_tokens;
+    totals->drafted_tokens += usage->drafted_tokens;
+    totals->accepted_tokens += usage->accepted_tokens;
+}
+
+/* What a job has computed stays in the cache, so a client that gave up and asks again carries on.
+ */
+static void retire_ended(rq_scheduler *s)
+{
+    for (int i = s->running_count - 1; i >= 0; i--) {
+        rq_job *job = s->running[i];
+        if (!should_end(s, job))
+            continue;
+        rq_sequence_end(&job->sequence, s->cache,
+                        job->finish == RQ_FINISH_ERROR ? NULL : job->tokens);
+        stop_running(s, i);
+        TAILQ_INSERT_TAIL(&s->ended, job, in_queue);
+        add_usage(&s->totals, &job->usage);
+    }
+    for (rq_job *job = TAILQ_FIRST(&s->waiting), *next; job; job = next) {
+        next = TAILQ_NEXT(job, in_queue);
+        if (!should_end(s, job))
+            continue;
+        leave_queue(s, job);
+        TAILQ_INSERT_TAIL(&s->ended, job, in_queue);
+        add_usage(&s->totals, &job->usage);
+    }
+}
+
+void rq_scheduler_conclude(rq_scheduler *scheduler)
+{
+    for (rq_job *job; (job = TAILQ_FIRST(&scheduler->ended));) {
+        TAILQ_REMOVE(&scheduler->ended, job, in_queue);
+        rq_job_conclude(job, now(scheduler));
+    }
+}
+
+/* A job reads while it has more than its last token to compute; then it decodes. */
+static bool reads(const rq_scheduler *s, const rq_job *job)
+{
+    return job != s->restoring && !job->finish && job->count - job->sequence.length > 1;
+}
+
+static bool decodes(const rq_scheduler *s, const rq_job *job)
+{
+    return job != s->restoring && !job->finish && job->count - job->sequence.length == 1;
+}
+
+/* Goes on with the youngest job's return from RAM or disk. */
+static void restore(rq_scheduler *s)
+{
+    rq_job *job = s->restoring;
+    if (job->sequence.restoring && !rq_sequence_restore(&job->sequence, s->cache)) {
+        requeue_youngest(s);
+    } else if (!job->sequence.restoring) {
+        s->restoring = NULL;
+        rq_job_progress(job, now(s));
+    }
+}
+
+typedef enum { STARTED, HELD_BACK, NO_ROOM } admission;
+
+static admission try_to_start(rq_scheduler *s, rq_job *job)
+{
+    rq_match match;
+    do {
+        match = rq_prefix_cache_find(s->cache, job->tokens, rq_job_reusable(job));
+        for (int i = 0; i < s->running_count; i++)
+            if (reads(s, s->running[i]) && rq_stops_share(s->running[i], job, match))
+                return HELD_BACK;
+        /* A page to spare for each of the others keeps it from being set aside at once. */
+        if (!rq_prefix_cache_has_room(s->cache, match, job->count, s->running_count))
+            return NO_ROOM;
+    } while (!rq_sequence_begin(&job->sequence, s->cache, match, job->count));
+
+    leave_queue(s, job);
+    rq_stops_plan(job, match);
+    s->restoring = s->running[s->running_count++] = job;
+    restore(s);
+    return STARTED;
+}
+
+/* In order of arrival. A job that is held back keeps its stream, and lets later ones pass. */
+static void admit(rq_scheduler *s)
+{
+    if (s->restoring)
+        restore(s);
+    if (!s->admission_due)
+        return;
+    int held = 0;
+    for (rq_job *job = TAILQ_FIRST(&s->waiting), *next; job; job = next) {
+        if (s->restoring)
+            return;
+        if (s->running_count + held >= s->options.streams)
+            break;
+        next = TAILQ_NEXT(job, in_queue);
+        const int running = s->running_count;
+        const admission result = try_to_start(s, job);
+        if (result == NO_ROOM)
+            break;
+        if (result == STARTED && s->running_count == running)
+            return; /* a file had failed, and it is back in the queue */
+        held += result == HELD_BACK;
+    }
+    s->admission_due = false;
+}
+
+/* Runs the step that has been built, and returns the seconds that it took. */
+static double run_step(rq_scheduler *s)
+{
+    const double start = now(s);
+    rq_error err;
+    if (rq_step_run(&s->step, &err) != RQ_OK) {
+        *s->failure = err;
+        return 0;
+    }
+    const double seconds = now(s) - start;
+    for (int i = 0; i < s->step.batch.span_count; i++)
+        if (!s->step.entries[i].job->finish)
+            rq_stops_save(s->step.entries[i].job, s->cache);
+    return seconds;
+}
+
+/* Short prompts go first, in up to half of the batch; the rest is given out oldest first. */
+static void prefill(rq_scheduler *s, int budget)
+{
+    int rows[RQ_DECODE_ROWS] = {0}, used = 0;
+    for (int i = 0; i < s->running_count; i++) {
+        const int wanted = reads(s, s->running[i]) ? rq_stops_rows(s->running[i]) : 0;
+        if (used + wanted <= budget / 2)
+            used += rows[i] = wanted;
+    }
+    rq_step_clear(&s->step);
+    for (int i = 0; i < s->running_count; i++) {
+        rq_job *job = s->running[i];
+        if (reads(s, job) && !rows[i])
+            used += rows[i] = RQ_MIN(rq_stops_rows(job), budget - used);
+        if (!rows[i])
+            continue;
+        rq_sequence_extend(&job->sequence, s->cache, job->sequence.length + rows[i]); /* reserved */
+        rq_step_add(&s->step, job, rows[i], NULL);
+    }
+
+    const double seconds = run_step(s);
+    s->decode_credit = DECODE_SHARE * seconds;
+    s->admission_due = true;
+    /* A small batch that was quick says nothing of how large one could be. */
+    if (seconds > 0 && (2 * used >= s->pause_rows || seconds > PAUSE_SECONDS)) {
+        const double fitting = RQ_MIN(used * PAUSE_SECONDS / seconds, s->options.max_rows);
+        s->pause_rows = RQ_MAX((int)fitting, LEAST_PAUSE_ROWS);
+    }
+}
+
+/* Gets each decoding job the page for its next token. When there is none, the youngest job is set
+ * aside: its state is saved, and it resumes from whatever is left of that. */
+static void secure_pages(rq_scheduler *s)
+{
+    for (int i = 0; i < s->running_count;) {
+        rq_job *job = s->running[i], *youngest = s->running[s->running_count - 1];
+        if (!decodes(s, job) || rq_sequence_extend(&job->sequence, s->cache, job->count)) {
+            i++;
+            continue;
+        }
+        rq_sequence_end(&youngest->sequence, s->cache, youngest->tokens);
+        requeue_youngest(s);
+        s->totals.set_aside++;
+    }
+}
+
+static void propose(rq_proposal *out, const rq_job *job)
+{
+    out->count = 0;
+    if (job->masked || !job->usage.generated_tokens)
+        return;
+    rq_lookup_propose(out, &job->lookup, job->tokens, job->count);
+    out->count = RQ_MIN(out->count, job->limit - job->count - 1);
+}
+
+static void decode(rq_scheduler *s)
+{
+    rq_job *jobs[RQ_DECODE_ROWS];
+    rq_proposal proposals[RQ_DECODE_ROWS];
+    int count = 0;
+    secure_pages(s);
+    for (int i = 0; i < s->running_count; i++)
+        if (decodes(s, s->running[i])) {
+            jobs[count] = s->running[i];
+            propose(&proposals[count++], s->running[i]);
+        }
+    if (!count)
+        return;
+    rq_draft_choose(&s->drafts, proposals, count);
+
+    rq_step_clear(&s->step);
+    for (int i = 0; i < count; i++) {
+        if (!rq_sequence_extend(&jobs[i]->sequence, s->cache, jobs[i]->count + proposals[i].count))
+            proposals[i].count = 0;
+        rq_step_add(&s->step, jobs[i], 1, &proposals[i]);
+    }
+    const double seconds = run_step(s);
+    s->decode_credit -= seconds;
+    rq_draft_observe(&s->drafts, count, s->step.batch.rows - count, seconds);
+}
+
+/* Decode rows never join a prefill batch: only a decode step gives a row the bits it gets alone. */
+static void run_batch(rq_scheduler *s)
+{
+    bool reading = false, decoding = false;
+    for (int i = 0; i < s->running_count; i++) {
+        reading |= reads(s, s->running[i]);
+        decoding |= decodes(s, s->running[i]);
+    }
+    if (reading && !decoding)
+        prefill(s, s->options.max_rows);
+    else if (reading && s->decode_credit <= 0)
+        prefill(s, RQ_MIN(s->pause_rows, s->options.max_rows));
+    else if (decoding)
+        decode(s);
+}
+
+bool rq_scheduler_step(rq_scheduler *scheduler)
+{
+    rq_scheduler *s = scheduler;
+    retire_ended(s);
+    admit(s);
+    if (s->failure->status == RQ_OK)
+        run_batch(s);
+    retire_ended(s);
+    const bool busy = s->running_count || s->totals.waiting;
+    return rq_prefix_cache_work(s->cache, !busy && TAILQ_EMPTY(&s->ended)) || busy;
+}
+
+rq_statistics rq_scheduler_statistics(const rq_scheduler *scheduler)
+{
+    rq_statistics out = scheduler->totals;
+    out.running = scheduler->running_count;
+    for (int i = 0; i < scheduler->running_count; i++)
+        add_usage(&out, &scheduler->running[i]->usage);
+    /* Those that were set aside lead the queue. */
+    const rq_job *job = TAILQ_FIRST(&scheduler->waiting);
+    for (; job && job->started; job = TAILQ_NEXT(job, in_queue))
+        add_usage(&out, &job->usage);
+    rq_prefix_cache_count(&out, scheduler->cache);
+    return out;
+}

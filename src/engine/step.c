@@ -1,0 +1,130 @@
+#include "engine/step.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "model/forward.h"
+
+rq_status rq_step_init(rq_step *step, rq_backend *be, const rq_network *network, int max_rows,
+                       rq_clock clock, rq_error *err)
+{
+    *step = (rq_step){
+        .be = be,
+        .network = network,
+        .clock = clock,
+        .tokens = calloc(max_rows, sizeof *step->tokens),
+        .logits = calloc(network->shape.vocab, sizeof *step->logits),
+    };
+    return step->tokens && step->logits ? RQ_OK : rq_fail_memory(err);
+}
+
+void rq_step_free(rq_step *step)
+{
+    free(step->logits);
+    free(step->tokens);
+}
+
+void rq_step_clear(rq_step *step)
+{
+    step->batch = (rq_batch){.tokens = step->tokens, .spans = step->spans};
+    step->draw_count = 0;
+}
+
+void rq_step_add(rq_step *step, rq_job *job, int rows, const rq_proposal *draft)
+{
+    rq_batch *batch = &step->batch;
+    const rq_sequence *sequence = &job->sequence;
+    const int drafts = draft ? draft->count : 0;
+    const bool draws = sequence->length + rows == job->count && job->count < job->limit;
+    step->entries[batch->span_count] =
+        (rq_step_entry){job, batch->rows, drafts, draws ? step->draw_count : -1};
+    step->spans[batch->span_count++] =
+        (rq_span){sequence->tail, sequence->length, rows + drafts, sequence->pages};
+
+    memcpy(step->tokens + batch->rows, job->tokens + sequence->length, rows * sizeof(int32_t));
+    batch->rows += rows;
+    for (int i = 0; draws && i <= drafts; i++) {
+        step->draw_rows[step->draw_count] = batch->rows - 1;
+        step->draws[step->draw_count++] = rq_sampler_draw(&job->sampler, job->count + i);
+        if (i < drafts)
+            step->tokens[batch->rows++] = draft->tokens[i];
+    }
+}
+
+/* Reports the log-probability of each prompt token that follows a row of the span. */
+static rq_status score_prompt(rq_step *step, const rq_step_entry *entry, const rq_span *span,
+                              rq_error *err)
+{
+    rq_backend *be = step->be;
+    rq_job *job = entry->job;
+    const int end = RQ_MIN(span->position + span->rows, job->usage.prompt_tokens - 1);
+    while (job->scored < end && !job->finish) {
+        int32_t rows[RQ_MAX_LOGIT_ROWS];
+        const int count = RQ_MIN(end - job->scored, RQ_MAX_LOGIT_ROWS);
+        for (int i = 0; i < count; i++)
+            rows[i] = entry->first_row + job->scored - span->position + i;
+        be->ops->head(be, rows, count);
+        for (int i = 0; i < count && !job->finish; i++) {
+            RQ_TRY(be->ops->logits(be, step->logits, i, 1, err));
+            rq_job_score_prompt(job, step->logits);
+        }
+    }
+    return RQ_OK;
+}
+
+/* Everything up to `draw` only enqueues, so masks are worked out while the device computes. */
+static rq_status compute(rq_step *step, rq_error *err)
+{
+    rq_backend *be = step->be;
+    rq_forward(be, step->network, &step->batch, NULL);
+    for (int i = 0; i < step->batch.span_count; i++)
+        if (step->entries[i].job->request.prompt_logprobs)
+            RQ_TRY(score_prompt(step, &step->entries[i], &step->spans[i], err));
+    if (!step->draw_count)
+        return be->ops->finish(be, err);
+
+    be->ops->head(be, step->draw_rows, step->draw_count);
+    for (int i = 0; i < step->batch.span_count; i++)
+        if (step->entries[i].first_draw >= 0)
+            step->draws[step->entries[i].first_draw].allowed = rq_job_mask(step->entries[i].job);
+    return be->ops->draw(be, step->drawn, step->draws, step->draw_count, err);
+}
+
+/* Gives the job its first draw, and the next for as long as each equals the draft that followed.
+ * Rejected rows stay past the sequence's length, where they will be overwritten. */
+static rq_status hand_over(rq_step *step, const rq_step_entry *entry, double now, rq_error *err)
+{
+    rq_job *job = entry->job;
+    float *logits = job->request.logprobs ? step->logits : NULL;
+    job->usage.drafted_tokens += entry->drafts;
+    for (int draw = entry->first_draw; !job->finish; draw++) {
+        if (logits)
+            RQ_TRY(step->be->ops->logits(step->be, logits, draw, 1, err));
+        rq_job_accept(job, step->drawn[draw], logits, now);
+        /* The rows of a draft were drawn with no mask, so they stand only while there is none. */
+        if (job->finish || draw == entry->first_draw + entry->drafts ||
+            step->drawn[draw] != step->tokens[step->draw_rows[draw + 1]] || rq_job_mask(job))
+            break;
+        job->sequence.length++;
+        job->usage.accepted_tokens++;
+    }
+    return RQ_OK;
+}
+
+rq_status rq_step_run(rq_step *step, rq_error *err)
+{
+    RQ_TRY(compute(step, err));
+    const double now = step->clock.seconds(step->clock.user);
+    for (int i = 0; i < step->batch.span_count; i++) {
+        const rq_step_entry *entry = &step->entries[i];
+        rq_sequence *sequence = &entry->job->sequence;
+        const int end = step->spans[i].position + step->spans[i].rows;
+        sequence->written = RQ_MAX(sequence->written, end);
+        sequence->length = end - entry->drafts;
+        if (!entry->job->finish)
+            rq_job_progress(entry->job, now);
+        if (entry->first_draw >= 0)
+            RQ_TRY(hand_over(step, entry, now, err));
+    }
+    return RQ_OK;
+}

@@ -1,0 +1,20 @@
+/* Where a job's state is saved. The end of its prompt, the end of its reply and the end of any
+ * batch cost only a copy. A stop inside a prompt cuts a batch, which costs a pass over all experts,
+ * so it must spare a later request more than that. */
+#ifndef RQ_ENGINE_STOPS_H
+#define RQ_ENGINE_STOPS_H
+
+#include "engine/job.h"
+
+/* For a job whose sequence has just begun from `match`. */
+void rq_stops_plan(rq_job *job, rq_match match);
+/* If `reader` is yet to compute much that `waiting` needs beyond `match`, has it stop and save
+ * where they part, and returns true: `waiting` should hold back until then. */
+bool rq_stops_share(rq_job *reader, const rq_job *waiting, rq_match match);
+
+/* The most rows that the job's next span may have. */
+int rq_stops_rows(const rq_job *job);
+/* After a step: saves the job's state if this is a place for it. */
+void rq_stops_save(rq_job *job, rq_prefix_cache *cache);
+
+#endif
