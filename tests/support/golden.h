@@ -1,0 +1,41 @@
+/* The demo model's expected outputs, and how far from them a result may be: tests/golden. */
+#ifndef RQ_TESTS_GOLDEN_H
+#define RQ_TESTS_GOLDEN_H
+
+#include "base/common.h"
+
+enum {
+    GOLDEN_PROMPTS = 8,
+    GOLDEN_POSITIONS = 2725, /* in all prompts */
+    GOLDEN_LONGEST = 1500,
+    GOLDEN_TOP = 16,
+    GOLDEN_GREEDY = 48,
+    GOLDEN_VOCAB = 1536,
+};
+
+typedef struct {
+    int length;
+    int first;                                   /* of its positions, among those of all prompts */
+    int32_t ids[GOLDEN_LONGEST + GOLDEN_GREEDY]; /* the prompt, then its greedy continuation */
+    int32_t top_ids[GOLDEN_LONGEST][GOLDEN_TOP];
+    float top_logprobs[GOLDEN_LONGEST][GOLDEN_TOP];
+    float greedy_margin[GOLDEN_GREEDY];
+} golden;
+
+/* The prompts, shortest first. */
+const golden *golden_prompts(void);
+
+typedef struct {
+    double median_error, mean_error, mean_kl, top1;
+    double greedy_margin; /* a continuation may part from the golden one where its margin is less */
+} golden_limits;
+
+golden_limits golden_limits_for(bool exact);
+
+/* `logits` has a row for every position of the first `prompts` prompts. Prints the figures, and
+ * fails the test unless they are within the limits. */
+void assert_golden(const float *logits, int prompts, golden_limits limits);
+/* The same for the mean over the rows of KL(reference || logits). */
+void assert_divergence(const float *logits, const float *reference, int rows, double limit);
+
+#endif
