@@ -97,7 +97,7 @@ static void assert_greedy(const driver *d, const setting *s)
     const golden *prompts = golden_prompts();
     const rq_draw draws[GOLDEN_PROMPTS] = {{0}};
     int equal = 0;
-    for (int step = 1; step < GOLDEN_GREEDY; step++) {
+    for (int step = 0; step < GOLDEN_GREEDY; step++) {
         feed feeds[GOLDEN_PROMPTS];
         for (int i = 0; i < GOLDEN_PROMPTS; i++)
             feeds[i] = (feed){i, prompts[i].ids, prompts[i].length + step - 1, 1};
@@ -115,7 +115,7 @@ static void assert_greedy(const driver *d, const setting *s)
                          g->greedy_margin[step]);
         }
     }
-    print_message("greedy tokens equal: %d of %d\n", equal, GOLDEN_PROMPTS * (GOLDEN_GREEDY - 1));
+    print_message("greedy tokens equal: %d of %d\n", equal, GOLDEN_PROMPTS * GOLDEN_GREEDY);
 }
 
 static void check_goldens(const setting *s, const int *sizes)

@@ -1,12 +1,52 @@
 #include "backend/cpu/kernels.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 static bool always(void)
 {
     return true;
 }
 
+#if defined(__x86_64__)
+/* Every processor with these two also has F16C. */
+static bool has_avx2(void)
+{
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+static bool has_avx_vnni(void)
+{
+    unsigned features[4] = {0};
+    __get_cpuid_count(7, 1, &features[0], &features[1], &features[2], &features[3]);
+    return has_avx2() && features[0] & bit_AVXVNNI;
+}
+
+static bool has_avx512(void)
+{
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") &&
+           __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni");
+}
+#elif defined(__aarch64__)
+static bool has_dot_products(void)
+{
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+#endif
+
 const rq_target rq_targets[] = {
     {"plain", always, rq_install_plain},
+#if defined(__x86_64__)
+    {"AVX2", has_avx2, rq_install_avx2},
+    {"AVX-VNNI", has_avx_vnni, rq_install_avx_vnni},
+    {"AVX-512", has_avx512, rq_install_avx512},
+#elif defined(__aarch64__)
+    {"NEON", has_dot_products, rq_install_neon},
+#endif
     {NULL, NULL, NULL},
 };
 

@@ -16,7 +16,7 @@ enum {
 /* out[i][r] = (row r of the matrix) . in[i], for first <= r < first + rows and i < count. */
 typedef struct {
     const rq_tensor *matrix;
-    int first, rows;
+    int first, rows; /* `first` is a multiple of 16 */
     const void *const *in; /* each as the kernel's `pack` left it */
     float *const *out;
     int count;
@@ -75,6 +75,11 @@ extern const rq_target rq_targets[];
 const rq_target *rq_best_target(void);
 void rq_kernels_init(rq_kernels *out, const rq_target *target, bool exact);
 
+/* A build defines only those of its own architecture. */
 void rq_install_plain(rq_kernels *kernels, bool exact);
+void rq_install_avx2(rq_kernels *kernels, bool exact);
+void rq_install_avx_vnni(rq_kernels *kernels, bool exact);
+void rq_install_avx512(rq_kernels *kernels, bool exact);
+void rq_install_neon(rq_kernels *kernels, bool exact);
 
 #endif

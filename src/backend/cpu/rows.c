@@ -113,7 +113,7 @@ void rq_index_query_encode(rq_index_query *out, float *values, float weight)
             out->doubled[i] = rq_doubled_e2m1(codes[i]);
             sum += out->doubled[i];
         }
-        out->sums[b] = sum;
+        out->uncentring[b] = -RQ_INDEX_CENTRE * sum;
         out->scales[b] = rq_e8m0_to_float(scales[b]) / 4;
     }
     out->weight = weight;

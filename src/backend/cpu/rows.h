@@ -5,7 +5,10 @@
 #include "backend/cache.h"
 #include "format/numbers.h"
 
-enum { RQ_INDEX_BLOCKS = RQ_INDEX_DIM / RQ_INDEX_BLOCK };
+enum {
+    RQ_INDEX_BLOCKS = RQ_INDEX_DIM / RQ_INDEX_BLOCK,
+    RQ_INDEX_CENTRE = 12, /* a kernel adds this to a row's doubled values to make them unsigned */
+};
 
 typedef struct {
     float cos[RQ_ROPE_PAIRS], sin[RQ_ROPE_PAIRS];
@@ -29,7 +32,7 @@ static inline int8_t rq_doubled_e2m1(uint32_t code)
 /* One head of the indexer's query, rounded as the index rows are. */
 typedef struct {
     int8_t doubled[RQ_INDEX_DIM];
-    int32_t sums[RQ_INDEX_BLOCKS]; /* of `doubled` */
+    int32_t uncentring[RQ_INDEX_BLOCKS]; /* -RQ_INDEX_CENTRE times the sum of `doubled` */
     float scales[RQ_INDEX_BLOCKS]; /* a quarter of each, which undoes both sides' doubling */
     float weight;
 } rq_index_query;
