@@ -16,7 +16,7 @@ enum {
 /* out[i][r] = (row r of the matrix) . in[i], for first <= r < first + rows and i < count. */
 typedef struct {
     const rq_tensor *matrix;
-    int first, rows; /* `first` is a multiple of 16 */
+    int first, rows;       /* `first` is a multiple of 16 */
     const void *const *in; /* each as the kernel's `pack` left it */
     float *const *out;
     int count;

@@ -33,7 +33,7 @@ static inline int8_t rq_doubled_e2m1(uint32_t code)
 typedef struct {
     int8_t doubled[RQ_INDEX_DIM];
     int32_t uncentring[RQ_INDEX_BLOCKS]; /* -RQ_INDEX_CENTRE times the sum of `doubled` */
-    float scales[RQ_INDEX_BLOCKS]; /* a quarter of each, which undoes both sides' doubling */
+    float scales[RQ_INDEX_BLOCKS];       /* a quarter of each, which undoes both sides' doubling */
     float weight;
 } rq_index_query;
 

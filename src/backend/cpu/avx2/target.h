@@ -90,7 +90,8 @@ INLINE void widen_f16(floats out[2], shorts codes)
 INLINE floats low_f16(words codes)
 {
     const __m256i low = (__m256i)(codes & 0xFFFF);
-    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+    return _mm256_cvtph_ps(
+        _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
 /* Each byte of `index` takes that byte of the same quad of `table`, or zero if it is 0x80. */

@@ -47,10 +47,12 @@ INLINE __m128i load_quad(const uint8_t *at)
 INLINE words load_quads(const uint8_t *at, size_t within, size_t between)
 {
     if (within == 0)
-        return (words)_mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load_quad(at)), 0xFF00, load_quad(at + between));
+        return (words)_mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load_quad(at)), 0xFF00,
+                                                  load_quad(at + between));
     if (within == 16)
-        return (words)_mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)at)),
-                                         _mm256_loadu_si256((const __m256i *)(at + between)), 1);
+        return (words)_mm512_inserti64x4(
+            _mm512_castsi256_si512(_mm256_loadu_si256((const __m256i *)at)),
+            _mm256_loadu_si256((const __m256i *)(at + between)), 1);
     __m512i v = _mm512_castsi128_si512(load_quad(at));
     v = _mm512_inserti32x4(v, load_quad(at + within), 1);
     v = _mm512_inserti32x4(v, load_quad(at + between), 2);
@@ -59,7 +61,8 @@ INLINE words load_quads(const uint8_t *at, size_t within, size_t between)
 
 INLINE words load_bytes(const uint8_t *at, size_t between)
 {
-    return (words)_mm512_cvtepu8_epi32(_mm_unpacklo_epi64(_mm_loadu_si64(at), _mm_loadu_si64(at + between)));
+    return (words)_mm512_cvtepu8_epi32(
+        _mm_unpacklo_epi64(_mm_loadu_si64(at), _mm_loadu_si64(at + between)));
 }
 
 INLINE floats load_f16(const uint8_t *at)

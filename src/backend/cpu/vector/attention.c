@@ -35,7 +35,8 @@ static void unpack_row(floats panel[][ROWS], int r, const uint8_t *row, bool exa
     }
     const uint8_t *rotary = row + RQ_ROW_ROPE_AT;
     for (int i = 0; i < RQ_ROPE_DIM; i += LANES)
-        panel[(RQ_ROW_CODES + i) / LANES][r] = exact ? load(rotary + 4 * i) : load_bf16(rotary + 2 * i);
+        panel[(RQ_ROW_CODES + i) / LANES][r] =
+            exact ? load(rotary + 4 * i) : load_bf16(rotary + 2 * i);
 }
 
 /* Unpacks `rows` rows from `first`, and leaves every head's logits for them. */
@@ -53,9 +54,11 @@ static void score_tile(workspace *w, const rq_attention *args, int first, int ro
             const uint8_t *later = args->rows[RQ_MIN(first + row + ROWS + r, args->row_count - 1)];
             for (int at = 0; at < rq_row_bytes(args->exact) + RQ_LINE; at += RQ_LINE)
                 fetch_far((uintptr_t)later + at);
-            unpack_row(w->panels[row / ROWS], r, args->rows[first + segment_row(s, r)], args->exact);
+            unpack_row(w->panels[row / ROWS], r, args->rows[first + segment_row(s, r)],
+                       args->exact);
         }
-        TARGETED(rq_multiply_panel)(logits, w->panels[row / ROWS][0], queries, args->heads, s, (uintptr_t)w);
+        TARGETED(rq_multiply_panel)
+        (logits, w->panels[row / ROWS][0], queries, args->heads, s, (uintptr_t)w);
     }
 }
 
@@ -83,8 +86,10 @@ static void weigh_tile(workspace *w, int head, int rows)
     w->fading[head] = fading[0];
 }
 
-/* Adds the weighted rows to STRIP_VECTORS vectors of HEADS outputs. A missing head repeats the last. */
-static void blend_strip(const workspace *w, const rq_attention *args, int first_head, int strip, int rows)
+/* Adds the weighted rows to STRIP_VECTORS vectors of HEADS outputs. A missing head repeats the
+ * last. */
+static void blend_strip(const workspace *w, const rq_attention *args, int first_head, int strip,
+                        int rows)
 {
     const float *weights[HEADS];
     float *out[HEADS];
@@ -101,7 +106,8 @@ static void blend_strip(const workspace *w, const rq_attention *args, int first_
         UNROLLED (r, ROWS)
             UNROLLED (h, HEADS)
                 UNROLLED (v, STRIP_VECTORS)
-                    sums[h][v] = fused(values[v][r], splat(weights[h][panel * ROWS + r]), sums[h][v]);
+                    sums[h][v] =
+                        fused(values[v][r], splat(weights[h][panel * ROWS + r]), sums[h][v]);
     }
     UNROLLED (h, HEADS)
         UNROLLED (v, STRIP_VECTORS)

@@ -56,7 +56,8 @@ INLINE words spaced_word(source s, size_t offset, size_t step)
 /* Of 32 bytes that several runs share, the four that belong to code vector m. */
 INLINE words shared_word(source s, size_t offset, size_t within, int m)
 {
-    return shuffle(quads(s, offset + 16 * (m / 4), within), splat_word(0x03020100 + EVERY_BYTE(4 * (m % 4))));
+    return shuffle(quads(s, offset + 16 * (m / 4), within),
+                   splat_word(0x03020100 + EVERY_BYTE(4 * (m % 4))));
 }
 
 /* Two bits a value: each 32 bytes hold four runs. */

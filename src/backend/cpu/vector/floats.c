@@ -28,22 +28,25 @@ INLINE void convert(floats out[2], rq_type type, const uint8_t *at, float scale)
 
 INLINE uintptr_t next_rows(const rq_tensor *matrix, rq_type type, segment s)
 {
-    return (uintptr_t)matrix->data + ((size_t)(s.row + ROWS) * matrix->cols + (size_t)ROWS * s.col) * value_bytes(type);
+    return (uintptr_t)matrix->data +
+           ((size_t)(s.row + ROWS) * matrix->cols + (size_t)ROWS * s.col) * value_bytes(type);
 }
 
 /* Converts a segment. With an input, multiplies it into `out`, the ROWS sums; without, `out` is the
  * panel. Four rows are read side by side, but the next four are fetched as one stream. The four
  * always lie within one tile of FP8 scales. */
-INLINE void sweep(floats *out, const rq_tensor *matrix, rq_type type, segment s, bool multiplying, const float *in)
+INLINE void sweep(floats *out, const rq_tensor *matrix, rq_type type, segment s, bool multiplying,
+                  const float *in)
 {
     const uint8_t *rows[ROWS];
     UNROLLED (r, ROWS)
-        rows[r] = matrix->data + ((size_t)segment_row(s, r) * matrix->cols + s.col) * value_bytes(type);
+        rows[r] =
+            matrix->data + ((size_t)segment_row(s, r) * matrix->cols + s.col) * value_bytes(type);
     const uintptr_t ahead = next_rows(matrix, type, s);
     for (int tile = 0; tile < s.cols; tile += RQ_FP8_TILE) {
         const float scale = type == RQ_FP8 ? rq_tensor_scale(matrix, s.row, s.col + tile) : 1;
         for (size_t col = tile; col < (size_t)tile + RQ_FP8_TILE; col += STEP) {
-            UNROLLED (line, (int)RQ_CEIL_DIV(ROWS * STEP * value_bytes(type), RQ_LINE))
+            UNROLLED (line, RQ_CEIL_DIV(ROWS * STEP * value_bytes(type), RQ_LINE))
                 fetch_far(ahead + ROWS * col * value_bytes(type) + line * RQ_LINE);
             UNROLLED (r, ROWS) {
                 floats weights[2];
@@ -59,8 +62,8 @@ INLINE void sweep(floats *out, const rq_tensor *matrix, rq_type type, segment s,
     }
 }
 
-INLINE void multiply_inputs(float *const *out, const floats *panel, const void *const *in, int count,
-                            segment s, uintptr_t ahead)
+INLINE void multiply_inputs(float *const *out, const floats *panel, const void *const *in,
+                            int count, segment s, uintptr_t ahead)
 {
     floats sums[FLOAT_INPUTS][ROWS];
     UNROLLED (i, count)
@@ -108,7 +111,8 @@ INLINE void multiply(const rq_tile *tile, rq_type type)
         for (int col = 0; col < matrix->cols; col += SEGMENT_COLS) {
             const segment s = segment_at(tile, row, col, SEGMENT_COLS);
             sweep(tile->scratch, matrix, type, s, false, NULL);
-            TARGETED(rq_multiply_panel)(tile->out, tile->scratch, tile->in, tile->count, s, next_rows(matrix, type, s));
+            TARGETED(rq_multiply_panel)
+            (tile->out, tile->scratch, tile->in, tile->count, s, next_rows(matrix, type, s));
         }
     }
 }

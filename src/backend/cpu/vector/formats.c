@@ -21,10 +21,12 @@ INLINE floats fp4_scales(const rq_tensor *matrix, size_t row, size_t col, source
     return low_e8m0(load_bytes(matrix->scales + at, between));
 }
 
-INLINE void read_slab(slab *out, const rq_tensor *matrix, layout l, unpacker unpack, size_t row, size_t col)
+INLINE void read_slab(slab *out, const rq_tensor *matrix, layout l, unpacker unpack, size_t row,
+                      size_t col)
 {
     const size_t cols = matrix->cols;
-    const source s = source_at(matrix->data + row * (cols / BLOCK) * l.block_bytes, l.block_bytes, col, cols);
+    const source s =
+        source_at(matrix->data + row * (cols / BLOCK) * l.block_bytes, l.block_bytes, col, cols);
     UNROLLED (line, RQ_CEIL_DIV(l.block_bytes * SLAB / BLOCK, RQ_LINE))
         fetch_near((uintptr_t)s.block + s.half * l.block_bytes / 2 + FETCH_AHEAD + line * RQ_LINE);
     unpack(out, s);
@@ -73,51 +75,54 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
             }
         }
         for (int first = 0; first < matrix.cols; first += SEGMENT_COLS)
-            add_segment(tile->out[0], segment_at(tile, row, first, SEGMENT_COLS), parts[first / SEGMENT_COLS]);
+            add_segment(tile->out[0], segment_at(tile, row, first, SEGMENT_COLS),
+                        parts[first / SEGMENT_COLS]);
     }
 }
 
 /* X(type, name, bytes for BLOCK values, kind, order). The common types carry nearly all the bytes
  * of the files that people run. */
-#define COMMON_TYPES(X) \
-    X(RQ_Q8_0, q8_0, 8 * 34, FULL, IN_ORDER) \
-    X(RQ_MXFP4, mxfp4, 8 * 17, CENTRED, IN_ORDER) \
-    X(RQ_FP4, fp4, 8 * 16, CENTRED, ALTERNATING) \
-    X(RQ_IQ2_XXS, iq2_xxs, 66, CENTRED, IQ2_XXS_ORDER) \
-    X(RQ_Q2_K, q2_k, 84, OFFSET, IN_ORDER) \
+#define COMMON_TYPES(X)                                                                            \
+    X(RQ_Q8_0, q8_0, 8 * 34, FULL, IN_ORDER)                                                       \
+    X(RQ_MXFP4, mxfp4, 8 * 17, CENTRED, IN_ORDER)                                                  \
+    X(RQ_FP4, fp4, 8 * 16, CENTRED, ALTERNATING)                                                   \
+    X(RQ_IQ2_XXS, iq2_xxs, 66, CENTRED, IQ2_XXS_ORDER)                                             \
+    X(RQ_Q2_K, q2_k, 84, OFFSET, IN_ORDER)                                                         \
     X(RQ_Q3_K, q3_k, 110, FULL, IN_ORDER)
 
-#define RARER_TYPES(X) \
-    X(RQ_Q4_0, q4_0, 8 * 18, CENTRED, IN_ORDER) \
-    X(RQ_Q4_1, q4_1, 8 * 20, OFFSET, IN_ORDER) \
-    X(RQ_Q5_0, q5_0, 8 * 22, CENTRED, IN_ORDER) \
-    X(RQ_Q5_1, q5_1, 8 * 24, OFFSET, IN_ORDER) \
-    X(RQ_IQ4_NL, iq4_nl, 8 * 18, FULL, IN_ORDER) \
-    X(RQ_IQ4_XS, iq4_xs, 136, FULL, IN_ORDER) \
-    X(RQ_Q4_K, q4_k, 144, OFFSET, IN_ORDER) \
-    X(RQ_Q5_K, q5_k, 176, OFFSET, IN_ORDER) \
-    X(RQ_Q6_K, q6_k, 210, HALVED, IN_ORDER) \
-    X(RQ_IQ2_XS, iq2_xs, 74, HALVED, IN_ORDER) \
-    X(RQ_IQ2_S, iq2_s, 82, HALVED, IN_ORDER) \
-    X(RQ_IQ3_XXS, iq3_xxs, 98, CENTRED, IN_ORDER) \
-    X(RQ_IQ3_S, iq3_s, 110, CENTRED, IN_ORDER) \
-    X(RQ_IQ1_S, iq1_s, 50, CENTRED, IN_ORDER) \
+#define RARER_TYPES(X)                                                                             \
+    X(RQ_Q4_0, q4_0, 8 * 18, CENTRED, IN_ORDER)                                                    \
+    X(RQ_Q4_1, q4_1, 8 * 20, OFFSET, IN_ORDER)                                                     \
+    X(RQ_Q5_0, q5_0, 8 * 22, CENTRED, IN_ORDER)                                                    \
+    X(RQ_Q5_1, q5_1, 8 * 24, OFFSET, IN_ORDER)                                                     \
+    X(RQ_IQ4_NL, iq4_nl, 8 * 18, FULL, IN_ORDER)                                                   \
+    X(RQ_IQ4_XS, iq4_xs, 136, FULL, IN_ORDER)                                                      \
+    X(RQ_Q4_K, q4_k, 144, OFFSET, IN_ORDER)                                                        \
+    X(RQ_Q5_K, q5_k, 176, OFFSET, IN_ORDER)                                                        \
+    X(RQ_Q6_K, q6_k, 210, HALVED, IN_ORDER)                                                        \
+    X(RQ_IQ2_XS, iq2_xs, 74, HALVED, IN_ORDER)                                                     \
+    X(RQ_IQ2_S, iq2_s, 82, HALVED, IN_ORDER)                                                       \
+    X(RQ_IQ3_XXS, iq3_xxs, 98, CENTRED, IN_ORDER)                                                  \
+    X(RQ_IQ3_S, iq3_s, 110, CENTRED, IN_ORDER)                                                     \
+    X(RQ_IQ1_S, iq1_s, 50, CENTRED, IN_ORDER)                                                      \
     X(RQ_IQ1_M, iq1_m, 56, HALVED, IN_ORDER)
 
-#define DEFINE_FILL(type, name, bytes, kind, order) \
-    static void fill_##name(slab *panel, const rq_tensor *matrix, segment s) \
-    { \
-        fill_panel(panel, matrix, s, (layout){type, bytes, kind}, unpack_##name); \
+#define DEFINE_FILL(type, name, bytes, kind, order)                                                \
+    static void fill_##name(slab *panel, const rq_tensor *matrix, segment s)                       \
+    {                                                                                              \
+        fill_panel(panel, matrix, s, (layout){type, bytes, kind}, unpack_##name);                  \
     }
-#define DEFINE_MULTIPLY(type, name, bytes, kind, order) \
-    static void multiply_##name(const rq_tile *tile) \
-    { \
-        multiply_one(tile, (layout){type, bytes, kind}, unpack_##name); \
+#define DEFINE_MULTIPLY(type, name, bytes, kind, order)                                            \
+    static void multiply_##name(const rq_tile *tile)                                               \
+    {                                                                                              \
+        multiply_one(tile, (layout){type, bytes, kind}, unpack_##name);                            \
     }
 COMMON_TYPES(DEFINE_FILL)
 RARER_TYPES(DEFINE_FILL)
 COMMON_TYPES(DEFINE_MULTIPLY)
 
-#define LIST_COMMON(type, name, bytes, kind, order) [type] = {kind, order, fill_##name, multiply_##name},
+#define LIST_COMMON(type, name, bytes, kind, order)                                                \
+    [type] = {kind, order, fill_##name, multiply_##name},
 #define LIST_RARER(type, name, bytes, kind, order) [type] = {kind, order, fill_##name, NULL},
-const block_format TARGETED(rq_block_formats)[RQ_TYPE_LIMIT] = {COMMON_TYPES(LIST_COMMON) RARER_TYPES(LIST_RARER)};
+const block_format TARGETED(rq_block_formats)[RQ_TYPE_LIMIT] = {COMMON_TYPES(LIST_COMMON)
+                                                                    RARER_TYPES(LIST_RARER)};

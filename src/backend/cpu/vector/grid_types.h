@@ -90,7 +90,8 @@ INLINE void unpack_iq2_s(slab *out, source s)
     const words low = run_word(s, 2);
     const words high = byte_of(window(s, 66), run_numbers(s));
     UNROLLED (group, GROUPS)
-        look_up_group(out, group, rq_codebook_tables.iq2_s, byte_field(low, group) | (high >> 2 * group & 3) << 8);
+        look_up_group(out, group, rq_codebook_tables.iq2_s,
+                      byte_field(low, group) | (high >> 2 * group & 3) << 8);
     centre_with_signs(out, run_word(s, 34));
     apply_scale_nibbles(out, s, byte_of(window(s, 66), 8 + run_numbers(s)));
 }
@@ -111,7 +112,8 @@ INLINE void unpack_iq3_s(slab *out, source s)
     words low[2];
     run_word_pair(low, s, 2);
     UNROLLED (m, CODE_VECTORS)
-        out->codes[m] = gather(rq_codebook_tables.iq3_s, 4, 0, byte_field(low[m / 4], m % 4) | (ninth >> m & 1) << 8);
+        out->codes[m] = gather(rq_codebook_tables.iq3_s, 4, 0,
+                               byte_field(low[m / 4], m % 4) | (ninth >> m & 1) << 8);
     centre_with_signs(out, run_word(s, 74));
     const words scale = byte_of(window(s, 94), 12 + run / 2) >> 4 * (run & 1) & 15;
     out->scale[0] = block_factor(s, 0) * odd_number(scale);
@@ -132,7 +134,8 @@ INLINE void unpack_iq1_s(slab *out, source s)
     const words low = run_word(s, 2);
     const words word = short_of(window(s, 34), 2 * run_numbers(s));
     UNROLLED (group, GROUPS)
-        look_up_iq1(out, group, byte_field(low, group) | (word >> 3 * group & 7) << 8, word >> 15, CENTRE);
+        look_up_iq1(out, group, byte_field(low, group) | (word >> 3 * group & 7) << 8, word >> 15,
+                    CENTRE);
     out->scale[0] = block_factor(s, 0) * (odd_number(word >> 12 & 7) / 8);
 }
 
@@ -144,7 +147,8 @@ INLINE void unpack_iq1_m(slab *out, source s)
     const words high = short_of(window(s, 32), 2 * run);
     UNROLLED (group, GROUPS) {
         const words nibble = high >> 4 * group;
-        look_up_iq1(out, group, byte_field(low, group) | (nibble & 7) << 8, nibble >> 3 & 1, IQ1_CENTRE);
+        look_up_iq1(out, group, byte_field(low, group) | (nibble & 7) << 8, nibble >> 3 & 1,
+                    IQ1_CENTRE);
     }
 
     const words tail = window(s, 40);

@@ -7,7 +7,7 @@ static float sum_squares(const float *in, int count)
 {
     floats sums[CHAINS] = {{0}};
     for (const float *end = in + count; in < end; in += CHAINS * LANES) {
-        UNROLLED (line, (int)(sizeof sums / RQ_LINE))
+        UNROLLED (line, sizeof sums / RQ_LINE)
             fetch_near((uintptr_t)in + FETCH_AHEAD + line * RQ_LINE);
         UNROLLED (c, CHAINS)
             sums[c] = fused(load(in + c * LANES), load(in + c * LANES), sums[c]);

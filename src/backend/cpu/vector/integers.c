@@ -22,7 +22,8 @@ static void read_runs(floats out[RUN], const float *in, int col, int cols)
 }
 
 /* A NaN or an infinity spoils its run's scale, and so the product. */
-static void round_runs(input_slab *out, input_sums *sums, const floats values[RUN], slab_order order)
+static void round_runs(input_slab *out, input_sums *sums, const floats values[RUN],
+                       slab_order order)
 {
     ints largest = (ints)splat(1e-30F);
     for (int i = 0; i < RUN; i++)
@@ -34,7 +35,8 @@ static void round_runs(input_slab *out, input_sums *sums, const floats values[RU
     for (int m = 0; m < CODE_VECTORS; m++) {
         words codes = {0};
         UNROLLED (j, 4) {
-            const floats anchored = fused(values[place_in_run(order, m, j)], inverse, splat(ROUNDING_ANCHOR));
+            const floats anchored =
+                fused(values[place_in_run(order, m, j)], inverse, splat(ROUNDING_ANCHOR));
             codes |= ((words)anchored & 255) << 8 * j;
         }
         out->codes[m] = codes;
@@ -78,7 +80,8 @@ static void pack_floats(void *out, const float *in, int cols)
 }
 
 /* Meanwhile it fetches two lines a slab from `ahead`, and returns where it got to. */
-INLINE uintptr_t multiply_inputs(const rq_tile *tile, int first, int count, slab_kind kind, segment s, uintptr_t ahead)
+INLINE uintptr_t multiply_inputs(const rq_tile *tile, int first, int count, slab_kind kind,
+                                 segment s, uintptr_t ahead)
 {
     const input_slab *in[INTEGER_INPUTS];
     const input_sums *in_sums[INTEGER_INPUTS];
@@ -124,7 +127,8 @@ static void multiply(const rq_tile *tile)
         for (int col = 0; col < matrix->cols; col += SEGMENT_COLS) {
             const segment s = segment_at(tile, row, col, SEGMENT_COLS);
             format->unpack(tile->scratch, matrix, s);
-            const uintptr_t ahead = (uintptr_t)matrix->data + (row + ROWS) * row_bytes + FETCH_AHEAD;
+            const uintptr_t ahead =
+                (uintptr_t)matrix->data + (row + ROWS) * row_bytes + FETCH_AHEAD;
             UNROLLED (kind, HALVED + 1)
                 if (format->kind == (slab_kind)kind)
                     multiply_panel(tile, kind, s, ahead);
@@ -140,9 +144,11 @@ static void expand_slab(floats *out, const slab *in, const block_format *format)
     for (int m = 0; m < CODE_VECTORS; m++) {
         const floats scale = in->scale[kind == HALVED ? m / 4 : 0];
         const floats offset = kind >= OFFSET ? in->offset[m / 4] : splat(0);
-        const words codes = (words)((bytes)(in->codes[m] ^ flip) - (uint8_t)(kind == CENTRED ? CENTRE : 0));
+        const words codes =
+            (words)((bytes)(in->codes[m] ^ flip) - (uint8_t)(kind == CENTRED ? CENTRE : 0));
         UNROLLED (j, 4)
-            out[ROWS * place_in_run(format->order, m, j)] = fused(to_floats((ints)(codes << (24 - 8 * j)) >> 24), scale, offset);
+            out[ROWS * place_in_run(format->order, m, j)] =
+                fused(to_floats((ints)(codes << (24 - 8 * j)) >> 24), scale, offset);
     }
 }
 
@@ -159,18 +165,21 @@ static void multiply_exactly(const rq_tile *tile)
             s.cols = RQ_ROUND_UP(s.cols, SLAB);
             for (int i = 0; i < s.cols / SLAB * ROWS; i++)
                 expand_slab(panel + i / ROWS * RUN * ROWS + i % ROWS, &slabs[i], format);
-            TARGETED(rq_multiply_panel)(tile->out, panel, tile->in, tile->count, s, (uintptr_t)panel);
+            TARGETED(rq_multiply_panel)
+            (tile->out, panel, tile->in, tile->count, s, (uintptr_t)panel);
         }
     }
 }
 
 void TARGETED(rq_install_integers)(rq_kernels *kernels, bool exact)
 {
-    void (*const packs[ORDERS])(void *, const float *, int) = {pack_in_order, pack_alternating, pack_strided};
+    void (*const packs[ORDERS])(void *, const float *, int) = {pack_in_order, pack_alternating,
+                                                               pack_strided};
     for (int type = 0; type < RQ_TYPE_LIMIT; type++) {
         const block_format *format = &TARGETED(rq_block_formats)[type];
         if (format->unpack)
-            kernels->products[type] = exact ? (rq_product_kernel){pack_floats, multiply_exactly, CACHED_INPUTS / 4}
-                                            : (rq_product_kernel){packs[format->order], multiply, CACHED_INPUTS};
+            kernels->products[type] =
+                exact ? (rq_product_kernel){pack_floats, multiply_exactly, CACHED_INPUTS / 4}
+                      : (rq_product_kernel){packs[format->order], multiply, CACHED_INPUTS};
     }
 }

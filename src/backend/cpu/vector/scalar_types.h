@@ -45,7 +45,8 @@ INLINE void five_bits(words out[CODE_VECTORS], source s, size_t offset, size_t s
     const words fifth = spaced_word(s, offset, step);
     nibbles(out, s, offset + 4, step);
     UNROLLED (m, CODE_VECTORS)
-        out[m] = ((out[m] & LOW_NIBBLES) | (bit_masks(fifth, m) & EVERY_BYTE(16))) + EVERY_BYTE(plus);
+        out[m] =
+            ((out[m] & LOW_NIBBLES) | (bit_masks(fifth, m) & EVERY_BYTE(16))) + EVERY_BYTE(plus);
 }
 
 INLINE void unpack_q5_0(slab *out, source s)

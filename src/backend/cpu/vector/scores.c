@@ -16,7 +16,8 @@ typedef struct {
 static void unpack_set(row_set *out, const uint8_t *index_rows, int first)
 {
     enum { STEP = RQ_INDEX_CODE_BYTES };
-    const words scales = (words)load(index_rows + RQ_INDEX_SCALES_AT + first * RQ_INDEX_SCALE_BYTES);
+    const words scales =
+        (words)load(index_rows + RQ_INDEX_SCALES_AT + first * RQ_INDEX_SCALE_BYTES);
     const words own_word = EVERY_BYTE(4 * (LANE_NUMBERS & 3));
     for (int b = 0; b < RQ_INDEX_BLOCKS; b++) {
         const uint8_t *at = index_rows + first * STEP + b * RQ_INDEX_BLOCK / 2;
@@ -27,13 +28,15 @@ static void unpack_set(row_set *out, const uint8_t *index_rows, int first)
         transpose(pairs, rows[0], rows[1], rows[2], rows[3]);
         UNROLLED (m, BLOCK_WORDS) {
             const words twice = shuffle(pairs[m / 2], own_word + (m % 2 ? 0x03030202 : 0x01010000));
-            out->codes[b][m] = look_up(e2m1_table(RQ_INDEX_CENTRE), (twice & 0x000F000F) | (twice >> 4 & 0x0F000F00));
+            out->codes[b][m] = look_up(e2m1_table(RQ_INDEX_CENTRE),
+                                       (twice & 0x000F000F) | (twice >> 4 & 0x0F000F00));
         }
         out->scales[b] = low_e8m0(scales >> 8 * b);
     }
 }
 
-INLINE void add_heads(floats scores[SETS], const row_set sets[SETS], const rq_index_query *queries, int heads)
+INLINE void add_heads(floats scores[SETS], const row_set sets[SETS], const rq_index_query *queries,
+                      int heads)
 {
     floats products[HEADS][SETS] = {{{0}}};
     for (size_t b = 0; b < RQ_INDEX_BLOCKS; b++) {
@@ -51,14 +54,16 @@ INLINE void add_heads(floats scores[SETS], const row_set sets[SETS], const rq_in
         }
         UNROLLED (h, heads)
             UNROLLED (s, SETS)
-                products[h][s] = fused(to_floats(dots[h][s]), queries[h].scales[b] * sets[s].scales[b], products[h][s]);
+                products[h][s] = fused(to_floats(dots[h][s]),
+                                       queries[h].scales[b] * sets[s].scales[b], products[h][s]);
     }
     UNROLLED (h, heads)
         UNROLLED (s, SETS)
             scores[s] += queries[h].weight * larger(products[h][s], splat(0));
 }
 
-void TARGETED(rq_score)(float *out, const uint8_t *index_rows, const rq_index_query *queries, int heads)
+void TARGETED(rq_score)(float *out, const uint8_t *index_rows, const rq_index_query *queries,
+                        int heads)
 {
     for (int first = 0; first < RQ_INDEX_PAGE_ROWS; first += SETS * LANES) {
         row_set sets[SETS];

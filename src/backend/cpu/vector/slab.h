@@ -65,7 +65,8 @@ typedef struct {
 
 INLINE source source_at(const uint8_t *row, size_t block_bytes, size_t col, size_t cols)
 {
-    return (source){row + col / BLOCK * block_bytes, SLAB > BLOCK && col + BLOCK < cols ? block_bytes : 0,
+    return (source){row + col / BLOCK * block_bytes,
+                    SLAB > BLOCK && col + BLOCK < cols ? block_bytes : 0,
                     SLAB < BLOCK ? (int)(col / SLAB % 2) : 0};
 }
 
@@ -91,24 +92,30 @@ INLINE void columns(words out[4], source s, size_t offset, size_t step)
 /* sums[i][r] gains the product of weights[r] with in[i], lane by lane. Every integer product goes
  * through here, whatever the size of its tile, and so gets the same bits. */
 INLINE void multiply_slabs(floats sums[][ROWS], slab_kind kind, const slab *weights, int rows,
-                           const input_slab *const *in, const input_sums *const *in_sums, int count, size_t at)
+                           const input_slab *const *in, const input_sums *const *in_sums, int count,
+                           size_t at)
 {
     const int parts = kind == HALVED ? 2 : 1;
     UNROLLED (part, parts) {
         ints dots[INTEGER_INPUTS][ROWS];
         UNROLLED (i, count)
             UNROLLED (r, rows)
-                dots[i][r] = in[i][at].uncentring * (kind == CENTRED ? 1 : kind == FULL ? FULL_BIAS / CENTRE : 0);
+                dots[i][r] = in[i][at].uncentring * (kind == CENTRED ? 1
+                                                     : kind == FULL  ? FULL_BIAS / CENTRE
+                                                                     : 0);
         UNROLLED (k, CODE_VECTORS / parts) {
             const int m = part * CODE_VECTORS / 2 + k;
             UNROLLED (r, rows)
                 UNROLLED (i, count)
-                    dots[i][r] = kind == FULL ? dot_full(dots[i][r], weights[r].codes[m], in[i][at].codes[m])
-                                              : dot_small(dots[i][r], weights[r].codes[m], in[i][at].codes[m]);
+                    dots[i][r] =
+                        kind == FULL
+                            ? dot_full(dots[i][r], weights[r].codes[m], in[i][at].codes[m])
+                            : dot_small(dots[i][r], weights[r].codes[m], in[i][at].codes[m]);
         }
         UNROLLED (i, count)
             UNROLLED (r, rows)
-                sums[i][r] = fused(to_floats(dots[i][r]), weights[r].scale[part] * in[i][at].scale, sums[i][r]);
+                sums[i][r] = fused(to_floats(dots[i][r]), weights[r].scale[part] * in[i][at].scale,
+                                   sums[i][r]);
     }
     UNROLLED (half, kind >= OFFSET ? 2 : 0)
         UNROLLED (i, count)

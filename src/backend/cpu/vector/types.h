@@ -22,6 +22,7 @@ typedef float four_floats __attribute__((vector_size(16)));
 #else
 #define UNROLL_NEXT _Pragma("GCC unroll 32")
 #endif
-#define UNROLLED(i, count) UNROLL_NEXT for (int i = 0; (i) < (count); (i)++) // NOLINT(*-parentheses)
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `i` is declared here
+#define UNROLLED(i, count) UNROLL_NEXT for (int i = 0, i##_end = (count); i < i##_end; i++)
 
 #endif

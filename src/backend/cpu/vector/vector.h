@@ -82,7 +82,8 @@ INLINE four_floats add_lanes(const floats v[ROWS])
     words all[2];
     zip_words(even, (words)v[0], (words)v[2]);
     zip_words(odd, (words)v[1], (words)v[3]);
-    zip_words(all, (words)((floats)even[0] + (floats)even[1]), (words)((floats)odd[0] + (floats)odd[1]));
+    zip_words(all, (words)((floats)even[0] + (floats)even[1]),
+              (words)((floats)odd[0] + (floats)odd[1]));
     return add_quads((floats)all[0] + (floats)all[1]);
 }
 
@@ -106,7 +107,7 @@ INLINE floats exponential(floats x)
     floats rest = fused(power, splat(-(float)M_LN2), bounded);
     rest = fused(power, splat((float)((float)M_LN2 - M_LN2)), rest);
     floats series = splat(1.0F / 5040);
-    UNROLLED (i, (int)RQ_COUNT(taylor))
+    UNROLLED (i, RQ_COUNT(taylor))
         series = fused(series, rest, splat(taylor[i]));
     return (floats)((ints)(series * (floats)(((words)anchored + 127) << 23)) & ~(x < -80));
 }
@@ -169,6 +170,7 @@ void TARGETED(rq_multiply_panel)(float *const *out, const floats *panel, const v
 void TARGETED(rq_install_floats)(rq_kernels *kernels);
 void TARGETED(rq_install_integers)(rq_kernels *kernels, bool exact);
 void TARGETED(rq_attend)(const rq_attention *args);
-void TARGETED(rq_score)(float *out, const uint8_t *index_rows, const rq_index_query *queries, int heads);
+void TARGETED(rq_score)(float *out, const uint8_t *index_rows, const rq_index_query *queries,
+                        int heads);
 
 #endif
