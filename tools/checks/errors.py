@@ -1,0 +1,63 @@
+"""How far one set of predictions is from another, and the table that says so."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from checks.program import Floats, Integers
+
+Statistics = dict[str, float]
+FEWEST_TOKENS = 6  # an expert that fewer tokens used is not judged on its own
+
+
+def position_errors(got: Floats, want: Floats) -> Floats:
+    """The mean absolute error of each row. A shift of a whole row changes no probability, and is
+    taken out, so logits can be compared with log-probabilities."""
+    difference = got - want
+    return np.abs(difference - difference.mean(1, keepdims=True)).mean(1)
+
+
+def pooled(errors: Floats) -> Statistics:
+    """The median sees what is wrong everywhere, and the mean what is far wrong in places."""
+    return {"median": float(np.median(errors)), "mean": float(errors.mean())}
+
+
+def worst_expert(errors: Floats, picks: Iterable[Integers]) -> Statistics:
+    """Sees one wrong expert among hundreds. `picks` has [T, experts used] for each layer.
+
+    Rounding flips a choice of expert for a few tokens, which moves them as far as a wrong expert
+    would. But a wrong expert moves all the tokens that use it, so take their lower quartile.
+    """
+    users = (errors[(layer == e).any(1)] for layer in picks for e in np.unique(layer))
+    quartiles = [np.quantile(some, 0.25) for some in users if len(some) >= FEWEST_TOKENS]
+    return {"worst expert": float(np.max(quartiles))}
+
+
+def within(found: Statistics, limits: Statistics) -> bool:
+    """Phrased so that a NaN is not."""
+    return all(found[name] <= limit for name, limit in limits.items())
+
+
+def times(statistics: Statistics, factor: float) -> Statistics:
+    return {name: factor * value for name, value in statistics.items()}
+
+
+def print_heading(title: str, statistics: Statistics) -> None:
+    print(f"\n{title:<52}" + "".join(f"{name:>14}" for name in statistics))
+
+
+def print_row(label: str, statistics: Statistics, verdict: str = "") -> None:
+    figures = "".join(f"{value:14.2e}" for value in statistics.values())
+    print(f"  {label:<50}{figures}  {verdict}".rstrip(), flush=True)
+
+
+def judge(label: str, found: Statistics, limits: Statistics) -> bool:
+    passed = within(found, limits)
+    print_row(label, found, "ok" if passed else "FAILED")
+    return passed
+
+
+def conclude(verdicts: list[bool]) -> int:
+    """Prints the count, and returns the exit status."""
+    print(f"{verdicts.count(True)} passed, {verdicts.count(False)} failed")
+    return int(not all(verdicts))
