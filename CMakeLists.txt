@@ -35,10 +35,16 @@ set_target_properties(rorqual_shared PROPERTIES
   LINKER_LANGUAGE C VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 set_target_properties(rorqual_static rorqual_shared PROPERTIES OUTPUT_NAME rorqual)
 
-file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
+# The server is the program's alone, and a library only so that tests can link it.
+pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
+file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
+add_library(rorqual_server STATIC ${server_sources})
+target_link_libraries(rorqual_server PUBLIC rorqual_static PkgConfig::MICROHTTPD)
+
+file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 if(program_sources)
 add_executable(rorqual ${program_sources})
-target_link_libraries(rorqual PRIVATE rorqual_static)
+target_link_libraries(rorqual PRIVATE rorqual_server)
 
 # With RORQUAL_<MODULE> on and the module present, links it and defines RQ_WITH_<MODULE>.
 function(link_if_wanted target module)

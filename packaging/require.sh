@@ -12,6 +12,7 @@ build   ninja-build          command ninja
 build   pkg-config           command pkg-config
 build   libjson-c-dev        library json-c
 build   libpcre2-dev         library libpcre2-8
+build   libmicrohttpd-dev    library libmicrohttpd
 build   libxxhash-dev        library libxxhash
 build   libedit-dev          library libedit    optional
 test    libcmocka-dev        library cmocka

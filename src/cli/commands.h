@@ -10,6 +10,7 @@ typedef rq_status cli_command(int argc, char **argv, rq_error *err);
 
 cli_command cli_run;
 cli_command cli_chat;
+cli_command cli_serve;
 cli_command cli_score;
 cli_command cli_bench;
 cli_command cli_info;

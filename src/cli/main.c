@@ -13,6 +13,7 @@ static const struct {
 } COMMANDS[] = {
     {"run", cli_run, "Answer one prompt"},
     {"chat", cli_chat, "Hold a conversation in the terminal"},
+    {"serve", cli_serve, "Serve coding agents and other clients over HTTP"},
     {"score", cli_score, "Measure perplexity, or agreement with another model"},
     {"bench", cli_bench, "Measure speed"},
     {"info", cli_info, "Describe a model and its memory plan"},

@@ -1,0 +1,187 @@
+#include "server/routes.h"
+
+#include <time.h>
+
+#include "server/template.h"
+#include "text/utf8.h"
+
+static void health(rq_buffer *out, api_problem *problem, const api_service *service,
+                   json_object *body)
+{
+    (void)problem, (void)service, (void)body;
+    api_write(out, "{'status':'ok'}");
+}
+
+static void metrics(rq_buffer *out, api_problem *problem, const api_service *service,
+                    json_object *body)
+{
+    (void)problem, (void)body;
+    const rq_statistics statistics = rq_engine_statistics(service->engine);
+    api_write_metrics(out, &service->metrics, &statistics);
+}
+
+/* It has the members of both SDKs, and the context under each name that some client reads. */
+static void model(rq_buffer *out, api_problem *problem, const api_service *service,
+                  json_object *body)
+{
+    (void)problem, (void)body;
+    char date[sizeof "2000-01-01T00:00:00Z"];
+    strftime(date, sizeof date, "%FT%TZ",
+             gmtime_r(&(time_t){(time_t)service->started}, &(struct tm){0}));
+    const uint64_t context = service->context;
+    api_write(
+        out,
+        "{'id':%s,'object':'model','type':'model','display_name':%s,'created':%u,'created_at':%s,"
+        "'owned_by':'rorqual','max_input_tokens':%u,'context_length':%u,'max_model_len':%u}",
+        service->name, service->name, service->started, date, context, context, context);
+}
+
+static void models(rq_buffer *out, api_problem *problem, const api_service *service,
+                   json_object *body)
+{
+    api_write(out, "{'object':'list','has_more':false,'first_id':%s,'last_id':%s,'data':[",
+              service->name, service->name);
+    model(out, problem, service, body);
+    api_write(out, "]}");
+}
+
+static rq_string marker_text(const api_service *service, rq_marker marker)
+{
+    return rq_tokenizer_piece(service->tokenizer, rq_tokenizer_marker(service->tokenizer, marker));
+}
+
+static void tokenizer_info(rq_buffer *out, api_problem *problem, const api_service *service,
+                           json_object *body)
+{
+    (void)problem, (void)body;
+    api_write(
+        out, "{'bos_token':%S,'eos_token':%S,'pad_token':%S,'vocab_size':%d,'model_max_length':%u}",
+        marker_text(service, RQ_MARKER_BOS), marker_text(service, RQ_MARKER_EOS),
+        marker_text(service, RQ_MARKER_PAD), rq_tokenizer_size(service->tokenizer),
+        (uint64_t)service->context);
+}
+
+/* "add_special_tokens" changes nothing, since DeepSeek's tokenizer adds none. */
+static void tokenize(rq_buffer *out, api_problem *problem, const api_service *service,
+                     json_object *body)
+{
+    const char *key = rq_json_get(body, "content") ? "content" : "prompt"; /* llama.cpp's, vLLM's */
+    rq_tokens tokens = {0};
+    api_read_tokens(&tokens, problem, service->tokenizer, rq_json_get(body, key), key);
+    api_write(out, "{'count':%u,'tokens':[", (uint64_t)tokens.count);
+    for (size_t i = 0; i < tokens.count; i++)
+        api_write(out, i ? ",%d" : "%d", tokens.ids[i]);
+    api_write(out, "]}");
+    rq_tokens_free(&tokens);
+    json_object_put(body);
+}
+
+/* `template` takes the text twice, or once. */
+static void write_decoded(rq_buffer *out, api_problem *problem, const api_service *service,
+                          const rq_tokens *tokens, const char *template)
+{
+    rq_buffer text = {0};
+    rq_error err;
+    api_check(problem,
+              rq_tokenizer_decode(&text, service->tokenizer, tokens->ids, tokens->count, &err),
+              &err);
+    api_write(out, template, rq_string_in(&text), rq_string_in(&text));
+    rq_buffer_free(&text);
+}
+
+static void detokenize(rq_buffer *out, api_problem *problem, const api_service *service,
+                       json_object *body)
+{
+    rq_tokens tokens = {0};
+    api_read_tokens(&tokens, problem, service->tokenizer,
+                    rq_json_member(body, "tokens", json_type_array), "tokens");
+    write_decoded(out, problem, service, &tokens, "{'prompt':%S,'content':%S}");
+    rq_tokens_free(&tokens);
+    json_object_put(body);
+}
+
+static void apply_template(rq_buffer *out, api_problem *problem, const api_service *service,
+                           json_object *body)
+{
+    api_order order;
+    if (api_order_read(&order, service, &API_CHAT, body))
+        write_decoded(out, &order.request.problem, service, &order.prompts->tokens,
+                      "{'prompt':%S}");
+    *problem = order.request.problem;
+    api_order_free(&order);
+}
+
+static void count_tokens(rq_buffer *out, api_problem *problem, const api_service *service,
+                         json_object *body)
+{
+    api_order order;
+    if (api_order_read(&order, service, &API_MESSAGES, body))
+        api_write(out, "{'input_tokens':%u}", (uint64_t)order.prompts->tokens.count);
+    *problem = order.request.problem;
+    api_order_free(&order);
+}
+
+/* A path that ends in a slash stands for all below it. */
+static const api_route ROUTES[] = {
+    {"POST", "/v1/chat/completions", .protocol = &API_CHAT},
+    {"POST", "/v1/completions", .protocol = &API_COMPLETIONS},
+    {"POST", "/v1/responses", .protocol = &API_RESPONSES},
+    {"POST", "/v1/messages", API_ANTHROPIC, .protocol = &API_MESSAGES},
+    {"POST", "/v1/messages/count_tokens", API_ANTHROPIC, .answer = count_tokens},
+    {"GET", "/v1/models", .answer = models},
+    {"GET", "/v1/models/", .answer = model},
+    {"GET", "/health", .is_open = true, .answer = health},
+    {"GET", "/metrics", .content_type = "text/plain; version=0.0.4; charset=utf-8",
+     .answer = metrics},
+    {"GET", "/tokenizer_info", .answer = tokenizer_info},
+    {"POST", "/tokenize", .answer = tokenize},
+    {"POST", "/detokenize", .answer = detokenize},
+    {"POST", "/apply-template", .answer = apply_template},
+};
+
+const api_route *api_find_route(const char *path)
+{
+    for (size_t i = 0; i < RQ_COUNT(ROUTES); i++) {
+        const size_t length = strlen(ROUTES[i].path);
+        if (!strncmp(path, ROUTES[i].path, length) && (!path[length] || path[length - 1] == '/'))
+            return &ROUTES[i];
+    }
+    return NULL;
+}
+
+size_t api_parsed_size(rq_string text)
+{
+    enum { OBJECT_BYTES = 800, ARRAY_BYTES = 400, VALUE_BYTES = 100 }; /* json-c's, with malloc's */
+    size_t size = text.size;
+    char quote = 0;
+    for (size_t i = 0; i < text.size; i++) {
+        const char byte = text.data[i];
+        if (quote && byte == '\\')
+            i++;
+        else if (quote)
+            quote = byte == quote ? 0 : quote;
+        else if (byte == '"' || byte == '\'') /* json-c takes either around a key */
+            quote = byte;
+        else
+            size += byte == '{'                  ? OBJECT_BYTES
+                    : byte == '['                ? ARRAY_BYTES
+                    : byte == ',' || byte == ':' ? VALUE_BYTES
+                                                 : 0;
+    }
+    return size;
+}
+
+json_object *api_parse_body(api_problem *problem, rq_string text)
+{
+    static const char WHAT[] = "the request's body";
+    json_object *body = NULL;
+    rq_error err;
+    rq_string_take(&text, "\xEF\xBB\xBF"); /* a file that is posted as it was saved */
+    if (api_check(problem, rq_utf8_require(text.data, text.size, WHAT, &err), &err) &&
+        api_check(problem, rq_json_parse(&body, text.data, text.size, WHAT, &err), &err) &&
+        json_object_is_type(body, json_type_object))
+        return body;
+    json_object_put(body);
+    api_fail(problem, HTTP_BAD_REQUEST, NULL, "%s must be a JSON object", WHAT);
+    return NULL;
+}

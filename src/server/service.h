@@ -1,0 +1,27 @@
+/* What all requests share once the model is loaded. */
+#ifndef RQ_SERVER_SERVICE_H
+#define RQ_SERVER_SERVICE_H
+
+#include <stdatomic.h>
+
+#include "engine/engine.h"
+#include "server/metrics.h"
+#include "server/request.h"
+
+typedef struct {
+    rq_engine *engine;
+    const rq_tokenizer *tokenizer;
+    const rq_lexicon *lexicon;
+    const char *name;
+    size_t context;
+    uint64_t started; /* Unix time */
+    api_defaults defaults;
+
+    double beat_seconds; /* the longest that a stream stays silent */
+    int abort_fd;        /* becomes readable when every request must end; -1 for never */
+    int max_jobs;        /* running and waiting */
+    atomic_int jobs;
+    api_metrics metrics;
+} api_service;
+
+#endif

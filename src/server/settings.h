@@ -1,0 +1,19 @@
+/* Reading the fields that several protocols share, under any of the names that clients use. */
+#ifndef RQ_SERVER_SETTINGS_H
+#define RQ_SERVER_SETTINGS_H
+
+#include "server/request.h"
+
+enum { API_MAX_TOP_LOGPROBS = 20 };
+
+/* The model's name, streaming, the output limit, stop strings and sampling. */
+void api_read_generation(api_request *r);
+/* The switch, the effort and the budget. */
+void api_read_thinking(api_request *r);
+void api_read_tool_choice(api_request *r);
+/* `format` has "type". The schema is in `schema_holder`. */
+void api_read_format(api_request *r, json_object *format, json_object *schema_holder);
+/* Refuses each of `keys`, a list that ends with NULL, unless it is absent or asks for nothing. */
+void api_refuse_fields(api_request *r, const char *const *keys);
+
+#endif
