@@ -11,7 +11,8 @@ static rq_status open_tokenizer(rq_tokenizer **out, const char *path, rq_error *
 {
     const char *extension = path ? strrchr(path, '.') : NULL;
     rq_status status;
-    if (extension && !strcasecmp(extension, ".json")) {
+    if (extension && !strcasecmp(extension, ".json") &&
+        strcmp(basename(path), "config.json") != 0) {
         rq_vocabulary vocabulary;
         RQ_TRY(rq_vocabulary_read_json(&vocabulary, path, err));
         status = rq_tokenizer_open(out, &vocabulary, err);

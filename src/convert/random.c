@@ -106,7 +106,7 @@ static float normal_level(int level)
  * same small factor wherever the levels lie. That is about 1. */
 static float spread_level(int level)
 {
-    return 0.845F * exp2f(2 * ((float)level + 0.5F) / RQ_RANDOM_LEVELS - 1);
+    return 0.86F * exp2f(2 * ((float)level + 0.5F) / RQ_RANDOM_LEVELS - 1);
 }
 
 static uint32_t nearest_e8m0(float value)
@@ -130,12 +130,12 @@ static uint32_t scalar_level(rq_type type, int level, float mean, float deviatio
                : rq_float_to_e4m3(0.94F * FP8_DEVIATION * stretch * normal_level(level));
 }
 
-static void set_block_levels(rq_random_run *run, float factor)
+static void set_block_levels(rq_random_run *run, float factor, bool spread)
 {
     const float offset = factors[run->type].offset;
     for (int i = 0; i < RQ_RANDOM_LEVELS; i++) {
         /* Either sign, where no offset does it, centres the types whose codes lean one way. */
-        const float size = factor * spread_level(i);
+        const float size = factor * (spread ? spread_level(i) : 1);
         const uint16_t first = rq_float_to_f16(offset == 0 && i % 2 ? -size : size);
         const uint32_t second = rq_float_to_f16(offset * rq_f16_to_float(first));
         run->levels[i] = run->type == RQ_MXFP4 ? nearest_e8m0(size) : first | second << 16;
@@ -170,8 +170,8 @@ void rq_random_runs(rq_random_run *codes, rq_random_run *scales, const rq_tensor
             codes->levels[i] = scalar_level(type, i, mean, deviation);
     } else if (type != RQ_FP4) {
         codes->kind = RQ_RANDOM_BLOCKS;
-        set_block_levels(codes, 1);
-        set_block_levels(codes, deviation / measure_deviation(codes));
+        set_block_levels(codes, 1, false);
+        set_block_levels(codes, deviation / measure_deviation(codes), true);
     }
 
     *scales = (rq_random_run){.kind = RQ_RANDOM_SCALARS,

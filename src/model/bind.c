@@ -28,7 +28,6 @@ static const rq_alias official_aliases[] = {
     {".self_attn.", ".attn."},
     {".mlp.", ".ffn."},
     {".weight_scale_inv", ".scale"},
-    {"_proj_scale_inv", "_proj.scale"},
     {".e_score_correction_bias", ".bias"},
     {".attn.norm.", ".attn.kv_norm."},
     {".attn.sinks", ".attn.attn_sink"},
@@ -46,8 +45,8 @@ static const rq_alias official_aliases[] = {
     {".compressor.kv_norm.", ".compressor.norm."},
     {".gate_proj.", ".w1."},
     {".up_proj.", ".w3."},
-    {".down_proj.weight", ".w2.weight"},
-    {"shared_experts.down_proj.scale", "shared_experts.w2.scale"},
+    {".down_proj.", ".w2."},
+    {"_proj_scale_inv", "_proj.scale"}, /* of fused experts */
 };
 
 rq_status rq_standardise_names(rq_catalog *catalog, rq_naming naming, const char *path,
@@ -87,10 +86,10 @@ static bool refuse_type(binder *b, const rq_record *record)
 
 static bool refuse_missing(binder *b, const char *name)
 {
-    const char *last = name; /* what follows the last number names the role */
-    for (const char *at = name; *at; at++)
-        if (at[0] >= '0' && at[0] <= '9' && at[1] == '.' && at[2] != 'w' && at[2] != 's')
-            last = at + 1;
+    const char *last = name; /* what follows the layer's or the expert's number names the role */
+    for (const char *at = strchr(name, '.'); at; at = strchr(at + 1, '.'))
+        if (at[1] >= '0' && at[1] <= '9')
+            last = at + 1 + strspn(at + 1, "0123456789");
     rq_problems_add(&b->problems, last, "tensor %s is missing", name);
     return false;
 }
