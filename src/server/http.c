@@ -153,7 +153,7 @@ static void check_size(http_request *h, unsigned long long size)
 static bool hold(http_request *h, size_t bytes)
 {
     h->held += bytes;
-    if ((h->state->held_bytes += bytes) > MIB(MAX_HELD_MIB))
+    if (atomic_fetch_add(&h->state->held_bytes, bytes) + bytes > MIB(MAX_HELD_MIB))
         api_fail(&h->problem, HTTP_TOO_MANY, NULL,
                  "the server holds too many large requests; try again soon");
     return !h->problem.status;

@@ -69,6 +69,23 @@ json_object *parsed_json(const char *text)
     return value;
 }
 
+rq_buffer requoted(const char *text)
+{
+    rq_buffer out = {0};
+    rq_buffer_puts(&out, text);
+    for (char *at = out.data; (at = strchr(at, '\''));)
+        *at = '"';
+    return out;
+}
+
+json_object *requoted_json(const char *text)
+{
+    rq_buffer json = requoted(text);
+    json_object *value = parsed_json(json.data);
+    rq_buffer_free(&json);
+    return value;
+}
+
 json_object *parsed_json_file(const char *path)
 {
     rq_error err;

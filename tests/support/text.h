@@ -18,6 +18,9 @@ int32_t byte_token(const rq_tokenizer *tokenizer, uint8_t byte);
 rq_tokens in_single_bytes(const rq_tokenizer *tokenizer, const rq_tokens *tokens);
 
 json_object *parsed_json(const char *text);
+/* For JSON that is readable in C: these take ' for ". */
+rq_buffer requoted(const char *text);
+json_object *requoted_json(const char *text);
 json_object *parsed_json_file(const char *path);
 
 /* Parses a whole reply and writes it down as, for example,

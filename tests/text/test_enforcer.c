@@ -9,24 +9,6 @@
 static rq_lexicon *lexicon;
 static const rq_demands NO_DEMANDS = {.reasoning_budget = RQ_NO_BUDGET};
 
-/* Schemas and texts here have ' for ", to be readable. */
-static rq_buffer requoted(const char *text)
-{
-    rq_buffer out = {0};
-    rq_buffer_puts(&out, text);
-    for (char *at = out.data; (at = strchr(at, '\''));)
-        *at = '"';
-    return out;
-}
-
-static json_object *schema_of(const char *text)
-{
-    rq_buffer json = requoted(text);
-    json_object *schema = parsed_json(json.data);
-    rq_buffer_free(&json);
-    return schema;
-}
-
 static rq_status open_for(rq_enforcer **out, const rq_chat *chat, rq_demands demands, rq_error *err)
 {
     rq_prompt prompt = {.in_reasoning = chat->thinking};
@@ -134,7 +116,7 @@ static void a_schema_allows_what_fits_and_no_more(void **state)
 {
     (void)state;
     for (size_t i = 0; i < RQ_COUNT(SCHEMAS); i++) {
-        json_object *schema = schema_of(SCHEMAS[i].schema);
+        json_object *schema = requoted_json(SCHEMAS[i].schema);
         for (size_t t = 0; t < MAX_TEXTS; t++) {
             if (SCHEMAS[i].good[t] && !schema_allows(schema, SCHEMAS[i].good[t]))
                 fail_msg("%s bars %s", SCHEMAS[i].schema, SCHEMAS[i].good[t]);
@@ -158,7 +140,7 @@ static void numbers_are_allowed_exactly_within_their_range(void **state)
         snprintf(text, sizeof text, "{'type': '%s', 'minimum': %g, '%s': %g}",
                  integer ? "integer" : "number", least / 100.0, round % 5 ? "maximum" : "title",
                  most / 100.0);
-        json_object *schema = schema_of(text);
+        json_object *schema = requoted_json(text);
         for (int trial = 0; trial < 12; trial++) {
             const int reach = trial < 8 ? 3 : spread;
             int value = (trial % 2 ? least : most) +
@@ -196,7 +178,7 @@ static void any_allowed_tokens_make_json(void **state)
     size_t ended = 0;
     for (size_t walk = 0; walk < WALKS * RQ_COUNT(SCHEMAS); walk++) {
         const rq_chat chat = {.format = RQ_FORMAT_JSON_SCHEMA,
-                              .schema = schema_of(SCHEMAS[walk / WALKS].schema)};
+                              .schema = requoted_json(SCHEMAS[walk / WALKS].schema)};
         rq_error err;
         rq_enforcer *enforcer;
         assert_ok(open_for(&enforcer, &chat, NO_DEMANDS, &err), err);
@@ -225,7 +207,8 @@ static void a_long_reply_outlives_the_table_of_states(void **state)
 {
     (void)state;
     enum { LENGTH = 6000 };
-    json_object *schema = schema_of("{'items': {'items': {'type': 'string', 'maxLength': 6000}}}");
+    json_object *schema =
+        requoted_json("{'items': {'items': {'type': 'string', 'maxLength': 6000}}}");
     for (int length = LENGTH; length <= LENGTH + 1; length++) {
         rq_buffer text = {0};
         rq_buffer_printf(&text, "[['%0*d']]", length, 0);
@@ -259,7 +242,8 @@ static void what_cannot_be_enforced_is_refused_by_name(void **state)
         {"{'pattern': '((a{1000}){1000}){1000}'}", "too large"},
     };
     for (size_t i = 0; i < RQ_COUNT(CASES); i++) {
-        const rq_chat chat = {.format = RQ_FORMAT_JSON_SCHEMA, .schema = schema_of(CASES[i][0])};
+        const rq_chat chat = {.format = RQ_FORMAT_JSON_SCHEMA,
+                              .schema = requoted_json(CASES[i][0])};
         rq_error err = {0};
         rq_enforcer *enforcer;
         if (open_for(&enforcer, &chat, NO_DEMANDS, &err) == RQ_OK ||
@@ -276,8 +260,9 @@ static void what_cannot_be_enforced_is_refused_by_name(void **state)
 static void calls_are_forced_and_strict_ones_checked(void **state)
 {
     (void)state;
-    json_object *schema = schema_of("{'properties': {'key': {'type': 'string', 'maxLength': 3}, "
-                                    "'n': {'type': 'array'}}, 'required': ['key']}");
+    json_object *schema =
+        requoted_json("{'properties': {'key': {'type': 'string', 'maxLength': 3}, "
+                      "'n': {'type': 'array'}}, 'required': ['key']}");
     const rq_tool tools[] = {{rq_string_of("put"), .parameters = schema, .strict = true},
                              {rq_string_of("free"), .parameters = schema}};
     rq_chat chat = {.tools = tools, .tool_count = RQ_COUNT(tools)};

@@ -1,0 +1,258 @@
+/* What each protocol sends for replies that the demo model cannot be made to write. This program
+ * defines the engine's two calls itself, and plays the model from a script. */
+#include "support/markup.h"
+#include "support/service.h"
+
+#include "server/exchange.h"
+#include "text/json_text.h"
+
+static rq_request submitted;
+static bool running;
+static rq_usage usage;
+
+static void finish(rq_finish how)
+{
+    const rq_error error = {RQ_ERR_DEVICE, "the GPU fell off"};
+    if (running)
+        submitted.listener(submitted.user,
+                           &(rq_event){RQ_EVENT_DONE, &usage, .finish = how, .error = &error});
+    running = false;
+}
+
+rq_status rq_engine_submit(rq_job **out, rq_engine *engine, const rq_request *request,
+                           rq_error *err)
+{
+    (void)engine, (void)err;
+    submitted = *request;
+    running = true;
+    usage = (rq_usage){.cached_tokens = 2};
+    *out = (rq_job *)&submitted;
+    return RQ_OK;
+}
+
+void rq_job_close(rq_job *job)
+{
+    (void)job;
+    finish(RQ_FINISH_CANCELLED);
+}
+
+static void play(const char *script, rq_finish how)
+{
+    rq_tokens tokens = encoded(demo_tokenizer(), rq_string_of(script), RQ_TEXT_MARKED);
+    for (size_t i = 0; i < tokens.count && running; i++) {
+        usage.generated_tokens++;
+        if (!submitted.listener(submitted.user,
+                                &(rq_event){RQ_EVENT_TOKEN, &usage, .chosen.token = tokens.ids[i]}))
+            finish(RQ_FINISH_STOP);
+    }
+    rq_tokens_free(&tokens);
+    finish(how);
+}
+
+static const struct {
+    const api_protocol *protocol;
+    const char *request;
+} PROTOCOLS[] = {
+    {&API_CHAT,
+     "'messages': [{'role': 'user', 'content': 'Hi'}], 'tools': [{'function': {'name': 'g__f'}}]"},
+    {&API_MESSAGES, "'messages': [{'role': 'user', 'content': 'Hi'}], 'tools': [{'name': 'g__f'}]"},
+    {&API_RESPONSES,
+     "'input': 'Hi', 'tools': [{'type': 'custom', 'name': 'patch'},"
+     " {'type': 'namespace', 'name': 'g', 'tools': [{'type': 'function', 'name': 'f'}]}]"},
+};
+enum { CHAT, MESSAGES, RESPONSES };
+
+static api_exchange *open_exchange(api_service *service, int protocol, const char *settings)
+{
+    rq_buffer body = {0};
+    rq_buffer_printf(&body, "{%s, %s}", PROTOCOLS[protocol].request, settings);
+    api_problem problem;
+    api_exchange *x = api_exchange_open(service, PROTOCOLS[protocol].protocol,
+                                        requoted_json(body.data), &problem);
+    if (!x)
+        fail_msg("%s", problem.message);
+    rq_buffer_free(&body);
+    return x;
+}
+
+/* Takes what has been written, with ' for ", having checked that it is JSON. */
+static void take_output(rq_buffer *all, api_exchange *x)
+{
+    api_answer *answer = api_exchange_answer(x);
+    char *rest = answer->out.data;
+    for (char *line; answer->out.size && (line = strtok_r(rest, "\n", &rest));) {
+        rq_string json = rq_string_of(line);
+        if (!answer->request->stream ||
+            (rq_string_take(&json, "data: ") && !rq_string_is(json, "[DONE]")))
+            assert_true(rq_json_is_strict(json, RQ_JSON_MAX_DEPTH));
+        for (char *quote = line; (quote = strchr(quote, '"'));)
+            *quote = '\'';
+        rq_buffer_printf(all, "%s\n", line);
+    }
+    rq_buffer_truncate(&answer->out, 0);
+}
+
+typedef struct {
+    int protocol;
+    const char *settings;
+    const char *in_order[5], *never;
+} expectation;
+
+static void assert_output(const char *output, const expectation *want)
+{
+    const char *at = output;
+    for (size_t i = 0; i < RQ_COUNT(want->in_order) && want->in_order[i]; i++) {
+        if (!(at = strstr(at, want->in_order[i])))
+            fail_msg("no %s in its place in\n%s", want->in_order[i], output);
+        at += strlen(want->in_order[i]);
+    }
+    if (want->never && strstr(output, want->never))
+        fail_msg("%s is in\n%s", want->never, output);
+}
+
+static void assert_answers(api_service *service, const char *script, rq_finish how,
+                           const expectation *cases, size_t count)
+{
+    for (const expectation *want = cases; want < cases + count; want++) {
+        api_exchange *x = open_exchange(service, want->protocol, want->settings);
+        play(script, how);
+        rq_buffer output = {0};
+        for (bool more = true; more; take_output(&output, x))
+            more = api_exchange_wait(x, -1);
+        assert_output(output.data, want);
+        api_exchange_close(x);
+        rq_buffer_free(&output);
+        assert_int_equal(service->jobs, 0);
+    }
+}
+
+#define WHOLE "'think': true"
+#define STREAM "'think': true, 'stream': true"
+#define FIRST_CALL CALL("g__f", TEXT_PARAM("a", "1"))
+
+static void calls_that_end_the_reasoning_arrive_as_calls(void **state)
+{
+    static const expectation CASES[] = {
+        {CHAT,
+         WHOLE,
+         {"'name':'g__f','arguments':'{\\'a\\': \\'1\\'}'",
+          "'content':null,'reasoning_content':'Hm'", "'tool_calls'"},
+         "DSML"},
+        {CHAT,
+         STREAM,
+         {"'reasoning_content':'H", "'index':0,'id':'call_", "'index':1,'id':'call_",
+          "'finish_reason':'tool_calls'", "[DONE]"},
+         "DSML"},
+        {MESSAGES,
+         WHOLE,
+         {"'thinking':'Hm'", "'input':{'a': '1'}", "'input':{'input': 'x'}", "'tool_use'",
+          "'cache_read_input_tokens':2"},
+         "DSML"},
+        {MESSAGES,
+         STREAM,
+         {"signature_delta", "'index':1,'content_block':{'type':'tool_use'", "'index':2}",
+          "'stop_reason':'tool_use'", "message_stop"},
+         "DSML"},
+        {RESPONSES,
+         WHOLE,
+         {"'completed'", "'name':'f','namespace':'g','type':'function_call'",
+          "'name':'patch','type':'custom_tool_call','input':'x'"},
+         "DSML"},
+        {CHAT,
+         WHOLE ", 'parallel_tool_calls': false",
+         {"'g__f'", "'finish_reason':'tool_calls'"},
+         "patch"},
+    };
+    assert_answers(*state, "Hm" CALLS(FIRST_CALL CALL("patch", TEXT_PARAM("input", "x"))) RQ_EOS,
+                   RQ_FINISH_STOP, CASES, RQ_COUNT(CASES));
+}
+
+static void a_cut_call_cannot_be_taken_for_a_whole_one(void **state)
+{
+    static const expectation CASES[] = {
+        {CHAT, WHOLE, {"'g__f'", "'finish_reason':'length'"}, "cut"},
+        {CHAT,
+         STREAM,
+         {"'name':'cut'", "'arguments':'2'", "'finish_reason':'length'"},
+         "'arguments':'2\\'"},
+        {MESSAGES, WHOLE, {"'g__f'", "'stop_reason':'max_tokens'"}, "cut"},
+        {RESPONSES, WHOLE, {"'status':'incomplete'", "'name':'f'"}, "cut"},
+        {RESPONSES, STREAM, {"'name':'cut'", "response.incomplete"}, "\\'2'}"},
+    };
+    assert_answers(*state,
+                   RQ_THINK_CLOSE RQ_CALLS_OPEN FIRST_CALL INVOKE("cut") RQ_PARAM_OPEN
+                   "b" RQ_PARAM_STRING "2" RQ_EOS,
+                   RQ_FINISH_STOP, CASES, RQ_COUNT(CASES));
+}
+
+static void endless_reasoning_is_not_passed_off_as_the_answer(void **state)
+{
+    static const expectation CASES[] = {
+        {CHAT, WHOLE, {"'content':'','reasoning_content':'Hm, hm'", "'length'"}, NULL},
+        {MESSAGES, WHOLE, {"'thinking':'Hm, hm'", "model_context_window_exceeded"}, "'text'"},
+    };
+    assert_answers(*state, "Hm, hm", RQ_FINISH_CONTEXT, CASES, RQ_COUNT(CASES));
+}
+
+static void a_failure_in_mid_stream_is_an_event(void **state)
+{
+    static const expectation CASES[] = {
+        {CHAT, STREAM, {"data: {'error':{'message':'the GPU fell off'"}, "[DONE]"},
+        {MESSAGES,
+         STREAM,
+         {"event: error", "'api_error','message':'the GPU fell off'"},
+         "message_stop"},
+        {RESPONSES,
+         STREAM,
+         {"response.failed", "'code':'server_error','message':'the GPU fell off'"},
+         "response.completed"},
+    };
+    assert_answers(*state, "Hm", RQ_FINISH_ERROR, CASES, RQ_COUNT(CASES));
+}
+
+static void a_stalled_stream_gets_real_events(void **state)
+{
+    static const expectation CASES[] = {
+        {CHAT, STREAM, {"'role':'assistant'", "'delta':{}", "'delta':{}"}, NULL},
+        {MESSAGES,
+         STREAM,
+         {"message_start", "content_block_start", "'thinking_delta','thinking':''",
+          "'thinking_delta','thinking':''"},
+         "ping"},
+        {MESSAGES, "'stream': true", {"content_block_start", "'text_delta','text':''"}, "thinking"},
+        {RESPONSES,
+         STREAM,
+         {"response.created", "'response.in_progress','sequence_number':3"},
+         NULL},
+    };
+    api_service *service = *state;
+    service->beat_seconds = 0.001;
+    for (size_t i = 0; i < RQ_COUNT(CASES); i++) {
+        api_exchange *x = open_exchange(service, CASES[i].protocol, CASES[i].settings);
+        rq_buffer output = {0};
+        for (int beats = 0; beats < 3; beats++) {
+            assert_true(api_exchange_wait(x, -1));
+            take_output(&output, x);
+        }
+        assert_output(output.data, &CASES[i]);
+        api_exchange_close(x);
+        assert_false(running);
+        rq_buffer_free(&output);
+    }
+}
+
+int main(void)
+{
+    api_service service;
+    open_service(&service, demo_tokenizer());
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(calls_that_end_the_reasoning_arrive_as_calls, &service),
+        cmocka_unit_test_prestate(a_cut_call_cannot_be_taken_for_a_whole_one, &service),
+        cmocka_unit_test_prestate(endless_reasoning_is_not_passed_off_as_the_answer, &service),
+        cmocka_unit_test_prestate(a_failure_in_mid_stream_is_an_event, &service),
+        cmocka_unit_test_prestate(a_stalled_stream_gets_real_events, &service),
+    };
+    const int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    close_service(&service);
+    return failures;
+}

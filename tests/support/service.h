@@ -1,0 +1,13 @@
+/* A server's shared state with no engine behind it, for tests. */
+#ifndef RQ_TESTS_SERVICE_H
+#define RQ_TESTS_SERVICE_H
+
+#include "support/text.h"
+
+#include "server/order.h"
+
+/* Thinking is off by default. */
+void open_service(api_service *out, const rq_tokenizer *tokenizer);
+void close_service(api_service *service);
+
+#endif
