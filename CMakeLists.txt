@@ -6,7 +6,7 @@ option(RORQUAL_LIBEDIT "Line editing in `chat`, if libedit is found" ON)
 option(RORQUAL_LIBCURL "Downloads, if libcurl is found" ON)
 option(RORQUAL_TESTS "Build the tests" ON)
 option(RORQUAL_FUZZ "Link the fuzz targets with libFuzzer (needs clang)" OFF)
-option(RORQUAL_WERROR "Treat compiler warnings as errors" ON)
+option(RORQUAL_WERROR "Treat compiler warnings as errors" OFF)
 set(RORQUAL_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 include(cmake/flags.cmake)
@@ -24,7 +24,7 @@ add_library(rorqual_static STATIC ${library_sources})
 target_include_directories(rorqual_static PUBLIC include src)
 target_compile_definitions(rorqual_static PUBLIC RQ_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rorqual_static PUBLIC PkgConfig::LIBRARY_DEPS Threads::Threads m)
-include(cmake/cpu.cmake OPTIONAL)
+include(cmake/cpu.cmake)
 include(cmake/cuda.cmake OPTIONAL)
 
 # It exports what rorqual.h marks RQ_API, and nothing of the archives that it absorbs.
@@ -42,7 +42,6 @@ add_library(rorqual_server STATIC ${server_sources})
 target_link_libraries(rorqual_server PUBLIC rorqual_static PkgConfig::MICROHTTPD)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
-if(program_sources)
 add_executable(rorqual ${program_sources})
 target_link_libraries(rorqual PRIVATE rorqual_server)
 
@@ -61,7 +60,6 @@ link_if_wanted(rorqual libedit)
 link_if_wanted(rorqual libcurl)
 
 include(cmake/install.cmake)
-endif()
 
 if(RORQUAL_TESTS)
   enable_testing()

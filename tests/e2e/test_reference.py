@@ -1,0 +1,53 @@
+"""The PyTorch reference against the goldens, and the check that is built on it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="PyTorch is absent; `make test-reference` installs it")
+
+from safetensors.torch import load_file  # noqa: E402
+
+from deepseek4.loading import load  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_unrounded_logprobs_equal_the_official_codes(outside_fixture, demo_model, packed):
+    golden = json.loads(outside_fixture("golden/prompt-0260.nosim.json").read_text())
+    logits = load(demo_model, packed=packed)(torch.tensor([golden["ids"]]), simulate=False)[0]
+    got = logits.log_softmax(-1).gather(1, torch.tensor(golden["top_ids"]))
+    assert (got - torch.tensor(golden["top_logprobs"])).abs().max() < 1e-4
+
+
+def test_rounded_logprobs_are_within_the_float32_limits(root, demo_model):
+    golden = json.loads((root / "tests/golden/prompt-0700.json").read_text())
+    logprobs = load(demo_model)(torch.tensor([golden["ids"]]))[0].log_softmax(-1)
+    got = logprobs.gather(1, torch.tensor(golden["top_ids"]))
+    errors = (got - torch.tensor(golden["top_logprobs"])).abs().mean(1)
+    assert errors.median() < 1e-3 and errors.mean() < 2e-3
+
+
+def test_mtp_drafts_equal_the_official_codes(outside_fixture, demo_model):
+    golden = load_file(outside_fixture("golden/mtp.nosim.safetensors"))
+    logits = load(demo_model).draft(golden["ids"][None].long(), simulate=False)[0]
+    assert (logits[golden["positions"]] - golden["logits"]).abs().max() < 1e-4
+
+
+def test_a_gguf_of_mixed_types_gives_llama_cpps_answer(outside_fixture):
+    model = load(outside_fixture("gguf/tiny-v4-mix-00001-of-00002.gguf"), packed=True)
+    question = [0, 1520, 696, 314, 223, 22, 25, 415, 223, 21, 26, 33, 1521, 1524]
+    answer = [22, 25, 415, 223, 21, 26, 441, 223, 26, 23, 16, 1]
+    assert model(torch.tensor([question + answer]))[0, 13:-1].argmax(-1).tolist() == answer
+
+
+def test_the_full_width_check_passes_and_catches_its_faults(root, rorqual, demo_model, device):
+    """Only in float32: the demo model leans too little on far rows for BF16 to show the third."""
+    check = [sys.executable, root / "tools/check_full_width.py", "--rorqual", rorqual.path]
+    check += ["--models", demo_model, "--devices", device, "--only", "exact"]
+    done = subprocess.run(check, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" ok\n") == 3 and done.stdout.count(" caught\n") == 6
