@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from serving import Server
+
 ROOT = Path(__file__).resolve().parents[2]
 TIME_LIMIT = 600  # seconds; only there to end a hang
 
@@ -84,3 +86,10 @@ def outside_fixture():
         return (folder / name).resolve()
 
     return find
+
+
+@pytest.fixture(scope="session")
+def server(rorqual):
+    """One `rorqual serve` on the demo model, for the tests that need none of their own."""
+    with Server(rorqual) as running:
+        yield running

@@ -1,0 +1,168 @@
+"""The prefix cache, as clients with the habits of real agents meet it."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from serving import CHAT, TOOLS, WEATHER, Server, user, wait_until
+
+CITIES = ["Paris", "Oslo", "Lima", "Rome", "Cairo"]
+
+
+@pytest.fixture(scope="module")
+def prose(root):
+    """Distinct texts of about so many tokens."""
+    words = (root / "LICENSE").read_text().split()
+    return lambda tokens, name: f"{name}. " + " ".join((words * 20)[: tokens // 3])
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.slow
+def test_an_agent_loop_computes_little_but_what_is_new(server, prose):
+    """Twenty turns with a volatile billing line, late system messages, rewritten calls, dropped
+    reasoning, retries, and requests for titles in between."""
+    project = prose(2500, "Project")
+    history = []
+    computed = reused = 0
+
+    def ask(turn):
+        system = [
+            {"type": "text", "text": text}
+            for text in (f"x-anthropic-billing-header: {turn}", project)
+        ]
+        tools = [{"name": "get_weather", "input_schema": WEATHER["parameters"]}]
+        body = {
+            "system": system,
+            "messages": history,
+            "tools": tools,
+            "temperature": 0,
+            "max_tokens": 70,
+        }
+        return server.call("/v1/messages", body)
+
+    for turn in range(20):
+        if (
+            not history
+            or isinstance(history[-1]["content"], list)
+            and history[-1]["role"] != "user"
+        ):
+            history.append(user(f"What is the weather in {CITIES[turn % 5]} for the next 3 days?"))
+        history.append({"role": "system", "content": f"{9000 - turn} tokens left"})
+        reply = ask(turn)
+        if turn:
+            computed += reply["usage"]["input_tokens"]
+            reused += reply["usage"]["cache_read_input_tokens"]
+        if turn % 7 == 3:
+            assert ask(-turn)["usage"]["input_tokens"] <= reply["usage"]["input_tokens"]
+        server.chat(f"A title for turn {turn}", max_tokens=2)
+
+        blocks = [block for block in reply["content"] if turn % 3 or block["type"] != "thinking"]
+        calls = [block for block in blocks if block["type"] == "tool_use"]
+        for call in calls:
+            call["input"] = dict(reversed(call["input"].items())) | {"unit": "C"}
+        history.append({"role": "assistant", "content": blocks})
+        if calls:
+            history.append(
+                user(
+                    [
+                        {"type": "tool_result", "tool_use_id": call["id"], "content": "sunny"}
+                        for call in calls
+                    ]
+                )
+            )
+    assert reused / (reused + computed) > 0.95
+
+
+def test_a_rewritten_call_costs_only_its_turn(server, prose):
+    history = [
+        {"role": "system", "content": prose(300, "Rewritten")},
+        user("What is the weather in Paris for the next 3 days?"),
+    ]
+    first = server.chat(history, tools=TOOLS, think=True, max_tokens=80)
+    function = {"name": "get_weather", "arguments": '{"days":3.0,"city":"Paris"}'}
+    history += [
+        {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]},
+        {"role": "tool", "content": "sunny"},
+    ]
+    second = server.chat(history, tools=TOOLS, think=True, max_tokens=1)
+    assert cached(second) >= first["usage"]["prompt_tokens"] - 1
+
+
+def test_thinking_without_tools_resumes_before_the_dropped_reasoning(server, prose):
+    history = [user(prose(300, "Dropped") + " What is 47 + 38?")]
+    first = server.chat(history, think=True, max_tokens=40)
+    second = server.chat(
+        [*history, first["choices"][0]["message"], user("Thanks")], think=True, max_tokens=1
+    )
+    assert cached(second) == first["usage"]["prompt_tokens"] - 1
+
+
+def test_conversations_share_their_system_text(server, prose):
+    system = {"role": "system", "content": prose(700, "Shared")}
+    first = server.chat([system, user("Hello!")], max_tokens=1)
+    second = server.chat([system, user("What is 1 + 2?")], max_tokens=1)
+    assert cached(first) < 8 and cached(second) > first["usage"]["prompt_tokens"] - 8
+
+
+def test_a_client_that_leaves_keeps_what_was_read(rorqual, prose):
+    body = {"messages": [user(prose(3000, "Left"))], "max_tokens": 1}
+    with Server(rorqual, "--batch=64") as server:
+        with server.connect() as client:
+            data = json.dumps(body).encode()
+            client.sendall(
+                f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+                + data
+            )
+            wait_until(lambda: server.metrics()["pages_used"] > 1)
+        server.expect(" 499 ")
+        retry = server.call(CHAT, body)
+        assert 0 < cached(retry) < retry["usage"]["prompt_tokens"] - 64
+
+
+@pytest.mark.slow
+def test_every_kind_of_reuse_scores_as_a_cold_start(rorqual, prose, tmp_path):
+    """Sixteen clients extend, go back in and share prompts, in a cache too small for them, before
+    and after a restart. An echo is never served from the cache, so it gives the cold scores."""
+    limit = 2e-3  # the mean error that float32 is allowed against the goldens
+    options = [
+        "--exact",
+        "-c512",
+        "--cache-tokens=1024",
+        "--cache-ram=16M",
+        "--cache-dir",
+        tmp_path,
+    ]
+    settings = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
+
+    def converse(server, client, lengths):
+        text = prose(300, f"Group {client % 2}")[:330] + prose(400, f"Client {client}")
+        ids = server.call("/tokenize", {"prompt": text})["tokens"]
+        replies = [
+            server.call("/v1/completions", {"prompt": ids[:n], "max_tokens": 2} | settings)
+            for n in lengths
+        ]
+        return ids, replies
+
+    with ThreadPoolExecutor(16) as clients:
+        with Server(rorqual, *options) as server:
+            before = list(
+                clients.map(lambda client: converse(server, client, [255, 290, 257]), range(16))
+            )
+        with Server(rorqual, *options) as server:
+            after = list(clients.map(lambda client: converse(server, client, [300]), range(16)))
+            assert sum(cached(reply) for _, replies in after for reply in replies) > 0
+            errors = []
+            for (ids, replies), (_, more) in zip(before, after, strict=True):
+                echo = {"prompt": ids[:300], "max_tokens": 0, "echo": True, "logprobs": 1}
+                cold = server.call("/v1/completions", echo | {"max_tokens": 1, "temperature": 0})[
+                    "choices"
+                ][0]["logprobs"]["top_logprobs"]
+                for reply in replies + more:
+                    (want,) = cold[reply["usage"]["prompt_tokens"]].values()
+                    errors.append(abs(reply["choices"][0]["logprobs"]["token_logprobs"][0] - want))
+    assert sum(cached(reply) for _, replies in before for reply in replies) > 0
+    assert max(errors) < limit
