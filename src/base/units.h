@@ -14,8 +14,8 @@ static inline rq_size_text rq_size(double bytes)
 {
     static const char *const UNITS[] = {"KiB", "MiB", "GiB"};
     int unit = 0;
-    for (bytes /= 1024; bytes >= 1024 && unit < 2; bytes /= 1024)
-        unit++;
+    for (bytes /= 1024; unit < 2 && bytes >= 1024; unit++)
+        bytes /= 1024;
     rq_size_text size;
     snprintf(size.text, sizeof size.text, "%.1f %s", bytes, UNITS[unit]);
     return size;

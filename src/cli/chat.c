@@ -65,9 +65,11 @@ static rq_status take_turn(conversation *c, cli_session *session, const rq_buffe
                            rq_error *err)
 {
     RQ_TRY(add_message(c, RQ_ROLE_USER, message->data, message->size, err));
+    session->chat.messages = c->messages;
+    session->chat.message_count = c->count;
     rq_buffer answer = {0};
     rq_finish finish;
-    rq_status status = cli_session_reply(&finish, &answer, session, c->messages, c->count, err);
+    rq_status status = cli_session_reply(&finish, &answer, session, err);
     if (status == RQ_OK) {
         status = answer.failed ? rq_fail_memory(err)
                                : add_message(c, RQ_ROLE_ASSISTANT, answer.data, answer.size, err);
@@ -124,7 +126,7 @@ rq_status cli_chat(int argc, char **argv, rq_error *err)
     cli_add_session_options(&parser, &session);
     cli_parse(&parser, argc, argv);
 
-    rq_status status = cli_session_start(&session, err);
+    rq_status status = cli_session_start(&session, false, err);
     if (status == RQ_OK && isatty(STDIN_FILENO))
         cli_notice("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the rest");
     if (status == RQ_OK)

@@ -79,7 +79,7 @@ static void print_plan(const rq_plan *plan)
 rq_status cli_info(int argc, char **argv, rq_error *err)
 {
     cli_model_options o = {.synthetic.overlap_experts = true};
-    const cli_option streams = {"streams",
+    const cli_option streams = {"parallel",
                                 0,
                                 "N",
                                 "Plan as `serve` does for N requests at once, not as `run` does",

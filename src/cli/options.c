@@ -54,7 +54,7 @@ static _Noreturn void show_help(const cli_parser *parser, const char *command)
     puts("\nOptions:");
     for (int i = 0; i < parser->count; i++)
         print_option(&parser->options[i]);
-    print_option(&(cli_option){"help", 'h', .help = "Show this help"});
+    print_option(&(cli_option){.name = "help", .letter = 'h', .help = "Show this help"});
     exit(CLI_EXIT_OK);
 }
 

@@ -17,11 +17,15 @@ static rq_status answer(cli_session *session, rq_string prompt, bool raw, rq_err
         {.role = RQ_ROLE_SYSTEM, .content = {system, strlen(system)}},
         {.role = RQ_ROLE_USER, .content = prompt},
     };
+    session->chat.messages = messages;
+    session->chat.message_count = RQ_COUNT(messages);
     session->generation.text = prompt;
+    if (raw)
+        session->generation.chat = NULL;
 
     rq_finish finish;
-    RQ_TRY(cli_session_start(session, err));
-    RQ_TRY(cli_session_reply(&finish, NULL, session, messages, raw ? 0 : RQ_COUNT(messages), err));
+    RQ_TRY(cli_session_start(session, true, err));
+    RQ_TRY(cli_session_reply(&finish, NULL, session, err));
     return finish == RQ_FINISH_CANCELLED ? rq_fail(err, RQ_ERR_CANCELLED, "interrupted") : RQ_OK;
 }
 

@@ -119,7 +119,7 @@ static rq_status serve(rq_engine **engine, server *s, serve_options *o, rq_error
     cli_notice("listening on %s", server_url(s));
     if (!server_is_local(s) && !o->server.api_key)
         cli_notice("warning: anyone who can reach this address can use the model; set --api-key");
-    RQ_TRY(cli_start_engine(engine, &o->model, err));
+    RQ_TRY(cli_start_engine(engine, &o->model, NULL, err));
     const rq_model *model = rq_engine_model(*engine);
     const char *name = o->name ? o->name : rq_model_name(model);
     const char *revision = o->revision ? o->revision : rq_model_chat_revision(model);

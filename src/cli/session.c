@@ -24,7 +24,8 @@ typedef struct {
 
 void cli_add_session_options(cli_parser *parser, cli_session *session)
 {
-    *session = (cli_session){.model.plan.pool = RQ_POOL_SMALL, .effort = "low"};
+    *session = (cli_session){
+        .model.plan.pool = RQ_POOL_SMALL, .effort = "low", .generation.chat = &session->chat};
     rq_sampling *sampling = &session->generation.sampling;
     *sampling = RQ_SAMPLING_DEFAULTS;
     sampling->seed = rq_random_seed();
@@ -66,19 +67,22 @@ static void note_interrupt(int signal_number)
     atomic_store(&interrupted, true);
 }
 
-rq_status cli_session_start(cli_session *session, rq_error *err)
+rq_status cli_session_start(cli_session *session, bool one_reply, rq_error *err)
 {
     const double start = rq_seconds();
     rq_revision *revision = &session->chat.revision;
     RQ_TRY(rq_effort_parse(&session->chat.effort, session->effort, err));
     if (session->revision)
         RQ_TRY(rq_revision_parse(revision, session->revision, err));
-    RQ_TRY(cli_start_engine(&session->engine, &session->model, err));
+    RQ_TRY(cli_start_engine(&session->engine, &session->model,
+                            one_reply ? &session->generation : NULL, err));
     const rq_model *model = rq_engine_model(session->engine);
     if (!session->revision)
         RQ_TRY(rq_revision_parse(revision, rq_model_chat_revision(model), err));
     cli_notice("loaded %s in %.2f s", rq_model_name(model), rq_seconds() - start);
-    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt}, NULL);
+    const struct sigaction action = {.sa_handler = note_interrupt,
+                                     .sa_flags = one_reply ? SA_RESETHAND : 0};
+    sigaction(SIGINT, &action, NULL);
     return RQ_OK;
 }
 
@@ -151,15 +155,11 @@ static void report(const rq_outcome *outcome)
 }
 
 rq_status cli_session_reply(rq_finish *finish, rq_buffer *answer, const cli_session *session,
-                            const rq_message *messages, size_t count, rq_error *err)
+                            rq_error *err)
 {
     display d = {.answer = answer, .dims = isatty(STDERR_FILENO)};
     d.reading = cli_bar_start(&d.bar, "Reading the prompt");
-    rq_chat chat = session->chat;
-    chat.messages = messages;
-    chat.message_count = count;
     rq_generation generation = session->generation;
-    generation.chat = count ? &chat : NULL;
     generation.on_answer = show_answer;
     generation.on_reasoning = show_reasoning;
     generation.on_progress = show_progress;
@@ -169,7 +169,7 @@ rq_status cli_session_reply(rq_finish *finish, rq_buffer *answer, const cli_sess
     atomic_store(&interrupted, false);
     const rq_status status = rq_generate(&outcome, session->engine, &generation, err);
     cli_bar_end(&d.bar);
-    if (count || isatty(STDOUT_FILENO)) /* raw text is left as the model wrote it */
+    if (generation.chat || isatty(STDOUT_FILENO)) /* raw text is left as the model wrote it */
         end_line(&d);
     RQ_TRY(status);
     if (ferror(stdout) && !atomic_load(&interrupted))

@@ -141,7 +141,8 @@ rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq
     return status;
 }
 
-rq_status cli_start_engine(rq_engine **out, const cli_model_options *options, rq_error *err)
+rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
+                           const rq_generation *first, rq_error *err)
 {
     rq_model *model;
     *out = NULL;
@@ -150,6 +151,8 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options, rq
     rq_plan_request request = options->plan;
     request.model_context = rq_model_context(model);
     rq_status status = cli_make_plan(&plan, rq_model_network(model), &request, err);
+    if (status == RQ_OK && first)
+        status = rq_generation_check(first, model, plan.options.context, err);
     if (status != RQ_OK) {
         rq_model_close(model);
         return status;

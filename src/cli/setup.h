@@ -6,7 +6,7 @@
 
 #include "cli/options.h"
 #include "convert/synthetic.h"
-#include "engine/engine.h"
+#include "engine/generate.h"
 
 /* Zero it. A command sets the plan's `streams` and `pool` before it adds the options. */
 typedef struct {
@@ -40,7 +40,9 @@ rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_r
 rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq_plan *plan,
                            rq_error *err);
 
-/* All of the above, for an engine. */
-rq_status cli_start_engine(rq_engine **out, const cli_model_options *options, rq_error *err);
+/* All of the above, for an engine. A `first` prompt, which may be NULL, that will not fit is
+ * refused before the weights are read. */
+rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
+                           const rq_generation *first, rq_error *err);
 
 #endif

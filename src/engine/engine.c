@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/host.h"
 #include "base/units.h"
+#include "engine/cache/files.h"
 #include "engine/cache/key.h"
 #include "engine/model_tokenizer.h"
 #include "engine/scheduler.h"
@@ -93,8 +94,8 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         .streams = plan->streams,
         .max_rows = plan->options.max_rows,
         .draft = config->draft,
-        .cache = {plan->sizes, plan->options.pages, plan->options.tails, config->spill},
-        .clock = {wall_clock},
+        .cache = {plan->sizes, plan->options.pages, plan->options.tails, config->spill, 0},
+        .clock = {wall_clock, NULL},
     };
     RQ_TRY(settle_ram(&options.cache.spill.ram_bytes, plan, err));
     RQ_TRY(rq_model_tokenizer(&engine->tokenizer, engine->model, err));
@@ -105,8 +106,10 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         .eos = rq_tokenizer_marker(engine->tokenizer, RQ_MARKER_EOS),
         .drafts = config->draft != RQ_DRAFT_NONE,
     };
-    if (config->spill.directory)
+    if (config->spill.directory) {
+        RQ_TRY(rq_cache_directory_make(config->spill.directory, err));
         RQ_TRY(rq_cache_key(&options.cache.key, network, &plan->options, err));
+    }
     RQ_TRY(plan->device->open(&engine->be, network, &plan->options, err));
     options.be = engine->be;
     return rq_scheduler_open(&engine->scheduler, &options, err);

@@ -5,6 +5,7 @@
 #include <semaphore.h>
 #include <stdlib.h>
 
+#include "engine/model_tokenizer.h"
 #include "text/reply.h"
 
 /* Carries a job's events from the engine's thread to the caller's. */
@@ -105,6 +106,20 @@ static rq_status encode(rq_prompt *out, const rq_tokenizer *tokenizer, const rq_
     if (status != RQ_OK)
         rq_tokens_free(&out->tokens);
     return status;
+}
+
+rq_status rq_generation_check(const rq_generation *generation, const rq_model *model, int context,
+                              rq_error *err)
+{
+    rq_tokenizer *tokenizer;
+    rq_prompt prompt;
+    RQ_TRY(rq_model_tokenizer(&tokenizer, model, err));
+    const rq_status status = encode(&prompt, tokenizer, generation, err);
+    rq_tokenizer_close(tokenizer);
+    RQ_TRY(status);
+    const size_t length = prompt.tokens.count;
+    rq_tokens_free(&prompt.tokens);
+    return rq_check_prompt_length(length, context, err);
 }
 
 rq_status rq_generate(rq_outcome *out, rq_engine *engine, const rq_generation *generation,

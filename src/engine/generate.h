@@ -24,6 +24,10 @@ typedef struct {
     rq_usage usage;
 } rq_outcome;
 
+/* Tells, with no weights read, whether the prompt will fit in `context`. */
+rq_status rq_generation_check(const rq_generation *generation, const rq_model *model, int context,
+                              rq_error *err);
+
 /* Returns when the reply has ended. A cancelled one is no failure. */
 rq_status rq_generate(rq_outcome *out, rq_engine *engine, const rq_generation *generation,
                       rq_error *err);

@@ -9,15 +9,21 @@
 
 enum { MASK_WORD_BITS = 32 };
 
-static rq_status check(const rq_request *request, const rq_job_rules *rules, rq_error *err)
+rq_status rq_check_prompt_length(size_t length, int context, rq_error *err)
 {
-    if (request->prompt_length == 0)
+    if (length == 0)
         return rq_fail(err, RQ_ERR_ARGUMENT, "the prompt is empty");
-    if (request->prompt_length > (size_t)rules->context)
+    if (length > (size_t)context)
         return rq_fail(err, RQ_ERR_CONTEXT,
                        "the prompt has %zu tokens and the context holds %d; shorten it, or raise "
                        "the context (-c)",
-                       request->prompt_length, rules->context);
+                       length, context);
+    return RQ_OK;
+}
+
+static rq_status check(const rq_request *request, const rq_job_rules *rules, rq_error *err)
+{
+    RQ_TRY(rq_check_prompt_length(request->prompt_length, rules->context, err));
     for (size_t i = 0; i < request->prompt_length; i++)
         if (request->prompt[i] < 0 || request->prompt[i] >= rules->vocab)
             return rq_fail(err, RQ_ERR_ARGUMENT,
@@ -165,7 +171,7 @@ void rq_job_progress(rq_job *job, double now)
 static void tell_token(rq_job *job, rq_event_kind kind, int32_t token, float *logits)
 {
     rq_scored_token top[RQ_MAX_TOP_LOGPROBS];
-    rq_event event = {.kind = kind, .chosen = {token}, .top = top};
+    rq_event event = {.kind = kind, .chosen.token = token, .top = top};
     if (logits && rq_log_softmax(logits, job->rules.vocab, &job->error) != RQ_OK) {
         finish_as(job, RQ_FINISH_ERROR);
         return;

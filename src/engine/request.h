@@ -123,5 +123,6 @@ typedef struct {
 } rq_statistics;
 
 uint64_t rq_random_seed(void);
+rq_status rq_check_prompt_length(size_t length, int context, rq_error *err);
 
 #endif

@@ -232,6 +232,11 @@ static void rebuild_tree(const listing *l)
         else
             rq_cache_files_remove(store->files, record->id, record->part);
     }
+    /* A file does not tell of later uses, so a shared checkpoint is taken to be in use still. */
+    rq_prefix *checkpoint;
+    LIST_FOREACH (checkpoint, &store->tree.checkpoints, in_checkpoints)
+        if (checkpoint->uses >= RQ_SHARED_USES)
+            checkpoint->used_at = store->tree.clock;
     /* Pages whose tail never arrived, from the leaves up. */
     for (size_t i = l->count; i-- > 0;)
         if (l->nodes[i] && !l->nodes[i]->archived_below) {

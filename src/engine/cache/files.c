@@ -27,6 +27,7 @@ typedef struct {
     uint64_t checksum; /* of all above, seeded with the model's key */
     uint8_t payload[];
 } file_image;
+_Static_assert(sizeof(file_image) == 1104, "a new layout needs a new FORMAT_VERSION");
 
 struct rq_cache_files {
     int folder;
@@ -199,17 +200,30 @@ rq_status rq_cache_files_list(rq_cache_record **out, size_t *count, rq_cache_fil
     return *out ? RQ_OK : rq_fail_memory(err);
 }
 
+static rq_status refuse_directory(const char *directory, rq_error *err)
+{
+    return rq_fail(err, RQ_ERR_IO, "cannot keep a cache in '%s': %s; choose another folder",
+                   directory, strerror(errno));
+}
+
+rq_status rq_cache_directory_make(const char *directory, rq_error *err)
+{
+    RQ_TRY(rq_make_folder(rq_path_parent(directory).text, err));
+    if ((mkdir(directory, 0700) != 0 && errno != EEXIST) ||
+        access(rq_path_format("%s/.", directory).text, W_OK) != 0)
+        return refuse_directory(directory, err);
+    return RQ_OK;
+}
+
 static rq_status take_folder(rq_cache_files *files, const char *directory, rq_error *err)
 {
     const rq_path path =
         rq_path_format("%s/v%d-%016" PRIx64, directory, FORMAT_VERSION, files->key);
-    RQ_TRY(rq_make_folder(rq_path_parent(directory).text, err));
-    if ((mkdir(directory, 0700) != 0 && errno != EEXIST) ||
-        (mkdir(path.text, 0700) != 0 && errno != EEXIST) ||
+    RQ_TRY(rq_cache_directory_make(directory, err));
+    if ((mkdir(path.text, 0700) != 0 && errno != EEXIST) ||
         (files->folder = open(path.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0 ||
         fchmod(files->folder, 0700) != 0)
-        return rq_fail(err, RQ_ERR_IO, "cannot keep a cache in %s: %s; choose another folder",
-                       directory, strerror(errno));
+        return refuse_directory(directory, err);
     if (flock(files->folder, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
         return rq_fail(err, RQ_ERR_IO,
                        "another process keeps this model's cache in %s; choose another folder",

@@ -19,6 +19,9 @@ typedef struct {
     int32_t tokens[RQ_PAGE_TOKENS];
 } rq_cache_record;
 
+/* Makes `directory` if it is missing, and checks that it can be written to. */
+rq_status rq_cache_directory_make(const char *directory, rq_error *err);
+
 /* Makes and locks the folder for `key` under `directory`. */
 rq_status rq_cache_files_open(rq_cache_files **out, const char *directory, uint64_t key,
                               rq_cache_sizes sizes, rq_error *err);
