@@ -1,0 +1,67 @@
+"""`rorqual bench` and `rorqual info`. Nothing here depends on how fast the machine is."""
+
+import re
+
+import numpy as np
+import pytest
+
+from checkpoint_files import Stored, read_checkpoint, write_checkpoint
+
+BRIEF = ("--prefill", 10, "--decode", 2, "-t", 1)
+
+
+def test_every_depth_with_every_number_of_streams(rorqual, device):
+    grid = ("--depth", "0,1k", "--streams", "1,3", "--device", device)
+    results = rorqual.json("bench", "--synthetic", "tiny:q2", "--json", *grid, *BRIEF)
+    assert [(r["depth"], r["streams"]) for r in results] == [(0, 1), (0, 3), (1024, 1), (1024, 3)]
+    for result in results:
+        assert result["prefill_tps"] > 0 and result["decode_tps"] > 0
+        assert 0 < result["bandwidth_share"] <= 1
+        assert (result["distinct_experts"] == 2) == (result["streams"] == 1)
+
+
+@pytest.mark.parametrize("skipped", ["prefill", "decode"])
+def test_zero_skips_a_half(rorqual, skipped):
+    (result,) = rorqual.json("bench", "--json", *BRIEF, f"--{skipped}", 0)
+    assert [half for half in ("prefill", "decode") if result[f"{half}_tps"] == 0] == [skipped]
+
+
+def test_the_profile_gives_each_stage_its_floor(rorqual, device):
+    text = rorqual("bench", "--profile", "--device", device, *BRIEF)
+    assert "a decode step, 1 rows" in text and "a prefill batch, 10 rows" in text
+    assert len(re.findall(r"^  total +[\d.]+ +[\d.]+ +[\d.]+% +[\d.]+$", text, re.MULTILINE)) == 2
+
+
+@pytest.mark.parametrize(
+    ("tensor", "value", "words"),
+    [
+        ("layers.2.ffn.gate.weight", 0, "routing has collapsed"),
+        ("head.weight", np.nan, "not finite"),
+    ],
+)
+def test_a_meaningless_speed_is_refused(rorqual, demo_model, tmp_path, tensor, value, words):
+    tensors = read_checkpoint(demo_model)
+    tensors[tensor] = Stored("F32", np.full(tensors[tensor].array.shape, value, np.float32))
+    model = write_checkpoint(tmp_path / "model", tensors, like=demo_model)
+    assert words in rorqual.refusal("bench", "-m", model, *BRIEF)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (("--depth", "1,,2"), 2, "--depth takes"),
+        (("--streams", "65"), 2, "from 1 to 64"),
+        (("--prefill", 0, "--decode", 0), 2, "nothing to time"),
+        (("--synthetic", "whale:q2"), 2, "whale"),
+        (("--synthetic", "tiny:q2", "-m", "x"), 2, "not both"),
+        (("--depth", "4k", "-c", 100), 1, "need -c 4608"),
+    ],
+)
+def test_bad_input(rorqual, arguments, status, words):
+    assert words in rorqual.refusal("bench", *arguments, status=status)
+
+
+def test_info_describes_the_model_and_the_plan(rorqual):
+    text = rorqual("info", "-c", "4k", "--parallel", 3, "--device", "cpu")
+    for line in "layers +4:", "experts +6 ", "FP4 +2.4 MiB", "context +4096 ", "streams +3$":
+        assert re.search(f"^ +{line}", text, re.MULTILINE), line

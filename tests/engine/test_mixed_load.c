@@ -1,0 +1,127 @@
+/* Seeded random traffic on pools far too small for it: clients extend, go back, copy each other
+ * and leave, while files vanish and the engine restarts. The rig checks every reply. */
+#include <glob.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "support/rig.h"
+#include "support/scratch.h"
+
+enum { CLIENTS = 12, STEPS = 1500, DEFAULT_SEEDS = 40 };
+
+typedef struct {
+    uint64_t counter;
+    rig rig;
+    client clients[CLIENTS];
+    rq_path folder;
+} world;
+
+static int below(world *w, int limit)
+{
+    return (int)(rq_mix64(w->counter++) % limit);
+}
+
+static rig_options random_options(world *w)
+{
+    const int context = below(w, 8) ? 600 + below(w, 2500) : 20000;
+    return (rig_options){
+        .model = {.period = 9, .slip_every = 5},
+        .streams = 1 + below(w, CLIENTS),
+        .max_rows = 64 << below(w, 7),
+        .context = context,
+        .pages = RQ_CEIL_DIV(context, RQ_PAGE_TOKENS) + 2 + below(w, 3) * below(w, 20),
+        .saved_tails = 2 + below(w, 3) * below(w, 8),
+        .drafts = below(w, 2),
+        .draft = below(w, 2) ? RQ_DRAFT_AUTO : RQ_DRAFT_LOOKUP,
+        .spill = {below(w, 2) * below(w, 40) * SCRIPT_SIZES.page_bytes / (1 + 30 * below(w, 2)),
+                  below(w, 3) ? w->folder.text : NULL, below(w, context * 50)},
+    };
+}
+
+static void submit_something(world *w, client *c)
+{
+    const client *other = &w->clients[below(w, CLIENTS)];
+    const int context = w->rig.options.context;
+    if (below(w, 4) == 0 && other != c && other->tokens.count) {
+        c->tokens.count = 0;
+        rq_tokens_append(&c->tokens, other->tokens.ids, other->tokens.count, NULL);
+    }
+    const size_t back = below(w, 2) ? 0 : below(w, below(w, 3) ? 12 : context);
+    c->tokens.count -= RQ_MIN(c->tokens.count, back);
+    client_add(c, below(w, 3), below(w, 4) ? 1 + below(w, 40) : 1 + below(w, context));
+    c->tokens.count = RQ_MIN(c->tokens.count, (size_t)context);
+    c->request = (rq_request){.preamble = below(w, 400), .prompt_logprobs = !below(w, 40)};
+    client_submit(c, &w->rig, below(w, 10) ? below(w, 30) : 600);
+}
+
+static void delete_a_file(world *w)
+{
+    glob_t files = {0};
+    glob(rq_path_format("%s/*/*", w->folder.text).text, 0, NULL, &files);
+    if (files.gl_pathc)
+        unlink(files.gl_pathv[below(w, (int)files.gl_pathc)]);
+    globfree(&files);
+}
+
+static void act(world *w)
+{
+    client *c = &w->clients[below(w, CLIENTS)];
+    if (c->job && c->finish)
+        client_collect(c);
+    if (c->job && below(w, 30) == 0)
+        rq_job_cancel(c->job);
+    if (!c->job)
+        submit_something(w, c);
+    if (below(w, 200) == 0)
+        delete_a_file(w);
+}
+
+static void run_and_close(world *w, rq_statistics *totals)
+{
+    rig *r = &w->rig;
+    for (int step = 0; step < STEPS; step++) {
+        act(w);
+        rig_step(r);
+        assert_true(rig_statistics(r).disk_bytes <= r->options.spill.disk_bytes);
+    }
+    rig_drain(r);
+    for (client *c = w->clients; c < w->clients + CLIENTS; c++)
+        if (c->job)
+            client_collect(c);
+
+    /* No page is still promised to anyone: a whole context fits. */
+    client whole = {0};
+    client_add(&whole, 77, r->options.context);
+    client_ask(&whole, r, 0);
+    client_free(&whole);
+    const rq_statistics s = rig_statistics(r);
+    totals->cached_tokens += s.cached_tokens;
+    totals->set_aside += s.set_aside;
+    totals->disk_failures += s.disk_failures;
+    totals->accepted_tokens += s.accepted_tokens;
+    rig_close(r);
+}
+
+static void test_mixed_load(void **state)
+{
+    rq_statistics totals = {0};
+    for (long seed = 0; seed < *(const long *)*state; seed++) {
+        world w = {.counter = rq_mix64(seed), .folder = scratch_path("load")};
+        for (int restart = 0; restart < 2; restart++) {
+            rig_open(&w.rig, random_options(&w));
+            run_and_close(&w, &totals);
+        }
+        for (int i = 0; i < CLIENTS; i++)
+            client_free(&w.clients[i]);
+    }
+    assert_true(totals.cached_tokens && totals.set_aside && totals.disk_failures &&
+                totals.accepted_tokens);
+}
+
+/* An argument gives the number of seeds, for a longer run. */
+int main(int argc, char **argv)
+{
+    long seeds = argc > 1 ? strtol(argv[1], NULL, 10) : DEFAULT_SEEDS;
+    const struct CMUnitTest tests[] = {cmocka_unit_test_prestate(test_mixed_load, &seeds)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

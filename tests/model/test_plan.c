@@ -1,0 +1,127 @@
+/* Memory plans for a network with Flash's layers, on a made-up GPU. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "model/costs.h"
+#include "model/plan.h"
+#include "support/scratch.h"
+#include "support/testing.h"
+
+#define GIB ((size_t)1 << 30)
+
+enum { LAYERS = 43, ROW_SCRATCH = 400 << 10, PREFERRED_ROWS = 8192 };
+
+static rq_layer layers[LAYERS];
+static const rq_network NETWORK = {.shape = {.heads = 64, .index_heads = 64, .top_k = 512},
+                                   .layers = layers,
+                                   .layer_count = LAYERS};
+
+static int set_ratios(void **state)
+{
+    (void)state;
+    for (int i = 2; i < LAYERS; i++)
+        layers[i].ratio = i % 2 ? RQ_RATIO_DENSE : RQ_RATIO_INDEXED;
+    return 0;
+}
+
+static rq_footprint footprint(const rq_network *network, const rq_backend_options *options)
+{
+    (void)network;
+    return (rq_footprint){80 * GIB, (size_t)options->max_rows * ROW_SCRATCH +
+                                        (size_t)options->context * 64 + options->pages * 1000};
+}
+
+static rq_status plan_for(rq_plan *plan, size_t free_bytes, rq_plan_request request, rq_error *err)
+{
+    static const rq_device GPU = {.name = "cuda", .footprint = footprint};
+    const rq_device_info info = {"Some GPU", free_bytes, PREFERRED_ROWS};
+    const rq_status status = rq_plan_for_device(plan, &GPU, &info, &NETWORK, &request, err);
+    if (status == RQ_OK) {
+        const rq_footprint taken = footprint(&NETWORK, &plan->options);
+        const int spare = request.pool == RQ_POOL_PRIVATE ? 0 : 2;
+        assert_true(taken.weights + taken.scratch + rq_plan_cache_bytes(plan) <= plan->budget);
+        assert_true(plan->options.pages >=
+                    RQ_CEIL_DIV(plan->options.context, RQ_PAGE_TOKENS) + spare);
+        assert_true(plan->options.tails >= plan->streams + spare);
+    }
+    return status;
+}
+
+static void test_a_large_card_gets_the_whole_context(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    assert_ok(plan_for(&plan, 139 * GIB, (rq_plan_request){.pool = RQ_POOL_SMALL}, &err), err);
+    assert_int_equal(plan.options.context, RQ_MAX_CONTEXT);
+    assert_int_equal(plan.options.max_rows, PREFERRED_ROWS);
+    assert_true(plan.sizes.page_bytes <= 3600 * RQ_PAGE_TOKENS);
+    assert_true(rq_plan_cache_bytes(&plan) < 4 * GIB);
+
+    const rq_plan_request server = {.pool = RQ_POOL_LARGE, .streams = 32};
+    assert_ok(plan_for(&plan, 139 * GIB, server, &err), err);
+    assert_true(rq_plan_cache_bytes(&plan) > 50 * GIB && plan.options.tails > 200);
+}
+
+static void test_a_tight_card_gets_what_fits(void **state)
+{
+    (void)state;
+    for (size_t spare = GIB / 2; spare < 9 * GIB; spare += GIB / 3)
+        for (rq_pool_size pool = RQ_POOL_PRIVATE; pool <= RQ_POOL_LARGE; pool++) {
+            const rq_plan_request request = {
+                .pool = pool, .streams = 2, .gpu_memory = 80 * GIB + spare};
+            rq_plan plan;
+            rq_error err;
+            assert_ok(plan_for(&plan, 139 * GIB, request, &err), err);
+            assert_int_equal(plan.budget, request.gpu_memory);
+            assert_true(plan.options.context >= 32768);
+        }
+}
+
+static void test_a_refusal_names_a_context_that_fits(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    rq_plan_request request = {.pool = RQ_POOL_SMALL, .context = RQ_MAX_CONTEXT};
+    assert_refused(plan_for(&plan, 82 * GIB, request, &err), &err, RQ_ERR_MEMORY, "-c ");
+    request.context = (int)strtol(strstr(err.message, "-c ") + 3, NULL, 10);
+    assert_ok(plan_for(&plan, 82 * GIB, request, &err), err);
+    request.context += RQ_PAGE_TOKENS;
+    assert_int_equal(plan_for(&plan, 82 * GIB, request, &err), RQ_ERR_MEMORY);
+}
+
+static void test_what_can_never_fit_is_refused_with_a_remedy(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    assert_refused(plan_for(&plan, 78 * GIB, (rq_plan_request){0}, &err), &err, RQ_ERR_MEMORY,
+                   "Some GPU can give only 78.0 GiB; use a smaller quantisation");
+    assert_refused(plan_for(&plan, 139 * GIB, (rq_plan_request){.gpu_memory = 24 * GIB}, &err),
+                   &err, RQ_ERR_MEMORY, "--gpu-memory allows only 24.0 GiB");
+    const rq_plan_request too_long = {.context = 5000, .model_context = 4096};
+    assert_refused(plan_for(&plan, 139 * GIB, too_long, &err), &err, RQ_ERR_CONTEXT, "-c 4096");
+}
+
+/* Worked out from Flash's shape: 43 x 128 window rows, 21 x 512 selected, 20 x 256 compressed, and
+ * 21 x 8,192 index rows. */
+static void test_the_cost_of_a_token_at_32k(void **state)
+{
+    (void)state;
+    const rq_cost cost = rq_context_cost(&NETWORK, 32767, false);
+    assert_true(cost.bytes == 21376.0 * 592 + 172032.0 * 68);
+    assert_true(cost.flops == 21376.0 * 4 * 64 * 512 + 172032.0 * 2 * 64 * 128);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_large_card_gets_the_whole_context),
+        cmocka_unit_test(test_a_tight_card_gets_what_fits),
+        cmocka_unit_test(test_a_refusal_names_a_context_that_fits),
+        cmocka_unit_test(test_what_can_never_fit_is_refused_with_a_remedy),
+        cmocka_unit_test(test_the_cost_of_a_token_at_32k),
+    };
+    return cmocka_run_group_tests(tests, set_ratios, NULL);
+}

@@ -1,0 +1,188 @@
+#include "support/scripted.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "support/testing.h"
+
+enum { RING = 1 + RQ_SPARE_SLOTS, FIRST_ORDINARY = SCRIPT_EOS + 1, LIKELIEST_LOGIT = 10 };
+
+const rq_cache_sizes SCRIPT_SIZES = {RING * sizeof(uint64_t), RQ_PAGE_TOKENS * sizeof(uint64_t)};
+
+static uint64_t term(int32_t token, int position)
+{
+    return rq_mix64((uint64_t)position * SCRIPT_VOCAB + token);
+}
+
+/* The token after `last`, which is at `position` and brings the terms to `sum`. */
+static int32_t predict(script model, uint64_t sum, int32_t last, int position)
+{
+    const uint64_t chance = rq_mix64(sum);
+    if (position + 1 == model.eos_at)
+        return SCRIPT_EOS;
+    if (!model.period)
+        return FIRST_ORDINARY + chance % (SCRIPT_VOCAB - FIRST_ORDINARY);
+    const bool slips = model.slip_every && chance % model.slip_every == 0;
+    return FIRST_ORDINARY + (slips ? chance >> 32 : (uint64_t)last - 1) % model.period;
+}
+
+void script_continue(script model, int32_t *tokens, int length, int count)
+{
+    uint64_t sum = 0;
+    for (int i = 0; i + 1 < length + count; i++) {
+        sum += term(tokens[i], i);
+        if (i + 1 >= length)
+            tokens[i + 1] = predict(model, sum, tokens[i], i);
+    }
+}
+
+static size_t part_bytes(rq_cache_part part)
+{
+    return part == RQ_PAGES ? SCRIPT_SIZES.page_bytes : SCRIPT_SIZES.tail_bytes;
+}
+
+static uint64_t *slot(rq_backend *base, rq_cache_part part, int index)
+{
+    scripted_backend *be = (scripted_backend *)base;
+    assert_in_range(index, 0, be->slots[part] - 1);
+    return (uint64_t *)(be->memory[part] + index * part_bytes(part));
+}
+
+static uint64_t sum_pages(rq_backend *base, const rq_span *span)
+{
+    uint64_t sum = 0;
+    for (int start = 0; start < span->position; start += RQ_PAGE_TOKENS) {
+        const uint64_t *page = slot(base, RQ_PAGES, span->pages[start / RQ_PAGE_TOKENS]);
+        for (int i = 0; i < RQ_MIN(RQ_PAGE_TOKENS, span->position - start); i++)
+            sum += page[i];
+    }
+    return sum;
+}
+
+static void run_span(scripted_backend *be, const rq_span *span, const int32_t *tokens, int row)
+{
+    uint64_t *ring = slot(&be->base, RQ_TAILS, span->tail);
+    uint64_t sum = sum_pages(&be->base, span);
+    if (span->position && ring[(span->position - 1) % RING] != sum)
+        fail_msg("the tail and the pages disagree at position %d", span->position);
+    for (int i = 0, position = span->position; i < span->rows; i++, position++) {
+        uint64_t *page = slot(&be->base, RQ_PAGES, span->pages[position / RQ_PAGE_TOKENS]);
+        sum += page[position % RQ_PAGE_TOKENS] = term(tokens[row + i], position);
+        ring[position % RING] = sum;
+        be->predictions[row + i] = predict(be->model, sum, tokens[row + i], position);
+    }
+}
+
+static bool begin(rq_backend *base, const rq_batch *batch, int recipe)
+{
+    scripted_backend *be = (scripted_backend *)base;
+    assert_int_not_equal(recipe, 0);
+    assert_in_range(batch->rows, 1, SCRIPT_MAX_ROWS);
+    bool prefill = batch->rows > RQ_DECODE_ROWS;
+    int row = 0, single_rows = 0;
+    for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
+        run_span(be, span, batch->tokens, row);
+        row += span->rows;
+        prefill |= span->rows > RQ_DECODE_SPAN;
+        single_rows += span->rows == 1;
+    }
+    assert_int_equal(row, batch->rows);
+    be->batches++;
+    be->prefill_batches += prefill;
+    be->single_rows_in_prefill += prefill ? single_rows : 0;
+    be->most_spans = RQ_MAX(be->most_spans, batch->span_count);
+    be->rows += batch->rows;
+    be->now += be->batch_seconds + batch->rows * be->row_seconds;
+    return true;
+}
+
+static void end(rq_backend *base)
+{
+    (void)base;
+}
+
+static void head(rq_backend *base, const int32_t *rows, int count)
+{
+    scripted_backend *be = (scripted_backend *)base;
+    assert_in_range(count, 1, RQ_MAX_LOGIT_ROWS);
+    for (int i = 0; i < count; i++)
+        be->logit_rows[i] = be->predictions[rows[i]];
+}
+
+static rq_status finish(rq_backend *base, rq_error *err)
+{
+    return ((scripted_backend *)base)->broken ? rq_fail(err, RQ_ERR_DEVICE, "scripted failure")
+                                              : RQ_OK;
+}
+
+/* The script's token, or the next one that the mask allows. */
+static rq_status draw(rq_backend *base, int32_t *tokens, const rq_draw *draws, int count,
+                      rq_error *err)
+{
+    for (int i = 0; i < count; i++) {
+        int32_t token = ((scripted_backend *)base)->logit_rows[i];
+        while (draws[i].allowed && !(draws[i].allowed[token / 32] >> token % 32 & 1))
+            token = (token + 1) % SCRIPT_VOCAB;
+        tokens[i] = token;
+    }
+    return finish(base, err);
+}
+
+static rq_status logits(rq_backend *base, float *out, int first, int count, rq_error *err)
+{
+    memset(out, 0, sizeof(float) * count * SCRIPT_VOCAB);
+    for (int i = 0; i < count; i++)
+        out[i * SCRIPT_VOCAB + ((scripted_backend *)base)->logit_rows[first + i]] = LIKELIEST_LOGIT;
+    return finish(base, err);
+}
+
+static void cache_read(rq_backend *base, void *out, rq_cache_range range)
+{
+    memcpy(out, (uint8_t *)slot(base, range.part, range.index) + range.offset, range.size);
+}
+
+static void cache_write(rq_backend *base, const void *in, rq_cache_range range)
+{
+    memcpy((uint8_t *)slot(base, range.part, range.index) + range.offset, in, range.size);
+}
+
+static void cache_copy(rq_backend *base, rq_cache_part part, int to, int from)
+{
+    assert_int_not_equal(to, from);
+    memcpy(slot(base, part, to), slot(base, part, from), part_bytes(part));
+}
+
+static const rq_backend_ops OPS = {
+    .begin = begin,
+    .end = end,
+    .head = head,
+    .draw = draw,
+    .logits = logits,
+    .finish = finish,
+    .cache_read = cache_read,
+    .cache_write = cache_write,
+    .cache_copy = cache_copy,
+};
+
+scripted_backend *scripted_open(script model, int pages, int tails)
+{
+    scripted_backend *be = malloc(sizeof *be);
+    *be = (scripted_backend){
+        .base = {&OPS},
+        .network.shape.vocab = SCRIPT_VOCAB,
+        .model = model,
+        .batch_seconds = 3e-3,
+        .row_seconds = 1e-4,
+        .memory = {[RQ_TAILS] = calloc(tails, SCRIPT_SIZES.tail_bytes),
+                   [RQ_PAGES] = calloc(pages, SCRIPT_SIZES.page_bytes)},
+        .slots = {[RQ_TAILS] = tails, [RQ_PAGES] = pages},
+    };
+    return be;
+}
+
+void scripted_close(scripted_backend *be)
+{
+    free(be->memory[RQ_TAILS]);
+    free(be->memory[RQ_PAGES]);
+    free(be);
+}

@@ -1,0 +1,44 @@
+/* A back end whose model is a script, for testing the scheduler quickly and strictly.
+ *
+ * Its pages hold a term for each token, and its tails their running sum, in a ring with no more
+ * than the spare slots that the seam promises. A span whose pages and tail disagree fails the test,
+ * and every prediction depends on all the tokens before it. */
+#ifndef RQ_TESTS_SCRIPTED_H
+#define RQ_TESTS_SCRIPTED_H
+
+#include "backend/backend.h"
+
+enum { SCRIPT_VOCAB = 1000, SCRIPT_EOS = 1, SCRIPT_MAX_ROWS = 8192 };
+
+typedef struct {
+    /* With a period, the model counts round it, but slips about once in `slip_every` tokens. */
+    int period, slip_every;
+    int eos_at; /* the position of an EOS, or 0 */
+} script;
+
+typedef struct {
+    rq_backend base;
+    rq_network network;
+    script model;
+    double batch_seconds, row_seconds; /* what a batch adds to `now` */
+    double now;
+    bool broken; /* every call that waits fails */
+
+    int batches, prefill_batches, most_spans;
+    long rows;
+    int single_rows_in_prefill; /* spans of one row, in batches that are no decode step */
+
+    uint8_t *memory[2]; /* by rq_cache_part */
+    int slots[2];
+    int32_t predictions[SCRIPT_MAX_ROWS], logit_rows[RQ_MAX_LOGIT_ROWS];
+} scripted_backend;
+
+extern const rq_cache_sizes SCRIPT_SIZES;
+
+scripted_backend *scripted_open(script model, int pages, int tails);
+void scripted_close(scripted_backend *be);
+
+/* What the model writes after `tokens`, computed afresh: `count` more are appended to them. */
+void script_continue(script model, int32_t *tokens, int length, int count);
+
+#endif
