@@ -31,10 +31,11 @@ typedef struct {
     int inputs; /* how many rows of input keep a core's cache full */
 } rq_product_kernel;
 
-/* Room for an input in any packed form. */
+/* Room for an input in any packed form. The odd number of lines spreads inputs over a cache's
+ * sets. */
 static inline size_t rq_packed_bytes(int cols)
 {
-    return sizeof(float) * RQ_ROUND_UP(cols, 2 * RQ_WIDTH_STEP);
+    return sizeof(float) * RQ_ROUND_UP(cols, 2 * RQ_WIDTH_STEP) + 21 * RQ_LINE;
 }
 
 /* Some heads of one token attend to a list of cache rows. Each head's bits are its own. */
