@@ -146,7 +146,8 @@ static void finish(harness *h, trial *t)
 {
     rq_team team = {.pool = h->pool, .threads = 1, .nodes = 1};
     team.scratch = guarded_take(&t->buffers, RQ_KERNEL_SCRATCH);
-    team.packed = guarded_take(&t->buffers, t->count * rq_packed_bytes(t->matrix.cols));
+    if (t->matrix.cols)
+        team.packed = guarded_take(&t->buffers, t->count * rq_packed_bytes(t->matrix.cols));
     float *out[3]; /* the twin's, the kernel's, and the kernel's singly */
     for (int i = 0; i < (h->timing ? 1 : 3); i++)
         out[i] = guarded_take(&t->buffers, t->outputs * sizeof(float));
