@@ -29,3 +29,9 @@ foreach(source ${fuzz_sources})
     add_test(NAME ${name} COMMAND ${name} ${inputs} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   endif()
 endforeach()
+
+# The kernel harness also runs the AMX kernels on emulated tile registers.
+if(TARGET kernels_amx)
+  add_kernels(test_kernels emulated_amx amx avx512 ${avx512_flags}
+    -include ${CMAKE_CURRENT_SOURCE_DIR}/cpu/emulated_tiles.h)
+endif()

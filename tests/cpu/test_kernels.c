@@ -22,6 +22,9 @@ enum { SEED = 20260424 };
 #define ROUNDING_LIMIT                                                                             \
     0.03 /* even inputs in 255 steps err by 0.4%; the rest is for small samples */
 
+#define BF16_LIMIT                                                                                 \
+    0.015 /* each factor errs by 0.2% or less, and the worst sum by five deviations */
+
 typedef struct trial trial;
 struct trial {
     char name[80];
@@ -30,6 +33,7 @@ struct trial {
     void (*run)(const trial *t, rq_team *team, float *out, bool singly);
     size_t outputs;
     double limit, exact_limit;
+
     double bytes, flops;
     const float *in, *other;
     int count, terms;
@@ -44,6 +48,7 @@ typedef struct {
     const char *pattern;
     uint64_t draws;
     rq_pool *pool;
+    rq_target targets[16]; /* the usable ones, ended by a NULL name */
     int passed, failed;
 } harness;
 
@@ -64,7 +69,7 @@ static bool chosen(const harness *h, const trial *t, const rq_target *target)
 {
     char name[128];
     snprintf(name, sizeof name, "%s %s", target->name, t->name);
-    return target != rq_targets && target->usable() && fnmatch(h->pattern, name, FNM_EXTMATCH) == 0;
+    return fnmatch(h->pattern, name, FNM_EXTMATCH) == 0;
 }
 
 /* Names the trial, and says whether any target is to run it. */
@@ -76,7 +81,7 @@ __attribute__((format(printf, 3, 4))) static bool begin(harness *h, trial *t, co
     va_start(arguments, format);
     vsnprintf(t->name, sizeof t->name, format, arguments);
     va_end(arguments);
-    for (const rq_target *target = rq_targets; target->name; target++)
+    for (const rq_target *target = h->targets; target->name; target++)
         if (chosen(h, t, target))
             return true;
     return false;
@@ -116,6 +121,15 @@ static void check(harness *h, const trial *t, rq_team *team, const rq_target *ta
                exact ? "differs from its twin in exact mode" : "differs from its twin", error);
         report(h, memcmp(out[1], out[2], bytes) == 0, t, target->name, "has other bits singly",
                relative_error(out[2], out[1], t->outputs));
+
+        if (!team->kernels.prefill_attend)
+            continue;
+        team->prefill = true;
+        t->run(t, team, memset(out[2], 0xFF, bytes), false);
+        team->prefill = false;
+        const double prefill_error = relative_error(out[2], out[0], t->outputs);
+        report(h, memcmp(out[1], out[2], bytes) == 0 || (!exact && prefill_error <= BF16_LIMIT), t,
+               target->name, "differs from its twin in prefill", prefill_error);
     }
 }
 
@@ -130,6 +144,7 @@ static double own_seconds(void)
 static void measure(const trial *t, rq_team *team, const rq_target *target, float *out)
 {
     rq_kernels_init(&team->kernels, target, false);
+    team->prefill = true;
     double best = INFINITY;
     for (const double end = own_seconds() + 0.25; own_seconds() < end;) {
         const int repeats = best < 1e-3 ? 100 : 1;
@@ -154,7 +169,7 @@ static void finish(harness *h, trial *t)
     rq_kernels_init(&team.kernels, rq_targets, true);
     if (!h->timing)
         t->run(t, &team, out[0], false);
-    for (const rq_target *target = rq_targets; target->name; target++) {
+    for (const rq_target *target = h->targets; target->name; target++) {
         if (chosen(h, t, target) && h->timing)
             measure(t, &team, target, out[0]);
         else if (chosen(h, t, target))
@@ -212,21 +227,22 @@ static void try_type(harness *h, rq_type type, bool float_scales)
 {
     /* Rows, columns and inputs. Among them are the widths of Flash and Pro, half a slab, rows that
      * do not fill a tile, and each number of inputs that a tile can be left with. */
-    static const int checked[][3] = {{1, 256, 1},    {6, 768, 2},   {131, 256, 3},  {20, 1024, 4},
-                                     {7, 1536, 5},   {33, 4096, 7}, {18, 7168, 17}, {5, 16384, 2},
-                                     {48, 512, 203}, {35, 4352, 40}};
+    static const int checked[][3] = {{1, 256, 1},    {6, 768, 2},    {131, 256, 3},
+                                     {20, 1024, 4},  {7, 1536, 5},   {33, 4096, 7},
+                                     {18, 7168, 17}, {5, 16384, 2},  {48, 512, 103},
+                                     {77, 4352, 40}, {64, 256, 270}, {1030, 768, 13}};
     static const int timed[][3] = {{65536, 4096, 1},
                                    {65536, 4096, 4},
                                    {16384, 4096, 48},
-                                   {4096, 4096, 384},
-                                   {16384, 1024, 384}};
+                                   {4096, 4096, 512},
+                                   {16384, 1024, 512}};
     for (size_t i = 0; i < (h->timing ? RQ_COUNT(timed) : RQ_COUNT(checked)); i++) {
         const int *size = h->timing ? timed[i] : checked[i];
         try_product(h, (rq_tensor){type, size[0], size[1], .float_scales = float_scales}, size[2],
                     true);
     }
     if (!h->timing)
-        try_product(h, (rq_tensor){type, 32, 2048, .float_scales = float_scales}, 3, false);
+        try_product(h, (rq_tensor){type, 64, 2048, .float_scales = float_scales}, 16, false);
 }
 
 static void run_attention(const trial *t, rq_team *team, float *out, bool singly)
@@ -238,7 +254,8 @@ static void run_attention(const trial *t, rq_team *team, float *out, bool singly
         args.out = out + head * RQ_HEAD_DIM;
         args.queries = t->attention.queries + head * RQ_HEAD_DIM;
         args.sinks = t->attention.sinks + head;
-        team->kernels.attend(&args);
+        const rq_kernels *k = &team->kernels;
+        (team->prefill && k->prefill_attend ? k->prefill_attend : k->attend)(&args);
     }
 }
 
@@ -358,11 +375,29 @@ static void try_all(harness *h)
     try_values(h, "combine", run_combine, 4096, RQ_COMBINE_TERMS, 2);
     try_values(h, "swiglu", run_swiglu, 2048, 2, 15);
     for (int i = 0; !h->timing && i < 8; i++) {
-        try_attention(h, 1 + i, (int[]){1, 3, 4, 63, 64, 65, 130, 1100}[i], i % 2);
+        try_attention(h, (int[]){1, 2, 17, 4, 5, 35, 7, 6}[i],
+                      (int[]){1, 3, 4, 63, 64, 65, 130, 1100}[i], i % 2);
         try_scores(h, 1 + i);
         try_values(h, "sum_squares", run_sum_squares, 64 * (1 + i), 1, 2);
         try_values(h, "combine", run_combine, 64 * (8 - i), 1 + i, 2);
         try_values(h, "swiglu", run_swiglu, 64 * (1 + i), 1, (float)(2 << i));
+    }
+}
+
+void rq_install_emulated_amx(rq_kernels *kernels, bool exact);
+
+static void list_targets(harness *h)
+{
+    rq_target *next = h->targets;
+    for (const rq_target *target = rq_targets + 1; target->name; target++) {
+        printf("%s: %s\n", target->name,
+               target->usable() ? "usable" : "skipped: this processor lacks it");
+        if (target->usable())
+            *next++ = *target;
+#ifdef __x86_64__
+        if (target->install == rq_install_bf16 && target->usable() && !h->timing)
+            *next++ = (rq_target){"emulated-AMX", target->usable, rq_install_emulated_amx};
+#endif
     }
 }
 
@@ -373,9 +408,7 @@ int main(int argc, char **argv)
     if (rq_pool_open(&h.pool, 1, NULL) != RQ_OK)
         return 1;
     printf("seed %d\n", SEED);
-    for (const rq_target *target = rq_targets + 1; target->name; target++)
-        printf("%s: %s\n", target->name,
-               target->usable() ? "usable" : "skipped: this processor lacks it");
+    list_targets(&h);
     try_all(&h);
     rq_pool_close(h.pool);
     printf("%d checks passed, %d failed\n", h.passed, h.failed);

@@ -70,7 +70,9 @@ static void attend_heads(void *context, size_t item, int worker)
         .exact = cpu->options.exact,
         .scratch = rq_team_scratch(&cpu->team, worker),
     };
-    cpu->team.kernels.attend(&args);
+    const rq_kernels *kernels = &cpu->team.kernels;
+    (cpu->team.prefill && kernels->prefill_attend ? kernels->prefill_attend
+                                                  : kernels->attend)(&args);
 
     const rq_rotation inverse = rq_rotation_at(step->weights, -position);
     for (int h = 0; h < heads; h++)

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -31,6 +33,18 @@ static bool has_avx512(void)
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") &&
            __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("gfni");
 }
+
+static bool has_bf16(void)
+{
+    return has_avx512() && __builtin_cpu_supports("avx512bf16");
+}
+
+/* Linux gives a process the tile registers when it asks, and refuses where there are none. */
+static bool has_amx(void)
+{
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return has_bf16() && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
 #elif defined(__aarch64__)
 static bool has_dot_products(void)
 {
@@ -44,6 +58,8 @@ const rq_target rq_targets[] = {
     {"AVX2", has_avx2, rq_install_avx2},
     {"AVX-VNNI", has_avx_vnni, rq_install_avx_vnni},
     {"AVX-512", has_avx512, rq_install_avx512},
+    {"AVX-512-BF16", has_bf16, rq_install_bf16},
+    {"AMX", has_amx, rq_install_amx},
 #elif defined(__aarch64__)
     {"NEON", has_dot_products, rq_install_neon},
 #endif

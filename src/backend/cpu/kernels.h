@@ -7,8 +7,8 @@
 
 enum {
     RQ_LINE = 64,                /* bytes of a cache line, to which scratch and packed rows align */
-    RQ_KERNEL_SCRATCH = 1 << 19, /* bytes that a product or an attention kernel may use */
-    RQ_TILE_INPUTS = 192,        /* the most input rows in one call of a product kernel */
+    RQ_KERNEL_SCRATCH = 5 << 18, /* bytes that a product or an attention kernel may use */
+    RQ_TILE_INPUTS = 256,        /* the most input rows in one call of a product kernel */
     RQ_ATTENTION_HEADS = 64,     /* the most heads in one call of the attention kernel */
     RQ_COMBINE_TERMS = RQ_MAX_EXPERTS_USED + 1,
 };
@@ -28,7 +28,7 @@ typedef struct {
     /* Turns an input into what `multiply` reads, in rq_packed_bytes(); NULL if it reads floats. */
     void (*pack)(void *out, const float *in, int cols);
     void (*multiply)(const rq_tile *tile);
-    int inputs; /* how many rows of input keep a core's cache full */
+    int inputs, rows; /* the most in a tile: what keeps a core's cache full */
 } rq_product_kernel;
 
 /* Room for an input in any packed form. The odd number of lines spreads inputs over a cache's
@@ -61,6 +61,11 @@ typedef struct {
     void (*combine)(float *out, const float *const *in, const float *weights, int terms, int count);
     /* gate = silu(min(gate, limit)) * clamp(up, -limit, limit) */
     void (*swiglu)(float *gate, const float *up, float limit, int count);
+
+    /* Faster on many rows, but with other last bits, so never for a decode step. Any may be NULL.
+     */
+    rq_product_kernel prefill_products[RQ_TYPE_LIMIT];
+    void (*prefill_attend)(const rq_attention *args);
 } rq_kernels;
 
 typedef struct {
@@ -81,6 +86,8 @@ void rq_install_plain(rq_kernels *kernels, bool exact);
 void rq_install_avx2(rq_kernels *kernels, bool exact);
 void rq_install_avx_vnni(rq_kernels *kernels, bool exact);
 void rq_install_avx512(rq_kernels *kernels, bool exact);
+void rq_install_bf16(rq_kernels *kernels, bool exact);
+void rq_install_amx(rq_kernels *kernels, bool exact);
 void rq_install_neon(rq_kernels *kernels, bool exact);
 
 #endif

@@ -1,12 +1,15 @@
 #include "backend/cpu/multiply.h"
 
 #include <assert.h>
+#include <limits.h>
 
 enum {
     ROW_STEP = 16,           /* outputs in a cache line, which two threads should not share */
-    TILE_WEIGHTS = 1 << 18,  /* enough to repay fetching the inputs into a core's cache */
     TILES_A_THREAD = 8,      /* at least, so that the threads finish together */
     PACKED_VALUES = 1 << 15, /* in one item of packing */
+    /* A smaller product would not repay the rearranging that a kernel for prefill does. */
+    PREFILL_LEAST_INPUTS = 12,
+    PREFILL_LEAST_ROWS = 64,
 };
 
 /* The products that read the input in one packed form. Every node has the same list of tiles, over
@@ -40,7 +43,12 @@ int rq_node_row(const rq_tensor *matrix, int node, int nodes)
 
 static const rq_product_kernel *kernel_of(const rq_team *team, const rq_product *product)
 {
-    return &team->kernels.products[product->matrix.type];
+    const rq_product_kernel *prefill = &team->kernels.prefill_products[product->matrix.type];
+    const bool large =
+        product->count >= PREFILL_LEAST_INPUTS && product->matrix.rows >= PREFILL_LEAST_ROWS;
+    return team->prefill && large && prefill->multiply
+               ? prefill
+               : &team->kernels.products[product->matrix.type];
 }
 
 static int input_blocks(const job *j, const rq_product *product)
@@ -123,15 +131,17 @@ static void run_job(job *j)
 {
     rq_team *team = j->team;
     size_t rows = 0;
+    int most_rows = INT_MAX;
     for (int i = 0; i < j->count; i++) {
         const rq_product *product = j->products[i];
         rows += (size_t)product->matrix.rows * input_blocks(j, product);
+        most_rows = RQ_MIN(most_rows, kernel_of(team, product)->rows);
         team->bytes += (double)rq_tensor_bytes(&product->matrix);
         team->flops += 2.0 * product->matrix.rows * j->cols * product->count;
     }
-    const size_t wanted =
-        RQ_MIN(rows / team->threads / TILES_A_THREAD, (size_t)TILE_WEIGHTS / j->cols);
-    j->tile_rows = RQ_MAX((int)wanted / ROW_STEP, 1) * ROW_STEP;
+    const size_t wanted = RQ_MIN(rows / team->threads / TILES_A_THREAD, (size_t)most_rows);
+    for (j->tile_rows = ROW_STEP; (size_t)2 * j->tile_rows <= wanted;)
+        j->tile_rows *= 2;
     j->tiles_before[0] = 0;
     for (int i = 0; i < j->count; i++)
         j->tiles_before[i + 1] =

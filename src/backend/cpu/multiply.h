@@ -14,6 +14,7 @@ typedef struct {
     int threads;
     int nodes; /* NUMA nodes; each reads its own slice of a matrix's rows */
     rq_kernels kernels;
+    bool prefill;        /* the kernels for prefill may be used */
     uint8_t *scratch;    /* [threads][RQ_KERNEL_SCRATCH] */
     uint8_t *packed;     /* the input of the products in progress */
     double bytes, flops; /* of all the work so far */

@@ -50,9 +50,11 @@ static bool begin(rq_backend *be, const rq_batch *batch, int recipe)
     assert(batch->rows <= cpu->options.max_rows);
     cpu->tokens = batch->tokens;
     cpu->rows = 0;
+    cpu->team.prefill = batch->rows > RQ_DECODE_ROWS;
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         assert(span->tail < cpu->options.tails);
         assert(span->position + span->rows <= cpu->options.context);
+        cpu->team.prefill |= span->rows > RQ_DECODE_SPAN;
         for (int i = 0; i < span->rows; i++)
             cpu->places[cpu->rows++] = (rq_place){span, span->position + i};
     }

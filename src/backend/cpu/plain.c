@@ -5,7 +5,7 @@
 #include "backend/cpu/kernels.h"
 #include "format/blocks.h"
 
-enum { PARTS = 16, PLAIN_INPUTS = 64 };
+enum { PARTS = 16, TILE_SIDE = 64 };
 
 /* Several partial sums keep the rounding error of a long sum small. */
 static float dot(const float *a, const float *b, int count)
@@ -119,7 +119,7 @@ void rq_install_plain(rq_kernels *kernels, bool exact)
     (void)exact;
     for (int type = 0; type < RQ_TYPE_LIMIT; type++)
         if (rq_type_describe(type) && type != RQ_I32 && type != RQ_I64)
-            kernels->products[type] = (rq_product_kernel){NULL, multiply, PLAIN_INPUTS};
+            kernels->products[type] = (rq_product_kernel){NULL, multiply, TILE_SIDE, TILE_SIDE};
     kernels->attend = attend;
     kernels->score = score;
     kernels->sum_squares = sum_squares;

@@ -21,24 +21,6 @@ typedef struct {
 
 static_assert(sizeof(workspace) <= RQ_KERNEL_SCRATCH, "the workspace must fit the scratch");
 
-static void unpack_row(floats panel[][ROWS], int r, const uint8_t *row, bool exact)
-{
-    for (int block = 0; block < RQ_ROW_CODES / RQ_ROW_BLOCK; block++) {
-        const float scale = rq_e8m0_to_float(row[RQ_ROW_SCALES_AT + block]);
-        UNROLLED (i, RQ_ROW_BLOCK / LANES / 2) {
-            const int v = block * RQ_ROW_BLOCK / LANES + 2 * i;
-            floats pair[2];
-            load_e4m3(pair, row + v * LANES, scale);
-            panel[v][r] = pair[0];
-            panel[v + 1][r] = pair[1];
-        }
-    }
-    const uint8_t *rotary = row + RQ_ROW_ROPE_AT;
-    for (int i = 0; i < RQ_ROPE_DIM; i += LANES)
-        panel[(RQ_ROW_CODES + i) / LANES][r] =
-            exact ? load(rotary + 4 * i) : load_bf16(rotary + 2 * i);
-}
-
 /* Unpacks `rows` rows from `first`, and leaves every head's logits for them. */
 static void score_tile(workspace *w, const rq_attention *args, int first, int rows)
 {
@@ -51,14 +33,12 @@ static void score_tile(workspace *w, const rq_attention *args, int first, int ro
     for (int row = 0; row < rows; row += ROWS) {
         const segment s = {row, RQ_MIN(ROWS, rows - row), 0, RQ_HEAD_DIM};
         for (int r = 0; r < ROWS; r++) {
-            const uint8_t *later = args->rows[RQ_MIN(first + row + ROWS + r, args->row_count - 1)];
-            for (int at = 0; at < rq_row_bytes(args->exact) + RQ_LINE; at += RQ_LINE)
-                fetch_far((uintptr_t)later + at);
-            unpack_row(w->panels[row / ROWS], r, args->rows[first + segment_row(s, r)],
-                       args->exact);
+            fetch_cache_row(args, first + row + ROWS + r);
+            load_cache_row(&w->panels[row / ROWS][0][r], ROWS,
+                           args->rows[first + segment_row(s, r)], args->exact);
         }
         TARGETED(rq_multiply_panel)
-        (logits, w->panels[row / ROWS][0], queries, args->heads, s, (uintptr_t)w);
+        (logits, w->panels[row / ROWS][0], queries, args->heads, s);
     }
 }
 

@@ -22,13 +22,13 @@ INLINE floats fp4_scales(const rq_tensor *matrix, size_t row, size_t col, source
 }
 
 INLINE void read_slab(slab *out, const rq_tensor *matrix, layout l, unpacker unpack, size_t row,
-                      size_t col)
+                      size_t col, size_t ahead)
 {
     const size_t cols = matrix->cols;
     const source s =
         source_at(matrix->data + row * (cols / BLOCK) * l.block_bytes, l.block_bytes, col, cols);
     UNROLLED (line, RQ_CEIL_DIV(l.block_bytes * SLAB / BLOCK, RQ_LINE))
-        fetch_near((uintptr_t)s.block + s.half * l.block_bytes / 2 + FETCH_AHEAD + line * RQ_LINE);
+        fetch_near((uintptr_t)s.block + s.half * l.block_bytes / 2 + ahead + line * RQ_LINE);
     unpack(out, s);
     if (l.type == RQ_FP4)
         out->scale[0] = 0.5F * fp4_scales(matrix, row, col, s);
@@ -39,11 +39,13 @@ INLINE void read_slab(slab *out, const rq_tensor *matrix, layout l, unpacker unp
 INLINE void fill_panel(slab *panel, const rq_tensor *shared, segment s, layout l, unpacker unpack)
 {
     const rq_tensor matrix = *shared;
+    const size_t ahead = fetch_distance(matrix.cols / BLOCK * (size_t)l.block_bytes,
+                                        s.cols / BLOCK * (size_t)l.block_bytes);
     for (int r = 0; r < ROWS; r++) {
         slab *out = panel + r;
         for (int col = s.col; col < s.col + s.cols; col += SLAB, out += ROWS) {
             slab read;
-            read_slab(&read, &matrix, l, unpack, segment_row(s, r), col);
+            read_slab(&read, &matrix, l, unpack, segment_row(s, r), col, ahead);
             UNROLLED (m, CODE_VECTORS)
                 out->codes[m] = read.codes[m];
             UNROLLED (half, l.kind == HALVED ? 2 : 1)
@@ -68,7 +70,7 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
                 floats sum[1][ROWS] = {{{0}}};
                 for (size_t col = first; col < (size_t)first + s.cols; col += SLAB) {
                     slab weights;
-                    read_slab(&weights, &matrix, l, unpack, segment_row(s, r), col);
+                    read_slab(&weights, &matrix, l, unpack, segment_row(s, r), col, FETCH_AHEAD);
                     multiply_slabs(sum, l.kind, &weights, 1, &in, &in_sums, 1, col / SLAB);
                 }
                 parts[first / SEGMENT_COLS][r] = sum[0][0];

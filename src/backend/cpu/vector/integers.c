@@ -1,25 +1,7 @@
 /* Products with the block types: packing the inputs, and multiplying them with panels of slabs. */
 #include "backend/cpu/vector/slab.h"
 
-enum { LARGEST_CODE = 127, CACHED_INPUTS = 96 };
-
-static int place_in_run(slab_order order, int m, int j)
-{
-    return order == IN_ORDER ? 4 * m + j : order == STRIDED ? 8 * j + m : m / 2 * 8 + 2 * j + m % 2;
-}
-
-/* out[i] receives value i of each run; zero for runs past the end of the row. */
-static void read_runs(floats out[RUN], const float *in, int col, int cols)
-{
-    const source s = source_at((const uint8_t *)in, BLOCK * sizeof(float), col, cols);
-    const words present = (words)((ints)LANE_NUMBERS < (cols - col) / RUN);
-    for (int i = 0; i < RUN; i += 4) {
-        words four[4];
-        columns(four, s, i * sizeof(float), RUN * sizeof(float));
-        UNROLLED (j, 4)
-            out[i + j] = (floats)(four[j] & present);
-    }
-}
+enum { LARGEST_CODE = 127, TILE_INPUTS = 96, TILE_ROWS = 128 };
 
 /* A NaN or an infinity spoils its run's scale, and so the product. */
 static void round_runs(input_slab *out, input_sums *sums, const floats values[RUN],
@@ -166,7 +148,7 @@ static void multiply_exactly(const rq_tile *tile)
             for (int i = 0; i < s.cols / SLAB * ROWS; i++)
                 expand_slab(panel + i / ROWS * RUN * ROWS + i % ROWS, &slabs[i], format);
             TARGETED(rq_multiply_panel)
-            (tile->out, panel, tile->in, tile->count, s, (uintptr_t)panel);
+            (tile->out, panel, tile->in, tile->count, s);
         }
     }
 }
@@ -179,7 +161,8 @@ void TARGETED(rq_install_integers)(rq_kernels *kernels, bool exact)
         const block_format *format = &TARGETED(rq_block_formats)[type];
         if (format->unpack)
             kernels->products[type] =
-                exact ? (rq_product_kernel){pack_floats, multiply_exactly, CACHED_INPUTS / 4}
-                      : (rq_product_kernel){packs[format->order], multiply, CACHED_INPUTS};
+                exact
+                    ? (rq_product_kernel){pack_floats, multiply_exactly, TILE_INPUTS / 4, TILE_ROWS}
+                    : (rq_product_kernel){packs[format->order], multiply, TILE_INPUTS, TILE_ROWS};
     }
 }

@@ -35,6 +35,11 @@ typedef enum {
     ORDERS
 } slab_order;
 
+INLINE int place_in_run(slab_order order, int m, int j)
+{
+    return order == IN_ORDER ? 4 * m + j : order == STRIDED ? 8 * j + m : m / 2 * 8 + 2 * j + m % 2;
+}
+
 typedef struct {
     words codes[CODE_VECTORS];
     floats scale[2], offset[2];
@@ -87,6 +92,19 @@ INLINE void columns(words out[4], source s, size_t offset, size_t step)
 {
     transpose(out, quads(s, offset, 4 * step), quads(s, offset + step, 4 * step),
               quads(s, offset + 2 * step, 4 * step), quads(s, offset + 3 * step, 4 * step));
+}
+
+/* out[i] receives value i of each run; zero for runs past the end of the row. */
+INLINE void read_runs(floats out[RUN], const float *in, int col, int cols)
+{
+    const source s = source_at((const uint8_t *)in, BLOCK * sizeof(float), col, cols);
+    const words present = (words)((ints)LANE_NUMBERS < (cols - col) / RUN);
+    for (int i = 0; i < RUN; i += 4) {
+        words four[4];
+        columns(four, s, i * sizeof(float), RUN * sizeof(float));
+        UNROLLED (j, 4)
+            out[i + j] = (floats)(four[j] & present);
+    }
 }
 
 /* sums[i][r] gains the product of weights[r] with in[i], lane by lane. Every integer product goes

@@ -56,6 +56,42 @@ INLINE void load_e4m3(floats out[2], const uint8_t *at, float scale)
     out[1] *= 256 * scale;
 }
 
+INLINE size_t value_bytes(rq_type type)
+{
+    return type == RQ_F32 ? 4 : type == RQ_FP8 ? 1 : 2;
+}
+
+/* 2 LANES values of a floating-point type. Only FP8 has a scale. */
+INLINE void load_values(floats out[2], rq_type type, const uint8_t *at, float scale)
+{
+    if (type == RQ_FP8) {
+        load_e4m3(out, at, scale);
+        return;
+    }
+    UNROLLED (i, 2) {
+        const uint8_t *from = at + i * LANES * value_bytes(type);
+        out[i] = type == RQ_F32 ? load(from) : type == RQ_F16 ? load_f16(from) : load_bf16(from);
+    }
+}
+
+/* An attention row, into every `stride`-th vector. */
+INLINE void load_cache_row(floats *out, int stride, const uint8_t *row, bool exact)
+{
+    for (int block = 0; block < RQ_ROW_CODES / RQ_ROW_BLOCK; block++) {
+        const float scale = rq_e8m0_to_float(row[RQ_ROW_SCALES_AT + block]);
+        UNROLLED (i, RQ_ROW_BLOCK / LANES / 2) {
+            floats pair[2];
+            load_e4m3(pair, row + block * RQ_ROW_BLOCK + 2 * i * LANES, scale);
+            out[0] = pair[0];
+            out[stride] = pair[1];
+            out += 2 * stride;
+        }
+    }
+    const uint8_t *rotary = row + RQ_ROW_ROPE_AT;
+    for (int i = 0; i < RQ_ROPE_DIM; i += LANES, out += stride)
+        *out = exact ? load(rotary + 4 * i) : load_bf16(rotary + 2 * i);
+}
+
 /* A table for look_up() of twice the E2M1 values, plus `centre`. */
 INLINE words e2m1_table(int centre)
 {
@@ -162,10 +198,24 @@ INLINE void fetch_far(uintptr_t address)
 /* How far ahead of a stream of weights to fetch, in bytes. */
 enum { FETCH_AHEAD = 4096 };
 
+/* The same where only `part_bytes` of each row are read: a whole number of rows. */
+INLINE size_t fetch_distance(size_t row_bytes, size_t part_bytes)
+{
+    return part_bytes == row_bytes ? FETCH_AHEAD : RQ_CEIL_DIV(FETCH_AHEAD, part_bytes) * row_bytes;
+}
+
+/* Row `row` of the list, or its last. They lie scattered, where no hardware would foresee them. */
+INLINE void fetch_cache_row(const rq_attention *args, int row)
+{
+    const uintptr_t start = (uintptr_t)args->rows[RQ_MIN(row, args->row_count - 1)];
+    for (int at = 0; at < rq_row_bytes(args->exact) + RQ_LINE; at += RQ_LINE)
+        fetch_far(start + at);
+}
+
 /* out[i][s.row + r] gets, or past the first segment gains, in[i] from s.col times row r of the
- * panel, which is [s.cols / LANES][ROWS]. Meanwhile it fetches memory from `ahead` on. */
+ * panel, which is [s.cols / LANES][ROWS]. */
 void TARGETED(rq_multiply_panel)(float *const *out, const floats *panel, const void *const *in,
-                                 int count, segment s, uintptr_t ahead);
+                                 int count, segment s);
 
 void TARGETED(rq_install_floats)(rq_kernels *kernels);
 void TARGETED(rq_install_integers)(rq_kernels *kernels, bool exact);
