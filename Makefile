@@ -21,7 +21,7 @@ COMPILE = cmake --build "$(BUILD)" --parallel $(JOBS)
 PYTHON_READY = $(VENV)/.requirements
 C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all run test test-reference lint format install package clean
+.PHONY: all run test test-neon test-reference lint format install package clean
 .NOTPARALLEL:
 
 all:
@@ -38,6 +38,14 @@ test: $(PYTHON_READY)
 	@$(COMPILE)
 	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error
 	"$(VENV)/bin/pytest" --rorqual "$(BUILD)/rorqual" $(PYTEST_FLAGS)
+
+# The NEON kernels against their twins, under an emulator.
+test-neon:
+	@$(REQUIRE) build neon
+	@cmake -G Ninja -S tests/cpu/cross -B "$(BUILD)/neon" --log-level=WARNING \
+	    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc
+	@cmake --build "$(BUILD)/neon" --parallel $(JOBS)
+	qemu-aarch64 "$(BUILD)/neon/test_kernels" 'NEON *'
 
 # The PyTorch reference's own tests, apart because PyTorch is a download of gigabytes.
 test-reference: all $(PYTHON_READY)

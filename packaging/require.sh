@@ -16,6 +16,9 @@ build   libmicrohttpd-dev    library libmicrohttpd
 build   libxxhash-dev        library libxxhash
 build   libedit-dev          library libedit    optional
 test    libcmocka-dev        library cmocka
+neon    gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc
+neon    libc6-dev-arm64-cross file    /usr/aarch64-linux-gnu/lib/libc.a
+neon    qemu-user            command qemu-aarch64
 python  python3-venv         python  ensurepip
 lint    clang-format         command clang-format
 lint    clang-tidy           command clang-tidy
@@ -27,6 +30,7 @@ package file                 command file       optional
 present() {
     case $1 in
     command) command -v "$2" ;;
+    file) test -e "$2" ;;
     library) pkg-config --exists "$2" ;;
     python) python3 -c "import $2" ;;
     esac >/dev/null 2>&1

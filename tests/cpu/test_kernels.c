@@ -16,14 +16,16 @@
 
 enum { SEED = 20260424 };
 
-/* Each limit is on the largest error, as a share of the expected values' root mean square. */
-#define FLOAT_LIMIT                                                                                \
-    3e-5 /* sums of up to 16,384 floats in another order: 2^-24 sqrt(16,384) times 4 */
-#define ROUNDING_LIMIT                                                                             \
-    0.03 /* even inputs in 255 steps err by 0.4%; the rest is for small samples */
-
-#define BF16_LIMIT                                                                                 \
-    0.015 /* each factor errs by 0.2% or less, and the worst sum by five deviations */
+/* Each limit is on the root mean square of the errors, as a share of the expected values'. No one
+ * error may be WORST_CASE times as large: five deviations, in outputs of unequal size. */
+#define WORST_CASE 8
+/* Up to 16,384 terms added in another order walk 2^-25 sqrt(16,384) at most. */
+#define FLOAT_LIMIT 4e-6
+/* Even inputs rounded to 255 steps err by 1/254 = 0.39%. */
+#define ROUNDING_LIMIT 0.005
+/* A BF16 factor errs by 0.17%. So does a logit, which is 0.42% of a weight at the trials' deviation
+ * of 2.5; with the weight's own rounding that makes 0.45%. */
+#define BF16_LIMIT 0.006
 
 typedef struct trial trial;
 struct trial {
@@ -87,17 +89,20 @@ __attribute__((format(printf, 3, 4))) static bool begin(harness *h, trial *t, co
     return false;
 }
 
-/* NaN if any value is. */
+/* What the limits apply to; NaN if any value is. */
 static double relative_error(const float *got, const float *want, size_t count)
 {
     double squares = 0;
+    double errors = 0;
     double worst = 0;
     for (size_t i = 0; i < count; i++) {
         const double error = fabs((double)got[i] - want[i]);
-        worst = isnan(worst) || error <= worst ? worst : error;
+        errors += error * error;
+        worst = fmax(worst, error);
         squares += (double)want[i] * want[i];
     }
-    return worst / sqrt(squares / (double)count);
+    const double outlying = worst * worst * (double)count / (WORST_CASE * WORST_CASE);
+    return sqrt((outlying > errors ? outlying : errors) / squares);
 }
 
 static void report(harness *h, bool passed, const trial *t, const char *target, const char *what,

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backend/cpu/state.h"
+#include "backend/cpu/weights.h"
 #include "backend/devices.h"
 #include "base/host.h"
 
@@ -29,6 +30,8 @@ static rq_cpu measure(const rq_network *network, const rq_backend_options *optio
                   .options = *options,
                   .team.threads = options->threads > 0 ? options->threads : host->threads};
     cpu.team.nodes = RQ_MIN(host->node_count, cpu.team.threads);
+    for (int i = 0; i < cpu.team.nodes; i++)
+        cpu.team.node_ids[i] = host->nodes[i * host->node_count / cpu.team.nodes].id;
     rq_cpu_take_scratch(&cpu);
     return cpu;
 }
@@ -76,6 +79,8 @@ static rq_status open_cpu(rq_backend **out, const rq_network *network,
         rq_cpu_close(cpu);
         return status;
     }
+    const size_t room = host.free_bytes - RQ_MIN(host.free_bytes, cpu->scratch.size);
+    cpu->experts_on_disk = !rq_load_weights(&cpu->team, network, room, options->progress);
     *out = &cpu->base;
     return RQ_OK;
 }

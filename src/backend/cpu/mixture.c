@@ -1,5 +1,6 @@
 /* The mixture of experts: which experts a token uses, and how their outputs add up. */
 #include "backend/cpu/state.h"
+#include "backend/cpu/weights.h"
 
 #define SOFTPLUS_LINEAR_ABOVE 20.0F
 #define LEAST_SCORE_SUM 1e-20F /* keeps the weights finite if every score underflows */
@@ -79,6 +80,8 @@ void rq_cpu_experts_up(rq_step *step)
     rq_cpu *cpu = step->cpu;
     rq_pool_for(cpu->team.pool, cpu->rows, pick_experts, step);
     const rq_routing routing = picked_routing(step);
+    if (cpu->experts_on_disk)
+        rq_request_experts(&cpu->team, &routing);
     rq_experts_up(&cpu->team, &cpu->expert_scratch, cpu->activations[RQ_ACT_HIDDEN],
                   cpu->activations[RQ_ACT_INPUT], &routing, step->weights->swiglu_limit);
 }

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/arena.h"
 #include "backend/cpu/kernels.h"
+#include "base/host.h"
 #include "base/pool.h"
 
 enum { RQ_MAX_PRODUCTS = 2 * RQ_MAX_EXPERTS };
@@ -12,6 +13,7 @@ enum { RQ_MAX_PRODUCTS = 2 * RQ_MAX_EXPERTS };
 typedef struct {
     rq_pool *pool;
     int threads;
+    int node_ids[RQ_MAX_NODES];
     int nodes; /* NUMA nodes; each reads its own slice of a matrix's rows */
     rq_kernels kernels;
     bool prefill;        /* the kernels for prefill may be used */

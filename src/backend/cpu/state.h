@@ -43,7 +43,7 @@ typedef struct {
     rq_shape shape;
     rq_backend_options options;
     rq_team team;
-    bool weights_on_disk; /* they do not all fit in memory */
+    bool experts_on_disk; /* they do not all fit in memory */
 
     rq_arena cache;
     rq_cache_sizes sizes;

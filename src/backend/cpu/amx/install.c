@@ -74,14 +74,14 @@ static void multiply_band(const band_product *p)
 static void multiply(const rq_tile *tile)
 {
     _tile_loadconfig(&configuration);
-    rq_multiply_bf16(tile, multiply_band);
+    rq_multiply_in_blocks(tile, multiply_band);
     _tile_release();
 }
 
 static void attend(const rq_attention *args)
 {
     _tile_loadconfig(&configuration);
-    rq_attend_bf16(args, multiply_band);
+    rq_attend_in_blocks(args, multiply_band);
     _tile_release();
 }
 
@@ -92,6 +92,6 @@ void TARGETED(rq_install)(rq_kernels *kernels, bool exact)
         return;
     for (int type = 0; type < RQ_TYPE_LIMIT; type++)
         if (type != RQ_F32 && kernels->products[type].multiply)
-            kernels->prefill_products[type] = rq_bf16_product(type, multiply);
+            kernels->prefill_products[type] = rq_block_product(type, multiply);
     kernels->prefill_attend = attend;
 }

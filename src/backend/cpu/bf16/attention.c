@@ -116,7 +116,7 @@ static void attend_tile(workspace *w, const rq_attention *args, int first,
                                       VALUE_BLOCKS, bands, TILE_BANDS + 1, first == 0});
 }
 
-void rq_attend_bf16(const rq_attention *args, band_kernel *multiply_band)
+void rq_attend_in_blocks(const rq_attention *args, band_kernel *multiply_band)
 {
     workspace *w = args->scratch;
     for (int n = 0; n * SIDE < args->heads; n++)

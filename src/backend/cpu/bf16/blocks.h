@@ -63,9 +63,10 @@ INLINE void transpose_lines(words out[SIDE], const words lines[SIDE])
     }
 }
 
-/* The kernel for prefill that `multiply`, a wrapper of rq_multiply_bf16(), makes for `type`. */
-rq_product_kernel rq_bf16_product(rq_type type, void (*multiply)(const rq_tile *tile));
-void rq_multiply_bf16(const rq_tile *tile, band_kernel *multiply_band);
-void rq_attend_bf16(const rq_attention *args, band_kernel *multiply_band);
+/* The kernel for prefill that `multiply`, a wrapper of rq_multiply_in_blocks(), makes for `type`.
+ */
+rq_product_kernel rq_block_product(rq_type type, void (*multiply)(const rq_tile *tile));
+void rq_multiply_in_blocks(const rq_tile *tile, band_kernel *multiply_band);
+void rq_attend_in_blocks(const rq_attention *args, band_kernel *multiply_band);
 
 #endif

@@ -39,12 +39,12 @@ static void multiply_band(const band_product *p)
 
 static void multiply(const rq_tile *tile)
 {
-    rq_multiply_bf16(tile, multiply_band);
+    rq_multiply_in_blocks(tile, multiply_band);
 }
 
 static void attend(const rq_attention *args)
 {
-    rq_attend_bf16(args, multiply_band);
+    rq_attend_in_blocks(args, multiply_band);
 }
 
 void rq_install_bf16(rq_kernels *kernels, bool exact)
@@ -52,7 +52,7 @@ void rq_install_bf16(rq_kernels *kernels, bool exact)
     rq_install_avx512(kernels, exact);
     if (exact)
         return;
-    kernels->prefill_products[RQ_FP8] = rq_bf16_product(RQ_FP8, multiply);
-    kernels->prefill_products[RQ_BF16] = rq_bf16_product(RQ_BF16, multiply);
+    kernels->prefill_products[RQ_FP8] = rq_block_product(RQ_FP8, multiply);
+    kernels->prefill_products[RQ_BF16] = rq_block_product(RQ_BF16, multiply);
     kernels->prefill_attend = attend;
 }

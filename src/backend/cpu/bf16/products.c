@@ -22,6 +22,8 @@ typedef struct {
 
 static_assert(sizeof(workspace) <= RQ_KERNEL_SCRATCH, "the workspace must fit the scratch");
 
+extern const block_format rq_block_formats_avx512[RQ_TYPE_LIMIT];
+
 static void pack_values(void *out, const float *in, int cols)
 {
     for (int col = 0; col < cols; col += DEPTH)
@@ -153,7 +155,7 @@ static void write_sums(const rq_tile *tile, const workspace *w, int columns)
 }
 
 /* The lines of a band past the tile's last row hold anything, and spoil only their own sums. */
-void rq_multiply_bf16(const rq_tile *tile, band_kernel *multiply_band)
+void rq_multiply_in_blocks(const rq_tile *tile, band_kernel *multiply_band)
 {
     workspace *w = tile->scratch;
     const rq_tensor *matrix = tile->matrix;
@@ -173,7 +175,7 @@ void rq_multiply_bf16(const rq_tile *tile, band_kernel *multiply_band)
     write_sums(tile, w, columns);
 }
 
-rq_product_kernel rq_bf16_product(rq_type type, void (*multiply)(const rq_tile *tile))
+rq_product_kernel rq_block_product(rq_type type, void (*multiply)(const rq_tile *tile))
 {
     void (*const packs[ORDERS])(void *, const float *, int) = {pack_in_order, pack_alternating,
                                                                pack_strided};

@@ -1,0 +1,148 @@
+#include "backend/cpu/weights.h"
+
+#include <linux/mempolicy.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "backend/visit.h"
+
+enum {
+    PIECE_BYTES = 2 << 20,
+    LEAST_PAGE_BYTES = 4096,
+    REQUEST_BYTES = 128 << 10, /* Linux cuts a request to the disk's read-ahead, by default this */
+};
+
+typedef struct {
+    rq_team *team;
+    const rq_network *network;
+    rq_progress progress;
+    uint64_t bytes[RQ_USE_COUNT];
+    uint64_t done, total;
+    bool experts;
+    /* The matrix in hand. */
+    rq_tensor matrix;
+    size_t pieces_a_node;
+} loading;
+
+static uintptr_t page_start(const uint8_t *at)
+{
+    return (uintptr_t)at & -(uintptr_t)sysconf(_SC_PAGESIZE);
+}
+
+static void touch(const uint8_t *start, size_t size)
+{
+    for (size_t at = 0; at < size; at += LEAST_PAGE_BYTES)
+        (void)*(const volatile uint8_t *)(start + at);
+}
+
+/* Unlike a memory policy, this does not split the mapping, of whose parts a process may have only
+ * so many. */
+static void move_to_node(const uint8_t *start, size_t size, int node)
+{
+    enum { MOST = PIECE_BYTES / LEAST_PAGE_BYTES };
+    const void *pages[MOST];
+    int nodes[MOST];
+    int results[MOST];
+    size_t count = 0;
+    for (; count * LEAST_PAGE_BYTES < size; count++) {
+        pages[count] = start + count * LEAST_PAGE_BYTES;
+        nodes[count] = node;
+    }
+    syscall(SYS_move_pages, 0, count, pages, nodes, results, MPOL_MF_MOVE);
+}
+
+/* The items fall to the threads as a product's tiles do, so most pages start on the right node. */
+static void load_piece(void *context, size_t item, int worker)
+{
+    (void)worker;
+    const loading *l = context;
+    const int node = (int)(item / l->pieces_a_node);
+    const size_t row_bytes = rq_tensor_row_bytes(&l->matrix);
+    const size_t first = rq_node_row(&l->matrix, node, l->team->nodes) * row_bytes +
+                         item % l->pieces_a_node * PIECE_BYTES;
+    const size_t end = rq_node_row(&l->matrix, node + 1, l->team->nodes) * row_bytes;
+    if (first >= end)
+        return;
+    const size_t size = RQ_MIN(end - first, (size_t)PIECE_BYTES);
+    touch(l->matrix.data + first, size);
+    if (l->team->nodes > 1)
+        move_to_node(l->matrix.data + first, size, l->team->node_ids[node]);
+}
+
+/* Each group of an output projection is a product of its own, with its own slices. */
+static int parts_of(const rq_network *network, const rq_tensor *tensor)
+{
+    for (int i = 0; i < network->layer_count; i++)
+        if (tensor == &network->layers[i].out_a)
+            return network->shape.groups;
+    return 1;
+}
+
+static void load_tensor(void *user, const rq_tensor *tensor, rq_use use)
+{
+    loading *l = user;
+    if (use == RQ_USE_TABLE || (use == RQ_USE_EXPERT && !l->experts))
+        return;
+    const int rows = tensor->rows / parts_of(l->network, tensor);
+    for (int first = 0; first < tensor->rows; first += rows) {
+        l->matrix = rq_tensor_rows(tensor, first, rows);
+        const size_t slice =
+            rq_node_row(&l->matrix, 1, l->team->nodes) * rq_tensor_row_bytes(tensor);
+        l->pieces_a_node = RQ_CEIL_DIV(slice, PIECE_BYTES);
+        rq_pool_for(l->team->pool, l->team->nodes * l->pieces_a_node, load_piece, l);
+    }
+    touch(tensor->scales, rq_tensor_scale_bytes(tensor));
+    l->done += rq_tensor_bytes(tensor);
+    if (l->progress.report)
+        l->progress.report(l->progress.user, l->done, l->total);
+}
+
+static void weigh_tensor(void *user, const rq_tensor *tensor, rq_use use)
+{
+    ((loading *)user)->bytes[use] += rq_tensor_bytes(tensor);
+}
+
+bool rq_load_weights(rq_team *team, const rq_network *network, size_t room, rq_progress progress)
+{
+    loading l = {.team = team, .network = network, .progress = progress};
+    rq_network_visit(network, weigh_tensor, &l);
+    l.total = l.bytes[RQ_USE_DENSE] + l.bytes[RQ_USE_HEAD];
+    l.experts = l.total + l.bytes[RQ_USE_EXPERT] <= room;
+    l.total += l.experts ? l.bytes[RQ_USE_EXPERT] : 0;
+    rq_network_visit(network, load_tensor, &l);
+    return l.experts;
+}
+
+static void request(const uint8_t *start, size_t size)
+{
+    const uintptr_t end = (uintptr_t)start + size;
+    for (uintptr_t at = page_start(start); size > 0 && at < end; at += REQUEST_BYTES)
+        madvise((void *)at, RQ_MIN(end - at, (size_t)REQUEST_BYTES), MADV_WILLNEED);
+}
+
+static void request_matrix(void *context, size_t item, int worker)
+{
+    (void)worker;
+    const rq_tensor *matrix = ((const rq_tensor **)context)[item];
+    request(matrix->data, matrix->rows * rq_tensor_row_bytes(matrix));
+    request(matrix->scales, rq_tensor_scale_bytes(matrix));
+}
+
+void rq_request_experts(rq_team *team, const rq_routing *routing)
+{
+    bool picked[RQ_MAX_EXPERTS] = {false};
+    for (int slot = 0; slot < routing->rows * routing->used; slot++)
+        if (routing->picks[slot] >= 0)
+            picked[routing->picks[slot]] = true;
+    const rq_tensor *matrices[3 * RQ_MAX_EXPERTS];
+    size_t count = 0;
+    for (int e = 0; e < routing->expert_count; e++) {
+        if (!picked[e])
+            continue;
+        matrices[count++] = &routing->experts[e].gate;
+        matrices[count++] = &routing->experts[e].up;
+        matrices[count++] = &routing->experts[e].down;
+    }
+    rq_pool_for(team->pool, count, request_matrix, matrices);
+}
