@@ -42,6 +42,7 @@ static driver open_for(const setting *s, const rq_network *network, int sequence
     options.max_rows = GOLDEN_LONGEST;
     options.context = GOLDEN_LONGEST + GOLDEN_GREEDY;
     options.tails = sequences;
+    options.threads = RQ_MAX(options.threads, 1);
     return driver_open(s->device, network, options);
 }
 
@@ -155,7 +156,9 @@ static void sequences_together(void **state)
 {
     static float rows[GOLDEN_LONGEST][VOCAB];
     const golden *prompts = golden_prompts();
-    driver d = open_for(*state, demo, GOLDEN_PROMPTS);
+    setting threaded = *(setting *)*state;
+    threaded.options.threads = 3;
+    driver d = open_for(&threaded, demo, GOLDEN_PROMPTS);
     int done[GOLDEN_PROMPTS] = {0};
     for (int turn = 0; done[GOLDEN_PROMPTS - 1] < GOLDEN_LONGEST; turn++) {
         feed feeds[GOLDEN_PROMPTS];
