@@ -26,8 +26,8 @@ void rq_enforcer_close(rq_enforcer *enforcer);
 
 /* Restricts nothing if nothing is demanded. */
 rq_guide rq_enforcer_guide(rq_enforcer *enforcer);
-/* True if the reply could not be completed, and was ended early. Only a string with both a pattern
- * and a length limit can come to that. */
+/* True if the reply could not be completed, and was ended early. That takes a string with both a
+ * pattern and a length limit, or a contrived schema. */
 bool rq_enforcer_is_stuck(const rq_enforcer *enforcer);
 
 #endif

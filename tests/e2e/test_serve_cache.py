@@ -128,41 +128,31 @@ def test_every_kind_of_reuse_scores_as_a_cold_start(rorqual, prose, tmp_path):
     """Sixteen clients extend, go back in and share prompts, in a cache too small for them, before
     and after a restart. An echo is never served from the cache, so it gives the cold scores."""
     limit = 2e-3  # the mean error that float32 is allowed against the goldens
-    options = [
-        "--exact",
-        "-c512",
-        "--cache-tokens=1024",
-        "--cache-ram=16M",
-        "--cache-dir",
-        tmp_path,
-    ]
-    settings = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
+    small = ["-c512", "--cache-tokens=1024", "--cache-ram=16M", f"--cache-dir={tmp_path}"]
+    texts = [prose(300, f"Group {n % 2}")[:330] + prose(400, f"Client {n}") for n in range(16)]
 
-    def converse(server, client, lengths):
-        text = prose(300, f"Group {client % 2}")[:330] + prose(400, f"Client {client}")
-        ids = server.call("/tokenize", {"prompt": text})["tokens"]
-        replies = [
-            server.call("/v1/completions", {"prompt": ids[:n], "max_tokens": 2} | settings)
-            for n in lengths
-        ]
-        return ids, replies
+    def converse(server, lengths, **settings):
+        """For each text, the replies to its first so many tokens."""
 
-    with ThreadPoolExecutor(16) as clients:
-        with Server(rorqual, *options) as server:
-            before = list(
-                clients.map(lambda client: converse(server, client, [255, 290, 257]), range(16))
-            )
-        with Server(rorqual, *options) as server:
-            after = list(clients.map(lambda client: converse(server, client, [300]), range(16)))
-            assert sum(cached(reply) for _, replies in after for reply in replies) > 0
-            errors = []
-            for (ids, replies), (_, more) in zip(before, after, strict=True):
-                echo = {"prompt": ids[:300], "max_tokens": 0, "echo": True, "logprobs": 1}
-                cold = server.call("/v1/completions", echo | {"max_tokens": 1, "temperature": 0})[
-                    "choices"
-                ][0]["logprobs"]["top_logprobs"]
-                for reply in replies + more:
-                    (want,) = cold[reply["usage"]["prompt_tokens"]].values()
-                    errors.append(abs(reply["choices"][0]["logprobs"]["token_logprobs"][0] - want))
-    assert sum(cached(reply) for _, replies in before for reply in replies) > 0
-    assert max(errors) < limit
+        def client(text):
+            ids = server.call("/tokenize", {"prompt": text})["tokens"]
+            body = {"temperature": 0, "logprobs": 1, "max_tokens": 2} | settings
+            return [server.call("/v1/completions", body | {"prompt": ids[:n]}) for n in lengths]
+
+        with ThreadPoolExecutor(len(texts)) as clients:
+            return list(clients.map(client, texts))
+
+    def best_score(reply, position):
+        return max(reply["choices"][0]["logprobs"]["top_logprobs"][position].values())
+
+    with Server(rorqual, "--exact", *small) as server:
+        before = converse(server, [255, 290, 257])
+    with Server(rorqual, "--exact", *small) as server:
+        after = converse(server, [300])
+        echoes = converse(server, [300], echo=True)
+    for conversations in (before, after):
+        assert max(cached(reply) for replies in conversations for reply in replies) >= 255
+        for replies, (cold,) in zip(conversations, echoes, strict=True):
+            for reply in replies:
+                want = best_score(cold, reply["usage"]["prompt_tokens"])
+                assert abs(best_score(reply, 0) - want) < limit

@@ -4,7 +4,7 @@
 
 /* An ambiguous grammar can have exponentially many paths. Dropping some is safe: that only narrows
  * the choice, and each path that is left can still end. */
-enum { MAX_PATHS = 1024, MAX_SEARCH = 16 * MAX_PATHS, MAX_BYTES = 8 << 20, NO_CALLER = -1 };
+enum { MAX_PATHS = 1024, MAX_SEARCH = 16 * MAX_PATHS, MAX_BYTES = 2 << 20, NO_CALLER = -1 };
 
 typedef struct {
     rq_place place;
@@ -101,8 +101,7 @@ static rq_state end_search(rq_automaton *automaton)
     int32_t members[MAX_PATHS];
     size_t count = 0;
     rq_buffer *pending = &automaton->pending;
-    for (size_t steps = 0; pending->size && count < MAX_PATHS && (steps < MAX_SEARCH || !count);
-         steps++) {
+    for (size_t steps = 0; pending->size && count < MAX_PATHS && steps < MAX_SEARCH; steps++) {
         const int32_t number = ((int32_t *)(pending->data + pending->size))[-1];
         rq_buffer_truncate(pending, pending->size - sizeof number);
         automaton->work++;
@@ -114,20 +113,51 @@ static rq_state end_search(rq_automaton *automaton)
     return number_state(automaton, members, count);
 }
 
+static rq_state recall_or_search(rq_automaton *automaton)
+{
+    rq_buffer *pending = &automaton->pending, *found = &automaton->found;
+    const int32_t start = pending->size
+                              ? rq_intern_number(&automaton->starts, (int32_t *)pending->data,
+                                                 pending->size / sizeof start)
+                              : -1;
+    rq_state state = RQ_DEAD;
+    if (start >= 0 && (size_t)start >= found->size / sizeof state) {
+        state = end_search(automaton);
+        rq_buffer_append(found, &state, sizeof state);
+    } else if (start >= 0) {
+        state = ((rq_state *)found->data)[start];
+    }
+    rq_buffer_truncate(pending, 0);
+    automaton->search++;
+    return state;
+}
+
+/* Fills in the step for `byte`, and for its neighbours that no path of `from` tells from it. */
 static rq_state work_out_step(rq_automaton *automaton, rq_state from, uint8_t byte)
 {
     size_t count;
     const int32_t *members = rq_intern_list(&count, &automaton->states, from);
+    int first = 0, last = UINT8_MAX;
     for (size_t i = 0; i < count; i++) {
         const path p = path_at(&automaton->paths, members[i]);
         const rq_node *node = rq_grammar_node(automaton->grammar, p.place);
-        if (node->kind == RQ_NODE_BYTE && byte >= node->min && byte <= node->max)
+        if (node->kind != RQ_NODE_BYTE)
+            continue;
+        if (byte < node->min) {
+            last = RQ_MIN(last, node->min - 1);
+        } else if (byte > node->max) {
+            first = RQ_MAX(first, node->max + 1);
+        } else {
+            first = RQ_MAX(first, node->min);
+            last = RQ_MIN(last, node->max);
             follow(automaton, (path){node->next, p.count, p.caller});
+        }
     }
     automaton->work += count;
-    const rq_state to = end_search(automaton);
-    ((rq_state *)automaton->table
-         .data)[(size_t)from * automaton->class_count + automaton->byte_class[byte]] = to;
+    const rq_state to = recall_or_search(automaton);
+    rq_state *row = (rq_state *)automaton->table.data + (size_t)from * automaton->class_count;
+    for (int at = automaton->byte_class[first]; at <= automaton->byte_class[last]; at++)
+        row[at] = to;
     return to;
 }
 
@@ -169,6 +199,8 @@ void rq_automaton_close(rq_automaton *automaton)
 {
     rq_intern_free(&automaton->paths);
     rq_intern_free(&automaton->states);
+    rq_intern_free(&automaton->starts);
+    rq_buffer_free(&automaton->found);
     rq_buffer_free(&automaton->table);
     rq_buffer_free(&automaton->visited);
     rq_buffer_free(&automaton->pending);
@@ -202,7 +234,8 @@ int32_t rq_automaton_free_run(const rq_automaton *automaton, rq_state state)
 
 static size_t bytes_held(const rq_automaton *automaton)
 {
-    return automaton->table.size + automaton->states.values.size + automaton->paths.values.size;
+    return automaton->table.size + automaton->states.values.size + automaton->starts.values.size +
+           automaton->paths.values.size;
 }
 
 /* Copies the paths that `state` needs into the empty `to`. A caller is numbered before its callees.

@@ -15,6 +15,9 @@ typedef struct {
     uint8_t byte_class[UINT8_MAX + 1]; /* bytes that no node tells apart share one */
     size_t class_count;
     rq_intern paths, states;
+    /* Many bytes take the same paths onward, and a search from those is made once. */
+    rq_intern starts;
+    rq_buffer found;   /* rq_state, by start */
     rq_buffer table;   /* rq_state [states][class_count] */
     rq_buffer visited; /* uint64_t by path: the `search` that last met it */
     rq_buffer pending; /* int32_t: paths to follow */

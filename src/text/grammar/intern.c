@@ -12,17 +12,27 @@ const int32_t *rq_intern_list(size_t *length, const rq_intern *table, int32_t nu
     return (const int32_t *)table->values.data + start;
 }
 
-static int32_t *find_slot(const rq_intern *table, const int32_t *list, size_t length)
+static uint32_t hash_of(const int32_t *list, size_t length)
 {
+    static const uint64_t ODD = 0x9E3779B97F4A7C15U;
     uint64_t hash = 0;
     for (size_t i = 0; i < length; i++)
-        hash = rq_mix64(hash + (uint32_t)list[i]);
-    for (;; hash++) {
-        int32_t *slot = &table->slots[hash & (table->slot_count - 1)];
-        if (!*slot)
+        hash = (hash + (uint32_t)list[i]) * ODD;
+    return (uint32_t)rq_mix64(hash);
+}
+
+/* With no `list`, the first empty slot. */
+static rq_intern_slot *find_slot(const rq_intern *table, uint32_t hash, const int32_t *list,
+                                 size_t length)
+{
+    for (size_t at = hash;; at++) {
+        rq_intern_slot *slot = &table->slots[at & (table->slot_count - 1)];
+        if (!slot->successor)
             return slot;
+        if (!list || slot->hash != hash)
+            continue;
         size_t stored_length;
-        const int32_t *stored = rq_intern_list(&stored_length, table, *slot - 1);
+        const int32_t *stored = rq_intern_list(&stored_length, table, slot->successor - 1);
         if (stored_length == length && !memcmp(stored, list, length * sizeof *list))
             return slot;
     }
@@ -31,18 +41,16 @@ static int32_t *find_slot(const rq_intern *table, const int32_t *list, size_t le
 static bool grow(rq_intern *table)
 {
     enum { FIRST_SLOTS = 256 };
-    const size_t slot_count = RQ_MAX(2 * table->slot_count, FIRST_SLOTS);
-    int32_t *slots = calloc(slot_count, sizeof *slots);
-    if (!slots)
+    rq_intern grown = *table;
+    grown.slot_count = RQ_MAX(2 * table->slot_count, FIRST_SLOTS);
+    grown.slots = calloc(grown.slot_count, sizeof *grown.slots);
+    if (!grown.slots)
         return false;
+    for (size_t i = 0; i < table->slot_count; i++)
+        if (table->slots[i].successor)
+            *find_slot(&grown, table->slots[i].hash, NULL, 0) = table->slots[i];
     free(table->slots);
-    table->slots = slots;
-    table->slot_count = slot_count;
-    for (int32_t number = 0; number < table->count; number++) {
-        size_t length;
-        const int32_t *list = rq_intern_list(&length, table, number);
-        *find_slot(table, list, length) = number + 1;
-    }
+    *table = grown;
     return true;
 }
 
@@ -50,16 +58,17 @@ int32_t rq_intern_number(rq_intern *table, const int32_t *list, size_t length)
 {
     if (2 * (size_t)table->count >= table->slot_count && !grow(table))
         return -1;
-    int32_t *slot = find_slot(table, list, length);
-    if (!*slot) {
+    const uint32_t hash = hash_of(list, length);
+    rq_intern_slot *slot = find_slot(table, hash, list, length);
+    if (!slot->successor) {
         rq_buffer_append(&table->values, list, length * sizeof *list);
         rq_buffer_append(&table->ends, &(size_t){table->values.size / sizeof *list},
                          sizeof(size_t));
         if (table->values.failed || table->ends.failed)
             return -1;
-        *slot = ++table->count;
+        *slot = (rq_intern_slot){hash, ++table->count};
     }
-    return *slot - 1;
+    return slot->successor - 1;
 }
 
 void rq_intern_free(rq_intern *table)

@@ -4,11 +4,16 @@
 
 #include "base/buffer.h"
 
+typedef struct {
+    uint32_t hash;
+    int32_t successor; /* the number plus one; 0 in an empty slot */
+} rq_intern_slot;
+
 /* Zero it to start. */
 typedef struct {
     rq_buffer values; /* int32_t: the lists, end to end */
     rq_buffer ends;   /* size_t, by number */
-    int32_t *slots;   /* open addressing; a number plus one, or 0 */
+    rq_intern_slot *slots;
     size_t slot_count;
     int32_t count;
 } rq_intern;

@@ -8,6 +8,7 @@ enum {
     NUMBER = RQ_SCHEMA_INTEGER | RQ_SCHEMA_FRACTION,
     SCHEMA = RQ_SCHEMA_OBJECT | RQ_SCHEMA_BOOLEAN,
     REFUSED = 0,
+    MAX_TYPE_NAMES = 7,
 };
 
 /* Every keyword that restricts values, with the types that its own value may have. As the standard
@@ -130,7 +131,7 @@ unsigned rq_schema_types(json_object *schema)
 {
     json_object *type = rq_json_get(schema, "type");
     unsigned types = type ? named_type(type) : RQ_SCHEMA_ANY;
-    for (size_t i = 0; i < rq_json_length(type); i++)
+    for (size_t i = 0; i < RQ_MIN(rq_json_length(type), MAX_TYPE_NAMES); i++)
         types |= named_type(json_object_array_get_idx(type, i));
     return types;
 }
@@ -254,6 +255,12 @@ rq_status rq_schema_resolve(json_object **out, json_object *root, const char *re
         reference);
 }
 
+static bool is_same_scalar(json_object *a, json_object *b)
+{
+    return !(rq_schema_type_of(a) & (RQ_SCHEMA_ARRAY | RQ_SCHEMA_OBJECT)) &&
+           json_object_equal(a, b);
+}
+
 /* Whether `a` leaves the rest to a keyword whose meaning `b` would change by listing more. */
 static bool changes_the_rest(json_object *a, json_object *b)
 {
@@ -275,7 +282,7 @@ rq_status rq_schema_merge(json_object **out, json_object *whole, const char *exc
         const char *name = KEYWORDS[i].name;
         const bool outer = has(whole, name) && strcmp(name, except) != 0;
         json_object *value = rq_json_get(outer ? whole : part, name);
-        if (outer && has(part, name) && !json_object_equal(value, rq_json_get(part, name)))
+        if (outer && has(part, name) && !is_same_scalar(value, rq_json_get(part, name)))
             status = rq_schema_refuse(except, WHEN, err);
         else if ((outer || has(part, name)) &&
                  json_object_object_add(merged, name, json_object_get(value)) != 0)

@@ -7,7 +7,7 @@
 
 enum {
     MAX_DEPTH = UINT8_MAX, /* bytes in a token */
-    MAX_RUN = 32,          /* characters in a plain token */
+    MAX_RUN = 128,         /* characters in a plain token */
     MAX_WORK = 100000,     /* paths looked at for one mask: a few milliseconds */
 };
 
@@ -136,13 +136,14 @@ static void walk(uint32_t *mask, const rq_buffer *trie, rq_automaton *automaton,
 {
     const trie_node *nodes = (const trie_node *)trie->data;
     const size_t count = trie->size / sizeof *nodes;
-    const uint64_t work_limit = automaton->work + MAX_WORK;
+    const uint64_t start = automaton->work;
     rq_state states[MAX_DEPTH + 1] = {state};
     for (size_t i = 0; i < count;) {
         const trie_node *node = &nodes[i];
         const rq_state from = states[node->depth];
         rq_state to = rq_automaton_known(automaton, from, node->byte);
-        if (to == RQ_UNKNOWN && (!node->depth || automaton->work < work_limit))
+        /* Single bytes get a second helping, so that there is some way on. */
+        if (to == RQ_UNKNOWN && automaton->work - start < (node->depth ? MAX_WORK : 2 * MAX_WORK))
             to = rq_automaton_read(automaton, from, (rq_string){(const char *)&node->byte, 1});
         if (to == RQ_DEAD || to == RQ_UNKNOWN) {
             i = node->skip;

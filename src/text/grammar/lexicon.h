@@ -22,7 +22,7 @@ static inline void rq_mask_set(uint32_t *mask, int32_t token)
 }
 
 /* Fills `mask` with the ordinary tokens that can be read from `state`, which is not RQ_DEAD. The
- * work is bounded: past a limit that only contrived grammars reach, longer tokens are left out. */
+ * work is bounded: past a limit that only contrived grammars reach, some tokens are left out. */
 void rq_lexicon_mask(uint32_t *mask, const rq_lexicon *lexicon, rq_automaton *automaton,
                      rq_state state);
 

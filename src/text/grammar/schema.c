@@ -10,6 +10,7 @@
 #include "text/literals.h"
 
 enum {
+    MAX_MIB = 1,
     MAX_DEPTH = 200, /* schemas inside or referred to by one another */
     MAX_INDENT = 32, /* white space is bounded, or a model could write nothing else */
     MAX_NAME = 64,   /* of a parameter that the schema does not name */
@@ -226,6 +227,7 @@ static rq_place listed_members(bool *may_be_empty, compiler *c, json_object *sch
 static rq_place object(compiler *c, json_object *schema, rq_form form)
 {
     rq_grammar *g = c->grammar;
+    c->work += rq_json_length(rq_json_get(schema, "required"));
     json_object *names = listed_names(schema);
     if (!names)
         return out_of_memory(c);
@@ -400,15 +402,20 @@ static rq_place value(compiler *c, json_object *schema, rq_form form)
 
 rq_status rq_schema_too_large(rq_error *err)
 {
-    return rq_fail(
-        err, RQ_ERR_UNSUPPORTED,
-        "the schema is too large to enforce: the limits are %d levels, references included, and %d "
-        "grammar nodes, about one for each byte of its names and constants; simplify it",
-        MAX_DEPTH, RQ_GRAMMAR_MAX_NODES);
+    return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                   "the schema is too large to enforce: the limits are %d MiB, %d levels, "
+                   "references included, and %d "
+                   "grammar nodes, about one for each byte of its names and constants; simplify it",
+                   MAX_MIB, MAX_DEPTH, RQ_GRAMMAR_MAX_NODES);
 }
 
 rq_place rq_schema_compile(rq_schema_compiler *c, json_object *schema, rq_form form)
 {
+    rq_buffer text = {0};
+    rq_json_dump(&text, schema);
+    if (c->status == RQ_OK && text.size > (size_t)MAX_MIB << 20)
+        c->status = rq_schema_too_large(c->err);
+    rq_buffer_free(&text);
     c->root = schema;
     c->referred = json_object_new_object();
     const rq_place rule = c->referred ? value(c, schema, form) : out_of_memory(c);

@@ -1,0 +1,143 @@
+"""Times the server over HTTP, by the client's clock, beside `rorqual bench` on the same model.
+
+    rorqual synth flash:q2 --tokenizer tokenizer.json -o flash-q2.gguf
+    bench/serve.py -m flash-q2.gguf
+
+Options that it does not know, such as -m, --device and -t, go to both commands.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import subprocess
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from server_process import PROGRAM, Json, ServerProcess
+
+CHAT = "/v1/chat/completions"
+SAMPLING = {"temperature": 1, "top_p": 0.95, "ignore_eos": True, "think": False}
+TURN_TOKENS = 512
+RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer", "minimum": 0, "maximum": 150},
+        "kind": {"enum": ["whale", "dolphin", "porpoise"]},
+        "notes": {"type": "string", "maxLength": 200},
+    },
+    "required": ["name", "age", "kind", "notes"],
+}
+ENDLESS_LIST = {"type": "array", "items": RECORD, "minItems": 10**6}
+SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"schema": ENDLESS_LIST}}}
+
+
+def message(server: ServerProcess, tokens: int, seed: int) -> Json:
+    """A user's message of about so many tokens, which shares no start with other seeds'."""
+    words = "the of and to in was that her it not be with had for but as you his at have"
+    text = " ".join([str(seed), *random.Random(seed).choices(words.split(), k=tokens)])
+    ids = server.call("/tokenize", {"prompt": text})["tokens"][:tokens]
+    return {"role": "user", "content": server.call("/detokenize", {"tokens": ids})["prompt"]}
+
+
+def first_token(server: ServerProcess, messages: list[Json]) -> str:
+    start = time.monotonic()
+    usage = server.call(CHAT, {"messages": messages, "max_tokens": 1} | SAMPLING)["usage"]
+    cached = usage["prompt_cache_hit_tokens"]
+    seconds = time.monotonic() - start
+    return f"{1e3 * seconds:.0f} ms ({usage['prompt_tokens']} tokens, {cached} cached)"
+
+
+def decode_rate(server: ServerProcess, bodies: list[Json], tokens: int) -> float:
+    """All streams' tokens a second, from sending the requests to the last one's end. The prompts
+    are read beforehand."""
+
+    def generate(body: Json) -> int:
+        *_, last = server.stream(
+            CHAT, body | SAMPLING | {"stream_options": {"include_usage": True}}
+        )
+        return int(last["usage"]["completion_tokens"])
+
+    with ThreadPoolExecutor(len(bodies)) as clients:
+        list(clients.map(generate, [body | {"max_tokens": 2} for body in bodies]))
+        start = time.monotonic()
+        total = sum(clients.map(generate, [body | {"max_tokens": tokens} for body in bodies]))
+        return total / (time.monotonic() - start)
+
+
+def read_beside_streams(server: ServerProcess, messages: list[Json], streams: int) -> None:
+    done = threading.Event()
+    begun = threading.Barrier(streams + 1)
+
+    def longest_pause(seed: int) -> float:
+        times = []
+        for _ in server.stream(CHAT, {"messages": [message(server, 16, -seed)]} | SAMPLING):
+            times.append(time.monotonic())
+            if len(times) == 2:  # the first event comes before any token
+                begun.wait()
+            if done.is_set():
+                break
+        return max(b - a for a, b in itertools.pairwise(times[1:]))
+
+    with ThreadPoolExecutor(streams) as clients:
+        pauses = clients.map(longest_pause, range(1, streams + 1))
+        begun.wait()
+        try:
+            print(f"a long prompt beside {streams} streams: {first_token(server, messages)}")
+        finally:
+            done.set()
+        print(f"their longest pause: {1e3 * max(pauses):.0f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--rorqual", default=PROGRAM)
+    parser.add_argument("--streams", type=int, default=32)
+    parser.add_argument("--depth", type=int, default=2048, help="tokens in each stream's prompt")
+    parser.add_argument("--decode", type=int, default=512, help="tokens in each reply")
+    parser.add_argument("--long", type=int, default=100_000, help="tokens in the long conversation")
+    parser.add_argument("--cache-dir", help="where to make a temporary folder for the disk cache")
+    args, shared = parser.parse_known_args()
+
+    cases = [f"--depth={args.depth}", f"--streams=1,{args.streams}", f"--decode={args.decode}"]
+    bench = json.loads(
+        subprocess.check_output([args.rorqual, "bench", "--json", "--prefill=0", *cases, *shared])
+    )
+    with tempfile.TemporaryDirectory(dir=args.cache_dir) as folder:
+        context = 2 * max(args.long + TURN_TOKENS, args.depth + args.decode)
+        options = [
+            f"-c{context}",
+            f"--parallel={args.streams}",
+            "--draft=none",
+            f"--cache-dir={folder}",
+            *shared,
+        ]
+        with ServerProcess(args.rorqual, options) as server:
+            for case, (name, extra) in itertools.product(bench, [("free", {}), ("schema", SCHEMA)]):
+                streams = case["streams"]
+                bodies = [
+                    {"messages": [message(server, args.depth, n)]} | extra for n in range(streams)
+                ]
+                rate = decode_rate(server, bodies, args.decode)
+                share = rate / case["decode_tps"]
+                print(f"{streams:2} streams, {name:6}: {rate:7.1f} t/s, {share:.0%} of bench")
+
+            conversation = [message(server, args.long, args.streams)]
+            read_beside_streams(server, conversation, min(4, args.streams - 1))
+            for turn in range(1, 4):
+                conversation += [
+                    {"role": "assistant", "content": "Yes."},
+                    message(server, TURN_TOKENS, turn),
+                ]
+                print(f"a turn that adds {TURN_TOKENS} tokens: {first_token(server, conversation)}")
+        with ServerProcess(args.rorqual, options) as server:
+            print(f"the conversation after a restart: {first_token(server, conversation)}")
+
+
+if __name__ == "__main__":
+    main()
