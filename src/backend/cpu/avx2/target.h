@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 #define LANES 8
+#include "backend/cpu/avx2/gather.h"
 #include "backend/cpu/vector/types.h"
 #include "format/numbers.h"
 
@@ -12,6 +13,13 @@
 
 /* What the registers hold: inputs beside four rows of a matrix; vectors of four heads' outputs. */
 enum { INTEGER_INPUTS = 2, FLOAT_INPUTS = 3, STRIP_VECTORS = 2 };
+
+/* Keeps a value in a register, where a compiler would load it again for each use. */
+INLINE words held(words v)
+{
+    __asm__("" : "+x"(v));
+    return v;
+}
 
 /* a b + c, rounded once. */
 INLINE floats fused(floats a, floats b, floats c)
@@ -104,6 +112,25 @@ INLINE words shuffle(words table, words index)
 INLINE words look_up(words table, words index)
 {
     return shuffle(table, index & 0x0F0F0F0F);
+}
+
+/* Each lane's entry of a table of words. */
+INLINE words gather(const void *table, words index)
+{
+    uint32_t lanes[LANES];
+    spill(lanes, index);
+    return (words)gather_eight(table, lanes);
+}
+
+/* The first and second words of each lane's entry, in a table of pairs. */
+INLINE void gather_pairs(words out[2], const void *table, words index)
+{
+    uint32_t lanes[LANES];
+    spill(lanes, index);
+    const __m256 early = gather_four_pairs(table, lanes);
+    const __m256 late = gather_four_pairs(table, lanes + 2);
+    out[0] = (words)_mm256_shuffle_ps(early, late, 0x88);
+    out[1] = (words)_mm256_shuffle_ps(early, late, 0xDD);
 }
 
 /* In each quad: {a0 b0 a1 b1} and {a2 b2 a3 b3}. */

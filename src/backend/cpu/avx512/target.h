@@ -6,12 +6,19 @@
 #include <immintrin.h>
 
 #define LANES 16
+#include "backend/cpu/avx2/gather.h"
 #include "backend/cpu/vector/types.h"
 #include "format/numbers.h"
 
 #define LANE_NUMBERS ((words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 
 enum { INTEGER_INPUTS = 3, FLOAT_INPUTS = 6, STRIP_VECTORS = 4, FULL_BIAS = 128 };
+
+INLINE words held(words v)
+{
+    __asm__("" : "+v"(v));
+    return v;
+}
 
 INLINE floats fused(floats a, floats b, floats c)
 {
@@ -107,6 +114,30 @@ INLINE words shuffle(words table, words index)
 INLINE words look_up(words table, words index)
 {
     return (words)_mm512_permutexvar_epi8((__m512i)index, (__m512i)table);
+}
+
+INLINE __m512 join_halves(__m256 low, __m256 high)
+{
+    return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+}
+
+INLINE words gather(const void *table, words index)
+{
+    uint32_t lanes[LANES];
+    spill(lanes, index);
+    return (words)join_halves(gather_eight(table, lanes), gather_eight(table, lanes + 8));
+}
+
+INLINE void gather_pairs(words out[2], const void *table, words index)
+{
+    uint32_t lanes[LANES];
+    spill(lanes, index);
+    __m512 parts[2];
+    UNROLLED (i, 2)
+        parts[i] = join_halves(gather_four_pairs(table, lanes + 2 * i),
+                               gather_four_pairs(table, lanes + 8 + 2 * i));
+    out[0] = (words)_mm512_shuffle_ps(parts[0], parts[1], 0x88);
+    out[1] = (words)_mm512_shuffle_ps(parts[0], parts[1], 0xDD);
 }
 
 INLINE void zip_words(words out[2], words a, words b)

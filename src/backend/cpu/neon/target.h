@@ -12,6 +12,11 @@
 
 enum { INTEGER_INPUTS = 3, FLOAT_INPUTS = 6, STRIP_VECTORS = 4, FULL_BIAS = 0 };
 
+INLINE words held(words v)
+{
+    return v;
+}
+
 INLINE floats fused(floats a, floats b, floats c)
 {
     return vfmaq_f32(c, a, b);
@@ -92,6 +97,21 @@ INLINE words shuffle(words table, words index)
 INLINE words look_up(words table, words index)
 {
     return shuffle(table, index & 0x0F0F0F0F);
+}
+
+INLINE words gather(const void *table, words index)
+{
+    const uint32_t *entries = table;
+    return (words){entries[index[0]], entries[index[1]], entries[index[2]], entries[index[3]]};
+}
+
+INLINE void gather_pairs(words out[2], const void *table, words index)
+{
+    const uint32_t(*entries)[2] = table;
+    const words early = vcombine_u32(vld1_u32(entries[index[0]]), vld1_u32(entries[index[1]]));
+    const words late = vcombine_u32(vld1_u32(entries[index[2]]), vld1_u32(entries[index[3]]));
+    out[0] = vuzp1q_u32(early, late);
+    out[1] = vuzp2q_u32(early, late);
 }
 
 INLINE void zip_words(words out[2], words a, words b)

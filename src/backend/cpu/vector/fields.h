@@ -90,16 +90,6 @@ INLINE void nibbles(words out[CODE_VECTORS], source s, size_t offset, size_t ste
         out[4 + m] = out[m] >> 4;
 }
 
-/* The word at `offset` in each lane's entry of a table. Gather instructions are slower than this on
- * most processors. */
-INLINE words gather(const void *table, size_t entry_bytes, size_t offset, words index)
-{
-    words v;
-    UNROLLED (lane, LANES)
-        v[lane] = rq_load32((const uint8_t *)table + index[lane] * entry_bytes + offset);
-    return v;
-}
-
 INLINE floats odd_number(words n)
 {
     return to_floats((ints)(2 * n + 1));

@@ -10,25 +10,25 @@ enum {
     TILE_ROWS = 128,
 };
 
-/* Converts a segment. With an input, multiplies it into `out`, the ROWS sums; without, `out` is the
- * panel. Its rows always lie within one tile of FP8 scales. */
-INLINE void sweep(floats *out, const rq_tensor *matrix, rq_type type, segment s, bool multiplying,
-                  const float *in)
+/* Converts the segment's columns of four rows, fetching `ahead` bytes on. With an input, multiplies
+ * them into `out`, the ROWS sums; without, `out` is the panel. */
+INLINE void sweep(floats *out, const rq_tensor *matrix, rq_type type, const int rows[ROWS],
+                  segment s, size_t ahead, bool multiplying, const float *in)
 {
-    const uint8_t *rows[ROWS];
+    const uint8_t *starts[ROWS];
     UNROLLED (r, ROWS)
-        rows[r] =
-            matrix->data + ((size_t)segment_row(s, r) * matrix->cols + s.col) * value_bytes(type);
-    const size_t ahead = ROWS * (size_t)matrix->cols * value_bytes(type);
-    for (int tile = 0; tile < s.cols; tile += RQ_FP8_TILE) {
-        const float scale = type == RQ_FP8 ? rq_tensor_scale(matrix, s.row, s.col + tile) : 1;
-        for (size_t col = tile; col < (size_t)tile + RQ_FP8_TILE; col += STEP) {
+        starts[r] = matrix->data + ((size_t)rows[r] * matrix->cols + s.col) * value_bytes(type);
+    for (size_t tile = 0; tile < (size_t)s.cols; tile += RQ_FP8_TILE) {
+        float scales[ROWS];
+        UNROLLED (r, ROWS)
+            scales[r] = type == RQ_FP8 ? rq_tensor_scale(matrix, rows[r], s.col + (int)tile) : 1;
+        for (size_t col = tile; col < tile + RQ_FP8_TILE; col += STEP) {
             UNROLLED (r, ROWS) {
-                const uint8_t *at = rows[r] + col * value_bytes(type);
+                const uint8_t *at = starts[r] + col * value_bytes(type);
                 UNROLLED (line, RQ_CEIL_DIV(STEP * value_bytes(type), RQ_LINE))
-                    fetch_far((uintptr_t)at + ahead + line * RQ_LINE);
+                    fetch_near((uintptr_t)at + ahead + line * RQ_LINE);
                 floats weights[2];
-                load_values(weights, type, at, scale);
+                load_values(weights, type, at, scales[r]);
                 UNROLLED (i, 2) {
                     if (multiplying)
                         out[r] = fused(weights[i], load(in + col + i * LANES), out[r]);
@@ -50,7 +50,7 @@ INLINE void multiply_inputs(float *const *out, const floats *panel, const void *
     for (size_t col = s.col; col < (size_t)s.col + s.cols; col += LANES, panel += ROWS) {
 
         UNROLLED (i, count) {
-            const floats values = load((const float *)in[i] + col);
+            const floats values = (floats)held((words)load((const float *)in[i] + col));
             UNROLLED (r, ROWS)
                 sums[i][r] = fused(panel[r], values, sums[i][r]);
         }
@@ -70,15 +70,26 @@ void TARGETED(rq_multiply_panel)(float *const *out, const floats *panel, const v
             multiply_inputs(out + i, panel, in + i, rest, s);
 }
 
+/* One sum would wait on itself, so it takes a row from each quarter of the tile. Four neighbouring
+ * rows would be four short streams, which memory serves more slowly than four long ones. */
 INLINE void multiply_one(const rq_tile *tile, rq_type type)
 {
-    for (int row = tile->first; row < tile->first + tile->rows; row += ROWS) {
-        for (int col = 0; col < tile->matrix->cols; col += SEGMENT_COLS) {
-            const segment s = segment_at(tile, row, col, SEGMENT_COLS);
+    rq_tensor matrix = *tile->matrix;
+    matrix.type = type;
+    const int quarter = RQ_CEIL_DIV(tile->rows, ROWS);
+    for (int i = 0; i < quarter; i++) {
+        int rows[ROWS];
+        UNROLLED (r, ROWS)
+            rows[r] = tile->first + RQ_MIN(r * quarter + i, tile->rows - 1);
+        four_floats totals = {0};
+        for (int col = 0; col < matrix.cols; col += SEGMENT_COLS) {
             floats sums[ROWS] = {{0}};
-            sweep(sums, tile->matrix, type, s, true, (const float *)tile->in[0] + col);
-            add_segment(tile->out[0], s, sums);
+            sweep(sums, &matrix, type, rows, segment_at(tile, tile->first, col, SEGMENT_COLS),
+                  FETCH_AHEAD / 2, true, (const float *)tile->in[0] + col);
+            totals = col ? add_lanes(sums) + totals : add_lanes(sums);
         }
+        UNROLLED (r, ROWS)
+            tile->out[0][rows[r]] = totals[r];
     }
 }
 
@@ -96,7 +107,10 @@ INLINE void multiply(const rq_tile *tile, rq_type type)
         for (int row = tile->first; row < tile->first + tile->rows; row += ROWS) {
             for (int col = first; col < first + band; col += SEGMENT_COLS) {
                 const segment s = segment_at(tile, row, col, SEGMENT_COLS);
-                sweep(tile->scratch, tile->matrix, type, s, false, NULL);
+                const int rows[ROWS] = {row, segment_row(s, 1), segment_row(s, 2),
+                                        segment_row(s, 3)};
+                sweep(tile->scratch, tile->matrix, type, rows, s, value_bytes(type) * cols * ROWS,
+                      false, NULL);
                 TARGETED(rq_multiply_panel)(tile->out, tile->scratch, tile->in, tile->count, s);
             }
         }

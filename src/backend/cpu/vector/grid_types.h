@@ -15,8 +15,7 @@ INLINE words byte_field(words word, int byte)
 
 INLINE void look_up_group(slab *out, int group, const void *book, words index)
 {
-    UNROLLED (i, 2)
-        out->codes[2 * group + i] = gather(book, 8, 4 * i, index);
+    gather_pairs(out->codes + 2 * group, book, index);
 }
 
 /* `signs` has a bit for each value of the run. */
@@ -101,7 +100,7 @@ INLINE void unpack_iq3_xxs(slab *out, source s)
     words indices[2];
     run_word_pair(indices, s, 2);
     UNROLLED (m, CODE_VECTORS)
-        out->codes[m] = gather(rq_codebook_tables.iq3_xxs, 4, 0, byte_field(indices[m / 4], m % 4));
+        out->codes[m] = gather(rq_codebook_tables.iq3_xxs, byte_field(indices[m / 4], m % 4));
     apply_sign_word(out, s, run_word(s, 66), 0.25F);
 }
 
@@ -112,8 +111,8 @@ INLINE void unpack_iq3_s(slab *out, source s)
     words low[2];
     run_word_pair(low, s, 2);
     UNROLLED (m, CODE_VECTORS)
-        out->codes[m] = gather(rq_codebook_tables.iq3_s, 4, 0,
-                               byte_field(low[m / 4], m % 4) | (ninth >> m & 1) << 8);
+        out->codes[m] =
+            gather(rq_codebook_tables.iq3_s, byte_field(low[m / 4], m % 4) | (ninth >> m & 1) << 8);
     centre_with_signs(out, run_word(s, 74));
     const words scale = byte_of(window(s, 94), 12 + run / 2) >> 4 * (run & 1) & 15;
     out->scale[0] = block_factor(s, 0) * odd_number(scale);

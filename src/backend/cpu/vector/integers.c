@@ -1,7 +1,12 @@
 /* Products with the block types: packing the inputs, and multiplying them with panels of slabs. */
 #include "backend/cpu/vector/slab.h"
 
-enum { LARGEST_CODE = 127, TILE_INPUTS = 96, TILE_ROWS = 128 };
+enum {
+    LARGEST_CODE = 127,
+    TILE_INPUTS = 96,
+    TILE_ROWS = 128,
+    MOST_LINES = LANES / 2, /* to fetch in one step: more would wait for the memory */
+};
 
 /* A NaN or an infinity spoils its run's scale, and so the product. */
 static void round_runs(input_slab *out, input_sums *sums, const floats values[RUN],
@@ -61,9 +66,14 @@ static void pack_floats(void *out, const float *in, int cols)
         read_runs((floats *)out + col / LANES, in, col, cols);
 }
 
-/* Meanwhile it fetches two lines a slab from `ahead`, and returns where it got to. */
-INLINE uintptr_t multiply_inputs(const rq_tile *tile, int first, int count, slab_kind kind,
-                                 segment s, uintptr_t ahead)
+/* The next rows of the matrix are fetched evenly over the time that a panel is in use. */
+typedef struct {
+    uintptr_t next;
+    int lines; /* for each slab of each set of inputs */
+} fetching;
+
+INLINE void multiply_inputs(const rq_tile *tile, int first, int count, slab_kind kind, segment s,
+                            fetching *f)
 {
     const input_slab *in[INTEGER_INPUTS];
     const input_sums *in_sums[INTEGER_INPUTS];
@@ -76,24 +86,23 @@ INLINE uintptr_t multiply_inputs(const rq_tile *tile, int first, int count, slab
     }
     const slab *panel = tile->scratch;
     const size_t end = RQ_CEIL_DIV(s.col + s.cols, SLAB);
-    for (size_t at = s.col / SLAB; at < end; at++, panel += ROWS, ahead += 2 * RQ_LINE) {
-        fetch_far(ahead);
-        fetch_far(ahead + RQ_LINE);
+    for (size_t at = s.col / SLAB; at < end; at++, panel += ROWS) {
+        for (int line = 0; line < f->lines; line++, f->next += RQ_LINE)
+            fetch_far(f->next);
         multiply_slabs(sums, kind, panel, ROWS, in, in_sums, count, at);
     }
     UNROLLED (i, count)
         add_segment(tile->out[first + i], s, sums[i]);
-    return ahead;
 }
 
-INLINE void multiply_panel(const rq_tile *tile, slab_kind kind, segment s, uintptr_t ahead)
+INLINE void multiply_panel(const rq_tile *tile, slab_kind kind, segment s, fetching *f)
 {
     int i = 0;
     for (; i + INTEGER_INPUTS <= tile->count; i += INTEGER_INPUTS)
-        ahead = multiply_inputs(tile, i, INTEGER_INPUTS, kind, s, ahead);
+        multiply_inputs(tile, i, INTEGER_INPUTS, kind, s, f);
     UNROLLED (rest, INTEGER_INPUTS)
         if (rest > 0 && tile->count - i == rest)
-            multiply_inputs(tile, i, rest, kind, s, ahead);
+            multiply_inputs(tile, i, rest, kind, s, f);
 }
 
 static void multiply(const rq_tile *tile)
@@ -105,15 +114,16 @@ static void multiply(const rq_tile *tile)
         return;
     }
     const size_t row_bytes = rq_tensor_row_bytes(matrix);
+    const int steps = RQ_CEIL_DIV(matrix->cols, SLAB) * RQ_CEIL_DIV(tile->count, INTEGER_INPUTS);
+    const int lines = RQ_MIN(RQ_CEIL_DIV((int)row_bytes * ROWS / RQ_LINE, steps), MOST_LINES);
     for (int row = tile->first; row < tile->first + tile->rows; row += ROWS) {
+        fetching f = {(uintptr_t)matrix->data + (row + ROWS) * row_bytes + FETCH_AHEAD, lines};
         for (int col = 0; col < matrix->cols; col += SEGMENT_COLS) {
             const segment s = segment_at(tile, row, col, SEGMENT_COLS);
             format->unpack(tile->scratch, matrix, s);
-            const uintptr_t ahead =
-                (uintptr_t)matrix->data + (row + ROWS) * row_bytes + FETCH_AHEAD;
             UNROLLED (kind, HALVED + 1)
                 if (format->kind == (slab_kind)kind)
-                    multiply_panel(tile, kind, s, ahead);
+                    multiply_panel(tile, kind, s, &f);
         }
     }
 }

@@ -107,6 +107,13 @@ INLINE void read_runs(floats out[RUN], const float *in, int col, int cols)
     }
 }
 
+/* Held, or a compiler would put off the additions and run out of registers. */
+INLINE ints add_products(ints dots, slab_kind kind, words codes, words in)
+{
+    return (ints)held(
+        (words)(kind == FULL ? dot_full(dots, codes, in) : dot_small(dots, codes, in)));
+}
+
 /* sums[i][r] gains the product of weights[r] with in[i], lane by lane. Every integer product goes
  * through here, whatever the size of its tile, and so gets the same bits. */
 INLINE void multiply_slabs(floats sums[][ROWS], slab_kind kind, const slab *weights, int rows,
@@ -123,12 +130,14 @@ INLINE void multiply_slabs(floats sums[][ROWS], slab_kind kind, const slab *weig
                                                                      : 0);
         UNROLLED (k, CODE_VECTORS / parts) {
             const int m = part * CODE_VECTORS / 2 + k;
-            UNROLLED (r, rows)
+            words values[INTEGER_INPUTS];
+            UNROLLED (i, count)
+                values[i] = rows > 1 ? held(in[i][at].codes[m]) : in[i][at].codes[m];
+            UNROLLED (r, rows) {
+                const words codes = held(weights[r].codes[m]);
                 UNROLLED (i, count)
-                    dots[i][r] =
-                        kind == FULL
-                            ? dot_full(dots[i][r], weights[r].codes[m], in[i][at].codes[m])
-                            : dot_small(dots[i][r], weights[r].codes[m], in[i][at].codes[m]);
+                    dots[i][r] = add_products(dots[i][r], kind, codes, values[i]);
+            }
         }
         UNROLLED (i, count)
             UNROLLED (r, rows)
