@@ -60,8 +60,7 @@ static void print_plan(const rq_plan *plan)
     printf(FIELD "%d tokens\n", "context", options->context);
     printf(FIELD "%d\n", "streams", plan->streams);
     printf(FIELD "%d rows\n", "batch", options->max_rows);
-    printf(FIELD "%s%s\n", "weights", rq_size(taken.weights).text,
-           plan->on_host ? ", beside the mapped files" : "");
+    printf(FIELD "%s\n", "weights", taken.weights ? rq_size(taken.weights).text : "only mapped");
     printf(FIELD "%s\n", "scratch", rq_size(taken.scratch).text);
     printf(FIELD "%s: %d of %d tokens, %zu bytes a token\n", "pages",
            rq_size((double)options->pages * plan->sizes.page_bytes).text, options->pages,

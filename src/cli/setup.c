@@ -20,7 +20,7 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
          .text = &plan->device},
         {"threads", 't', "N", "CPU threads (default: all that the process may use)",
          .integer = &plan->threads, .min = 1, .max = MOST_THREADS},
-        {"context", 'c', "N", "The most tokens in a sequence (default: the longest that fits)",
+        {"context", 'c', "N", "The most tokens in a sequence (default: from free memory)",
          .integer = &plan->context, .min = 1, .max = RQ_MAX_CONTEXT},
         {"gpu-memory", 0, "SIZE", "The most GPU memory to take, such as 24G",
          .bytes = &plan->gpu_memory},

@@ -53,11 +53,12 @@ void rq_draft_observe(rq_draft_controller *controller, int streams, int drafted,
     float *cost = &controller->row_cost[streams];
     if (!drafted) {
         *cost += FORGETTING_RATE * (FIRST_ROW_COST - *cost);
+        /* The first step of a new shape may be slow for once, so another must follow it. */
+        controller->plain_age = controller->plain_streams == streams ? 0 : PLAIN_STEP_PERIOD;
         controller->plain_seconds = seconds;
         controller->plain_streams = streams;
-        controller->plain_age = 0;
     } else if (knows_plain_step(controller, streams) && controller->plain_seconds > 0) {
-        /* Bounded, because the first step of a new shape may be slow for once. */
+        /* Bounded, for the same reason. */
         const double measured = (seconds / controller->plain_seconds - 1) * streams / drafted;
         *cost += LEARNING_RATE * (fminf(fmaxf((float)measured, LEAST_ROW_COST), 1) - *cost);
         controller->plain_age++;

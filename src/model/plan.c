@@ -13,13 +13,13 @@ enum {
     SMALL_POOL_SAVED = 8,
     LARGE_POOL_SAVED_PER_STREAM = 8,
     /* Tails get at most one part in this many of a large pool's spare memory. */
-    TAIL_SHARE = 4,
+    TAIL_SHARE = 2,
     LARGE_POOL_LEAST_TOKENS = 1 << 18,
     LARGE_POOL_MOST_TOKENS = 1 << 24,
 };
 
 /* On the host, the pool competes with the mapped weights and with other programs. */
-static const double HOST_SPARE_SHARE = 0.5, HOST_SPARE_MOST = 0x1p33;
+static const double HOST_SPARE_SHARE = 0.5, HOST_SPARE_LEAST = 0x1p30, HOST_SPARE_MOST = 0x1p33;
 
 typedef struct {
     rq_plan *plan;
@@ -95,7 +95,20 @@ static size_t comfortable_budget(const planner *p)
     const double copied = (double)plan->footprint.weights;
     const double weights = RQ_MAX(copied, rq_network_weigh(p->network).total_bytes);
     const double spare = RQ_MAX((double)plan->budget - weights, 0.0) * HOST_SPARE_SHARE;
-    return (size_t)(copied + RQ_MIN(spare, HOST_SPARE_MOST));
+    const double pool = RQ_MIN(RQ_MAX(spare, HOST_SPARE_LEAST), HOST_SPARE_MOST);
+    const size_t working = plan->footprint.scratch + plan->streams * plan->sizes.tail_bytes;
+    return RQ_MIN(plan->footprint.weights + working + (size_t)pool, plan->budget);
+}
+
+/* Past a useful length, it takes only half of what is left, so that there is room to save in. */
+static int default_context(const planner *p, int useful, int limit, int rows)
+{
+    const int least = longest_context(p, useful, rows, p->plan->budget);
+    if (least < useful)
+        return least ? least : useful;
+    const size_t used = try_shape(p, useful, rows);
+    const size_t comfortable = comfortable_budget(p);
+    return comfortable > used ? longest_context(p, limit, rows, (used + comfortable) / 2) : useful;
 }
 
 /* Adds saved tails, and pages, to the smallest pool. */
@@ -166,11 +179,8 @@ static rq_status fit(const planner *p, bool *hopeless, rq_error *err)
 
     int context = request->context ? request->context : RQ_MIN(limit, USEFUL_CONTEXT);
     const int rows = batch_rows(p, context);
-    if (!request->context) {
-        const int least = longest_context(p, context, rows, p->plan->budget);
-        const int roomy = longest_context(p, limit, rows, comfortable_budget(p));
-        context = least ? RQ_MAX(least, roomy) : context;
-    }
+    if (!request->context)
+        context = default_context(p, context, limit, rows);
     if (try_shape(p, context, rows) > p->plan->budget)
         return refuse(p, context, rows, hopeless, err);
     if (request->pool != RQ_POOL_PRIVATE)

@@ -19,7 +19,7 @@ typedef struct {
     int threads;
     bool exact;
     size_t gpu_memory; /* the most to take on a GPU */
-    int context;       /* by default, the longest that fits */
+    int context;       /* by default, from what fits */
     int model_context; /* the longest that the model was made for */
     int streams;       /* sequences that run together; by default 1 */
     int batch_rows;    /* by default, what the device prefers and has room for */

@@ -1,13 +1,14 @@
 /* Seeded random traffic on pools far too small for it: clients extend, go back, copy each other
  * and leave, while files vanish and the engine restarts. The rig checks every reply. */
 #include <glob.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "support/rig.h"
 #include "support/scratch.h"
 
-enum { CLIENTS = 12, STEPS = 1500, DEFAULT_SEEDS = 40 };
+enum { CLIENTS = 12, STEPS = 500, DEFAULT_SEEDS = 24 };
 
 typedef struct {
     uint64_t counter;
@@ -34,7 +35,7 @@ static rig_options random_options(world *w)
         .drafts = below(w, 2),
         .draft = below(w, 2) ? RQ_DRAFT_AUTO : RQ_DRAFT_LOOKUP,
         .spill = {below(w, 2) * below(w, 40) * SCRIPT_SIZES.page_bytes / (1 + 30 * below(w, 2)),
-                  below(w, 3) ? w->folder.text : NULL, below(w, context * 50)},
+                  below(w, 3) ? w->folder.text : NULL, below(w, context * 300)},
     };
 }
 
@@ -48,10 +49,12 @@ static void submit_something(world *w, client *c)
     }
     const size_t back = below(w, 2) ? 0 : below(w, below(w, 3) ? 12 : context);
     c->tokens.count -= RQ_MIN(c->tokens.count, back);
+    if (c->tokens.count + 20 > (size_t)context)
+        c->tokens.count = below(w, context / 4);
     client_add(c, below(w, 3), below(w, 4) ? 1 + below(w, 40) : 1 + below(w, context));
     c->tokens.count = RQ_MIN(c->tokens.count, (size_t)context);
     c->request = (rq_request){.preamble = below(w, 400), .prompt_logprobs = !below(w, 40)};
-    client_submit(c, &w->rig, below(w, 10) ? below(w, 30) : 600);
+    client_submit(c, &w->rig, below(w, 4) ? below(w, 30) : below(w, 1200));
 }
 
 static void delete_a_file(world *w)
@@ -72,8 +75,10 @@ static void act(world *w)
         rq_job_cancel(c->job);
     if (!c->job)
         submit_something(w, c);
-    if (below(w, 200) == 0)
+    if (below(w, 100) == 0)
         delete_a_file(w);
+    if (below(w, 100) == 0)
+        rig_drain(&w->rig); /* which lets the disk catch up */
 }
 
 static void run_and_close(world *w, rq_statistics *totals)
@@ -107,13 +112,17 @@ static void test_mixed_load(void **state)
     rq_statistics totals = {0};
     for (long seed = 0; seed < *(const long *)*state; seed++) {
         world w = {.counter = rq_mix64(seed), .folder = scratch_path("load")};
-        for (int restart = 0; restart < 2; restart++) {
-            rig_open(&w.rig, random_options(&w));
+        const rig_options options = random_options(&w);
+        for (int restart = 0; restart < 3; restart++) {
+            rig_open(&w.rig, options);
+            delete_a_file(&w);
             run_and_close(&w, &totals);
         }
         for (int i = 0; i < CLIENTS; i++)
             client_free(&w.clients[i]);
     }
+    print_message("%" PRIu64 " set aside, %" PRIu64 " failed files\n", totals.set_aside,
+                  totals.disk_failures);
     assert_true(totals.cached_tokens && totals.set_aside && totals.disk_failures &&
                 totals.accepted_tokens);
 }

@@ -231,6 +231,21 @@ static void test_conversations_come_back_from_ram(void **state)
     assert_int_equal(cost_of_taking_turns(1 << 20), 9 * (1 + TURN));
 }
 
+static void test_a_short_request_sends_one_tail_to_ram(void **state)
+{
+    (void)state;
+    rig r;
+    rig_open(&r, (rig_options){.streams = 1, .saved_tails = 2, .spill.ram_bytes = 1 << 20});
+    for (int i = 0; i < 20; i++) {
+        client c = {0};
+        client_add(&c, i, 100);
+        client_ask(&c, &r, 200);
+        client_free(&c);
+    }
+    assert_in_range(rig_statistics(&r).ram_bytes / SCRIPT_SIZES.tail_bytes, 17, 20);
+    rig_close(&r);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -245,6 +260,7 @@ int main(void)
         cmocka_unit_test(test_an_unannounced_preamble_is_found_at_its_second_use),
         cmocka_unit_test(test_requests_that_arrive_together_share_their_start),
         cmocka_unit_test(test_conversations_come_back_from_ram),
+        cmocka_unit_test(test_a_short_request_sends_one_tail_to_ram),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -75,6 +75,8 @@ static void test_a_tight_card_gets_what_fits(void **state)
             assert_ok(plan_for(&plan, 139 * GIB, request, &err), err);
             assert_int_equal(plan.budget, request.gpu_memory);
             assert_true(plan.options.context >= 32768);
+            if (pool != RQ_POOL_PRIVATE && spare > 5 * GIB)
+                assert_true(plan.options.context > 100000 && plan.options.tails >= 2 + 8);
         }
 }
 

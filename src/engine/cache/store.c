@@ -4,6 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* On a GPU, moving a tail to RAM and back takes about as long as computing this many tokens. */
+enum { TAIL_MOVE_TOKENS = 256 };
+
 static size_t part_bytes(const rq_store *store, rq_cache_part part)
 {
     return part == RQ_PAGES ? store->sizes.page_bytes : store->sizes.tail_bytes;
@@ -209,23 +212,43 @@ static rq_piece *next_to_leave(rq_store *store, rq_cache_part part, rq_tier tier
     return least;
 }
 
+/* A checkpoint that spares little, and whose sequence has gone on to a later one. */
+static bool is_minor(const rq_store *store, const rq_prefix *checkpoint)
+{
+    if (checkpoint->uses >= RQ_SHARED_USES ||
+        rq_tree_gain(checkpoint, checkpoint->fallback) >= TAIL_MOVE_TOKENS)
+        return false;
+    const rq_prefix *later;
+    LIST_FOREACH (later, &store->tree.checkpoints, in_checkpoints)
+        if (later->fallback == checkpoint)
+            return true;
+    return false;
+}
+
+static void let_go(rq_store *store, rq_piece *piece)
+{
+    place(store, piece, RQ_NOT_IN_MEMORY, RQ_NO_SLOT);
+    if (is_lost(piece))
+        rq_store_tidy(store, piece->owner);
+}
+
 /* Moves `piece` from the device to RAM or, if that is full, lets one piece go. */
 static void make_room(rq_store *store, rq_piece *piece)
 {
     const rq_cache_part part = piece->part;
     rq_shelf *ram = &store->shelves[part][RQ_IN_RAM];
-    if (ram->free_count) {
+    if (part == RQ_TAILS && is_minor(store, piece->owner)) {
+        let_go(store, piece);
+    } else if (ram->free_count) {
         const int slot = ram->free_slots[--ram->free_count];
         rq_store_read(store, ram_slot(store, part, slot), piece);
         place(store, piece, RQ_IN_RAM, slot);
-        return;
+    } else {
+        rq_piece *older = next_to_leave(store, part, RQ_IN_RAM);
+        const bool displaces =
+            older && (part == RQ_PAGES || tail_worth(store, older) <= tail_worth(store, piece));
+        let_go(store, displaces ? older : piece);
     }
-    rq_piece *older = next_to_leave(store, part, RQ_IN_RAM);
-    if (older && (part == RQ_PAGES || tail_worth(store, older) <= tail_worth(store, piece)))
-        piece = older;
-    place(store, piece, RQ_NOT_IN_MEMORY, RQ_NO_SLOT);
-    if (is_lost(piece))
-        rq_store_tidy(store, piece->owner);
 }
 
 int rq_store_take(rq_store *store, rq_cache_part part)
