@@ -15,6 +15,12 @@ function(add_kernels owner name folder vocabulary)
   target_compile_definitions(kernels_${name} PRIVATE
     RQ_TARGET=${name} RQ_TARGET_HEADER="backend/cpu/${vocabulary}/target.h")
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  # Checks on each load would make the unrolled loops several times slower to build and to run. The
+  # kernel harness catches stray accesses with guard pages instead.
+  if(RORQUAL_SANITIZE)
+    target_compile_options(kernels_${name} PRIVATE
+      -fno-sanitize=address,alignment,null,object-size,pointer-overflow)
+  endif()
   target_sources(${owner} PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 

@@ -4,7 +4,11 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { ALIGNMENT = 128 }; /* a pair of cache lines, so that no two buffers share one */
+enum {
+    ALIGNMENT = 128, /* a pair of cache lines, so that no two buffers share one */
+    LEAST_PAGE = 4096,
+    HUGE_PAGE = 2 << 20,
+};
 
 void *rq_arena_take(rq_arena *arena, size_t count, size_t each)
 {
@@ -26,6 +30,21 @@ rq_status rq_arena_reserve(rq_arena *arena, bool huge, rq_error *err)
         madvise(base, size, MADV_HUGEPAGE);
     *arena = (rq_arena){.base = base, .size = size};
     return RQ_OK;
+}
+
+static void populate_piece(void *context, size_t piece, int worker)
+{
+    (void)worker;
+    const rq_arena *arena = context;
+
+    for (size_t at = piece * HUGE_PAGE; at < RQ_MIN((piece + 1) * HUGE_PAGE, arena->size);
+         at += LEAST_PAGE)
+        arena->base[at] = 0;
+}
+
+void rq_arena_populate(const rq_arena *arena, rq_pool *pool)
+{
+    rq_pool_for(pool, RQ_CEIL_DIV(arena->size, HUGE_PAGE), populate_piece, (void *)arena);
 }
 
 void rq_arena_release(rq_arena *arena)

@@ -3,7 +3,7 @@
 #define RQ_BACKEND_CPU_ARENA_H
 
 #include "base/common.h"
-#include "base/error.h"
+#include "base/pool.h"
 
 /* Zero it to start measuring. */
 typedef struct {
@@ -17,6 +17,8 @@ void *rq_arena_take(rq_arena *arena, size_t count, size_t each);
 /* Reserves what has been taken so far, and starts again from the beginning. The system supplies a
  * page when it is first touched: a huge one if `huge` is set and it can. */
 rq_status rq_arena_reserve(rq_arena *arena, bool huge, rq_error *err);
+/* Has the system supply every page now. For an arena that nothing has been written to. */
+void rq_arena_populate(const rq_arena *arena, rq_pool *pool);
 void rq_arena_release(rq_arena *arena);
 
 #endif

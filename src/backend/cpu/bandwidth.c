@@ -16,13 +16,6 @@ typedef struct {
     uint8_t *bytes;
 } sweep;
 
-/* Untouched pages would all be one page of zeros. */
-static void fill_chunk(void *context, size_t chunk, int worker)
-{
-    (void)worker;
-    memset(((sweep *)context)->bytes + chunk * CHUNK_BYTES, '?', CHUNK_BYTES);
-}
-
 static void read_chunk(void *context, size_t chunk, int worker)
 {
     (void)worker;
@@ -41,7 +34,7 @@ rq_status rq_measure_bandwidth(double *out, rq_team *team, rq_error *err)
     RQ_TRY(rq_arena_reserve(&arena, true, err));
 
     sweep s = {&team->kernels, arena.base};
-    rq_pool_for(team->pool, chunks, fill_chunk, &s);
+    rq_arena_populate(&arena, team->pool); /* or all its pages would be one page of zeros */
     *out = 0;
     for (int pass = 0; pass < PASSES; pass++) {
         const double start = rq_seconds();

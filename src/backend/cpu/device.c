@@ -7,8 +7,10 @@
 #include "backend/devices.h"
 #include "base/host.h"
 
-/* An expert of 256 then gets 48 rows, which repays unpacking it. */
-enum { PREFERRED_ROWS = 2048 };
+enum {
+    PREFERRED_ROWS = 2048, /* an expert of 256 then gets 48 rows, which repays unpacking it */
+    LARGE_WIDTH = 1024,
+};
 
 static rq_status probe(rq_device_info *out, rq_error *err)
 {
@@ -57,6 +59,9 @@ static rq_status start(rq_cpu *cpu, rq_error *err)
                     options->exact);
     RQ_TRY(rq_pool_open(&cpu->team.pool, cpu->team.threads, err));
     RQ_TRY(rq_arena_reserve(&cpu->scratch, true, err));
+    /* For a small model this would be most of the time to start. */
+    if (cpu->shape.width >= LARGE_WIDTH)
+        rq_arena_populate(&cpu->scratch, cpu->team.pool);
     rq_cpu_take_scratch(cpu);
     take_cache(cpu);
     RQ_TRY(rq_arena_reserve(&cpu->cache, false, err));
