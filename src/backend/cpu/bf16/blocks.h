@@ -33,12 +33,18 @@ typedef struct {
 
 typedef void band_kernel(const band_product *product);
 
+/* For values that BF16 holds; it cuts others short. */
+INLINE words pair_exactly(floats first, floats second)
+{
+    const words high_halves = EVERY_BYTE(4 * (LANE_NUMBERS & 3)) + 0x0302;
+    return (words)_mm512_mask_shuffle_epi8((__m512i)second, 0x3333333333333333, (__m512i)first,
+                                           (__m512i)high_halves);
+}
+
 /* Rounds to the nearest BF16, a tie away from zero. */
 INLINE words pair_up(floats first, floats second)
 {
-    const words high_halves = EVERY_BYTE(4 * (LANE_NUMBERS & 3)) + 0x0302;
-    return (words)_mm512_mask_shuffle_epi8((__m512i)((words)second + 0x8000), 0x3333333333333333,
-                                           (__m512i)((words)first + 0x8000), (__m512i)high_halves);
+    return pair_exactly((floats)((words)first + 0x8000), (floats)((words)second + 0x8000));
 }
 
 /* `out` may be `lines`. */

@@ -58,15 +58,18 @@ static void pack_strided(void *out, const float *in, int cols)
     pack_runs(out, in, cols, STRIDED);
 }
 
-/* A code becomes the float 2^15 + code when it is shuffled into the second byte of 2^15. */
+/* A code becomes the float 2^15 + code when it is shuffled into the second byte of 2^15. Rounding
+ * is free too: the scales are raised by what cutting a value short takes from it on average, which
+ * is too little to change a value that BF16 holds. */
 static void convert_slab(block (*out)[2], int row, const slab *in, slab_kind kind)
 {
     const float anchor = 0x1p15F;
+    const float nudge = 1 + 0x3p-10F;
     const float centre = kind == CENTRED ? CENTRE : kind == FULL ? FULL_BIAS : 0;
     UNROLLED (half, 2) {
-        const floats scale = in->scale[kind == HALVED ? half : 0];
-        const floats offset =
-            fused(splat(-anchor - centre), scale, kind >= OFFSET ? in->offset[half] : splat(0));
+        const floats scale = nudge * in->scale[kind == HALVED ? half : 0];
+        const floats offset = fused(splat(-anchor - centre), scale,
+                                    kind >= OFFSET ? nudge * in->offset[half] : splat(0));
         UNROLLED (k, 4) {
             const int m = 4 * half + k;
             floats values[4];
@@ -78,7 +81,7 @@ static void convert_slab(block (*out)[2], int row, const slab *in, slab_kind kin
             }
             UNROLLED (j, 2)
                 out[2 * m + j][row / SIDE].line[row % SIDE] =
-                    pair_up(values[2 * j], values[2 * j + 1]);
+                    pair_exactly(values[2 * j], values[2 * j + 1]);
         }
     }
 }
@@ -97,7 +100,9 @@ INLINE void convert_values(block (*out)[2], int first, const rq_tensor *matrix, 
                 floats values[2];
                 fetch_near((uintptr_t)at + ahead);
                 load_values(values, type, at, scale);
-                out[col / DEPTH + k][row / SIDE].line[row % SIDE] = pair_up(values[0], values[1]);
+                out[col / DEPTH + k][row / SIDE].line[row % SIDE] =
+                    type == RQ_BF16 ? pair_exactly(values[0], values[1])
+                                    : pair_up(values[0], values[1]);
                 at += DEPTH * value_bytes(type);
             }
         }
