@@ -46,10 +46,10 @@ add_executable(rorqual ${program_sources})
 target_link_libraries(rorqual PRIVATE rorqual_server)
 
 # With RORQUAL_<MODULE> on and the module present, links it and defines RQ_WITH_<MODULE>.
-function(link_if_wanted target module)
+function(link_if_wanted target module) # further arguments are modules that it needs too
   string(TOUPPER ${module} name)
   if(RORQUAL_${name})
-    pkg_check_modules(${name} IMPORTED_TARGET ${module})
+    pkg_check_modules(${name} IMPORTED_TARGET ${module} ${ARGN})
   endif()
   if(RORQUAL_${name} AND ${name}_FOUND)
     target_link_libraries(${target} PRIVATE PkgConfig::${name})
@@ -57,7 +57,11 @@ function(link_if_wanted target module)
   endif()
 endfunction()
 link_if_wanted(rorqual libedit)
-link_if_wanted(rorqual libcurl)
+link_if_wanted(rorqual libcurl nettle)
+if(RORQUAL_LIBCURL AND LIBCURL_FOUND)
+  file(GLOB hub_sources CONFIGURE_DEPENDS src/hub/*.c)
+  target_sources(rorqual PRIVATE ${hub_sources})
+endif()
 
 include(cmake/install.cmake)
 

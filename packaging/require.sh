@@ -15,6 +15,8 @@ build   libpcre2-dev         library libpcre2-8
 build   libmicrohttpd-dev    library libmicrohttpd
 build   libxxhash-dev        library libxxhash
 build   libedit-dev          library libedit    optional
+build   libcurl4-openssl-dev library libcurl    optional
+build   nettle-dev           library nettle     optional
 test    libcmocka-dev        library cmocka
 neon    gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc
 neon    libc6-dev-arm64-cross file    /usr/aarch64-linux-gnu/lib/libc.a

@@ -15,6 +15,9 @@ cli_command cli_score;
 cli_command cli_bench;
 cli_command cli_info;
 cli_command cli_tokenize;
+cli_command cli_convert;
+cli_command cli_imatrix;
+cli_command cli_pull;
 cli_command cli_synth;
 
 #endif

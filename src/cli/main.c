@@ -18,6 +18,9 @@ static const struct {
     {"bench", cli_bench, "Measure speed"},
     {"info", cli_info, "Describe a model and its memory plan"},
     {"tokenize", cli_tokenize, "Turn text into token ids"},
+    {"pull", cli_pull, "Download a model from Hugging Face"},
+    {"convert", cli_convert, "Convert a checkpoint or a GGUF to a smaller GGUF"},
+    {"imatrix", cli_imatrix, "Measure an importance matrix on a text"},
     {"synth", cli_synth, "Write a model of real shape with random weights"},
 };
 

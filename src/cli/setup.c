@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "base/units.h"
+#include "cli/pull.h"
 #include "cli/terminal.h"
 
 enum { MOST_THREADS = 1024, MOST_BATCH_ROWS = 1 << 16, MOST_POOL_TOKENS = 1 << 28 };
@@ -79,10 +80,13 @@ rq_status cli_model_path(char out[PATH_MAX], const char *given, rq_error *err)
 {
     /* From the program's folder: in an installation, then in the source tree's build folders. */
     static const char *const PLACES[] = {"../share/rorqual/models", "../models", "../../models"};
-    if (given)
-        return snprintf(out, PATH_MAX, "%s", given) < PATH_MAX
+    if (given) {
+        rq_path found;
+        RQ_TRY(cli_fetch_model(&found, given, err));
+        return snprintf(out, PATH_MAX, "%s", found.text) < PATH_MAX
                    ? RQ_OK
                    : rq_fail(err, RQ_ERR_ARGUMENT, "the model's path is too long");
+    }
 
     char program[PATH_MAX];
     const bool located = realpath("/proc/self/exe", program) != NULL;

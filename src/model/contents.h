@@ -26,6 +26,9 @@ struct rq_model {
     rq_status (*read_vocabulary)(rq_vocabulary *out, const rq_model *model, rq_error *err);
 };
 
+/* Whether `path` is one of the files that the model is read from. */
+bool rq_model_reads(const rq_model *model, const char *path);
+
 /* The rest of opening a GGUF, once `gguf` and `catalog` are read. */
 rq_status rq_model_load_gguf(rq_model *model, rq_error *err);
 

@@ -125,12 +125,16 @@ static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
     return lay_out_and_bind(model, err);
 }
 
-/* Drafters, importance matrices and later parts lie beside a model, and are not one. */
-static bool starts_model(const char *name)
+bool rq_starts_gguf_model(const char *name)
 {
-    const bool later_part = matches("*-of-?????.gguf", name) && !matches("*-00001-of-*", name);
-    return !later_part && !matches("mtp-*", name) && !matches("dspark-*", name) &&
-           !matches("*imatrix.gguf", name) && !matches("imatrix*", name);
+    static const char *const others[] = {
+        "mtp-*",   "*-mtp-*",  "dspark-*",      "*-dspark-support*",
+        "mmproj*", "imatrix*", "*.imatrix.gguf"};
+    for (size_t i = 0; i < RQ_COUNT(others); i++)
+        if (matches(others[i], name))
+            return false;
+    return matches("*-of-?????.gguf", name) ? matches("*-00001-of-*", name)
+                                            : matches("*.gguf", name);
 }
 
 /* A folder with no safetensors stands for the one GGUF model in it. */
@@ -144,7 +148,7 @@ static rq_status open_folder(rq_model *model, const char *folder, rq_error *err)
     for (size_t at = 0; at < names.size; at += strlen(names.data + at) + 1) {
         const char *name = names.data + at;
         shards |= matches("*.safetensors", name);
-        if (matches("*.gguf", name) && starts_model(name) && models++ == 0)
+        if (rq_starts_gguf_model(name) && models++ == 0)
             gguf = rq_path_format("%s/%s", folder, name);
     }
     rq_buffer_free(&names);
@@ -195,6 +199,18 @@ void rq_model_close(rq_model *model)
     rq_catalog_free(&model->catalog);
     rq_file_unmap(&model->memory);
     free(model);
+}
+
+bool rq_model_reads(const rq_model *model, const char *path)
+{
+    static const char *const texts[] = {"config.json", "tokenizer.json", RQ_CHECKPOINT_INDEX};
+    for (size_t i = 0; i < RQ_COUNT(texts); i++)
+        if (rq_is_same_file(path, rq_path_format("%s/%s", model->path.text, texts[i]).text))
+            return true;
+    for (size_t i = 0; rq_catalog_file_at(&model->catalog, i); i++)
+        if (rq_is_same_file(path, rq_catalog_file_at(&model->catalog, i)->path))
+            return true;
+    return false;
 }
 
 const rq_network *rq_model_network(const rq_model *model)

@@ -12,6 +12,10 @@ typedef struct rq_model rq_model;
 rq_status rq_model_open(rq_model **out, const char *path, rq_error *err);
 void rq_model_close(rq_model *model);
 
+/* Whether a file of that name is a GGUF model or its first part, and not one of the drafters,
+ * importance matrices and later parts that lie beside one. */
+bool rq_starts_gguf_model(const char *name);
+
 const rq_network *rq_model_network(const rq_model *model);
 const char *rq_model_name(const rq_model *model);
 /* The longest sequence that the model was made for. */

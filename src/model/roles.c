@@ -8,12 +8,12 @@
 #define LAYER(member, r, c) offsetof(rq_layer, member), RQ_DIM_##r, RQ_DIM_##c
 #define EXPERT(member, r, c) offsetof(rq_expert, member), RQ_DIM_##r, RQ_DIM_##c
 
-static const rq_role input_roles[] = {
+static const rq_weight_role input_roles[] = {
     {"token_embd.weight", "embed.weight", TOP(embedding, VOCAB, WIDTH), RQ_BF16, RQ_ALWAYS},
 };
 
 // clang-format off
-static const rq_role layer_roles[] = {
+static const rq_weight_role layer_roles[] = {
     {"hc_attn_fn.weight", "hc_attn_fn", LAYER(attention_mixer.fn, CONTROLS, STATE), RQ_F32, RQ_ALWAYS},
     {"hc_attn_base.weight", "hc_attn_base", LAYER(attention_mixer.base, ONE, CONTROLS), RQ_F32, RQ_ALWAYS},
     {"hc_attn_scale.weight", "hc_attn_scale", LAYER(attention_mixer.scale, ONE, THREE), RQ_F32, RQ_ALWAYS},
@@ -70,7 +70,7 @@ static const rq_role layer_roles[] = {
     {"ffn_down_exps.weight", "w2.weight", EXPERT(down, WIDTH, EXPERT_WIDTH), RQ_FP4, RQ_PER_EXPERT},
 };
 
-static const rq_role output_roles[] = {
+static const rq_weight_role output_roles[] = {
     {"output_hc_fn.weight", "hc_head_fn", TOP(head_mixer.fn, STREAMS, STATE), RQ_F32, RQ_ALWAYS},
     {"output_hc_base.weight", "hc_head_base", TOP(head_mixer.base, ONE, STREAMS), RQ_F32, RQ_ALWAYS},
     {"output_hc_scale.weight", "hc_head_scale", TOP(head_mixer.scale, ONE, ONE), RQ_F32, RQ_ALWAYS},
@@ -79,7 +79,7 @@ static const rq_role output_roles[] = {
 };
 // clang-format on
 
-static rq_tensor sized(const rq_role *role, const rq_shape *shape, int ratio)
+static rq_tensor sized(const rq_weight_role *role, const rq_shape *shape, int ratio)
 {
     const int sizes[RQ_DIM_COUNT] = {
         [RQ_DIM_ONE] = 1,
@@ -124,8 +124,8 @@ static bool is_present(rq_presence presence, int ratio, bool hashed)
     }
 }
 
-rq_status rq_weights_add(rq_weights *weights, const rq_role *role, rq_tensor *tensor, int count,
-                         const rq_prefix *prefix, rq_error *err)
+rq_status rq_weights_add(rq_weights *weights, const rq_weight_role *role, rq_tensor *tensor,
+                         int count, const rq_prefix *prefix, rq_error *err)
 {
     enum { GROWTH = 256 };
     if (weights->count % GROWTH == 0) {
@@ -160,7 +160,8 @@ rq_status rq_layer_lay_out(rq_layer *layer, rq_weights *weights, const rq_config
     if (!layer->experts)
         return rq_fail_memory(err);
     rq_config_rope_rates(layer->rope_rates, config, layer->ratio);
-    for (const rq_role *role = layer_roles; role < layer_roles + RQ_COUNT(layer_roles); role++) {
+    for (const rq_weight_role *role = layer_roles; role < layer_roles + RQ_COUNT(layer_roles);
+         role++) {
         if (!is_present(role->presence, layer->ratio, index < config->hash_layers))
             continue;
         const bool routed = role->presence == RQ_PER_EXPERT;
@@ -173,10 +174,10 @@ rq_status rq_layer_lay_out(rq_layer *layer, rq_weights *weights, const rq_config
     return RQ_OK;
 }
 
-static rq_status lay_out_ends(rq_network *network, rq_weights *weights, const rq_role *roles,
+static rq_status lay_out_ends(rq_network *network, rq_weights *weights, const rq_weight_role *roles,
                               size_t count, rq_error *err)
 {
-    for (const rq_role *role = roles; role < roles + count; role++) {
+    for (const rq_weight_role *role = roles; role < roles + count; role++) {
         rq_tensor *tensor = (rq_tensor *)((char *)network + role->offset);
         *tensor = sized(role, &network->shape, 0);
         RQ_TRY(rq_weights_add(weights, role, tensor, 1, &(rq_prefix){.layer = -1}, err));

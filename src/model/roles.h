@@ -48,13 +48,13 @@ typedef struct {
     rq_dim rows, cols;
     rq_type official_type;
     rq_presence presence;
-} rq_role;
+} rq_weight_role;
 
 enum { RQ_WEIGHT_NAME = 64 };
 
 /* One tensor of a GGUF: a matrix, or a layer's routed experts in one role. */
 typedef struct {
-    const rq_role *role;
+    const rq_weight_role *role;
     int layer;                            /* -1 outside the layers */
     int count;                            /* of matrices */
     rq_tensor *tensor;                    /* the first matrix, in its place in the network */
@@ -83,8 +83,8 @@ rq_status rq_network_lay_out(rq_network *out, rq_weights *weights, const rq_conf
 void rq_network_free(rq_network *network);
 
 /* Lists one more weight: `tensor`, whose size is set already. */
-rq_status rq_weights_add(rq_weights *weights, const rq_role *role, rq_tensor *tensor, int count,
-                         const rq_prefix *prefix, rq_error *err);
+rq_status rq_weights_add(rq_weights *weights, const rq_weight_role *role, rq_tensor *tensor,
+                         int count, const rq_prefix *prefix, rq_error *err);
 
 rq_tensor *rq_weight_matrix(const rq_weight *weight, int index);
 void rq_weight_official_name(char out[RQ_MAX_NAME], const rq_weight *weight, int index);

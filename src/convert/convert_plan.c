@@ -1,0 +1,250 @@
+/* Deciding what a conversion will write. */
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "convert/conversion.h"
+#include "convert/fit.h"
+#include "convert/hash.h"
+#include "convert/recipe.h"
+#include "convert/writer.h"
+
+enum {
+    QUANTIZATION_VERSION = 2,
+    FILE_TYPE_MIXED = 10, /* the label of Q2_K, which other tools also give to mixtures */
+    /* Bounds on what headers take beside the model's keys. */
+    RECORD_BYTES = RQ_WEIGHT_NAME + 48,
+    PART_HEADER_BYTES = 160,
+};
+
+static bool name_matches(const char *pattern, const rq_weight *weight)
+{
+    return fnmatch(rq_path_format("*%s*", pattern).text, weight->name, FNM_CASEFOLD) == 0;
+}
+
+static rq_status apply_override(rq_type *types, const rq_weights *weights, const char *override,
+                                rq_error *err)
+{
+    const char *equals = strrchr(override, '=');
+    const int type = equals ? rq_type_find(equals + 1) : -1;
+    if (type < 0 || !rq_can_encode(type))
+        return rq_fail(
+            err, RQ_ERR_ARGUMENT,
+            "--type %s is not PATTERN=TYPE with one of F32, F16, BF16, Q8_0, Q6_K, Q5_K, "
+            "Q4_K, MXFP4, Q3_K, IQ3_XXS, Q2_K, IQ2_XS and IQ2_XXS",
+            override);
+    const rq_path pattern = rq_path_format("%.*s", (int)(equals - override), override);
+    int matched = 0;
+    for (int i = 0; i < weights->count; i++) {
+        const rq_weight *weight = &weights->items[i];
+        if (rq_weight_is_matrix(weight) && name_matches(pattern.text, weight)) {
+            types[i] = type;
+            matched++;
+        }
+    }
+    if (!matched)
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "--type %s matches no matrix; --dry-run without it lists their names",
+                       override);
+    return RQ_OK;
+}
+
+static rq_status apply_rules(rq_planned_file *file, const rq_weights *weights,
+                             const rq_type_rule *rules, rq_error *err)
+{
+    *file = (rq_planned_file){weights, .types = calloc((size_t)weights->count, sizeof(rq_type))};
+    if (!file->types)
+        return rq_fail_memory(err);
+    for (int i = 0; i < weights->count; i++) {
+        const rq_type type = rq_rules_type(rules, &weights->items[i]);
+        file->types[i] = type == RQ_EXACT ? rq_exact_type(&weights->items[i]) : type;
+    }
+    return RQ_OK;
+}
+
+/* A GGUF source keeps its tokenizer, chat template, licence and the like. */
+static bool is_inherited(const rq_gguf_key *key)
+{
+    static const char *const rewritten[] = {
+        "architecture", "name", "file_type", "alignment", "quantization_version", "quantized_by"};
+    char name[RQ_MAX_NAME];
+    rq_copy_printable(name, sizeof name, key->name.data, key->name.size);
+    for (size_t i = 0; i < RQ_COUNT(rewritten); i++)
+        if (strcmp(name, rq_path_format("general.%s", rewritten[i]).text) == 0)
+            return false;
+    return fnmatch("general.*", name, 0) == 0 || fnmatch("tokenizer.*", name, 0) == 0;
+}
+
+static rq_status put_common_keys(rq_gguf_header *keys, const rq_model *model,
+                                 const rq_recipe *recipe, const char *revision, rq_error *err)
+{
+    rq_gguf_put_text(keys, "general.name", model->name);
+    rq_gguf_put_number(keys, "general.file_type", RQ_GGUF_U32, recipe->file_type);
+    rq_gguf_put_number(keys, "general.quantization_version", RQ_GGUF_U32, QUANTIZATION_VERSION);
+    rq_gguf_put_text(keys, "rorqual.version", RQ_VERSION);
+    rq_gguf_put_text(keys, "rorqual.source",
+                     model->json ? model->name : basename(model->path.text));
+    rq_gguf_put_text(keys, "rorqual.recipe", recipe->name);
+    rq_gguf_put_text(keys, RQ_REVISION_KEY, revision ? revision : model->revision);
+    rq_vocabulary vocabulary;
+    RQ_TRY(rq_model_vocabulary(&vocabulary, model, err));
+    if (model->json)
+        rq_gguf_put_vocabulary(keys, &vocabulary);
+    rq_vocabulary_free(&vocabulary);
+    for (size_t i = 0; i < model->gguf.key_count; i++)
+        if (is_inherited(&model->gguf.keys[i]))
+            rq_gguf_put_key(keys, &model->gguf.keys[i]);
+    return RQ_OK;
+}
+
+static void put_method_keys(rq_gguf_header *keys, const rq_convert_spec *spec)
+{
+    rq_string overrides[RQ_MAX_OVERRIDES];
+    for (int i = 0; i < spec->override_count; i++)
+        overrides[i] = (rq_string){spec->overrides[i], strlen(spec->overrides[i])};
+    if (spec->override_count)
+        rq_gguf_put_array(keys, "rorqual.overrides", RQ_GGUF_STRING, overrides,
+                          (size_t)spec->override_count);
+    if (spec->importance_path)
+        rq_gguf_put_text(keys, "quantize.imatrix.file", basename(spec->importance_path));
+    if (spec->corpus) {
+        rq_gguf_put_text(keys, "rorqual.calibration.text", basename(spec->corpus_name));
+        rq_gguf_put_number(keys, "rorqual.calibration.tokens", RQ_GGUF_U32, spec->corpus->count);
+    }
+}
+
+/* Covers what the header does not: the source files as they are now, and the statistics. */
+static uint64_t fingerprint(const rq_conversion *c)
+{
+    uint64_t hash = 0;
+    for (size_t i = 0; rq_catalog_file_at(&c->model->catalog, i); i++) {
+        struct stat info = {0};
+        stat(rq_catalog_file_at(&c->model->catalog, i)->path, &info);
+        const int64_t facts[] = {(int64_t)info.st_ino, info.st_size, info.st_mtim.tv_sec,
+                                 info.st_mtim.tv_nsec};
+        hash = rq_hash(hash, facts, sizeof facts);
+    }
+    for (int i = 0; i < c->model->weights.count; i++) {
+        const rq_importance_entry *entry = &c->importance.entries[i];
+        const size_t cols = (size_t)c->model->weights.items[i].tensor->cols;
+        hash = rq_hash(hash, entry->sums, entry->parts * (cols + 1) * sizeof(float));
+    }
+    const rq_corpus *corpus = c->spec->corpus;
+    if (corpus)
+        hash = rq_hash(hash + 2 * (uint64_t)corpus->chunk + corpus->device.exact, corpus->tokens,
+                       corpus->count * sizeof *corpus->tokens);
+    return hash | 1;
+}
+
+static rq_status plan_target(rq_conversion *c, rq_planned_file *file, const char *path,
+                             const rq_gguf_header *keys, uint64_t part_bytes, rq_error *err)
+{
+    const rq_convert_spec *spec = c->spec;
+    const rq_target_spec target = {path,        keys,       file->weights,
+                                   file->types, part_bytes, fingerprint(c)};
+    RQ_TRY(rq_target_plan(&file->target, &target, err));
+    for (int i = 0; (path = rq_target_path(file->target, i)); i++)
+        if (rq_model_reads(c->model, path) ||
+            rq_model_reads(c->model, rq_path_format("%s.partial", path).text) ||
+            (spec->importance_path && rq_is_same_file(path, spec->importance_path)) ||
+            (spec->corpus && rq_is_same_file(path, spec->corpus_name)))
+            return rq_fail(err, RQ_ERR_IO,
+                           "writing %s would overwrite the source; name another output", path);
+    return RQ_OK;
+}
+
+static rq_status plan_model(rq_conversion *c, rq_gguf_header *keys, const rq_recipe *recipe,
+                            rq_error *err)
+{
+    const rq_convert_spec *spec = c->spec;
+    const rq_weights *weights = &c->model->weights;
+    rq_planned_file *file = &c->files[c->file_count++];
+    RQ_TRY(apply_rules(file, weights, recipe->rules, err));
+    for (int i = 0; i < spec->override_count; i++)
+        RQ_TRY(apply_override(file->types, weights, spec->overrides[i], err));
+    rq_config_to_gguf(keys, &c->model->config, RQ_GGUF_ARCHITECTURE);
+    RQ_TRY(put_common_keys(keys, c->model, recipe, spec->revision, err));
+    put_method_keys(keys, spec);
+    if (spec->fit_bytes) {
+        const uint64_t parts = spec->part_bytes ? (uint64_t)weights->count : 1;
+        const uint64_t headers =
+            keys->keys.size + (uint64_t)weights->count * RECORD_BYTES + parts * PART_HEADER_BYTES;
+        RQ_TRY(rq_fit_types(file->types, &c->importance, spec->fit_bytes, headers, c->pool,
+                            spec->progress, err));
+    }
+    return plan_target(c, file, spec->path, keys, spec->part_bytes, err);
+}
+
+/* A drafter is small, has no statistics and is useless if it guesses badly: it keeps its experts
+ * exact, whatever the model's recipe. */
+static rq_status plan_drafter(rq_conversion *c, rq_gguf_header *keys, const rq_recipe *recipe,
+                              rq_error *err)
+{
+    RQ_TRY(rq_drafter_open(&c->drafter, c->model, err));
+    if (c->drafter.kind == RQ_DRAFTER_NONE)
+        return RQ_OK;
+    if (recipe->rules->type != RQ_EXACT)
+        recipe = rq_recipe_find("mxfp4");
+    rq_planned_file *file = &c->files[c->file_count++];
+    RQ_TRY(apply_rules(file, &c->drafter.weights, recipe->rules, err));
+    rq_drafter_to_gguf(keys, &c->drafter);
+    RQ_TRY(put_common_keys(keys, c->model, recipe, c->spec->revision, err));
+    const char *name = basename(c->spec->path);
+    const rq_path path = rq_path_format("%.*s%s-%s", (int)(name - c->spec->path), c->spec->path,
+                                        c->drafter.kind == RQ_DRAFTER_MTP ? "mtp" : "dspark", name);
+    return plan_target(c, file, path.text, keys, 0, err);
+}
+
+static rq_status plan(rq_conversion *c, rq_error *err)
+{
+    static const rq_type_rule undecided[] = {{"*", RQ_UNDECIDED}};
+    static const rq_recipe fitted = {"fit", undecided, FILE_TYPE_MIXED};
+    const rq_convert_spec *spec = c->spec;
+    const rq_recipe *recipe = spec->recipe ? rq_recipe_find(spec->recipe) : &fitted;
+    if (!recipe)
+        return rq_fail(
+            err, RQ_ERR_ARGUMENT,
+            "unknown recipe '%s'; choose lossless, mxfp4, q2 or agentic-q2, or use --fit",
+            spec->recipe);
+    RQ_TRY(rq_pool_open(&c->pool, spec->threads, err));
+    RQ_TRY(spec->importance_path
+               ? rq_importance_read(&c->importance, c->model, spec->importance_path, err)
+               : rq_importance_start(&c->importance, &c->model->weights, err));
+    rq_gguf_header keys = {0};
+    rq_status status = plan_model(c, &keys, recipe, err);
+    rq_gguf_header_free(&keys);
+    if (status == RQ_OK && !spec->skip_drafter)
+        status = plan_drafter(c, &keys, recipe, err);
+    rq_gguf_header_free(&keys);
+    return status;
+}
+
+rq_status rq_conversion_plan(rq_conversion **out, const rq_model *model,
+                             const rq_convert_spec *spec, rq_error *err)
+{
+    *out = calloc(1, sizeof **out);
+    if (!*out)
+        return rq_fail_memory(err);
+    (*out)->model = model;
+    (*out)->spec = spec;
+    return plan(*out, err);
+}
+
+const rq_planned_file *rq_conversion_file(const rq_conversion *conversion, int index)
+{
+    return index < conversion->file_count ? &conversion->files[index] : NULL;
+}
+
+void rq_conversion_close(rq_conversion *conversion)
+{
+    if (!conversion)
+        return;
+    for (int i = 0; i < conversion->file_count; i++) {
+        rq_target_close(conversion->files[i].target, conversion->worth_resuming);
+        free(conversion->files[i].types);
+    }
+    rq_drafter_close(&conversion->drafter);
+    rq_importance_free(&conversion->importance);
+    rq_pool_close(conversion->pool);
+    free(conversion);
+}

@@ -1,0 +1,61 @@
+/* Runs a text through a model one layer at a time, and shows the input of every matrix.
+ *
+ * Only one layer is on the device at a time, and each is read once for the whole text, so the model
+ * may be larger than the GPU or the host's memory. The streams of all tokens wait on the host.
+ */
+#ifndef RQ_CONVERT_OBSERVE_H
+#define RQ_CONVERT_OBSERVE_H
+
+#include "model/contents.h"
+#include "model/plan.h"
+
+/* The inputs that matrices read, in the order of the forward pass. */
+typedef enum {
+    RQ_SITE_ATTENTION_STATE, /* the streams, normalised together */
+    RQ_SITE_ATTENTION_INPUT,
+    RQ_SITE_LATENT,
+    RQ_SITE_HEADS, /* one input for each output group, side by side */
+    RQ_SITE_GROUPS,
+    RQ_SITE_EXPERT_STATE,
+    RQ_SITE_EXPERT_INPUT,
+    RQ_SITE_SHARED_HIDDEN,
+    RQ_SITE_HIDDEN,     /* one input for each pick, side by side */
+    RQ_SITE_HEAD_INPUT, /* shown with the last layer */
+    RQ_SITE_NONE
+} rq_site;
+
+rq_site rq_weight_site(const rq_weight *weight);
+/* The layer with which a weight's input is shown. */
+int rq_weight_stage(const rq_weight *weight, const rq_config *config);
+
+/* Some tokens' rows at one site. */
+typedef struct {
+    int layer;
+    rq_site site;
+    const float *values; /* [rows][width] */
+    int rows, width;
+    const int32_t *picks;      /* [rows][experts_used], from RQ_SITE_EXPERT_INPUT on */
+    const float *pick_weights; /* the same */
+} rq_sighting;
+
+typedef struct {
+    void (*see)(void *user, const rq_sighting *sighting);
+    /* Before and after all the tokens pass a layer. Either may be NULL. */
+    rq_status (*begin_layer)(void *user, int layer, rq_error *err);
+    rq_status (*end_layer)(void *user, int layer, rq_error *err);
+    void *user;
+} rq_watcher;
+
+typedef struct {
+    const int32_t *tokens;
+    int count;
+    int chunk; /* the text is cut into sequences of this many tokens */
+    rq_plan_request device;
+} rq_corpus;
+
+/* The most tokens that one call of rq_observe should take: whole chunks, in 4 GiB of streams. */
+int rq_observe_capacity(const rq_model *model, int chunk);
+rq_status rq_observe(const rq_model *model, const rq_corpus *corpus, const rq_watcher *watcher,
+                     rq_progress progress, rq_error *err);
+
+#endif

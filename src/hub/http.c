@@ -1,0 +1,236 @@
+#include "hub/http.h"
+
+#include <ctype.h>
+#include <curl/curl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "format/catalog.h"
+
+enum {
+    MAX_REDIRECTS = 10,
+    MAX_FRUITLESS_TRIES = 6, /* in a row; a try that brings new bytes starts the count again */
+    FIRST_WAIT_MS = 125,     /* it doubles with each fruitless try */
+    MAX_WAIT_SECONDS = 300,
+    RECEIVE_BYTES = 1 << 19,
+    MAX_SKIPPED_BYTES = 1 << 20, /* of the body of a redirect or an error */
+};
+enum { HTTP_OK = 200, HTTP_PARTIAL = 206, HTTP_REDIRECT = 300, HTTP_UNAUTHORISED = 401 };
+enum { HTTP_FORBIDDEN = 403, HTTP_NOT_FOUND = 404, HTTP_TIMEOUT = 408, HTTP_BUSY = 429 };
+enum { HTTP_SERVER_ERROR = 500 };
+
+struct hub_client {
+    const hub_request *request;
+    CURL *curl;
+
+    /* Of the exchange in hand. */
+    hub_transfer *transfer;
+    bool body_started, worth_retrying;
+    size_t skipped;
+    double last_heard;
+    char error_code[64];
+    rq_status received;
+    rq_error *err;
+};
+
+static long reply_status(const hub_client *client)
+{
+    long status = 0;
+    curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &status);
+    return status;
+}
+
+/* `links` reads: <address>; rel="next", <address>; rel="last" */
+static void find_next_page(rq_path *out, const char *links)
+{
+    for (const char *open = strchr(links, '<'); open; open = strchr(open + 1, '<')) {
+        const int size = (int)strcspn(open + 1, ">");
+        const char *relation = strstr(open + size, "rel=\"next\"");
+        if (relation && !memchr(open + size, '<', (size_t)(relation - open - size)))
+            *out = rq_path_format("%.*s", size, open + 1);
+    }
+}
+
+static size_t on_header(char *data, size_t one, size_t size, void *user)
+{
+    static const char error_code[] = "X-Error-Code: ";
+    hub_client *client = user;
+    rq_path line = rq_path_format("%.*s", (int)size, data);
+    line.text[strcspn(line.text, "\r\n")] = '\0';
+    if (strncasecmp(line.text, "Link:", strlen("Link:")) == 0)
+        find_next_page(&client->transfer->next_page, line.text);
+    if (strncasecmp(line.text, error_code, strlen(error_code)) == 0)
+        rq_copy_printable(client->error_code, sizeof client->error_code,
+                          line.text + strlen(error_code), strlen(line.text) - strlen(error_code));
+    client->last_heard = rq_seconds();
+    return one * size;
+}
+
+static size_t on_body(char *data, size_t one, size_t size, void *user)
+{
+    hub_client *client = user;
+    hub_transfer *transfer = client->transfer;
+    const long status = reply_status(client);
+    if (status != HTTP_OK && status != HTTP_PARTIAL)
+        return (client->skipped += size) <= MAX_SKIPPED_BYTES ? one * size : 0;
+    if (status == HTTP_OK && !client->body_started) /* the server may ignore a range */
+        transfer->held = 0;
+    client->body_started = true;
+    client->received = transfer->receive(transfer->user, transfer->held, data, size, client->err);
+    transfer->held += size;
+    client->last_heard = rq_seconds();
+    return client->received == RQ_OK ? one * size : 0;
+}
+
+/* Called about once a second, even in silence. */
+static int on_tick(void *user, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d)
+{
+    (void)a, (void)b, (void)c, (void)d;
+    const hub_client *client = user;
+    return rq_seconds() - client->last_heard > client->request->patience;
+}
+
+rq_status hub_client_open(hub_client **out, const hub_request *request, rq_error *err)
+{
+    hub_client *client = *out = calloc(1, sizeof *client);
+    CURL *curl = client ? client->curl = curl_easy_init() : NULL;
+    if (!curl)
+        return rq_fail_memory(err);
+    client->request = request;
+    curl_easy_setopt(curl, CURLOPT_USERAGENT, "rorqual/" RQ_VERSION);
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, (long)RECEIVE_BYTES);
+    curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
+    curl_easy_setopt(curl, CURLOPT_HEADERDATA, client);
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, client);
+    curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_tick);
+    curl_easy_setopt(curl, CURLOPT_XFERINFODATA, client);
+    curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+    return RQ_OK;
+}
+
+void hub_client_close(hub_client *client)
+{
+    if (client)
+        curl_easy_cleanup(client->curl);
+    free(client);
+}
+
+static bool starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* One request and its reply. */
+static CURLcode exchange(hub_client *client, const char *url)
+{
+    const hub_request *request = client->request;
+    hub_transfer *transfer = client->transfer;
+    if (!starts_with(url, "https://") && !starts_with(url, "http://"))
+        return CURLE_UNSUPPORTED_PROTOCOL;
+    struct curl_slist *headers = NULL;
+    if (request->token && starts_with(url, rq_path_format("%s/", request->endpoint).text))
+        headers = curl_slist_append(
+            NULL, rq_path_format("Authorization: Bearer %s", request->token).text);
+    if (!transfer->resumable)
+        transfer->held = 0;
+    const rq_path range = rq_path_format("%llu-", (unsigned long long)transfer->held);
+    curl_easy_setopt(client->curl, CURLOPT_URL, url);
+    curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(client->curl, CURLOPT_RANGE, transfer->held ? range.text : NULL);
+    transfer->next_page.text[0] = client->error_code[0] = '\0';
+    client->body_started = false;
+    client->skipped = 0;
+    client->last_heard = rq_seconds();
+    const CURLcode result = curl_easy_perform(client->curl);
+    curl_slist_free_all(headers);
+    return result == CURLE_WRITE_ERROR ? CURLE_OK : result; /* on_body stopped it on purpose */
+}
+
+static const char *remedy_for(const hub_client *client, long status)
+{
+    if (strcmp(client->error_code, "GatedRepo") == 0)
+        return "it is gated: accept its terms on its page, and set HF_TOKEN";
+    if (strcmp(client->error_code, "RevisionNotFound") == 0)
+        return "it has no such revision";
+    if (status == HTTP_UNAUTHORISED || status == HTTP_FORBIDDEN || status == HTTP_NOT_FOUND)
+        return "check its name and, if it is private, HF_TOKEN";
+    return "run the command again later, and it will carry on";
+}
+
+static rq_status judge(hub_client *client, CURLcode result, rq_error *err)
+{
+    const char *name = client->request->name;
+    const long status = reply_status(client);
+    RQ_TRY(client->received);
+    if (result != CURLE_OK) {
+        client->worth_retrying = result != CURLE_UNSUPPORTED_PROTOCOL &&
+                                 result != CURLE_PEER_FAILED_VERIFICATION &&
+                                 result != CURLE_TOO_MANY_REDIRECTS;
+        return rq_fail(err, RQ_ERR_IO,
+                       "cannot download %s from %s: %s; check the network and run the command "
+                       "again, and it will carry on",
+                       name, client->request->endpoint,
+                       result == CURLE_ABORTED_BY_CALLBACK ? "the server fell silent"
+                                                           : curl_easy_strerror(result));
+    }
+    if (status == HTTP_OK || status == HTTP_PARTIAL)
+        return RQ_OK;
+    client->worth_retrying =
+        status == HTTP_TIMEOUT || status == HTTP_BUSY || status >= HTTP_SERVER_ERROR;
+    return rq_fail(err, RQ_ERR_IO, "cannot download %s (HTTP %ld): %s", name, status,
+                   remedy_for(client, status));
+}
+
+/* Redirects are followed here and not by libcurl, so that one rule says who sees the token. */
+static rq_status try_once(hub_client *client, const char *url, rq_error *err)
+{
+    CURLcode result = exchange(client, url);
+    for (int hops = 0; result == CURLE_OK && reply_status(client) / 100 == HTTP_REDIRECT / 100;
+         hops++) {
+        const char *location = NULL;
+        curl_easy_getinfo(client->curl, CURLINFO_REDIRECT_URL, &location);
+        char *copy = location && hops < MAX_REDIRECTS ? strdup(location) : NULL;
+        result = copy ? exchange(client, copy) : CURLE_TOO_MANY_REDIRECTS;
+        free(copy);
+    }
+    client->worth_retrying = false;
+    return judge(client, result, err);
+}
+
+rq_status hub_get(hub_client *client, const char *url, hub_transfer *transfer, rq_error *err)
+{
+    client->transfer = transfer;
+    client->received = RQ_OK;
+    client->err = err;
+    uint64_t furthest = transfer->held;
+    for (int fruitless = 1;; fruitless++) {
+        const rq_status status = try_once(client, url, err);
+        if (transfer->held > furthest)
+            fruitless = 0;
+        furthest = RQ_MAX(furthest, transfer->held);
+        if (!client->worth_retrying || fruitless == MAX_FRUITLESS_TRIES)
+            return status;
+        curl_off_t asked = 0;
+        curl_easy_getinfo(client->curl, CURLINFO_RETRY_AFTER, &asked);
+        sleep((unsigned)RQ_MIN(RQ_MAX(asked, 0), MAX_WAIT_SECONDS));
+        usleep(1000U * FIRST_WAIT_MS << fruitless);
+    }
+}
+
+rq_path hub_escape(const char *text, const char *kept)
+{
+    rq_buffer escaped = {0};
+    for (; *text; text++) {
+        const unsigned char byte = (unsigned char)*text;
+        if ((isascii(byte) && isalnum(byte)) || strchr("-._~", byte) || strchr(kept, byte))
+            rq_buffer_append(&escaped, text, 1);
+        else
+            rq_buffer_printf(&escaped, "%%%02X", byte);
+    }
+    const rq_path result = rq_path_format("%s", escaped.data ? escaped.data : "");
+    rq_buffer_free(&escaped);
+    return result;
+}
