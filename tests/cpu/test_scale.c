@@ -4,6 +4,7 @@
 
 #include "backend/cpu/weights.h"
 #include "backend/devices.h"
+#include "model/costs.h"
 #include "model/model.h"
 #include "support/driver.h"
 #include "support/golden.h"
@@ -165,8 +166,9 @@ static void leaves_the_experts_on_disk_only_if_they_do_not_fit(void **state)
     crew_close(&c);
     assert_int_equal(all[0], all[1]);
     assert_int_equal(dense[0], dense[1]);
-    const size_t matrices = (size_t)3 * demo->layer_count * demo->shape.experts;
-    assert_int_equal(all[1] - dense[1], matrices * rq_tensor_bytes(&demo->layers[0].experts[0].up));
+    const rq_weight_totals totals = rq_network_weigh(demo);
+    assert_int_equal(all[1], totals.total_bytes);
+    assert_int_equal(dense[1], totals.bytes[RQ_USE_DENSE] + totals.bytes[RQ_USE_HEAD]);
 }
 
 static int open_model(void **state)

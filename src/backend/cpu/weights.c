@@ -19,7 +19,7 @@ typedef struct {
     rq_progress progress;
     uint64_t bytes[RQ_USE_COUNT];
     uint64_t done, total;
-    bool experts;
+    bool everything;
     /* The matrix in hand. */
     rq_tensor matrix;
     size_t pieces_a_node;
@@ -82,7 +82,7 @@ static int parts_of(const rq_network *network, const rq_tensor *tensor)
 static void load_tensor(void *user, const rq_tensor *tensor, rq_use use)
 {
     loading *l = user;
-    if (use == RQ_USE_TABLE || (use == RQ_USE_EXPERT && !l->experts))
+    if (!l->everything && (use == RQ_USE_TABLE || use == RQ_USE_EXPERT))
         return;
     const int rows = tensor->rows / parts_of(l->network, tensor);
     for (int first = 0; first < tensor->rows; first += rows) {
@@ -107,11 +107,12 @@ bool rq_load_weights(rq_team *team, const rq_network *network, size_t room, rq_p
 {
     loading l = {.team = team, .network = network, .progress = progress};
     rq_network_visit(network, weigh_tensor, &l);
+    const uint64_t sparse = l.bytes[RQ_USE_TABLE] + l.bytes[RQ_USE_EXPERT];
     l.total = l.bytes[RQ_USE_DENSE] + l.bytes[RQ_USE_HEAD];
-    l.experts = l.total + l.bytes[RQ_USE_EXPERT] <= room;
-    l.total += l.experts ? l.bytes[RQ_USE_EXPERT] : 0;
+    l.everything = l.total + sparse <= room;
+    l.total += l.everything ? sparse : 0;
     rq_network_visit(network, load_tensor, &l);
-    return l.experts;
+    return l.everything;
 }
 
 static void request(const uint8_t *start, size_t size)

@@ -6,7 +6,7 @@
 #include "backend/cpu/experts.h"
 
 /* Reads the matrices in, and moves each node's slice of them to that node. If they take more than
- * `room` bytes it leaves out the routed experts, and returns false. */
+ * `room` bytes it reads only those that every token needs whole, and returns false. */
 bool rq_load_weights(rq_team *team, const rq_network *network, size_t room, rq_progress progress);
 
 /* Starts reading every picked expert from disk, so that the reads overlap each other and the work.
