@@ -64,19 +64,18 @@ class Check:
             for run in runs
         }
 
-        reference = variants.Reference(model, ids)
-        self.truth, self.picks = reference.truth, reference.picks
+        self.truth = variants.run(model, ids)
         probes = np.random.default_rng(1).integers(model.cfg.vocab_size, size=(len(ids), 1 + TOP))
         want = self.truth.logits(probes)
 
-        def distance(outcome: variants.Outcome) -> Floats:
-            return errors.position_errors(outcome.logits(probes), want)
+        def distance(change: variants.Change) -> Floats:
+            return errors.position_errors(variants.run(model, ids, change).logits(probes), want)
 
-        self.rounding = {e: distance(reference.rounded(ROUNDING[e])) for e in args.modes}
-        self.faults = {n: distance(reference.faulty(f)) for n, f in variants.FAULTS.items()}
+        self.rounding = {exact: distance(ROUNDING[exact]) for exact in args.modes}
+        self.faults = {fault: distance(change) for fault, change in variants.FAULTS.items()}
 
     def statistics(self, by_position: Floats, positions: slice) -> Statistics:
-        picks = (layer[positions] for layer in self.picks)
+        picks = (layer[positions] for layer in self.truth.picks)
         some = by_position[positions]
         return errors.pooled(some) | errors.worst_expert(some, picks)
 

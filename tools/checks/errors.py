@@ -7,7 +7,7 @@ import numpy as np
 from checks.program import Floats, Integers
 
 Statistics = dict[str, float]
-FEWEST_TOKENS = 6  # an expert that fewer tokens used is not judged on its own
+FEWEST_TOKENS = 10  # fewer could all be flipped by chance, so their expert is not judged alone
 
 
 def position_errors(got: Floats, want: Floats) -> Floats:
@@ -25,12 +25,12 @@ def pooled(errors: Floats) -> Statistics:
 def worst_expert(errors: Floats, picks: Iterable[Integers]) -> Statistics:
     """Sees one wrong expert among hundreds. `picks` has [T, experts used] for each layer.
 
-    Rounding flips a choice of expert for a few tokens, which moves them as far as a wrong expert
-    would. But a wrong expert moves all the tokens that use it, so take their lower quartile.
+    Rounding flips a choice of expert for up to a third of the tokens, which moves them as far as
+    a wrong expert would. But a wrong expert moves all that use it, so take their 5th percentile.
     """
     users = (errors[(layer == e).any(1)] for layer in picks for e in np.unique(layer))
-    quartiles = [np.quantile(some, 0.25) for some in users if len(some) >= FEWEST_TOKENS]
-    return {"worst expert": float(np.max(quartiles))}
+    least = [np.percentile(some, 5, method="lower") for some in users if len(some) >= FEWEST_TOKENS]
+    return {"worst expert": float(np.max(least))}
 
 
 def within(found: Statistics, limits: Statistics) -> bool:

@@ -1,11 +1,10 @@
 """The reference, changed: by rounding that an engine may do, and by faults that it may not have."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -93,11 +92,11 @@ def latest_rows(layer: Layer) -> AbstractContextManager[object]:
         later_rows = visible.sum(-1, keepdim=True) - visible.cumsum(-1)
         return notes | {"selected": visible & (later_rows < layer.cfg.index_topk)}
 
-    assert layer.attn.indexer
-    return layer.attn.indexer.register_forward_hook(select)
+    indexer = layer.attn.indexer
+    return indexer.register_forward_hook(select) if indexer else nullcontext()
 
 
-# Each is planted in one layer only: the first that has an indexer.
+# Like a fault in a kernel, each is in every layer.
 FAULTS: dict[str, Change] = {
     "two swapped experts": swapped_experts,
     "a dropped head group": dropped_head_group,
@@ -111,6 +110,7 @@ class Outcome:
 
     head: Matrix
     hidden: Tensor  # [T, C]
+    picks: list[Integers]  # [T, experts used] for each layer
 
     def logits(self, ids: Integers) -> Floats:
         """For `ids` [positions, any number]."""
@@ -120,40 +120,14 @@ class Outcome:
         return torch.cat(parts)[..., 0].double().cpu().numpy()
 
 
-class Reference:
-    """One pass over a prompt, and then as many changed passes as are asked for."""
-
-    def __init__(self, model: Model, ids: list[int]) -> None:
-        self.model, self.ids = model, torch.tensor([ids], device=model.norm.weight.device)
-        self.faulty_layer = next(i for i, layer in enumerate(model.layers) if layer.attn.indexer)
-        self.picks: list[Integers] = []
-        streams = model.embedded(self.ids)
-        for i, layer in enumerate(model.layers):
-            if i == self.faulty_layer:
-                self.before_fault = streams
-            streams, picks = self.through(layer, streams)
-            self.picks.append(picks)
-        self.truth = self.outcome(streams)
-
-    def through(self, layer: Layer, streams: Tensor) -> tuple[Tensor, Integers]:
-        streams, notes = layer(streams, self.ids, self.model.context(layer, self.ids, True))
-        return streams, np.asarray(notes["router_picks"][0].cpu())
-
-    def outcome(self, streams: Tensor) -> Outcome:
-        return Outcome(self.model.head, self.model.head_input(streams, self.model)[0])
-
-    def rounded(self, change: Change) -> Outcome:
-        torch.manual_seed(0)
-        streams = self.model.embedded(self.ids)
-        for layer in self.model.layers:
-            with change(layer):
-                streams, _ = self.through(layer, streams)
-        return self.outcome(streams)
-
-    def faulty(self, change: Change) -> Outcome:
-        first, *later = self.model.layers[self.faulty_layer :]
-        with change(first):
-            streams, _ = self.through(first, self.before_fault)
-        for layer in later:
-            streams, _ = self.through(layer, streams)
-        return self.outcome(streams)
+def run(model: Model, prompt: list[int], change: Change = nullcontext) -> Outcome:
+    """One pass over the prompt, with that change to each layer."""
+    torch.manual_seed(0)
+    ids = torch.tensor([prompt], device=model.norm.weight.device)
+    streams, picks = model.embedded(ids), []
+    for layer in model.layers:
+        with change(layer):
+            streams, notes = layer(streams, ids, model.context(layer, ids, True))
+        picks.append(notes["router_picks"][0].cpu().numpy())
+        del notes  # gigabytes, at real widths
+    return Outcome(model.head, model.head_input(streams, model)[0], picks)
