@@ -1,6 +1,7 @@
 /* On the real model in exact mode, every kind of reuse gives the log-probabilities of a cold start.
  * A cold start here is a request for the prompt's log-probabilities, which computes all of it. */
 #include <math.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "engine/engine.h"
@@ -135,6 +136,37 @@ static void test_extending_and_going_back_around_each_boundary(void **state)
     rq_engine_close(engine);
 }
 
+static bool wait_at_gate(void *gate, const rq_event *event)
+{
+    if (event->kind == RQ_EVENT_DONE) {
+        pthread_barrier_wait(gate); /* the engine's thread is held */
+        pthread_barrier_wait(gate); /* and is let go */
+    }
+    return true;
+}
+
+/* Holds the engine in a listener meanwhile, so that on a busy machine too the clients arrive
+ * before it starts on the first. */
+static void submit_together(probe probes[CLIENTS], rq_engine *engine)
+{
+    pthread_barrier_t gate;
+    pthread_barrier_init(&gate, NULL, 2);
+    const rq_request holder = {.prompt = probes[0].tokens,
+                               .prompt_length = 1,
+                               .sampling = RQ_SAMPLING_DEFAULTS,
+                               .listener = wait_at_gate,
+                               .user = &gate};
+    rq_job *job;
+    rq_error err;
+    assert_ok(rq_engine_submit(&job, engine, &holder, &err), err);
+    pthread_barrier_wait(&gate);
+    for (int i = 0; i < CLIENTS; i++)
+        submit(&probes[i], engine, 1, false, 0);
+    pthread_barrier_wait(&gate);
+    rq_job_close(job);
+    pthread_barrier_destroy(&gate);
+}
+
 /* Sixteen clients at once share a start, on a pool so small that their states go to RAM. Then
  * they come back from there, and after a restart from disk. */
 static void test_sharing_eviction_ram_and_disk(void **state)
@@ -154,8 +186,8 @@ static void test_sharing_eviction_ram_and_disk(void **state)
         for (int i = 0; i < CLIENTS; i++) {
             const int variant = i % RQ_COUNT(PARTINGS);
             prompt_of(&probes[i], SHARED + CLIENTS + i / 2 + 3 * round, PARTINGS[variant], variant);
-            submit(&probes[i], engine, 1, false, 0);
         }
+        submit_together(probes, engine);
         for (int i = 0; i < CLIENTS; i++) {
             collect(&probes[i]);
             assert_close(&probes[i], &cold_runs[i % RQ_COUNT(PARTINGS)], probes[i].prompt);
