@@ -8,7 +8,8 @@
 enum {
     BYTES = 256,
     NO_RANK = INT32_MAX,
-    STRIDE = 48, /* new bytes that one window of a long piece takes */
+    FILTER_BITS = 20,
+    STRIDE = 32, /* new bytes that one window of a long piece takes */
 };
 
 typedef struct {
@@ -20,6 +21,9 @@ struct rq_bpe {
     uint32_t *lengths; /* by id, in bytes */
     merge *merges;     /* open addressing, by pair */
     size_t mask;
+    /* A bit for each merge, by hash. Most pairs have none, and this is small enough to stay cached.
+     */
+    uint8_t filter[(1 << FILTER_BITS) / 8];
 };
 
 /* Ordinary tokens by spelling, while the merges are read. */
@@ -92,9 +96,19 @@ static int32_t *token_slot(const token_index *index, rq_string head, rq_string t
     }
 }
 
+static uint64_t pair_hash(int32_t left, int32_t right)
+{
+    return rq_mix64((uint64_t)left << 32 | (uint32_t)right);
+}
+
+static size_t filter_bit(int32_t left, int32_t right)
+{
+    return pair_hash(left, right) >> (64 - FILTER_BITS);
+}
+
 static merge *merge_slot(const rq_bpe *bpe, int32_t left, int32_t right)
 {
-    for (size_t at = rq_mix64((uint64_t)left << 32 | (uint32_t)right);; at++) {
+    for (size_t at = pair_hash(left, right);; at++) {
         merge *slot = &bpe->merges[at & bpe->mask];
         if (slot->rank == NO_RANK || (slot->left == left && slot->right == right))
             return slot;
@@ -145,6 +159,8 @@ static bool add_merge(rq_bpe *bpe, const token_index *index, int32_t rank)
     merge *slot = merge_slot(bpe, entry.left, entry.right);
     if (slot->rank == NO_RANK)
         *slot = entry;
+    const size_t bit = filter_bit(entry.left, entry.right);
+    bpe->filter[bit / 8] |= 1 << bit % 8;
     return true;
 }
 
@@ -207,10 +223,14 @@ enum { STALE = -1 };
 /* Looks up the pairs that have changed, and returns the lowest rank. */
 static int32_t rank_pairs(const window *w, const rq_bpe *bpe)
 {
+    static const merge NONE = {.rank = NO_RANK};
     int32_t lowest = NO_RANK;
     for (size_t i = 0; i + 1 < w->count; i++) {
         if (w->ranks[i] == STALE) {
-            const merge *slot = merge_slot(bpe, w->ids[i], w->ids[i + 1]);
+            const size_t bit = filter_bit(w->ids[i], w->ids[i + 1]);
+            const merge *slot = bpe->filter[bit / 8] >> bit % 8 & 1
+                                    ? merge_slot(bpe, w->ids[i], w->ids[i + 1])
+                                    : &NONE;
             w->ranks[i] = slot->rank;
             w->merged[i] = slot->merged;
         }
