@@ -75,7 +75,7 @@ static double tightest(double (*limit)(const char *group), const char *root, con
 }
 
 /* Reads a list such as "0-7,16-23". */
-static void parse_cpus(cpu_set_t *out, char *list)
+static void parse_list(cpu_set_t *out, char *list)
 {
     CPU_ZERO(out);
     for (char *range; (range = strsep(&list, ","));) {
@@ -91,15 +91,20 @@ static void parse_cpus(cpu_set_t *out, char *list)
 
 static void find_nodes(rq_host *host, const char *root, const cpu_set_t *allowed)
 {
+    char list[TEXT_BYTES];
+    cpu_set_t online;
+    read_text(list, root, "sys/devices/system/node/online");
+    parse_list(&online, list);
     host->node_count = 0;
     for (int id = 0; id < RQ_MAX_NODES; id++) {
+        if (!CPU_ISSET(id, &online))
+            continue;
         char name[64];
-        char list[TEXT_BYTES];
         snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", id);
         read_text(list, root, name);
         rq_node *node = &host->nodes[host->node_count];
         node->id = id;
-        parse_cpus(&node->cpus, list);
+        parse_list(&node->cpus, list);
         CPU_AND(&node->cpus, &node->cpus, allowed);
         host->node_count += CPU_COUNT(&node->cpus) > 0;
     }

@@ -162,7 +162,8 @@ static void follows_the_affinity_mask(void **state)
     snprintf(other, sizeof other, "%d-%d\n", cpu + 4, cpu + 8);
     assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
     const rq_host host =
-        describe("nodes", (const char *[]){"sys/devices/system/node/node0/cpulist", other,
+        describe("nodes", (const char *[]){"sys/devices/system/node/online", "0-2\n",
+                                           "sys/devices/system/node/node0/cpulist", other,
                                            "sys/devices/system/node/node1/cpulist", "\n",
                                            "sys/devices/system/node/node2/cpulist", own, NULL});
     assert_int_equal(sched_setaffinity(0, sizeof before, &before), 0);
