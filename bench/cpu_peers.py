@@ -7,7 +7,8 @@ Example, on four layers of random weights:
 
 Each figure is the median over the rounds, with the slowest and the fastest. A peer runs with its
 own defaults. `others` is the share of the machine that other processes used during an engine's
-runs: engines whose threads wait on each other suffer most from that, so compare where it is small.
+runs. Engines whose threads wait on each other suffer most from that, so the script waits for a
+quiet machine, and repeats a run that was disturbed. `--others 1` takes the machine as it is.
 """
 
 import argparse
@@ -52,6 +53,22 @@ def run(command: list[str]) -> Run:
     return Run(prefill, decode, others)
 
 
+def others_share(seconds: float) -> float:
+    before = others_seconds()
+    time.sleep(seconds)
+    return min((others_seconds() - before) / seconds / (os.cpu_count() or 1), 1)
+
+
+def quiet_run(name: str, command: list[str], most_others: float) -> Run:
+    while True:
+        if others_share(1) > most_others:
+            continue
+        result = run(command)
+        print(f"{name}: {result}", file=sys.stderr)
+        if result.others <= most_others:
+            return result
+
+
 def commands(arguments: argparse.Namespace) -> dict[str, list[str]]:
     common = ["-m", arguments.model, "-t", str(arguments.threads)]
     prefill, decode = str(arguments.prefill), str(arguments.decode)
@@ -81,14 +98,14 @@ def main() -> None:
     parser.add_argument("--prefill", type=int, default=512)
     parser.add_argument("--decode", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--others", type=float, default=0.1, help="the most that a run tolerates")
     arguments = parser.parse_args()
 
     engines = commands(arguments)
     runs: dict[str, list[Run]] = {name: [] for name in engines}
     for _ in range(arguments.rounds):
         for name, command in engines.items():
-            runs[name].append(run(command))
-            print(f"{name}: {runs[name][-1]}", file=sys.stderr)
+            runs[name].append(quiet_run(name, command, arguments.others))
 
     print("| Engine | Prefill t/s | Rorqual's ratio | Decode t/s | Rorqual's ratio | others |")
     print("|---|---:|---:|---:|---:|---:|")

@@ -55,6 +55,12 @@ static void take_cache(rq_cpu *cpu)
 static rq_status start(rq_cpu *cpu, rq_error *err)
 {
     const rq_backend_options *options = &cpu->options;
+    const int widest = cpu->shape.groups * cpu->shape.group_rank;
+    if (widest > RQ_MAX_COLS)
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "the output projection has %d columns, and the CPU takes at most %d; is the "
+                       "model's configuration right?",
+                       widest, RQ_MAX_COLS);
     rq_kernels_init(&cpu->team.kernels, options->plain ? rq_targets : rq_best_target(),
                     options->exact);
     RQ_TRY(rq_pool_open(&cpu->team.pool, cpu->team.threads, err));

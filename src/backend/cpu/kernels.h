@@ -8,6 +8,7 @@
 enum {
     RQ_LINE = 64,                /* bytes of a cache line, to which scratch and packed rows align */
     RQ_KERNEL_SCRATCH = 5 << 18, /* bytes that a product or an attention kernel may use */
+    RQ_MAX_COLS = 1 << 18,       /* of a matrix: a row of floats fits the scratch */
     RQ_TILE_INPUTS = 256,        /* the most input rows in one call of a product kernel */
     RQ_ATTENTION_HEADS = 64,     /* the most heads in one call of the attention kernel */
     RQ_COMBINE_TERMS = RQ_MAX_EXPERTS_USED + 1,
