@@ -1,0 +1,166 @@
+/* What every CUDA file includes: the C headers below the seam, and warp-level arithmetic. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstring>
+
+extern "C" {
+#include "backend/backend.h"
+#include "base/pool.h"
+#include "format/blocks.h"
+}
+
+#define RQ_DEVICE __device__ __forceinline__
+
+namespace rq::cuda
+{
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
+constexpr float LOG2_E = 1.4426950408889634F;
+
+RQ_DEVICE int lane_id()
+{
+    return threadIdx.x % WARP;
+}
+
+RQ_DEVICE int warp_id()
+{
+    return threadIdx.x / WARP;
+}
+
+/* The same, but the compiler knows that all lanes have it, and keeps what follows from it in the
+ * warp's uniform registers. */
+RQ_DEVICE int uniform_warp_id()
+{
+    return __shfl_sync(ALL_LANES, warp_id(), 0);
+}
+
+/* Bounds a wait, so that a fault ends the kernel with an error and never hangs the card. */
+class Deadline
+{
+public:
+    RQ_DEVICE Deadline() { start_ = clock64(); }
+
+    RQ_DEVICE void check() const
+    {
+        constexpr long long MOST_CYCLES = 1LL << 35; /* about 20 seconds */
+        if (clock64() - start_ > MOST_CYCLES)
+            __trap();
+    }
+
+private:
+    long long start_;
+};
+
+/* Every lane of an aligned run of LANES gets the run's sum, with the same bits. */
+template <int LANES = WARP>
+RQ_DEVICE float lanes_sum(float x)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+template <int LANES = WARP>
+RQ_DEVICE float lanes_max(float x)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance; distance /= 2)
+        x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+/* The sum of x over the threads before this one; *total gets the sum over all. Every thread of the
+ * block calls it. `partial` is WARP words of shared memory, free again after the next barrier. */
+RQ_DEVICE unsigned block_prefix_sum(unsigned x, unsigned *total, unsigned *partial)
+{
+    unsigned running = x;
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const unsigned before = __shfl_up_sync(ALL_LANES, running, distance);
+        running += lane_id() >= distance ? before : 0;
+    }
+    if (lane_id() == WARP - 1)
+        partial[warp_id()] = running;
+    __syncthreads(); /* every warp's sum is there */
+    const unsigned of_warp = lane_id() * WARP < blockDim.x ? partial[lane_id()] : 0;
+    *total = __reduce_add_sync(ALL_LANES, of_warp);
+    return __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + running - x;
+}
+
+/* An unsigned number that sorts as x does. Both zeros are one key, and NaN is minus infinity. */
+RQ_DEVICE uint32_t order_key(float x)
+{
+    const uint32_t bits = __float_as_uint(fmaxf(x, -INFINITY) + 0.0F);
+    return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000U);
+}
+
+RQ_DEVICE float from_order_key(uint32_t key)
+{
+    return __uint_as_float(key & 0x80000000U ? key ^ 0x80000000U : ~key);
+}
+
+/* Two F16 values travel in a word, the first in its low half. */
+RQ_DEVICE __half2 as_halves(uint32_t word)
+{
+    return *reinterpret_cast<const __half2 *>(&word);
+}
+
+RQ_DEVICE uint32_t as_word(__half2 pair)
+{
+    return *reinterpret_cast<const uint32_t *>(&pair);
+}
+
+RQ_DEVICE uint32_t to_halves(float first, float second)
+{
+    return as_word(__floats2half2_rn(first, second));
+}
+
+RQ_DEVICE float2 from_halves(uint32_t word)
+{
+    return __half22float2(as_halves(word));
+}
+
+RQ_DEVICE uint32_t to_bfloats(float first, float second)
+{
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return *reinterpret_cast<const uint32_t *>(&pair);
+}
+
+RQ_DEVICE float2 from_bfloats(uint32_t word)
+{
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000U)};
+}
+
+/* Word i of v. With a constant i it costs nothing. */
+RQ_DEVICE uint32_t word_of(const uint4 &v, int i)
+{
+    return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+}
+
+/* 2^x in one instruction. Results below the normal range are zero. */
+RQ_DEVICE float fast_exp2(float x)
+{
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+/* Turns a pair by the angle whose cosine and sine are `turn`. */
+RQ_DEVICE float2 rotated(float2 pair, float2 turn)
+{
+    return {pair.x * turn.x - pair.y * turn.y, pair.x * turn.y + pair.y * turn.x};
+}
+
+RQ_DEVICE float2 rotated_back(float2 pair, float2 turn)
+{
+    return rotated(pair, {turn.x, -turn.y});
+}
+
+} // namespace rq::cuda

@@ -1,0 +1,172 @@
+/* Finding the GPU, opening a back end on it, and the C table in front of that. */
+#include <cstdio>
+#include <new>
+
+#include "backend/cuda/backend.cuh"
+
+extern "C" {
+#include "backend/devices.h"
+}
+
+namespace rq::cuda
+{
+namespace
+{
+
+constexpr int OLDEST_ARCHITECTURE = 8;
+
+/* Left to the driver, for kernels, their stacks and the recorded steps. */
+constexpr size_t DRIVER_BYTES = 512 << 20;
+
+/* Prefill reads every expert once a batch, so large batches pay; but their scratch is about 300 kB
+ * a row, which a small card misses. */
+constexpr size_t LARGE_CARD_BYTES = size_t{40} << 30;
+constexpr int LARGE_CARD_ROWS = 8192, SMALL_CARD_ROWS = 4096;
+
+/* A method as an entry of the C table. No exception may pass it. */
+template <auto METHOD>
+struct Entry;
+template <class Result, class... Args, Result (Backend::*METHOD)(Args...)>
+struct Entry<METHOD> {
+    static Result call(rq_backend *be, Args... args) noexcept
+    {
+        return (static_cast<Backend *>(be)->*METHOD)(args...);
+    }
+};
+
+constexpr rq_backend_ops make_ops()
+{
+    rq_backend_ops ops{};
+    ops.close = [](rq_backend *be) { delete static_cast<Backend *>(be); };
+#define RQ_ENTRY(name) ops.name = Entry<&Backend::name>::call
+    RQ_ENTRY(begin), RQ_ENTRY(end), RQ_ENTRY(embed), RQ_ENTRY(mix), RQ_ENTRY(project);
+    RQ_ENTRY(store), RQ_ENTRY(query), RQ_ENTRY(select), RQ_ENTRY(attend), RQ_ENTRY(output_a);
+    RQ_ENTRY(output_b), RQ_ENTRY(route), RQ_ENTRY(experts_up), RQ_ENTRY(experts_down);
+    RQ_ENTRY(head), RQ_ENTRY(draw), RQ_ENTRY(logits), RQ_ENTRY(finish), RQ_ENTRY(get),
+        RQ_ENTRY(put);
+    RQ_ENTRY(cache_read), RQ_ENTRY(cache_write), RQ_ENTRY(cache_copy);
+    RQ_ENTRY(bandwidth), RQ_ENTRY(profile);
+#undef RQ_ENTRY
+    return ops;
+}
+
+constexpr rq_backend_ops OPS = make_ops();
+
+rq_status probe(rq_device_info *out, rq_error *err)
+{
+    cudaDeviceProp properties{};
+    size_t free_bytes = 0, total_bytes = 0;
+    cudaError_t result = cudaGetDeviceProperties(&properties, 0);
+    if (result == cudaErrorInsufficientDriver)
+        return rq_fail(err, RQ_ERR_DEVICE,
+                       "no usable GPU: there is no NVIDIA driver for CUDA %d; install one, or use "
+                       "--device cpu",
+                       CUDART_VERSION / 1000);
+    if (result == cudaSuccess && properties.major < OLDEST_ARCHITECTURE)
+        return rq_fail(err, RQ_ERR_DEVICE,
+                       "no usable GPU: the %s has compute capability %d.%d, and %d.0 is needed; "
+                       "use --device cpu",
+                       properties.name, properties.major, properties.minor, OLDEST_ARCHITECTURE);
+    if (result == cudaSuccess)
+        result = cudaMemGetInfo(&free_bytes, &total_bytes);
+    if (result != cudaSuccess)
+        return rq_fail(err, RQ_ERR_DEVICE, "no usable GPU: %s; use --device cpu",
+                       cudaGetErrorString(result));
+    snprintf(out->name, sizeof out->name, "%.*s", static_cast<int>(sizeof out->name - 1),
+             properties.name);
+    out->free_bytes = free_bytes - std::min(free_bytes, DRIVER_BYTES);
+    out->preferred_rows = total_bytes >= LARGE_CARD_BYTES ? LARGE_CARD_ROWS : SMALL_CARD_ROWS;
+    return RQ_OK;
+}
+
+rq_footprint footprint(const rq_network *network, const rq_backend_options *options) noexcept
+{
+    Arena weight_arena, scratch_arena;
+    Weights weights;
+    weights.plan(weight_arena, *network, options->exact);
+    Scratch{}.plan(scratch_arena, network->shape, *options, weights.rope_tables);
+    return {weight_arena.size(), std::max(scratch_arena.size(), UPLOAD_SCRATCH_BYTES)};
+}
+
+rq_status open(rq_backend **out, const rq_network *network, const rq_backend_options *options,
+               rq_error *err)
+{
+    *out = nullptr;
+    try {
+        auto backend = std::make_unique<Backend>(*network, *options);
+        RQ_TRY(backend->open(err));
+        *out = backend.release();
+        return RQ_OK;
+    } catch (const std::bad_alloc &) {
+        return rq_fail_memory(err);
+    }
+}
+
+/* The fast kernels read a matrix as filed only if its scales are within its blocks. */
+rq_status check_types(const std::vector<Upload> &uploads, rq_error *err)
+{
+    for (const Upload &u : uploads)
+        if (u.kind == Upload::MATRIX && u.matrix.codec == Codec::AS_FILED && u.tensor.scales)
+            return rq_fail(
+                err, RQ_ERR_UNSUPPORTED,
+                "an expert has %s in only one of its gate and up matrices, which the GPU "
+                "cannot run fast; use --exact or --device cpu",
+                rq_type_describe(u.tensor.type)->name);
+    return RQ_OK;
+}
+
+} // namespace
+
+Backend::Backend(const rq_network &network, const rq_backend_options &options)
+    : rq_backend{&OPS}, network_(network), shape_(network.shape), options_(options),
+      layer_caches_(network.layer_count)
+{
+    cache_sizes_ = rq_cache_layout(layer_caches_.data(), &network, options.exact);
+}
+
+Backend::~Backend()
+{
+    queue_.finish(nullptr);
+    if (inputs_read_)
+        cudaEventDestroy(inputs_read_);
+    rq_pool_close(pool_);
+}
+
+rq_status Backend::open(rq_error *err)
+{
+    RQ_TRY(rq_pool_open(&pool_, options_.threads, err));
+    queue_.open(options_.processors, options_.shared_memory, options_.profile);
+    queue_.check(cudaEventCreateWithFlags(&inputs_read_, cudaEventDisableTiming));
+    const rq_footprint bytes = footprint(&network_, &options_);
+    weight_bytes_ = bytes.weights;
+    queue_.check(allocate(weight_memory_, bytes.weights));
+    queue_.check(allocate(scratch_memory_, bytes.scratch));
+    queue_.check(allocate(tails_, options_.tails * cache_sizes_.tail_bytes));
+    queue_.check(allocate(pages_, options_.pages * cache_sizes_.page_bytes));
+    RQ_TRY(queue_.finish(err));
+
+    Arena weight_arena(weight_memory_.get()), scratch_arena(scratch_memory_.get());
+    weights_.plan(weight_arena, network_, options_.exact);
+    scratch_.plan(scratch_arena, shape_, options_, weights_.rope_tables);
+    if (!options_.exact)
+        RQ_TRY(check_types(weights_.uploads, err));
+
+    const auto plan_pinned = [&](Arena arena) {
+        row_words_ = arena.take<int>(max_row_words(options_));
+        embedded_ = arena.take<float>(static_cast<size_t>(options_.max_rows) * shape_.width);
+        draw_pinned_ = arena.take<uint8_t>(scratch_.draw.pinned_bytes());
+        return arena.size();
+    };
+    queue_.check(allocate(pinned_memory_, plan_pinned(Arena())));
+    RQ_TRY(queue_.finish(err));
+    plan_pinned(Arena(pinned_memory_.get()));
+
+    RQ_TRY(upload(weights_.uploads, scratch_memory_.get(), pool_, options_.progress, err));
+    weights_.uploads = {};
+    queue_.check(cudaMemsetAsync(scratch_.barrier, 0, sizeof *scratch_.barrier, queue_.stream()));
+    return queue_.finish(err);
+}
+
+} // namespace rq::cuda
+
+const rq_device rq_cuda_device = {"cuda", rq::cuda::probe, rq::cuda::footprint, rq::cuda::open};

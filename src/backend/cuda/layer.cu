@@ -1,0 +1,277 @@
+/* A layer's operations, as launches of kernels. */
+#include "backend/cuda/backend.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+Product dense(const Matrix &weights, Operand input, Operand output)
+{
+    return {weights, {}, 0, input, output};
+}
+
+/* For the profile: how many experts' weights a product reads if picks are spread evenly. */
+double matrices_read(const Product &p, int rows)
+{
+    const double unpicked = p.routed() ? std::pow(1 - 1.0 * p.picks_per_row / p.experts, rows) : 0;
+    return p.routed() ? p.experts * (1 - unpicked) : 1;
+}
+
+} // namespace
+
+void Backend::multiply(const char *stage, const Products &products, int rows, Path path, bool leads)
+{
+    double bytes = 0, flops = 0;
+    for (const Product &p : products) {
+        bytes += matrices_read(p, rows) * static_cast<double>(p.weights.bytes() + p.up.bytes());
+        flops += 2.0 * rows * std::max(p.picks_per_row, 1) * (p.weights.rows + p.up.rows) *
+                 p.weights.cols;
+    }
+    queue_.stage(stage, bytes, flops);
+    if (path != Path::DECODE) {
+        for (const Product &p : products)
+            (path == Path::EXACT ? exact_product : matmul)(queue_, p, rows, weights_.books);
+    } else if (held_) {
+        stream_two_stages(queue_, *held_, {products, queue_.next_turn()}, scratch_.barrier,
+                          weights_.books);
+        held_.reset();
+    } else if (leads) {
+        held_ = {products, queue_.next_turn()};
+    } else {
+        stream_matvec(queue_, products, rows, weights_.books);
+        matvec(queue_, products, rows, weights_.books);
+    }
+}
+
+/* A stage can wait for the next one's launch if nobody looks at its result in between. */
+bool Backend::can_pair(std::initializer_list<Matrix> weights) const
+{
+    return on_record_ && rows_ == 1 &&
+           std::none_of(weights.begin(), weights.end(),
+                        [](const Matrix &m) { return m.codec == Codec::AS_FILED; });
+}
+
+template <class Visit>
+void Backend::for_each_span(Visit visit) const
+{
+    for (int i = 0, row = 0; i < batch_->span_count; row += batch_->spans[i++].rows)
+        visit(Span{row, batch_->spans[i].rows, batch_->spans[i].position});
+}
+
+bool Backend::selecting(int layer) const
+{
+    return Keys(reach_, ratio(layer), shape_.top_k).selected;
+}
+
+Operand Backend::routed_output() const
+{
+    return {scratch_.routed_output, shape_.width, act(RQ_ACT_OUTPUT).format};
+}
+
+LayerState Backend::state(int layer) const
+{
+    const size_t table = weights_.layers[layer].rope_table;
+    return {{scratch_.row_words},
+            tails_.get(),
+            pages_.get(),
+            cache_sizes_.tail_bytes,
+            cache_sizes_.page_bytes,
+            layer_caches_[layer],
+            ratio(layer),
+            shape_.top_k,
+            options_.exact,
+            decoding_ ? nullptr : scratch_.fresh_rows,
+            act(RQ_ACT_SELECTION).row<int32_t>(0),
+            scratch_.turns + table * options_.max_rows * RQ_ROPE_PAIRS,
+            weights_.rope_rates + table * RQ_ROPE_PAIRS};
+}
+
+void Backend::mix(int layer, rq_mix_site site, bool write_back)
+{
+    const LayerWeights &w = weights_.layers[layer];
+    const Mixer mixers[] = {w.attention_mixer, w.expert_mixer, weights_.head_mixer, {}};
+    cuda::mix(queue_, {act(RQ_ACT_STREAMS).row<float>(0), act(RQ_ACT_CONTROLS).row<float>(0),
+                       scratch_.mix_sums, act(RQ_ACT_INPUT), act(RQ_ACT_OUTPUT), routed_output(),
+                       routed_parts_, write_back, mixers[site], rows_, shape_.width,
+                       shape_.sinkhorn_iterations, shape_.norm_eps, shape_.mix_eps});
+}
+
+void Backend::project(int layer)
+{
+    const LayerWeights &w = weights_.layers[layer];
+    const Operand input = act(RQ_ACT_INPUT);
+    Products products;
+    const auto add_compressor = [&](const CompressorWeights &c, Operand pool) {
+        products.add(dense(c.value, input, pool));
+        products.add(dense(c.gate, input, pool.from_col(c.value.rows)));
+    };
+    if (ratio(layer))
+        add_compressor(w.compressor, act(RQ_ACT_POOL, layer));
+    if (ratio(layer) == RQ_RATIO_INDEXED) {
+        add_compressor(w.index_compressor, act(RQ_ACT_INDEX_POOL, layer));
+        products.add(dense(w.index_weights, input, act(RQ_ACT_INDEX_WEIGHTS, layer)));
+    }
+    products.add(dense(w.q_a, input, act(RQ_ACT_RAW_LATENT)));
+    products.add(dense(w.kv, input, act(RQ_ACT_RAW_KV)));
+    multiply("projections", products, rows_, path_);
+}
+
+StoreArgs Backend::store_args(int layer) const
+{
+    const LayerWeights &w = weights_.layers[layer];
+    const auto floats = [&](rq_activation which) { return act(which, layer).row<float>(0); };
+    return {state(layer),
+            act(RQ_ACT_LATENT),
+            floats(RQ_ACT_RAW_LATENT),
+            w.q_norm,
+            floats(RQ_ACT_RAW_KV),
+            w.kv_norm,
+            {floats(RQ_ACT_POOL), w.compressor.ape, w.compressor.norm},
+            {floats(RQ_ACT_INDEX_POOL), w.index_compressor.ape, w.index_compressor.norm},
+            shape_.q_rank,
+            shape_.norm_eps};
+}
+
+void Backend::store(int layer)
+{
+    const int values = shape_.q_rank + RQ_HEAD_DIM + act(RQ_ACT_POOL, layer).stride +
+                       act(RQ_ACT_INDEX_POOL, layer).stride;
+    queue_.stage("cache rows", 1.0 * rows_ * values * sizeof(float));
+    cuda::store(queue_, store_args(layer), rows_);
+}
+
+void Backend::query(int layer)
+{
+    const LayerWeights &w = weights_.layers[layer];
+    Products products;
+    if (selecting(layer))
+        products.add(dense(w.index_q, act(RQ_ACT_LATENT), act(RQ_ACT_INDEX_QUERIES, layer)));
+    products.add(dense(w.q_b, act(RQ_ACT_LATENT), act(RQ_ACT_QUERIES)));
+    multiply("queries", products, rows_, path_);
+}
+
+void Backend::select(int layer)
+{
+    if (!selecting(layer))
+        return;
+    const IndexArgs args = {state(layer),
+                            act(RQ_ACT_INDEX_QUERIES, layer),
+                            act(RQ_ACT_INDEX_WEIGHTS, layer),
+                            scratch_.index_queries,
+                            scratch_.index_weights,
+                            static_cast<float *>(scratch_.work),
+                            scratch_.score_capacity,
+                            scratch_.winner_scores,
+                            scratch_.winner_rows,
+                            act(RQ_ACT_SELECTION).row<int32_t>(0),
+                            shape_.index_heads};
+    round_index_queries(queue_, args, rows_);
+    if (decoding_)
+        select_decode(queue_, args, rows_, reach_, mean_position_);
+    else
+        for_each_span([&](Span span) { select_prefill(queue_, args, span); });
+}
+
+void Backend::attend(int layer)
+{
+    const AttendArgs args = {state(layer), act(RQ_ACT_QUERIES), weights_.layers[layer].sinks,
+                             shape_.heads, shape_.norm_eps,     scratch_.work};
+    const double keys =
+        1.0 * rows_ * Keys(static_cast<int>(mean_position_), ratio(layer), shape_.top_k).count;
+    const double query_bytes = 2.0 * rows_ * args.queries.stride * args.queries.value_bytes();
+    queue_.stage("attention", query_bytes + (decoding_ ? keys * rq_row_bytes(options_.exact) : 0),
+                 4 * keys * shape_.heads * RQ_HEAD_DIM);
+    if (path_ == Path::EXACT)
+        attend_exact(queue_, args, rows_);
+    else if (path_ == Path::DECODE)
+        attend_decode(queue_, args, rows_, reach_);
+    else
+        for_each_span([&](Span span) { attend_prefill(queue_, args, span); });
+    if (!decoding_)
+        commit(queue_, store_args(layer), rows_);
+}
+
+void Backend::output_a(int layer)
+{
+    Products products;
+    const LayerWeights &w = weights_.layers[layer];
+    products.add(dense(w.out_a, act(RQ_ACT_HEADS), act(RQ_ACT_GROUPS)));
+    products.items[0].group_rows = shape_.group_rank;
+    multiply("output A", products, rows_, path_, can_pair({w.out_a, w.out_b}));
+}
+
+void Backend::output_b(int layer)
+{
+    Products products;
+    products.add(dense(weights_.layers[layer].out_b, act(RQ_ACT_GROUPS), act(RQ_ACT_OUTPUT)));
+    multiply("output B", products, rows_, path_);
+    routed_parts_ = 0;
+}
+
+void Backend::route(int layer)
+{
+    const LayerWeights &w = weights_.layers[layer];
+    Products products;
+    products.add(dense(w.router, act(RQ_ACT_INPUT), act(RQ_ACT_ROUTER)));
+    products.add({w.shared.gate, w.shared.up, network_.layers[layer].shared_swiglu_limit,
+                  act(RQ_ACT_INPUT), act(RQ_ACT_SHARED_HIDDEN)});
+    multiply("router, shared up", products, rows_, path_);
+}
+
+Product Backend::routed(const Matrix &weights, Operand input, Operand output,
+                        int picks_per_input) const
+{
+    Product p = dense(weights, input, output);
+    p.routing = scratch_.routing;
+    p.picks_per_row = shape_.experts_used;
+    p.picks_per_input = picks_per_input;
+    p.experts = shape_.experts;
+    return p;
+}
+
+void Backend::experts_up(int layer)
+{
+    const LayerWeights &w = weights_.layers[layer];
+    const bool filed =
+        w.routed.gate.codec == Codec::AS_FILED && w.routed.down.codec == Codec::AS_FILED;
+    const int bundle_size = path_ == Path::PREFILL ? MATMUL_BUNDLE
+                            : path_ == Path::EXACT ? EXACT_BUNDLE
+                            : filed                ? MATVEC_BUNDLE
+                                                   : STREAM_BUNDLE;
+    queue_.stage("routing");
+    cuda::route(queue_,
+                {scratch_.routing,
+                 act(RQ_ACT_ROUTER),
+                 w.router_bias,
+                 w.token_routes,
+                 w.origins,
+                 {scratch_.row_words},
+                 shape_.experts,
+                 shape_.experts_used,
+                 bundle_size,
+                 shape_.route_scale},
+                rows_);
+
+    Product up = routed(w.routed.gate, act(RQ_ACT_INPUT), act(RQ_ACT_HIDDEN), shape_.experts_used);
+    up.up = w.routed.up;
+    up.limit = network_.layers[layer].swiglu_limit;
+    Products products;
+    products.add(up);
+    multiply("experts up", products, rows_, path_,
+             can_pair({w.routed.gate, w.routed.down, w.shared.down}));
+}
+
+void Backend::experts_down(int layer)
+{
+    const LayerWeights &w = weights_.layers[layer];
+    Product down = routed(w.routed.down, act(RQ_ACT_HIDDEN), routed_output(), 1);
+    down.weighted = down.settled = true;
+    Products products;
+    products.add(down);
+    products.add(dense(w.shared.down, act(RQ_ACT_SHARED_HIDDEN), act(RQ_ACT_OUTPUT)));
+    multiply("experts down", products, rows_, path_);
+    routed_parts_ = shape_.experts_used;
+}
+
+} // namespace rq::cuda

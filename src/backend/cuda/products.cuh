@@ -1,0 +1,55 @@
+/* The ways to multiply by weights. */
+#pragma once
+
+#include "backend/cuda/matrix.cuh"
+#include "backend/cuda/queue.cuh"
+
+namespace rq::cuda
+{
+
+/* The most picks in a bundle, for each of them. */
+constexpr int MATVEC_BUNDLE = 8;
+constexpr int STREAM_BUNDLE = 2;
+constexpr int MATMUL_BUNDLE = 128;
+constexpr int EXACT_BUNDLE = 8;
+
+/* Products that do not depend on one another. */
+constexpr int MAX_PRODUCTS = 7;
+struct Products {
+    Product items[MAX_PRODUCTS];
+    int count = 0;
+
+    void add(const Product &product) { items[count++] = product; }
+    const Product *begin() const { return items; }
+    const Product *end() const { return items + count; }
+};
+
+/* For decode, which is bound by reading the weights, there are two kernels. Inputs are F16_CHUNKS.
+ * Each takes those of the products that suit it, and a row gets the same bits from either. */
+inline bool is_streamed(const Product &p, int rows)
+{
+    const Codec codec = p.weights.codec;
+    return codec != Codec::AS_FILED &&
+           (rows == 1 || p.routed() || codec == Codec::IQ2 || codec == Codec::Q2K);
+}
+
+void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books);
+void stream_matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books);
+
+/* One row through two stages in a single launch, so that the second's weights arrive while the
+ * first ends. All the products are streamed. `barrier` is a word of device memory that began as 0.
+ */
+struct Stage {
+    Products products;
+    Turn turn;
+};
+void stream_two_stages(Queue &queue, const Stage &first, const Stage &second, unsigned *barrier,
+                       const rq_codebooks *books);
+
+/* For prefill: bound by the tensor cores. Inputs are F16_PAIRS. */
+void matmul(Queue &queue, const Product &product, int rows, const rq_codebooks *books);
+
+/* For exact mode: F32 throughout, on weights as filed. */
+void exact_product(Queue &queue, const Product &product, int rows, const rq_codebooks *books);
+
+} // namespace rq::cuda

@@ -1,0 +1,163 @@
+#include "backend/cuda/queue.cuh"
+
+#include <algorithm>
+
+#include "backend/cuda/tensor_core.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+constexpr size_t MAX_STAGES = 1 << 14;
+
+struct Compiled {
+    int architecture;
+    bool async_products;
+};
+
+/* The driver picks among the built variants, or compiles one, so the kernels must be asked. */
+__global__ void describe_kernel(Turn, Compiled *out)
+{
+#ifdef __CUDA_ARCH__
+    *out = {__CUDA_ARCH__, ASYNC_PRODUCTS};
+#endif
+}
+
+__global__ void stamp_kernel(Turn turn)
+{
+    turn.await();
+}
+
+} // namespace
+
+void Queue::open(int processors, int shared_bytes, bool profile)
+{
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    if (!processors)
+        check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, 0));
+    if (!shared_bytes)
+        check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
+    card_.processors = processors;
+    card_.shared_bytes = shared_bytes;
+
+    Compiled *compiled = nullptr;
+    if (!check(cudaMallocHost(&compiled, sizeof *compiled)))
+        return;
+    launch(describe_kernel, {1, 1}, compiled);
+    if (check(cudaStreamSynchronize(stream_))) {
+        card_.hopper = compiled->async_products;
+        card_.overlaps = compiled->architecture >= 900;
+    }
+    cudaFreeHost(compiled);
+    if (profile)
+        check(cudaMalloc(&stamps_, MAX_STAGES * sizeof *stamps_));
+}
+
+Queue::~Queue()
+{
+    cudaFree(stamps_);
+    if (stream_)
+        cudaStreamDestroy(stream_);
+}
+
+bool Queue::check(cudaError_t result)
+{
+    if (failure_ == cudaSuccess)
+        failure_ = result;
+    return failure_ == cudaSuccess;
+}
+
+rq_status Queue::finish(rq_error *err)
+{
+    if (check(cudaStreamSynchronize(stream_)))
+        return RQ_OK;
+    if (failure_ == cudaErrorMemoryAllocation)
+        return rq_fail(err, RQ_ERR_MEMORY,
+                       "the GPU ran out of memory; close other programs that use it, or lower "
+                       "--gpu-memory");
+    return rq_fail(err, RQ_ERR_DEVICE, "the GPU failed: %s", cudaGetErrorString(failure_));
+}
+
+void Queue::copy(void *to, const void *from, size_t bytes)
+{
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_));
+}
+
+void Queue::prepare(const void *kernel)
+{
+    /* Kernels share an SM only if they agree on how its memory is split. */
+    const int share = overlap_ ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault;
+    if (std::find(prepared_.begin(), prepared_.end(), kernel) != prepared_.end())
+        return;
+    prepared_.push_back(kernel);
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(card_.shared_bytes - attributes.sharedSizeBytes)));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, share));
+}
+
+void Queue::launch_untyped(const void *kernel, Grid grid, void **arguments)
+{
+    prepare(kernel);
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), grid.shared_bytes,
+                                       stream_,     &overlap,           overlap_ ? 1U : 0U};
+    check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+Turn Queue::next_turn()
+{
+    if (stage_stamped_)
+        return {nullptr};
+    stage_stamped_ = true;
+    return {stamps_ + stages_.size() - 1};
+}
+
+void Queue::stage(const char *name, double bytes, double flops)
+{
+    if (!stamps_ || stages_.size() == MAX_STAGES)
+        return;
+    if (!stage_stamped_) /* it launched nothing */
+        stages_.pop_back();
+    stages_.push_back({name, 0, bytes, flops});
+    stage_stamped_ = false;
+}
+
+void Queue::pause()
+{
+    if (!stamps_)
+        return;
+    stage(nullptr);
+    launch(stamp_kernel, {1, 1});
+}
+
+int Queue::report(rq_stage_time *out, int capacity)
+{
+    std::vector<uint64_t> stamps(stages_.size());
+    copy(stamps.data(), stamps_, stamps.size() * sizeof *stamps_);
+    if (finish(nullptr) != RQ_OK)
+        return 0;
+    int count = 0;
+    for (size_t i = 0; i + 1 < stages_.size(); i++) {
+        const rq_stage_time &stage = stages_[i];
+        if (!stage.name)
+            continue;
+        rq_stage_time *sum = std::find_if(out, out + count, [&](const rq_stage_time &seen) {
+            return strcmp(seen.name, stage.name) == 0;
+        });
+        if (sum == out + capacity)
+            continue;
+        if (sum == out + count)
+            out[count++] = {stage.name, 0, 0, 0};
+        sum->seconds += 1e-9 * static_cast<double>(stamps[i + 1] - stamps[i]);
+        sum->bytes += stage.bytes;
+        sum->flops += stage.flops;
+    }
+    return count;
+}
+
+} // namespace rq::cuda

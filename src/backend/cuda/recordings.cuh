@@ -1,0 +1,87 @@
+/* Decode steps, recorded as graphs. All that varies between two steps of one shape is in Rows. */
+#pragma once
+
+#include <algorithm>
+#include <list>
+
+#include "backend/cuda/queue.cuh"
+
+namespace rq::cuda
+{
+
+struct StepShape {
+    int recipe, rows;
+    int reach; /* no row's position is higher */
+
+    bool operator==(const StepShape &other) const
+    {
+        return recipe == other.recipe && rows == other.rows && reach == other.reach;
+    }
+};
+
+class Recordings
+{
+public:
+    ~Recordings()
+    {
+        while (!steps_.empty())
+            forget_oldest();
+    }
+
+    /* True if the step is on record. Otherwise what is launched from now on is recorded. */
+    bool begin(Queue &queue, StepShape shape)
+    {
+        const auto known = std::find_if(steps_.begin(), steps_.end(),
+                                        [&](const Step &s) { return s.shape == shape; });
+        if (known != steps_.end()) {
+            steps_.splice(steps_.begin(), steps_, known);
+            return true;
+        }
+        if (steps_.size() == MOST_STEPS)
+            forget_oldest();
+        steps_.push_front({shape});
+        recording_ = true;
+        queue.check(cudaStreamBeginCapture(queue.stream(), cudaStreamCaptureModeRelaxed));
+        return false;
+    }
+
+    /* Runs the step. */
+    void end(Queue &queue)
+    {
+        Step &step = steps_.front();
+        if (recording_) {
+            cudaGraph_t graph = nullptr;
+            if (queue.check(cudaStreamEndCapture(queue.stream(), &graph)))
+                queue.check(cudaGraphInstantiate(&step.graph, graph));
+            if (graph)
+                cudaGraphDestroy(graph);
+            step.stages = queue.stages();
+            recording_ = false;
+        }
+        queue.stages() = step.stages;
+        if (step.graph)
+            queue.check(cudaGraphLaunch(step.graph, queue.stream()));
+    }
+
+private:
+    /* A graph takes a few megabytes, and some milliseconds to record. */
+    static constexpr size_t MOST_STEPS = 48;
+
+    struct Step {
+        StepShape shape;
+        cudaGraphExec_t graph;
+        std::vector<rq_stage_time> stages;
+    };
+
+    void forget_oldest()
+    {
+        if (steps_.back().graph)
+            cudaGraphExecDestroy(steps_.back().graph);
+        steps_.pop_back();
+    }
+
+    std::list<Step> steps_; /* the latest used first */
+    bool recording_ = false;
+};
+
+} // namespace rq::cuda

@@ -1,0 +1,116 @@
+#include "backend/cuda/scratch.cuh"
+
+#include "backend/cuda/products.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+Format format_of(rq_activation which, Path path)
+{
+    switch (which) {
+    case RQ_ACT_INPUT:
+    case RQ_ACT_LATENT:
+    case RQ_ACT_QUERIES:
+    case RQ_ACT_INDEX_QUERIES:
+    case RQ_ACT_HEADS:
+    case RQ_ACT_GROUPS:
+    case RQ_ACT_SHARED_HIDDEN:
+    case RQ_ACT_HIDDEN:
+        return input_format(path);
+    case RQ_ACT_OUTPUT: /* no norm has bounded it, so it may be too large for F16 */
+        return path == Path::PREFILL ? Format::BF16 : Format::F32;
+    default:
+        return Format::F32;
+    }
+}
+
+/* Products write pairs, so the two widths that may be odd are padded. */
+int stride_of(const rq_shape &shape, int ratio, rq_activation which)
+{
+    const int width = rq_activation_width(&shape, ratio, which);
+    return which == RQ_ACT_ROUTER || which == RQ_ACT_INDEX_WEIGHTS ? RQ_ROUND_UP(width, 2) : width;
+}
+
+} // namespace
+
+Format input_format(Path path)
+{
+    return path == Path::EXACT    ? Format::F32
+           : path == Path::DECODE ? Format::F16_CHUNKS
+                                  : Format::F16_PAIRS;
+}
+
+size_t max_row_words(const rq_backend_options &options)
+{
+    const size_t spans = std::min(options.tails, options.max_rows);
+    return options.max_rows * sizeof(RowInfo) / sizeof(int) +
+           spans * RQ_CEIL_DIV(options.context, RQ_PAGE_TOKENS);
+}
+
+Operand Scratch::operand(const rq_shape &shape, int ratio, rq_activation which, Path path) const
+{
+    return {activations[which],
+            which == RQ_ACT_HIDDEN ? shape.expert_width : stride_of(shape, ratio, which),
+            format_of(which, path)};
+}
+
+void Scratch::plan(Arena &arena, const rq_shape &shape, const rq_backend_options &options,
+                   int rope_tables)
+{
+    const size_t rows = options.max_rows, picks = rows * shape.experts_used;
+    const auto row_bytes = [&](rq_activation which, Path path) {
+        return static_cast<size_t>(stride_of(shape, RQ_RATIO_INDEXED, which)) *
+               (format_of(which, path) == Format::F32 ? 4 : 2);
+    };
+    const auto bytes = [&](rq_activation which) {
+        return std::max(rows * row_bytes(which, options.exact ? Path::EXACT : Path::PREFILL),
+                        RQ_DECODE_ROWS * row_bytes(which, Path::DECODE));
+    };
+    const auto take = [&](std::initializer_list<rq_activation> list) {
+        for (const rq_activation which : list)
+            activations[which] = arena.take<uint8_t>(bytes(which));
+    };
+
+    take({RQ_ACT_STREAMS, RQ_ACT_CONTROLS, RQ_ACT_INPUT, RQ_ACT_OUTPUT, RQ_ACT_ROUTER, RQ_ACT_PICKS,
+          RQ_ACT_PICK_WEIGHTS, RQ_ACT_SELECTION, RQ_ACT_INDEX_WEIGHTS});
+    row_words = arena.take<int>(max_row_words(options));
+    turns = arena.take<float2>(rope_tables * rows * RQ_ROPE_PAIRS);
+    mix_sums = arena.take<float>(rows * RQ_CEIL_DIV(shape.width, MIX_COLS) * MIX_SUMS);
+    routing = {static_cast<int32_t *>(activations[RQ_ACT_PICKS]),
+               static_cast<float *>(activations[RQ_ACT_PICK_WEIGHTS]), arena.take<int>(picks),
+               arena.take<Bundle>(picks), arena.take<int>(1)};
+    barrier = arena.take<unsigned>(1);
+    head_input = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * shape.width);
+    logits = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * logit_pitch(shape.vocab));
+    draw.plan(arena, shape.vocab);
+
+    /* Attention and the experts take turns, so they share the rest. */
+    const size_t shared = arena.mark();
+    take({RQ_ACT_SHARED_HIDDEN, RQ_ACT_HIDDEN});
+    routed_output = arena.take<uint8_t>(shape.experts_used * bytes(RQ_ACT_OUTPUT));
+
+    arena.rewind(shared);
+    take({RQ_ACT_RAW_LATENT, RQ_ACT_RAW_KV, RQ_ACT_POOL, RQ_ACT_INDEX_POOL, RQ_ACT_LATENT,
+          RQ_ACT_QUERIES});
+    activations[RQ_ACT_HEADS] = activations[RQ_ACT_QUERIES];
+    fresh_rows = arena.take<uint8_t>(rows * rq_row_bytes(options.exact));
+    index_weights = arena.take<float>(rows * RQ_MAX_INDEX_HEADS);
+    winner_scores = arena.take<float>(RQ_DECODE_ROWS * winner_capacity(shape.top_k));
+    winner_rows = arena.take<int32_t>(RQ_DECODE_ROWS * winner_capacity(shape.top_k));
+    score_capacity = index_score_capacity(options.max_rows, options.context);
+    work = arena.take<uint8_t>(
+        std::max({score_capacity * sizeof(float), attend_decode_scratch(shape.heads),
+                  attend_prefill_scratch(options.max_rows, options.context)}));
+
+    /* The indexer is done with its queries before there are any groups. */
+    const size_t late = arena.mark();
+    take({RQ_ACT_INDEX_QUERIES});
+    index_queries =
+        arena.take<uint8_t>(rows * RQ_MAX_INDEX_HEADS * RQ_INDEX_DIM * (options.exact ? 4 : 2));
+    arena.rewind(late);
+    take({RQ_ACT_GROUPS});
+}
+
+} // namespace rq::cuda

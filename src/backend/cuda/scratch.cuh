@@ -1,0 +1,46 @@
+/* The device memory that a step works in. */
+#pragma once
+
+#include "backend/cuda/arena.cuh"
+#include "backend/cuda/draw.cuh"
+#include "backend/cuda/stages.cuh"
+
+namespace rq::cuda
+{
+
+/* Which kernels a batch goes through, and so in which formats its activations are. */
+enum class Path { DECODE, PREFILL, EXACT };
+
+struct Scratch {
+    void *activations[RQ_ACT_COUNT]; /* HEADS is QUERIES; OUTPUT is only the dense part of it */
+    void *routed_output;             /* [rows][experts_used][width], already weighted */
+    int *row_words;                  /* see Rows */
+    float2 *turns;                   /* [rope tables][max_rows][32] */
+    float *mix_sums;
+    uint8_t *fresh_rows;
+    void *index_queries;
+    float *index_weights;
+    void *work; /* the indexer's scores, and then attention's scratch */
+    size_t score_capacity;
+    float *winner_scores;
+    int32_t *winner_rows;
+    Routing routing;
+    unsigned *barrier; /* of stream_two_stages */
+    void *head_input;  /* [64][width] */
+    float *logits;     /* [64][logit_pitch] */
+    DrawMemory draw;
+
+    void plan(Arena &arena, const rq_shape &shape, const rq_backend_options &options,
+              int rope_tables);
+
+    /* An activation of a layer with that ratio. A row of HIDDEN is one pick. */
+    Operand operand(const rq_shape &shape, int ratio, rq_activation which, Path path) const;
+};
+
+/* The most words that Rows can have. */
+size_t max_row_words(const rq_backend_options &options);
+
+/* The format of a product's input. */
+Format input_format(Path path);
+
+} // namespace rq::cuda

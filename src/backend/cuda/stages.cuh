@@ -1,0 +1,145 @@
+/* The kernels of a layer other than its products, as the host launches them. */
+#pragma once
+
+#include "backend/cuda/matrix.cuh"
+#include "backend/cuda/queue.cuh"
+#include "backend/cuda/state.cuh"
+
+namespace rq::cuda
+{
+
+/* The rows of a prefill batch that belong to one sequence. */
+struct Span {
+    int first_row, rows, position;
+};
+
+/* ---- embed.cu ---- */
+
+struct EmbedArgs {
+    float *streams;        /* [rows][4][width] */
+    float2 *turns;         /* [tables][table_rows][32] */
+    const float *embedded; /* [rows][width], in pinned host memory */
+    const float *rates;    /* [tables][32] */
+    Rows rows;
+    int width, tables, table_rows;
+};
+void embed(Queue &queue, const EmbedArgs &args, int rows);
+
+/* to[i] = from[rows[i]], for up to RQ_MAX_LOGIT_ROWS rows. */
+void gather_rows(Queue &queue, Operand to, Operand from, const int32_t *rows, int count, int width);
+
+/* ---- mix.cu ---- */
+
+/* F32 copies. The head's `fn` and `base` are padded to 24 with zeros, and its `scale` to 3. */
+struct Mixer {
+    const float *fn, *base, *scale, *norm;
+};
+
+constexpr int MIX_SUMS = 36; /* 24 of z, 10 products of two streams, and padding */
+constexpr int MIX_COLS = 128;
+
+struct MixArgs {
+    float *streams;  /* [rows][4][width] */
+    float *controls; /* [rows][24] */
+    float *sums;     /* [rows][width / MIX_COLS at most][MIX_SUMS] */
+    Operand input;   /* what the next sublayer reads */
+    /* The last sublayer's output is a row of `dense` plus `routed_parts` rows of `routed`. */
+    Operand dense, routed;
+    int routed_parts;
+    bool write_back;
+    Mixer mixer; /* all null if there is only the write-back */
+    int rows, width, sinkhorn_iterations;
+    float norm_eps, mix_eps;
+};
+void mix(Queue &queue, const MixArgs &args);
+
+/* ---- store.cu ---- */
+
+struct Compressor {
+    const float *pool; /* [rows][2][span] of the batch */
+    const float *ape, *norm;
+};
+
+struct StoreArgs {
+    LayerState state;
+    Operand latent;
+    const float *raw_latent, *q_norm; /* [rows][q_rank], [q_rank] */
+    const float *raw_kv, *kv_norm;    /* [rows][512], [512] */
+    Compressor compressor, index_compressor;
+    int q_rank;
+    float norm_eps;
+};
+/* In a decode step this also updates the rings. After a prefill batch's attention, commit does. */
+void store(Queue &queue, const StoreArgs &args, int rows);
+void commit(Queue &queue, const StoreArgs &args, int rows);
+
+/* ---- indexer.cu, top_k.cu ---- */
+
+struct IndexArgs {
+    LayerState state;
+    Operand raw_queries, raw_weights;
+    void *queries;  /* [rows][64][128] rounded, padded with zeros: F16, or F32 in exact mode */
+    float *weights; /* [rows][64] likewise */
+    float *scores;  /* `score_capacity` of them */
+    size_t score_capacity;
+    /* [64][winner_capacity()]: what top_k keeps between its two rounds */
+    float *winner_scores;
+    int32_t *winner_rows;
+    int32_t *selection;
+    int heads;
+};
+__host__ __device__ constexpr size_t winner_capacity(int top_k)
+{
+    return size_t{16} * top_k;
+}
+size_t index_score_capacity(int max_rows, int context);
+void round_index_queries(Queue &queue, const IndexArgs &args, int rows);
+
+/* Scores and selects for rows of any sequences, none of which is past position `reach`. */
+void select_decode(Queue &queue, const IndexArgs &args, int rows, int reach, double mean_position);
+void select_prefill(Queue &queue, const IndexArgs &args, Span span);
+
+/* `scores` is [rows][pitch] for the rows from `first_row` on; the pitch is a multiple of 4. */
+void top_k(Queue &queue, const IndexArgs &args, int first_row, int rows, int pitch);
+
+/* ---- attend_*.cu ---- */
+
+constexpr int MAX_ATTENTION_PARTS = 48;
+
+struct AttendArgs {
+    LayerState state;
+    Operand queries; /* [rows][heads 512]; the result replaces them */
+    const float *sinks;
+    int heads;
+    float norm_eps;
+    void *scratch; /* attend_decode_scratch() or attend_prefill_scratch() bytes */
+};
+
+/* What multiplies a head's dot products to give logits in base 2, given its sum of squares. */
+RQ_DEVICE float logit_factor(float squares, float norm_eps)
+{
+    constexpr float INVERSE_ROOT_DIM = 0.04419417382415922F; /* 1 / sqrt(512) */
+    return rsqrtf(squares / RQ_HEAD_DIM + norm_eps) * (INVERSE_ROOT_DIM * LOG2_E);
+}
+
+size_t attend_decode_scratch(int heads);
+void attend_decode(Queue &queue, const AttendArgs &args, int rows, int reach);
+size_t attend_prefill_scratch(int max_rows, int context);
+void attend_prefill(Queue &queue, const AttendArgs &args, Span span);
+void attend_exact(Queue &queue, const AttendArgs &args, int rows);
+
+/* ---- route.cu ---- */
+
+struct RouteArgs {
+    Routing routing;
+    Operand logits;
+    const float *bias;           /* [experts]; null in a hash layer */
+    const int32_t *token_routes; /* [vocab][used]; null in the others */
+    const size_t *origins;       /* [experts] each one's address */
+    Rows rows;
+    int experts, used, bundle_size;
+    float scale;
+};
+void route(Queue &queue, const RouteArgs &args, int rows);
+
+} // namespace rq::cuda

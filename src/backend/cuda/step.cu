@@ -1,0 +1,129 @@
+/* The two ends of a step: describing the batch to the device, and turning its rows into tokens. */
+#include "backend/cuda/backend.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+bool is_decode_step(const rq_batch &batch)
+{
+    return batch.rows <= RQ_DECODE_ROWS &&
+           std::all_of(batch.spans, batch.spans + batch.span_count,
+                       [](const rq_span &span) { return span.rows <= RQ_DECODE_SPAN; });
+}
+
+/* Grids are sized for a position at or above the highest, so that one recording serves many steps:
+ * the last position at which the indexer has no choice, and then each power of two. */
+int rounded_reach(int position, int top_k, int context)
+{
+    int reach = RQ_RATIO_INDEXED * (top_k + 1) - 2;
+    if (position > reach)
+        for (reach = 1; reach < position;)
+            reach = 2 * reach + 1;
+    return std::min(reach, context - 1);
+}
+
+} // namespace
+
+/* Writes the pinned copy of Rows, and returns its size in words. */
+size_t Backend::describe_rows(const rq_batch &batch)
+{
+    RowInfo *info = reinterpret_cast<RowInfo *>(row_words_);
+    int words = static_cast<int>(batch.rows * sizeof *info / sizeof(int)), row = 0;
+    reach_ = 0;
+    mean_position_ = 0;
+    for (const rq_span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
+        for (int i = 0; i < span->rows; i++, row++)
+            info[row] = {span->position + i, batch.tokens[row], span->tail, words, i,
+                         span->rows - 1 - i};
+        const int last = span->position + span->rows - 1, pages = last / RQ_PAGE_TOKENS + 1;
+        std::copy_n(span->pages, pages, row_words_ + words);
+        words += pages;
+        reach_ = std::max(reach_, last);
+        mean_position_ += (span->position + last) / 2.0 * span->rows / batch.rows;
+    }
+    return words;
+}
+
+/* The table stays on the host: a step reads a few rows of its gigabyte. */
+void Backend::look_up_embeddings()
+{
+    const rq_task look_up = [](void *context, size_t row, int) {
+        const Backend &self = *static_cast<const Backend *>(context);
+        rq_tensor_row(self.embedded_ + row * self.shape_.width, &self.network_.embedding,
+                      self.batch_->tokens[row]);
+    };
+    if (rows_ > RQ_DECODE_SPAN)
+        rq_pool_for(pool_, rows_, look_up, this);
+    else
+        for (int row = 0; row < rows_; row++)
+            look_up(this, row, 0);
+}
+
+bool Backend::begin(const rq_batch *batch, int recipe)
+{
+    batch_ = batch;
+    rows_ = batch->rows;
+    decoding_ = is_decode_step(*batch);
+    path_ = options_.exact ? Path::EXACT : decoding_ ? Path::DECODE : Path::PREFILL;
+    queue_.stages().clear();
+    queue_.set_overlap(path_ == Path::DECODE);
+
+    queue_.check(cudaEventSynchronize(inputs_read_));
+    queue_.copy(scratch_.row_words, row_words_, describe_rows(*batch) * sizeof(int));
+    queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
+    look_up_embeddings();
+    if (decoding_)
+        reach_ = rounded_reach(reach_, shape_.top_k, options_.context);
+    on_record_ = decoding_ && recipe;
+    return on_record_ && recordings_.begin(queue_, {recipe, rows_, reach_});
+}
+
+void Backend::embed()
+{
+    queue_.stage("embed", 1.0 * rows_ * RQ_STREAMS * shape_.width * sizeof(float));
+    cuda::embed(queue_,
+                {act(RQ_ACT_STREAMS).row<float>(0),
+                 scratch_.turns,
+                 embedded_,
+                 weights_.rope_rates,
+                 {scratch_.row_words},
+                 shape_.width,
+                 weights_.rope_tables,
+                 options_.max_rows},
+                rows_);
+    if (!on_record_) /* the host can prepare the next batch while this one runs */
+        queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
+}
+
+void Backend::end()
+{
+    queue_.pause();
+    if (on_record_) {
+        recordings_.end(queue_);
+        queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
+    }
+}
+
+/* Logits always come from the decode kernels, so they do not depend on how many are asked for. */
+void Backend::head(const int32_t *rows, int count)
+{
+    const Path path = options_.exact ? Path::EXACT : Path::DECODE;
+    const Operand input = {scratch_.head_input, shape_.width, input_format(path)};
+    queue_.stage("head");
+    gather_rows(queue_, input, act(RQ_ACT_INPUT), rows, count, shape_.width);
+    Products products;
+    products.add(
+        {weights_.head, {}, 0, input, {scratch_.logits, logit_pitch(shape_.vocab), Format::F32}});
+    multiply("head", products, count, path);
+    queue_.pause();
+}
+
+rq_status Backend::draw(int32_t *tokens, const rq_draw *draws, int count, rq_error *err)
+{
+    return cuda::draw(queue_, scratch_.draw, draw_pinned_, scratch_.logits, tokens, draws, count,
+                      err);
+}
+
+} // namespace rq::cuda

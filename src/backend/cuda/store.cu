@@ -1,0 +1,264 @@
+/* From a row's projections to its latent, its window row and the rows of the groups that it ends.
+ * A block does one of these jobs for one row, and a thread has one pair of values. */
+#include "backend/cuda/stages.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+constexpr int THREADS = HEAD_PAIRS;
+static_assert(RQ_ROW_BLOCK == 2 * WARP, "a warp has one block of a packed row");
+
+enum Job { WINDOW, OPEN_GROUPS, LATENT, COMPRESS, COMPRESS_INDEX };
+
+RQ_DEVICE float2 pair_of(const float *values, size_t pair)
+{
+    return reinterpret_cast<const float2 *>(values)[pair];
+}
+
+RQ_DEVICE float squares(float2 v)
+{
+    return v.x * v.x + v.y * v.y;
+}
+
+RQ_DEVICE float2 normed(float2 v, float2 weight, float factor)
+{
+    return {v.x * factor * weight.x, v.y * factor * weight.y};
+}
+
+/* The RMS norm's factor for `count` values, given each thread's share of their squares. */
+RQ_DEVICE float norm_factor(float share, int count, float eps)
+{
+    __shared__ float sums[THREADS / WARP];
+    share = lanes_sum(share);
+    if (lane_id() == 0)
+        sums[warp_id()] = share;
+    __syncthreads(); /* every warp's sum is there */
+    float sum = 0;
+#pragma unroll
+    for (const float of_warp : sums)
+        sum += of_warp;
+    return rsqrtf(sum / count + eps);
+}
+
+RQ_DEVICE float2 turn_at(const LayerState &state, int position, int rope_pair)
+{
+    float2 turn;
+    sincosf(position * state.rope_rates[rope_pair], &turn.y, &turn.x);
+    return turn;
+}
+
+/* Packs a normed row. `turn` matters only to the last warp. */
+RQ_DEVICE void pack_row(uint8_t *row, float2 v, float2 turn, bool exact)
+{
+    if (threadIdx.x < FIRST_ROPE_PAIR) {
+        const uint8_t scale = rq_e4m3_block_scale(lanes_max(fmaxf(fabsf(v.x), fabsf(v.y))));
+        reinterpret_cast<uchar2 *>(row)[threadIdx.x] = {
+            rq_float_to_e4m3(v.x * inverse_scale(scale)),
+            rq_float_to_e4m3(v.y * inverse_scale(scale))};
+        if (lane_id() == 0)
+            row[RQ_ROW_SCALES_AT + warp_id()] = scale;
+        return;
+    }
+    if (lane_id() >= warp_id() && RQ_ROW_SCALES_AT + lane_id() < RQ_ROW_ROPE_AT)
+        row[RQ_ROW_SCALES_AT + lane_id()] = 0;
+    v = rotated(v, turn);
+    if (exact)
+        reinterpret_cast<float2 *>(row + RQ_ROW_ROPE_AT)[lane_id()] = v;
+    else
+        reinterpret_cast<uint32_t *>(row + RQ_ROW_ROPE_AT)[lane_id()] = to_bfloats(v.x, v.y);
+}
+
+RQ_DEVICE void store_window(Turn turn, const StoreArgs &a, size_t row, uint8_t *to)
+{
+    const float2 weight = pair_of(a.kv_norm, threadIdx.x);
+    turn.await();
+    const float2 rotation = a.state.turns[row * RQ_ROPE_PAIRS + lane_id()];
+    const float2 v = pair_of(a.raw_kv, row * HEAD_PAIRS + threadIdx.x);
+    pack_row(to, normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps)), rotation,
+             a.state.exact);
+}
+
+RQ_DEVICE void store_latent(Turn turn, const StoreArgs &a, size_t row)
+{
+    constexpr int HELD = 4; /* pairs that a thread keeps between its two passes; Pro needs 3 */
+    const int pairs = a.q_rank / 2;
+    const float *raw = a.raw_latent + row * a.q_rank;
+    float2 weights[HELD], values[HELD];
+#pragma unroll
+    for (int i = 0; i < HELD; i++)
+        weights[i] = pair_of(a.q_norm, min(i * THREADS + threadIdx.x, pairs - 1));
+    turn.await();
+    float share = 0;
+#pragma unroll
+    for (int i = 0; i < HELD; i++) {
+        values[i] =
+            i * THREADS + threadIdx.x < pairs ? pair_of(raw, i * THREADS + threadIdx.x) : float2{};
+        share += squares(values[i]);
+    }
+    for (int pair = HELD * THREADS + threadIdx.x; pair < pairs; pair += THREADS)
+        share += squares(pair_of(raw, pair));
+    const float factor = norm_factor(share, a.q_rank, a.norm_eps);
+#pragma unroll
+    for (int i = 0; i < HELD; i++)
+        if (i * THREADS + threadIdx.x < pairs)
+            a.latent.store(row, i * THREADS + threadIdx.x, normed(values[i], weights[i], factor));
+    for (int pair = HELD * THREADS + threadIdx.x; pair < pairs; pair += THREADS)
+        a.latent.store(row, pair, normed(pair_of(raw, pair), pair_of(a.q_norm, pair), factor));
+}
+
+/* One compressor's tokens as a row sees them: in the batch, or else in the ring. */
+struct Pool {
+    const Compressor &weights;
+    float *ring;
+    size_t row;
+    const RowInfo &info;
+    int ratio, dim;
+
+    RQ_DEVICE int span() const { return rq_compressor_span(ratio, dim); }
+
+    RQ_DEVICE float *slot(int position) const
+    {
+        const int index = ratio == RQ_RATIO_INDEXED ? position % rq_open_slots(RQ_RATIO_INDEXED)
+                                                    : position % rq_open_slots(RQ_RATIO_DENSE);
+        return ring + index * 2 * span();
+    }
+
+    RQ_DEVICE const float *token(int position) const
+    {
+        const int back = info.position - position;
+        return back <= info.before ? weights.pool + (row - back) * 2 * span() : slot(position);
+    }
+
+    /* Copies the row's own projections into the ring, unless a later row would replace them. */
+    RQ_DEVICE void keep() const
+    {
+        if (info.after >= rq_open_slots(ratio))
+            return;
+        const float4 *from = reinterpret_cast<const float4 *>(token(info.position));
+        for (int i = threadIdx.x; i < span() / 2; i += THREADS)
+            reinterpret_cast<float4 *>(slot(info.position))[i] = from[i];
+    }
+
+    /* Two channels of the group that the row ends: a softmax over the members, eight at a time. */
+    RQ_DEVICE float2 pooled(int pair) const
+    {
+        constexpr int RUN = 2 * RQ_RATIO_INDEXED;
+        float largest[2] = {-INFINITY, -INFINITY}, total[2] = {}, sum[2] = {};
+        for (int first = info.position + 1 - rq_pooled_tokens(ratio); first <= info.position;
+             first += RUN) {
+            float values[2][RUN], gates[2][RUN];
+#pragma unroll
+            for (int i = 0; i < RUN; i++) {
+                /* The earlier group lends its first half, and the row's own group its second. */
+                const int at = pair + (ratio == RQ_RATIO_INDEXED && i >= ratio ? dim / 2 : 0);
+                const float *projected = token(max(first + i, 0));
+                const float2 value = pair_of(projected, at), gate = pair_of(projected + span(), at);
+                const float2 ape = pair_of(weights.ape + (first + i & ratio - 1) * span(), at);
+                values[0][i] = value.x, values[1][i] = value.y;
+                gates[0][i] = first + i < 0 ? -INFINITY : gate.x + ape.x;
+                gates[1][i] = first + i < 0 ? -INFINITY : gate.y + ape.y;
+            }
+#pragma unroll
+            for (int c = 0; c < 2; c++) {
+                const float before = largest[c];
+#pragma unroll
+                for (int i = 0; i < RUN; i++)
+                    largest[c] = fmaxf(largest[c], gates[c][i]);
+                total[c] *= __expf(before - largest[c]);
+                sum[c] *= __expf(before - largest[c]);
+#pragma unroll
+                for (int i = 0; i < RUN; i++) {
+                    const float weight = __expf(gates[c][i] - largest[c]);
+                    total[c] += weight;
+                    sum[c] += weight * values[c][i];
+                }
+            }
+        }
+        return {sum[0] / total[0], sum[1] / total[1]};
+    }
+};
+
+RQ_DEVICE void compress(Turn turn, const StoreArgs &a, const Pool &pool)
+{
+    const int j = pool.info.position / pool.ratio;
+    uint8_t *to = a.state.compressed_row(pool.info, j);
+    const float2 weight = pair_of(pool.weights.norm, threadIdx.x);
+    const float2 rotation = turn_at(a.state, j * pool.ratio, lane_id());
+    turn.await();
+    const float2 v = pool.pooled(threadIdx.x);
+    pack_row(to, normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps)), rotation,
+             a.state.exact);
+}
+
+/* The first two warps pool the row, and the first of them rounds it. */
+RQ_DEVICE void compress_index(Turn turn, const StoreArgs &a, const Pool &pool)
+{
+    __shared__ float2 vector[RQ_INDEX_DIM / 2];
+    const int j = pool.info.position / pool.ratio, pair = threadIdx.x % (RQ_INDEX_DIM / 2);
+    const bool working = pair == threadIdx.x;
+    uint8_t *codes_to = a.state.index_codes(pool.info, j),
+            *scales_to = a.state.index_scales(pool.info, j);
+    const float2 weight = pair_of(pool.weights.norm, pair);
+    const float2 rotation = turn_at(a.state, j * pool.ratio, lane_id());
+    turn.await();
+    float2 v = working ? pool.pooled(pair) : float2{};
+    v = normed(v, weight, norm_factor(squares(v), RQ_INDEX_DIM, a.norm_eps));
+    if (working)
+        vector[pair] = pair < INDEX_FIRST_ROPE_PAIR ? v : rotated(v, rotation);
+    __syncthreads(); /* the vector is whole */
+    if (warp_id() != 0)
+        return;
+    const IndexCodes codes = round_for_index(vector[2 * lane_id()], vector[2 * lane_id() + 1]);
+    reinterpret_cast<uint16_t *>(codes_to)[lane_id()] = codes.nibbles;
+    if (lane_id() % INDEX_BLOCK_LANES == 0)
+        scales_to[lane_id() / INDEX_BLOCK_LANES] = codes.scale;
+}
+
+/* With `to_rings`, the first two jobs write the rings. */
+__global__ void __launch_bounds__(THREADS)
+    store_kernel(Turn turn, const __grid_constant__ StoreArgs a, bool to_rings)
+{
+    turn.admit_next();
+    const size_t row = blockIdx.x;
+    const LayerState &state = a.state;
+    const RowInfo info = state.rows[row];
+    const auto ring = [&](size_t at) { return reinterpret_cast<float *>(state.tail(info) + at); };
+    const Pool pool = {a.compressor, ring(state.at.open), row, info, state.ratio, RQ_HEAD_DIM};
+    const Pool index_pool = {
+        a.index_compressor, ring(state.at.index_open), row, info, RQ_RATIO_INDEXED, RQ_INDEX_DIM};
+    const bool indexed = state.ratio == RQ_RATIO_INDEXED;
+    const bool ends_group = state.ratio && (info.position + 1) % state.ratio == 0;
+
+    if (blockIdx.y == WINDOW && !to_rings) {
+        store_window(turn, a, row, state.window_row(row, info, info.position));
+    } else if (blockIdx.y == WINDOW && info.after < RQ_WINDOW_SLOTS) {
+        store_window(turn, a, row, state.window_slot(info, info.position));
+    } else if (blockIdx.y == OPEN_GROUPS && to_rings && state.ratio) {
+        turn.await();
+        pool.keep();
+        if (indexed)
+            index_pool.keep();
+    } else if (blockIdx.y == LATENT) {
+        store_latent(turn, a, row);
+    } else if (blockIdx.y == COMPRESS && ends_group) {
+        compress(turn, a, pool);
+    } else if (blockIdx.y == COMPRESS_INDEX && ends_group && indexed) {
+        compress_index(turn, a, index_pool);
+    }
+}
+
+} // namespace
+
+void store(Queue &queue, const StoreArgs &args, int rows)
+{
+    queue.launch(store_kernel, {dim3(rows, COMPRESS_INDEX + 1), THREADS}, args, !args.state.fresh);
+}
+
+void commit(Queue &queue, const StoreArgs &args, int rows)
+{
+    queue.launch(store_kernel, {dim3(rows, OPEN_GROUPS + 1), THREADS}, args, true);
+}
+
+} // namespace rq::cuda

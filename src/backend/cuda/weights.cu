@@ -1,0 +1,198 @@
+/* Where each weight goes in device memory, and in which form. */
+#include "backend/cuda/weights.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+Codec codec_for(rq_type type)
+{
+    switch (type) {
+    case RQ_F32:
+    case RQ_F16:
+    case RQ_BF16:
+        return Codec::HALVES;
+    case RQ_Q8_0:
+        return Codec::Q8;
+    case RQ_FP8:
+        return Codec::FP8;
+    case RQ_FP4:
+    case RQ_MXFP4:
+        return Codec::FP4;
+    case RQ_IQ2_XXS:
+        return Codec::IQ2;
+    case RQ_Q2_K:
+        return Codec::Q2K;
+    case RQ_Q3_K:
+        return Codec::Q3K;
+    default:
+        return Codec::AS_FILED;
+    }
+}
+
+class Planner
+{
+public:
+    Planner(Weights &weights, Arena &arena, bool exact) : w_(weights), arena_(arena), exact_(exact)
+    {
+    }
+
+    const void *bytes(const void *from, size_t size)
+    {
+        rq_tensor source{};
+        source.data = static_cast<const uint8_t *>(from);
+        return add(Upload::BYTES, source, size);
+    }
+
+    const float *floats(const rq_tensor &tensor, size_t at_least = 0)
+    {
+        return static_cast<const float *>(
+            add(Upload::FLOATS, tensor, sizeof(float) * std::max(values(tensor), at_least)));
+    }
+
+    Matrix dense(const rq_tensor &tensor)
+    {
+        const Matrix m = lay_out(arena_, tensor, codec_for(tensor.type));
+        add_matrix(0, tensor, m);
+        return m;
+    }
+
+    Mixer mixer(const rq_mixer &m)
+    {
+        return {floats(m.fn, static_cast<size_t>(RQ_CONTROLS) * m.fn.cols),
+                floats(m.base, RQ_CONTROLS), floats(m.scale, 3), floats(m.norm)};
+    }
+
+    LayerWeights layer(const rq_layer &layer, int experts)
+    {
+        LayerWeights l{};
+        l.rope_table = rope_table(layer.rope_rates);
+        l.attention_mixer = mixer(layer.attention_mixer);
+        l.q_a = dense(layer.q_a);
+        l.kv = dense(layer.kv);
+        l.compressor = compressor(layer.compressor);
+        l.index_compressor = compressor(layer.index_compressor);
+        l.index_weights = dense(layer.index_weights);
+        l.q_norm = floats(layer.q_norm);
+        l.kv_norm = floats(layer.kv_norm);
+        l.q_b = dense(layer.q_b);
+        l.index_q = dense(layer.index_q);
+        l.sinks = floats(layer.sinks);
+        l.out_a = dense(layer.out_a);
+        l.out_b = dense(layer.out_b);
+        l.expert_mixer = mixer(layer.expert_mixer);
+        l.router = dense(layer.router);
+        l.router_bias = floats(layer.router_bias);
+        l.token_routes = static_cast<const int32_t *>(add(
+            Upload::INTEGERS, layer.token_routes, sizeof(int32_t) * values(layer.token_routes)));
+        l.shared = lay_out(arena_, layer.shared);
+        add_expert(0, layer.shared, l.shared);
+
+        Arena within;
+        l.routed = lay_out(within, layer.experts[0]);
+        for (int e = 0; e < experts; e++) {
+            w_.host_origins.push_back(arena_.take_bytes(within.size()));
+            add_expert(w_.host_origins.back(), layer.experts[e], l.routed);
+        }
+        l.origins = static_cast<const size_t *>(
+            bytes(&*(w_.host_origins.end() - experts), experts * sizeof(size_t)));
+        return l;
+    }
+
+private:
+    static size_t values(const rq_tensor &tensor)
+    {
+        return static_cast<size_t>(tensor.rows) * tensor.cols;
+    }
+
+    const void *add(Upload::Kind kind, const rq_tensor &tensor, size_t size)
+    {
+        if (!tensor.data)
+            return nullptr;
+        w_.uploads.push_back({kind, arena_.take_bytes(size), size, tensor});
+        return reinterpret_cast<const void *>(w_.uploads.back().to);
+    }
+
+    Matrix lay_out(Arena &arena, const rq_tensor &tensor, Codec codec) const
+    {
+        if (!tensor.data)
+            return {};
+        Matrix m{0,
+                 0,
+                 tensor.rows,
+                 tensor.cols,
+                 0,
+                 exact_ ? Codec::AS_FILED : codec,
+                 static_cast<uint8_t>(tensor.type),
+                 tensor.float_scales};
+        const bool filed = m.codec == Codec::AS_FILED;
+        m.pitch =
+            filed ? static_cast<int>(rq_tensor_row_bytes(&tensor)) : tile_pitch(codec, tensor.cols);
+        m.at = arena.take_bytes(m.bytes());
+        m.scales_at = arena.take_bytes(filed ? rq_tensor_scale_bytes(&tensor) : 0);
+        return m;
+    }
+
+    /* One kernel reads the gate and `up` together, so if their codecs differ both stay as filed. */
+    ExpertWeights lay_out(Arena &arena, const rq_expert &expert) const
+    {
+        const Codec gate = codec_for(expert.gate.type);
+        const Codec common = gate == codec_for(expert.up.type) ? gate : Codec::AS_FILED;
+        return {lay_out(arena, expert.gate, common), lay_out(arena, expert.up, common),
+                lay_out(arena, expert.down, codec_for(expert.down.type))};
+    }
+
+    void add_matrix(size_t origin, const rq_tensor &tensor, const Matrix &m)
+    {
+        if (tensor.data)
+            w_.uploads.push_back({Upload::MATRIX, origin, rq_tensor_bytes(&tensor), tensor, m});
+    }
+
+    void add_expert(size_t origin, const rq_expert &expert, const ExpertWeights &layout)
+    {
+        add_matrix(origin, expert.gate, layout.gate);
+        add_matrix(origin, expert.up, layout.up);
+        add_matrix(origin, expert.down, layout.down);
+    }
+
+    CompressorWeights compressor(const rq_compressor &c)
+    {
+        return {dense(c.value), dense(c.gate), floats(c.ape), floats(c.norm)};
+    }
+
+    int rope_table(const float *rates)
+    {
+        std::vector<float> &tables = w_.host_rope_rates;
+        for (size_t at = 0;; at += RQ_ROPE_PAIRS) {
+            if (at == tables.size())
+                tables.insert(tables.end(), rates, rates + RQ_ROPE_PAIRS);
+            if (std::equal(rates, rates + RQ_ROPE_PAIRS, &tables[at]))
+                return static_cast<int>(at / RQ_ROPE_PAIRS);
+        }
+    }
+
+    Weights &w_;
+    Arena &arena_;
+    bool exact_;
+};
+
+} // namespace
+
+void Weights::plan(Arena &arena, const rq_network &network, bool exact)
+{
+    *this = {};
+    /* Reserved, because uploads point into it as it grows. */
+    host_origins.reserve(static_cast<size_t>(network.layer_count) * network.shape.experts);
+    Planner planner(*this, arena, exact);
+    for (int i = 0; i < network.layer_count; i++)
+        layers.push_back(planner.layer(network.layers[i], network.shape.experts));
+    head_mixer = planner.mixer(network.head_mixer);
+    head = planner.dense(network.head);
+    books = static_cast<const rq_codebooks *>(planner.bytes(&rq_codebook_tables, sizeof *books));
+    rope_rates = static_cast<const float *>(
+        planner.bytes(host_rope_rates.data(), host_rope_rates.size() * sizeof(float)));
+    rope_tables = static_cast<int>(host_rope_rates.size() / RQ_ROPE_PAIRS);
+}
+
+} // namespace rq::cuda

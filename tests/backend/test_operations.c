@@ -1,0 +1,575 @@
+/* Holds each operation of a back end to its plain C twin, on identical inputs.
+ *
+ *     test_operations [--device NAME] [--real] [--time] [--processors N] [--shared-memory BYTES]
+ *                     [FILTER]
+ *
+ * The device is the one that `auto` takes. Without --real only the demo model's shape is tried;
+ * with it, Flash's too. --time also prints the time of each stage, for each block type.
+ */
+#include "support/twins.h"
+
+#include <getopt.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cpu/sample.h"
+#include "convert/random.h"
+#include "convert/synthetic.h"
+#include "format/blocks.h"
+#include "model/forward.h"
+
+static struct {
+    const rq_device *device;
+    bool real, time;
+    int processors, shared_memory;
+    int faults; /* of the running test */
+} settings;
+
+enum { MAX_SPANS = 40, MAX_ROWS = 1024, MAX_STAGES = 32 };
+
+/* The relative L2 error allowed in a row of an operation that multiplies by `weights`, or by none.
+ *
+ * Exact mode differs from the twin only in the order of its F32 sums. On the GPU, a weight, an
+ * input and a result are each rounded to F16 (3e-4 each) and a sublayer's output to BF16 (2e-3). On
+ * the CPU, and against 2-bit weights in the GPU's decode, inputs are rounded to 8 bits (1e-2). The
+ * limits are about three times those, since the shortest rows have four values. */
+static void expect_rounding(twins *t, const rq_tensor *weights)
+{
+    bool decoding = t->batch->rows <= RQ_DECODE_ROWS;
+    for (int i = 0; i < t->batch->span_count; i++)
+        decoding = decoding && t->batch->spans[i].rows <= RQ_DECODE_SPAN;
+    const bool two_bits = weights && (weights->type == RQ_IQ2_XXS || weights->type == RQ_Q2_K);
+    const bool integers = strcmp(settings.device->name, "cpu") == 0 || (decoding && two_bits);
+    t->tolerance = t->options.exact ? 1e-4 : integers ? 4e-2 : 6e-3;
+}
+
+/* ---- Batches ---- */
+
+typedef struct {
+    int position, rows;
+} stretch;
+
+typedef struct {
+    rq_batch batch;
+    rq_span spans[MAX_SPANS];
+    int32_t tokens[MAX_ROWS];
+    int32_t *pages;
+} made_batch;
+
+static int pages_each(const twins *t)
+{
+    return t->options.pages / t->options.tails;
+}
+
+/* Stretch i is of the sequence with tail i, whose pages run backwards. */
+static void make_batch(made_batch *out, const twins *t, const stretch *stretches, int count)
+{
+    *out = (made_batch){.pages = test_calloc(t->options.pages, sizeof *out->pages)};
+    for (int i = 0; i < t->options.pages; i++)
+        out->pages[i] = t->options.pages - 1 - i;
+    int rows = 0;
+    for (int i = 0; i < count; i++) {
+        out->spans[i] = (rq_span){i, stretches[i].position, stretches[i].rows,
+                                  out->pages + (size_t)i * pages_each(t)};
+        for (int j = 0; j < stretches[i].rows; j++, rows++)
+            out->tokens[rows] =
+                (int32_t)(rq_mix64(rows + stretches[i].position) % t->network->shape.vocab);
+    }
+    out->batch = (rq_batch){out->tokens, rows, out->spans, count};
+}
+
+static void open_twins(twins *t, const rq_network *network, bool exact, int context, int tails)
+{
+    const rq_backend_options options = {.exact = exact,
+                                        .profile = settings.time,
+                                        .max_rows = MAX_ROWS,
+                                        .context = context,
+                                        .tails = tails,
+                                        .pages = tails * RQ_CEIL_DIV(context, RQ_PAGE_TOKENS),
+                                        .processors = settings.processors,
+                                        .shared_memory = settings.shared_memory};
+    twins_open(t, settings.device, network, options);
+}
+
+/* ---- One batch, an operation at a time ---- */
+
+#define BOTH(t, op, ...)                                                                           \
+    ((t)->twin->ops->op((t)->twin, __VA_ARGS__), (t)->tested->ops->op((t)->tested, __VA_ARGS__))
+
+#define RUN(t, op, layer, weights) (expect_rounding(t, weights), BOTH(t, op, layer))
+
+static bool has_choice(const twins *t, int layer)
+{
+    int end = 0;
+    for (int i = 0; i < t->batch->span_count; i++)
+        end = RQ_MAX(end, t->batch->spans[i].position + t->batch->spans[i].rows);
+    return t->network->layers[layer].ratio == RQ_RATIO_INDEXED &&
+           end / RQ_RATIO_INDEXED > t->network->shape.top_k;
+}
+
+static void check_mix(twins *t, int layer, rq_mix_site site, bool write_back)
+{
+    expect_rounding(t, NULL);
+    BOTH(t, mix, layer, site, write_back);
+    twins_compare(t, layer, RQ_ACT_STREAMS);
+    if (site != RQ_MIX_HEAD)
+        twins_compare(t, layer, RQ_ACT_CONTROLS);
+    twins_compare(t, layer, RQ_ACT_INPUT);
+}
+
+/* With one head's weight, or none, scores are exact and many are equal; with a negative one, the
+ * best are all zero. Then nothing may differ. */
+static void check_tied_selection(twins *t, int layer)
+{
+    const size_t heads = t->network->shape.index_heads;
+    float *weights = test_calloc(t->batch->rows * heads, sizeof *weights);
+    for (int sign = -1; sign <= 1; sign++) {
+        for (int row = 0; row < t->batch->rows; row++)
+            weights[row * heads + row % heads] = (float)sign;
+        twins_put(t, layer, RQ_ACT_INDEX_WEIGHTS, weights);
+        BOTH(t, select, layer);
+        twins_compare_selection(t, layer, 0);
+    }
+    for (size_t i = 0; i < t->batch->rows * heads; i++) /* every score is below zero */
+        weights[i] = -1 - (float)(i % 3);
+    twins_put(t, layer, RQ_ACT_INDEX_WEIGHTS, weights);
+    BOTH(t, select, layer);
+    twins_compare_selection(t, layer, 1);
+    test_free(weights);
+}
+
+static void check_attention(twins *t, int layer, bool ties)
+{
+    const rq_layer *l = &t->network->layers[layer];
+    RUN(t, project, layer, &l->q_a);
+    for (int which = RQ_ACT_RAW_LATENT; which <= RQ_ACT_INDEX_WEIGHTS; which++)
+        twins_compare(t, layer, which);
+    RUN(t, store, layer, NULL);
+    twins_compare(t, layer, RQ_ACT_LATENT);
+    RUN(t, query, layer, &l->q_b);
+    twins_compare(t, layer, RQ_ACT_QUERIES);
+    if (has_choice(t, layer)) {
+        twins_compare(t, layer, RQ_ACT_INDEX_QUERIES);
+        BOTH(t, select, layer);
+        twins_compare_selection(t, layer, 1); /* the last place can be a near tie */
+        if (ties)
+            check_tied_selection(t, layer);
+    }
+    RUN(t, attend, layer, NULL);
+    /* If a new row was rounded the other way, attention had different inputs: by a step of FP8, an
+     * eighth, in one of 512 values that may be three times the usual size. */
+    t->tolerance += twins_compare_cache(t, layer) ? 0 : 3.0 / 8 / sqrt(RQ_HEAD_DIM);
+    twins_compare(t, layer, RQ_ACT_HEADS);
+    RUN(t, output_a, layer, &l->out_a);
+    twins_compare(t, layer, RQ_ACT_GROUPS);
+    RUN(t, output_b, layer, &l->out_b);
+    twins_compare(t, layer, RQ_ACT_OUTPUT);
+}
+
+static void check_experts(twins *t, int layer)
+{
+    const rq_layer *l = &t->network->layers[layer];
+    RUN(t, route, layer, &l->router);
+    twins_compare(t, layer, RQ_ACT_ROUTER);
+    twins_compare(t, layer, RQ_ACT_SHARED_HIDDEN);
+    RUN(t, experts_up, layer, &l->experts[0].gate);
+    twins_compare_picks(t, layer);
+    twins_compare(t, layer, RQ_ACT_PICK_WEIGHTS);
+    twins_compare(t, layer, RQ_ACT_HIDDEN);
+    RUN(t, experts_down, layer, &l->experts[0].down);
+    twins_compare(t, layer, RQ_ACT_OUTPUT);
+}
+
+typedef struct {
+    int first_layer, last_layer;
+    bool ties, head;
+} scope;
+
+static void check_batch(twins *t, const stretch *stretches, int count, scope scope)
+{
+    made_batch made;
+    make_batch(&made, t, stretches, count);
+    t->batch = &made.batch;
+    BOTH(t, begin, t->batch, 0);
+    t->twin->ops->embed(t->twin);
+    t->tested->ops->embed(t->tested);
+    for (int layer = scope.first_layer; layer <= scope.last_layer; layer++) {
+        check_mix(t, layer, RQ_MIX_ATTENTION, layer > scope.first_layer);
+        check_attention(t, layer, scope.ties);
+        check_mix(t, layer, RQ_MIX_EXPERTS, true);
+        check_experts(t, layer);
+    }
+    check_mix(t, scope.last_layer, RQ_MIX_HEAD, true);
+    t->twin->ops->end(t->twin);
+    t->tested->ops->end(t->tested);
+    if (scope.head)
+        twins_compare_logits(t, (const int32_t[]){made.batch.rows - 1, 0, made.batch.rows / 2}, 3);
+    t->batch = NULL;
+    test_free(made.pages);
+}
+
+#define CHECK(t, scope, ...)                                                                       \
+    do {                                                                                           \
+        const stretch stretches_[] = {__VA_ARGS__};                                                \
+        check_batch(t, stretches_, RQ_COUNT(stretches_), scope);                                   \
+    } while (0)
+
+/* A decode step of many sequences at different depths, with spans of one to `longest` rows. */
+static void check_crowd(twins *t, int count, int longest, scope scope)
+{
+    stretch stretches[MAX_SPANS];
+    for (int i = 0; i < count; i++)
+        stretches[i] =
+            (stretch){(int)(rq_mix64(i) % (t->options.context - longest)), 1 + i % longest};
+    check_batch(t, stretches, count, scope);
+}
+
+static rq_model *synthetic(const char *name, int layers, int experts)
+{
+    rq_model *model;
+    rq_error err;
+    const rq_synthetic_spec spec = {name, layers, experts, .overlap_experts = true};
+    assert_ok(rq_synthetic_open(&model, &spec, &err), err);
+    return model;
+}
+
+static void report(twins *t, const char *name)
+{
+    print_message("%-18s %-7s worst error %.1e\n", name, t->options.exact ? "exact" : "default",
+                  t->worst);
+    settings.faults += t->faults;
+    twins_close(t);
+}
+
+/* Ends each test, so that one run shows everything that is wrong. */
+static int count_faults(void **state)
+{
+    (void)state;
+    const int faults = settings.faults;
+    settings.faults = 0;
+    return faults;
+}
+
+static void needs_real(void)
+{
+    if (!settings.real)
+        skip();
+}
+
+/* ---- Shapes of batches ---- */
+
+static void test_ragged_batches_from_an_empty_cache(void **state)
+{
+    (void)state;
+    rq_model *model = synthetic("tiny:q2", 0, 7);
+    const scope all = {0, 3, .head = true};
+    for (int exact = 0; exact < 2; exact++) {
+        twins t;
+        open_twins(&t, rq_model_network(model), exact, 512, 3);
+        CHECK(&t, all, {0, 1});
+        CHECK(&t, all, {1, 2}, {0, 5});
+        CHECK(&t, all, {3, 123}, {5, 1}, {0, 9});
+        CHECK(&t, all, {126, 8}, {6, 7}, {9, 3});
+        CHECK(&t, all, {134, 141}, {13, 33});
+        CHECK(&t, all, {275, 1});
+        report(&t, "tiny:q2");
+    }
+    rq_model_close(model);
+}
+
+static void test_crowded_decode_steps(void **state)
+{
+    (void)state;
+    rq_model *model = synthetic("tiny:official", 0, 0);
+    const scope all = {0, 3, .ties = true, .head = true};
+    for (int exact = 0; exact < 2; exact++) {
+        twins t;
+        open_twins(&t, rq_model_network(model), exact, 1024, MAX_SPANS);
+        twins_fill_cache(&t, pages_each(&t));
+        check_crowd(&t, MAX_SPANS, 2, all);
+        check_crowd(&t, 9, RQ_DECODE_SPAN, all);
+        report(&t, "tiny:official");
+    }
+    rq_model_close(model);
+}
+
+static void check_long_caches(const char *name, int layers, int experts, scope scope, int prefill)
+{
+    rq_model *model = synthetic(name, layers, experts);
+    twins t;
+    open_twins(&t, rq_model_network(model), false, RQ_MAX_CONTEXT, 1);
+    twins_fill_cache(&t, pages_each(&t));
+    const int depths[] = {33000, 66000, RQ_MAX_CONTEXT - prefill - 2};
+    for (size_t i = 0; i < RQ_COUNT(depths); i++) {
+        CHECK(&t, scope, {depths[i], prefill});
+        CHECK(&t, scope, {depths[i] + prefill, 2});
+    }
+    report(&t, name);
+    rq_model_close(model);
+}
+
+static void test_long_caches(void **state)
+{
+    (void)state;
+    check_long_caches("tiny:q2", 3, 0, (scope){1, 2, .ties = true}, 9);
+}
+
+static void test_long_caches_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_long_caches("flash:q2", 4, 8, (scope){2, 3, .ties = true}, 9);
+}
+
+static void check_real_size(const char *name, int experts, int first_choice)
+{
+    rq_model *model = synthetic(name, 4, experts);
+    const scope last_two = {2, 3, .head = true};
+    for (int exact = 0; exact < 2; exact++) {
+        twins t;
+        open_twins(&t, rq_model_network(model), exact, 2 * first_choice, 11);
+        twins_fill_cache(&t, pages_each(&t));
+        CHECK(&t, last_two, {first_choice - 6, 11});
+        CHECK(&t, last_two, {first_choice + 124, 1});
+        if (!exact)
+            check_crowd(&t, 11, 1, last_two);
+        report(&t, name);
+    }
+    rq_model_close(model);
+}
+
+static void test_flash_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_real_size("flash:q2", 0, 2051);
+}
+
+static void test_pro_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_real_size("pro:official", 8, 4099);
+}
+
+/* ---- Block types ---- */
+
+#define TYPE_OF(type, decode, values, bytes) type,
+static const rq_type TYPES[] = {RQ_F32, RQ_F16, RQ_BF16, RQ_FP8, RQ_FP4, RQ_BLOCK_TYPES(TYPE_OF)};
+
+/* One layer of a network, with every matrix in one type. */
+typedef struct {
+    rq_network network;
+    rq_layer layer;
+    rq_expert experts[RQ_MAX_EXPERTS_USED];
+    void *storage[64];
+    int stored;
+} retyped;
+
+static void retype(retyped *r, rq_tensor *tensor, rq_type type)
+{
+    *tensor = (rq_tensor){.type = type, .rows = tensor->rows, .cols = tensor->cols};
+    void *storage = r->storage[r->stored++] = malloc(rq_tensor_bytes(tensor));
+    assert_non_null(storage);
+    rq_random_fill(tensor, storage, 1 / sqrtf((float)tensor->cols), r->stored);
+}
+
+static void retype_expert(retyped *r, rq_expert *expert, rq_type type, rq_type up_type)
+{
+    retype(r, &expert->gate, type);
+    retype(r, &expert->up, up_type);
+    retype(r, &expert->down, type);
+}
+
+static void retype_layer(retyped *r, const rq_network *from, rq_type type)
+{
+    *r = (retyped){.network = *from, .layer = from->layers[0]};
+    r->network.layers = &r->layer;
+    r->network.layer_count = 1;
+    rq_layer *l = &r->layer;
+    rq_tensor *dense[] = {&l->q_a, &l->q_b, &l->kv, &l->out_a, &l->out_b, &l->router};
+    for (size_t i = 0; i < RQ_COUNT(dense); i++)
+        retype(r, dense[i], type);
+    /* Files do mix a gate and an up matrix, but only of GGUF's types. */
+    retype_expert(r, &l->shared, type, type == RQ_FP8 || type == RQ_FP4 ? type : RQ_Q4_K);
+    memcpy(r->experts, l->experts, from->shape.experts * sizeof *l->experts);
+    l->experts = r->experts;
+    for (int e = 0; e < from->shape.experts; e++)
+        retype_expert(r, &r->experts[e], type, type);
+}
+
+static void print_times(twins *t, int rows)
+{
+    made_batch made;
+    make_batch(&made, t, &(stretch){0, rows}, 1);
+    for (int run = 0; run < 3; run++)
+        rq_forward(t->tested, t->network, &made.batch, NULL);
+    rq_stage_time stages[MAX_STAGES];
+    const int count = t->tested->ops->profile(t->tested, stages, MAX_STAGES);
+    print_message("  %4d rows, us:", rows);
+    for (int i = 0; i < count; i++)
+        print_message("%s %s %.1f", i ? ";" : "", stages[i].name, 1e6 * stages[i].seconds);
+    print_message("\n");
+    test_free(made.pages);
+}
+
+static void check_types(const char *name, int prefill_rows, int modes)
+{
+    rq_model *model = synthetic(name, 1, 7);
+    for (size_t i = 0; i < RQ_COUNT(TYPES); i++) {
+        retyped r;
+        retype_layer(&r, rq_model_network(model), TYPES[i]);
+        for (int exact = 0; exact < modes; exact++) {
+            twins t;
+            open_twins(&t, &r.network, exact, MAX_ROWS, 2);
+            CHECK(&t, (scope){0}, {0, prefill_rows});
+            CHECK(&t, (scope){0}, {prefill_rows, 1});
+            CHECK(&t, (scope){0}, {prefill_rows + 1, 8}, {0, 1});
+            if (settings.time && !exact) {
+                print_times(&t, 1);
+                print_times(&t, MAX_ROWS);
+            }
+            report(&t, rq_type_describe(TYPES[i])->name);
+        }
+        while (r.stored)
+            free(r.storage[--r.stored]);
+    }
+    rq_model_close(model);
+}
+
+static void test_block_types(void **state)
+{
+    (void)state;
+    check_types("tiny:q2", 37, 2);
+}
+
+static void test_block_types_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_types("flash:q2", 9, 1);
+}
+
+/* ---- Drawing ---- */
+
+static rq_draw varied_draw(uint64_t seed, const rq_adjustment *adjustments, const uint32_t *allowed)
+{
+    const float temperatures[] = {0, 0.3F, 1, 2};
+    const int top_ks[] = {0, 1, 5, 200};
+    const float top_ps[] = {1, 0.95F, 0.5F, 0.01F}, min_ps[] = {0, 0, 0.05F, 1};
+    const uint64_t bits = rq_mix64(seed);
+    return (rq_draw){.temperature = temperatures[bits & 3],
+                     .top_k = top_ks[bits >> 2 & 3],
+                     .top_p = top_ps[bits >> 4 & 3],
+                     .min_p = min_ps[bits >> 6 & 3],
+                     .seed = seed,
+                     .position = (int)(bits >> 48),
+                     .adjustments = adjustments,
+                     .adjustment_count = bits >> 8 & 1 ? 300 : 0,
+                     .allowed = bits >> 9 & 1 ? allowed : NULL};
+}
+
+static void check_draws(const char *name)
+{
+    enum { ROWS = RQ_MAX_LOGIT_ROWS, ROUNDS = 8, ADJUSTED = 300 };
+    rq_model *model = synthetic(name, 1, 7);
+    const size_t vocab = rq_model_network(model)->shape.vocab;
+    twins t;
+    open_twins(&t, rq_model_network(model), false, ROWS, 1);
+    rq_backend *be = t.tested;
+    made_batch made;
+    make_batch(&made, &t, &(stretch){0, ROWS}, 1);
+    rq_forward(be, t.network, &made.batch, NULL);
+
+    int32_t rows[ROWS], tokens[ROWS];
+    for (int i = 0; i < ROWS; i++)
+        rows[i] = i;
+    rq_adjustment adjustments[ADJUSTED];
+    for (int i = 0; i < ADJUSTED; i++)
+        adjustments[i] =
+            (rq_adjustment){(int32_t)(i * (vocab / ADJUSTED)), 1.3F, (float)(i % 7) - 2};
+    uint32_t *allowed = test_malloc(RQ_CEIL_DIV(vocab, 32) * sizeof *allowed);
+    for (size_t i = 0; i < RQ_CEIL_DIV(vocab, 32); i++)
+        allowed[i] = (uint32_t)rq_mix64(i);
+    float *logits = test_malloc((ROWS + 2) * vocab * sizeof *logits);
+    rq_error err;
+    be->ops->head(be, rows, ROWS);
+    assert_ok(be->ops->logits(be, logits, 0, ROWS, &err), err);
+
+    for (int round = 0; round < ROUNDS; round++) {
+        rq_draw draws[ROWS];
+        for (int i = 0; i < ROWS; i++)
+            draws[i] = varied_draw((uint64_t)round * ROWS + i, adjustments, allowed);
+        assert_ok(be->ops->draw(be, tokens, draws, ROWS, &err), err);
+        for (int i = 0; i < ROWS; i++)
+            assert_int_equal(tokens[i], rq_sample(logits + i * vocab, (int)vocab, &draws[i],
+                                                  logits + ROWS * vocab));
+    }
+    test_free(logits);
+    test_free(allowed);
+    test_free(made.pages);
+    twins_close(&t);
+    rq_model_close(model);
+}
+
+static void test_draws(void **state)
+{
+    (void)state;
+    check_draws("tiny:q2");
+}
+
+static void test_draws_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_draws("flash:q2");
+}
+
+static bool read_arguments(int argc, char **argv)
+{
+    const struct option options[] = {{"device", required_argument, NULL, 'd'},
+                                     {"real", no_argument, NULL, 'r'},
+                                     {"time", no_argument, NULL, 't'},
+                                     {"processors", required_argument, NULL, 'p'},
+                                     {"shared-memory", required_argument, NULL, 's'},
+                                     {0}};
+    const char *device = "auto";
+    for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
+        if (option == '?')
+            return false;
+        device = option == 'd' ? optarg : device;
+        settings.real |= option == 'r';
+        settings.time |= option == 't';
+        if (option == 'p' || option == 's')
+            *(option == 'p' ? &settings.processors : &settings.shared_memory) =
+                (int)strtol(optarg, NULL, 10);
+    }
+    if (optind < argc)
+        cmocka_set_test_filter(argv[optind]);
+    rq_device_info info;
+    rq_error err;
+    if (rq_device_find(&settings.device, &info, device, &err) != RQ_OK) {
+        print_error("%s\n", err.message);
+        return false;
+    }
+    print_message("device: %s\n", info.name);
+    return true;
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_teardown(test_ragged_batches_from_an_empty_cache, count_faults),
+        cmocka_unit_test_teardown(test_crowded_decode_steps, count_faults),
+        cmocka_unit_test_teardown(test_long_caches, count_faults),
+        cmocka_unit_test_teardown(test_block_types, count_faults),
+        cmocka_unit_test_teardown(test_draws, count_faults),
+        cmocka_unit_test_teardown(test_flash_at_real_size, count_faults),
+        cmocka_unit_test_teardown(test_pro_at_real_size, count_faults),
+        cmocka_unit_test_teardown(test_long_caches_at_real_size, count_faults),
+        cmocka_unit_test_teardown(test_block_types_at_real_size, count_faults),
+        cmocka_unit_test_teardown(test_draws_at_real_size, count_faults),
+    };
+    return read_arguments(argc, argv) ? cmocka_run_group_tests(tests, NULL, NULL) : 2;
+}

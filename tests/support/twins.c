@@ -1,0 +1,242 @@
+#include "support/twins.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cpu/rows.h"
+#include "backend/devices.h"
+#include "engine/random_cache.h"
+
+#define fault(t, ...) ((t)->faults++, print_error(__VA_ARGS__))
+
+static void finish(rq_backend *be)
+{
+    rq_error err;
+    assert_ok(be->ops->finish(be, &err), err);
+}
+
+static void poison(const twins *t, rq_backend *be)
+{
+    const rq_cache_sizes sizes = rq_cache_layout(NULL, t->network, t->options.exact);
+    const size_t size = RQ_MAX(sizes.tail_bytes, sizes.page_bytes);
+    void *bytes = test_malloc(size);
+    memset(bytes, 0xFF, size);
+    for (int i = 0; i < t->options.tails; i++)
+        be->ops->cache_write(be, bytes, (rq_cache_range){RQ_TAILS, i, 0, sizes.tail_bytes});
+    for (int i = 0; i < t->options.pages; i++)
+        be->ops->cache_write(be, bytes, (rq_cache_range){RQ_PAGES, i, 0, sizes.page_bytes});
+    finish(be);
+    test_free(bytes);
+}
+
+void twins_open(twins *out, const rq_device *device, const rq_network *network,
+                rq_backend_options options)
+{
+    rq_error err;
+    *out = (twins){.network = network, .options = options};
+    assert_ok(device->open(&out->tested, network, &options, &err), err);
+    options.plain = true;
+    assert_ok(rq_cpu_device.open(&out->twin, network, &options, &err), err);
+    poison(out, out->twin);
+    poison(out, out->tested);
+}
+
+void twins_close(twins *t)
+{
+    t->twin->ops->close(t->twin);
+    t->tested->ops->close(t->tested);
+}
+
+void twins_fill_cache(twins *t, int pages)
+{
+    rq_error err;
+    const rq_random_cache shape = {t->options.tails, pages, pages, t->options.exact};
+    assert_ok(rq_random_cache_fill(t->twin, t->network, &shape, &err), err);
+    assert_ok(rq_random_cache_fill(t->tested, t->network, &shape, &err), err);
+}
+
+static size_t width_of(const twins *t, int layer, rq_activation which)
+{
+    return rq_activation_width(&t->network->shape, t->network->layers[layer].ratio, which);
+}
+
+static void *fetch(const twins *t, rq_backend *be, int layer, rq_activation which)
+{
+    rq_error err;
+    void *values = test_malloc(t->batch->rows * width_of(t, layer, which) * sizeof(float));
+    assert_ok(be->ops->get(be, values, layer, which, &err), err);
+    return values;
+}
+
+static void compare_rows(twins *t, const float *got, const float *want, int rows, size_t width,
+                         int layer, int what)
+{
+    for (int row = 0; row < rows; row++) {
+        double error = 0, size = 0;
+        for (size_t i = row * width; i < (row + 1) * width; i++) {
+            error += ((double)got[i] - want[i]) * ((double)got[i] - want[i]);
+            size += (double)want[i] * want[i];
+        }
+        const double relative = sqrt(error / size);
+        if (!(relative <= t->tolerance)) { /* so that a NaN fails */
+            fault(t, "layer %d, activation %d, row %d of %d: relative error %g, over %g\n", layer,
+                  what, row, rows, relative, t->tolerance);
+            return;
+        }
+        t->worst = fmax(t->worst, relative);
+    }
+}
+
+/* The tested side may round what it is given, so the twin takes its values from there. */
+void twins_put(twins *t, int layer, rq_activation which, const float *values)
+{
+    rq_error err;
+    assert_ok(t->tested->ops->put(t->tested, values, layer, which, &err), err);
+    float *held = fetch(t, t->tested, layer, which);
+    assert_ok(t->twin->ops->put(t->twin, held, layer, which, &err), err);
+    test_free(held);
+}
+
+void twins_compare(twins *t, int layer, rq_activation which)
+{
+    const size_t width = width_of(t, layer, which);
+    if (!width)
+        return;
+    float *want = fetch(t, t->twin, layer, which), *got = fetch(t, t->tested, layer, which);
+    compare_rows(t, got, want, t->batch->rows, width, layer, which);
+    if (which != RQ_ACT_PICK_WEIGHTS)
+        twins_put(t, layer, which, want);
+    test_free(want);
+    test_free(got);
+}
+
+void twins_compare_picks(twins *t, int layer)
+{
+    int32_t *want = fetch(t, t->twin, layer, RQ_ACT_PICKS);
+    int32_t *got = fetch(t, t->tested, layer, RQ_ACT_PICKS);
+    assert_memory_equal(got, want, t->batch->rows * width_of(t, layer, RQ_ACT_PICKS) * sizeof *got);
+    test_free(want);
+    test_free(got);
+}
+
+/* How many of one rising list are not in another. */
+static int missing(const int32_t *got, const int32_t *want, int count)
+{
+    int absent = 0;
+    for (int i = 0, j = 0; i < count; i++) {
+        while (j < count && want[j] < got[i])
+            j++;
+        absent += j == count || want[j] != got[i] || (i && got[i] <= got[i - 1]);
+    }
+    return absent;
+}
+
+void twins_compare_selection(twins *t, int layer, int allowed)
+{
+    const size_t top_k = t->network->shape.top_k;
+    int32_t *want = fetch(t, t->twin, layer, RQ_ACT_SELECTION);
+    int32_t *got = fetch(t, t->tested, layer, RQ_ACT_SELECTION);
+    size_t row = 0;
+    for (const rq_span *s = t->batch->spans; s < t->batch->spans + t->batch->span_count; s++)
+        for (int position = s->position; position < s->position + s->rows; position++, row++) {
+            if ((size_t)(position + 1) / RQ_RATIO_INDEXED <= top_k)
+                continue;
+            const int absent = missing(got + row * top_k, want + row * top_k, (int)top_k);
+            if (absent > allowed)
+                fault(t, "layer %d, position %d: %d selected rows differ\n", layer, position,
+                      absent);
+        }
+    rq_error err;
+    assert_ok(t->tested->ops->put(t->tested, want, layer, RQ_ACT_SELECTION, &err), err);
+    test_free(want);
+    test_free(got);
+}
+
+/* Rounding is exact on both sides, but its inputs come from sums in different orders, so now and
+ * then a value lands on the other side of a tie. */
+typedef struct {
+    size_t values, different;
+} flips;
+
+/* Afterwards both have the twin's bytes. */
+static void read_both(const twins *t, uint8_t *got, uint8_t *want, rq_cache_range range)
+{
+    t->tested->ops->cache_read(t->tested, got, range);
+    t->twin->ops->cache_read(t->twin, want, range);
+    finish(t->twin);
+    t->tested->ops->cache_write(t->tested, want, range);
+    finish(t->tested);
+}
+
+static void count_flips(flips *f, const uint8_t *got, const uint8_t *want, size_t count)
+{
+    f->values += count;
+    for (size_t i = 0; i < count; i++)
+        f->different += got[i] != want[i];
+}
+
+static void compare_packed_row(const twins *t, flips *f, rq_cache_part part, int index, size_t at)
+{
+    uint8_t got[RQ_ROW_ROPE_AT + RQ_ROPE_DIM * sizeof(float)], want[sizeof got];
+    read_both(t, got, want, (rq_cache_range){part, index, at, rq_row_bytes(t->options.exact)});
+    count_flips(f, got, want, RQ_ROW_ROPE_AT);
+    float got_values[RQ_HEAD_DIM], want_values[RQ_HEAD_DIM];
+    rq_row_decode(got_values, got, t->options.exact);
+    rq_row_decode(want_values, want, t->options.exact);
+    for (int i = RQ_ROW_CODES; i < RQ_HEAD_DIM; i++, f->values++)
+        f->different += !(fabsf(got_values[i] - want_values[i]) <= 1e-5F);
+}
+
+static void compare_index_row(const twins *t, flips *f, int page, size_t at, size_t slot)
+{
+    uint8_t got[RQ_INDEX_PAGE_BYTES], want[sizeof got];
+    read_both(t, got, want, (rq_cache_range){RQ_PAGES, page, at, sizeof got});
+    const size_t codes = slot * RQ_INDEX_CODE_BYTES;
+    const size_t scales = RQ_INDEX_SCALES_AT + slot * RQ_INDEX_SCALE_BYTES;
+    count_flips(f, got + codes, want + codes, RQ_INDEX_CODE_BYTES);
+    count_flips(f, got + scales, want + scales, RQ_INDEX_SCALE_BYTES);
+}
+
+bool twins_compare_cache(twins *t, int layer)
+{
+    rq_layer_cache *layout = test_calloc(t->network->layer_count, sizeof *layout);
+    rq_cache_layout(layout, t->network, t->options.exact);
+    const rq_layer_cache at = layout[layer];
+    test_free(layout);
+    const int ratio = t->network->layers[layer].ratio;
+    const size_t row_bytes = rq_row_bytes(t->options.exact);
+    flips f = {0};
+    for (const rq_span *s = t->batch->spans; s < t->batch->spans + t->batch->span_count; s++)
+        for (int position = s->position; position < s->position + s->rows; position++) {
+            if (position + RQ_WINDOW_SLOTS >= s->position + s->rows)
+                compare_packed_row(t, &f, RQ_TAILS, s->tail,
+                                   at.window + position % RQ_WINDOW_SLOTS * row_bytes);
+            if (!ratio || (position + 1) % ratio)
+                continue;
+            const int page = s->pages[position / RQ_PAGE_TOKENS];
+            const size_t slot = position % RQ_PAGE_TOKENS / ratio;
+            compare_packed_row(t, &f, RQ_PAGES, page, at.rows + slot * row_bytes);
+            if (ratio == RQ_RATIO_INDEXED)
+                compare_index_row(t, &f, page, at.index_rows, slot);
+        }
+    /* Inputs differ by 1e-7 and BF16's steps are 4e-3, so about one value in 10,000 flips. */
+    if (f.different > 2 + f.values / 2000)
+        fault(t, "layer %d: %zu of %zu cached values differ\n", layer, f.different, f.values);
+    return f.different == 0;
+}
+
+void twins_compare_logits(twins *t, const int32_t *rows, int count)
+{
+    rq_error err;
+    const size_t vocab = t->network->shape.vocab;
+    float *want = test_malloc(count * vocab * sizeof *want);
+    float *got = test_malloc(count * vocab * sizeof *got);
+    t->twin->ops->head(t->twin, rows, count);
+    t->tested->ops->head(t->tested, rows, count);
+    assert_ok(t->twin->ops->logits(t->twin, want, 0, count, &err), err);
+    assert_ok(t->tested->ops->logits(t->tested, got, 0, count, &err), err);
+    compare_rows(t, got, want, count, vocab, t->network->layer_count, RQ_ACT_COUNT);
+    test_free(want);
+    test_free(got);
+}
