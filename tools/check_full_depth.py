@@ -60,10 +60,11 @@ def main() -> None:
     )
     program.add_program_option(parser)
     parser.add_argument("--synthetic", default="flash:q2", metavar="PRESET:QUANT")
+    parser.add_argument("-m", "--model", help="a file from `rorqual synth`, in its place")
     parser.add_argument("--layers", type=int)
     parser.add_argument("--experts", type=int)
     args, began = parser.parse_args(), time.monotonic()
-    model = ["--synthetic", args.synthetic]
+    model = ["-m", args.model] if args.model else ["--synthetic", args.synthetic]
     model += ["--layers", args.layers] if args.layers else []
     model += ["--experts", args.experts] if args.experts else []
     ids = program.random_prompt(VOCABULARY, PREFILLED + DECODED)

@@ -252,7 +252,9 @@ rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_benc
 {
     const rq_network *network = bench->network;
     const int first = run.depth + WARM_STEPS;
-    RQ_TRY(decode_steps(bench, run, run.depth, WARM_STEPS, err));
+    /* A GPU records a step anew where the context passes certain lengths, once in a process. */
+    const int warm = WARM_STEPS + (bench->plan->on_host ? 0 : run.tokens);
+    RQ_TRY(decode_steps(bench, run, run.depth, warm, err));
 
     const double start = rq_seconds();
     RQ_TRY(decode_steps(bench, run, first, run.tokens, err));

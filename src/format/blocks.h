@@ -34,12 +34,29 @@
     X(RQ_IQ1_S, rq_decode_iq1_s, 256, 50)                                                          \
     X(RQ_IQ1_M, rq_decode_iq1_m, 256, 56)
 
+/* A decoder reads through the rq_load functions and ends in an rq_scale one. The GPU overloads
+ * both, for bytes whose alignment it knows and for an output in F16, so there these are templates.
+ */
+#ifdef __cplusplus
+#define RQ_READS                                                                                   \
+    template <class rq_byte>                                                                       \
+    RQ_SHARED
+#define RQ_DECODES                                                                                 \
+    template <class rq_eight, class rq_byte>                                                       \
+    RQ_SHARED
+#else
+#define RQ_READS RQ_SHARED
+#define RQ_DECODES RQ_SHARED
+typedef uint8_t rq_byte;
+typedef float rq_eight[8];
+#endif
+
 /* Most types have no use for the code books. */
 #define RQ_DECODER(name)                                                                           \
-    RQ_SHARED void name(float out[8], const uint8_t *block, int group,                             \
-                        __attribute__((unused)) const rq_codebooks *books)
+    RQ_DECODES void name(rq_eight out, const rq_byte *block, int group,                            \
+                         __attribute__((unused)) const rq_codebooks *books)
 
-RQ_SHARED float rq_load_f16(const uint8_t *at)
+RQ_READS float rq_load_f16(const rq_byte *at)
 {
     return rq_f16_to_float(rq_load16(at));
 }
@@ -51,7 +68,7 @@ RQ_SHARED int rq_field(uint32_t word, int first, int count)
 }
 
 /* A group's eight codes travel in one word, a byte each. This gives the same field of each. */
-RQ_SHARED uint64_t rq_fields(const uint8_t *bytes, int first, int count)
+RQ_READS uint64_t rq_fields(const rq_byte *bytes, int first, int count)
 {
     return rq_load64(bytes) >> first & 0x0101010101010101U * ((1U << count) - 1);
 }
@@ -62,20 +79,20 @@ RQ_SHARED int rq_code(uint64_t codes, int j)
 }
 
 /* Of `groups` groups stored together, the first half are low nibbles and the rest high ones. */
-RQ_SHARED uint64_t rq_nibbles(const uint8_t *bytes, int group, int groups)
+RQ_READS uint64_t rq_nibbles(const rq_byte *bytes, int group, int groups)
 {
     const int half = groups / 2;
     return rq_fields(&bytes[8 * (group & (half - 1))], group & half ? 4 : 0, 4);
 }
 
 /* Two bits a value: each 32 bytes hold four runs, from the low bits up. */
-RQ_SHARED uint64_t rq_bit_pairs(const uint8_t *bytes, int group)
+RQ_READS uint64_t rq_bit_pairs(const rq_byte *bytes, int group)
 {
     return rq_fields(&bytes[32 * (group >> 4) + 8 * (group & 3)], 2 * (group >> 2 & 3), 2);
 }
 
 /* One bit a value: 32 bytes hold all eight runs. */
-RQ_SHARED uint64_t rq_single_bits(const uint8_t *bytes, int group)
+RQ_READS uint64_t rq_single_bits(const rq_byte *bytes, int group)
 {
     return rq_fields(&bytes[8 * (group & 3)], group >> 2, 1);
 }
@@ -106,6 +123,12 @@ RQ_SHARED void rq_scale_iq4(float out[8], uint64_t codes, float scale, const rq_
         out[j] = scale * (float)books->iq4_nl[rq_code(codes, j)];
 }
 
+RQ_SHARED void rq_scale_e2m1(float out[8], uint64_t codes, float scale)
+{
+    for (int j = 0; j < 8; j++)
+        out[j] = scale * rq_e2m1_to_float(rq_code(codes, j));
+}
+
 /* Bit j of `signs` negates value j. */
 RQ_SHARED void rq_scale_signed(float out[8], uint64_t magnitudes, float scale, uint32_t signs)
 {
@@ -116,7 +139,11 @@ RQ_SHARED void rq_scale_signed(float out[8], uint64_t magnitudes, float scale, u
 /* Adds the eighth sign to seven stored ones: it makes their number even. */
 RQ_SHARED uint32_t rq_even_signs(uint32_t seven)
 {
+#ifdef __CUDA_ARCH__
+    return seven + (__popc(seven) << 7); /* no user looks above it */
+#else
     return seven | (0x6996U >> ((seven ^ seven >> 4) & 15) & 1) << 7;
+#endif
 }
 
 /* Code book entries are aligned, so each is one load. */
@@ -170,9 +197,8 @@ RQ_DECODER(rq_decode_q5_1)
 /* 0: F16 scale; 2: signed bytes. */
 RQ_DECODER(rq_decode_q8_0)
 {
-    const float scale = rq_load_f16(block);
-    for (int j = 0; j < 8; j++)
-        out[j] = scale * (float)(int8_t)block[2 + 8 * group + j];
+    rq_scale_centred(out, rq_load64(&block[2 + 8 * group]) ^ 0x8080808080808080U,
+                     rq_load_f16(block), 128);
 }
 
 /* 0: F16 scale; 2: nibbles that index the code book. */
@@ -184,10 +210,7 @@ RQ_DECODER(rq_decode_iq4_nl)
 /* 0: E8M0 scale; 1: E2M1 nibbles. */
 RQ_DECODER(rq_decode_mxfp4)
 {
-    const float scale = rq_e8m0_to_float(block[0]);
-    const uint64_t codes = rq_nibbles(block + 1, group, 4);
-    for (int j = 0; j < 8; j++)
-        out[j] = scale * rq_e2m1_to_float(rq_code(codes, j));
+    rq_scale_e2m1(out, rq_nibbles(block + 1, group, 4), rq_e8m0_to_float(block[0]));
 }
 
 /* 0: a scale nibble and a minimum nibble for each 16; 16: bit pairs; 80, 82: their F16 factors. */
@@ -210,7 +233,7 @@ RQ_DECODER(rq_decode_q3_k)
 }
 
 /* What Q4_K and Q5_K share. 0, 2: F16 factors; 4: a 6-bit scale and minimum for each run. */
-RQ_SHARED void rq_scale_k_run(float out[8], uint64_t codes, const uint8_t *block, int run)
+RQ_DECODES void rq_scale_k_run(rq_eight out, uint64_t codes, const rq_byte *block, int run)
 {
     const int scales = block[4 + (run & 3)];
     const int minimums = block[8 + (run & 3)];
@@ -262,7 +285,7 @@ RQ_SHARED float rq_odd_scale(float factor, int code, float unit)
 /* 0: F16 factor; 2: for each run, four indices, then a word of four times 7 signs and a scale. */
 RQ_DECODER(rq_decode_iq2_xxs)
 {
-    const uint8_t *run = &block[2 + 8 * (group >> 2)];
+    const rq_byte *run = &block[2 + 8 * (group >> 2)];
     const uint32_t word = rq_load32(run + 4);
     rq_scale_signed(out, rq_entry8(books->iq2_xxs[run[group & 3]]),
                     rq_odd_scale(rq_load_f16(block), rq_field(word, 28, 4), 0.125F),
@@ -291,7 +314,7 @@ RQ_DECODER(rq_decode_iq2_s)
 /* 0: F16 factor; 2: an index for each 4; 66: a word of signs and scale for each run. */
 RQ_DECODER(rq_decode_iq3_xxs)
 {
-    const uint8_t *index = &block[2 + 2 * group];
+    const rq_byte *index = &block[2 + 2 * group];
     const uint32_t word = rq_load32(&block[66 + 4 * (group >> 2)]);
     rq_scale_signed(out, rq_entry_pair(books->iq3_xxs[index[0]], books->iq3_xxs[index[1]]),
                     rq_odd_scale(rq_load_f16(block), rq_field(word, 28, 4), 0.25F),

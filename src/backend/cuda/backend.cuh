@@ -69,7 +69,7 @@ private:
     Product routed(const Matrix &weights, Operand input, Operand output, int picks_per_input) const;
     void multiply(const char *stage, const Products &products, int rows, Path path,
                   bool leads = false);
-    bool can_pair(std::initializer_list<Matrix> weights) const;
+    bool can_pair() const;
     template <class Visit>
     void for_each_span(Visit visit) const;
 

@@ -11,8 +11,9 @@
 extern "C" {
 #include "backend/backend.h"
 #include "base/pool.h"
-#include "format/blocks.h"
 }
+
+#include "format/blocks.h" /* has templates */
 
 #define RQ_DEVICE __device__ __forceinline__
 

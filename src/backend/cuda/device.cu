@@ -106,7 +106,7 @@ rq_status open(rq_backend **out, const rq_network *network, const rq_backend_opt
 rq_status check_types(const std::vector<Upload> &uploads, rq_error *err)
 {
     for (const Upload &u : uploads)
-        if (u.kind == Upload::MATRIX && u.matrix.codec == Codec::AS_FILED && u.tensor.scales)
+        if (u.kind == Upload::MATRIX && u.matrix.codec == Codec::BLOCKS && u.tensor.scales)
             return rq_fail(
                 err, RQ_ERR_UNSUPPORTED,
                 "an expert has %s in only one of its gate and up matrices, which the GPU "

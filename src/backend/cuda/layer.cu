@@ -45,11 +45,9 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
 }
 
 /* A stage can wait for the next one's launch if nobody looks at its result in between. */
-bool Backend::can_pair(std::initializer_list<Matrix> weights) const
+bool Backend::can_pair() const
 {
-    return on_record_ && rows_ == 1 &&
-           std::none_of(weights.begin(), weights.end(),
-                        [](const Matrix &m) { return m.codec == Codec::AS_FILED; });
+    return on_record_ && rows_ == 1;
 }
 
 template <class Visit>
@@ -198,7 +196,7 @@ void Backend::output_a(int layer)
     const LayerWeights &w = weights_.layers[layer];
     products.add(dense(w.out_a, act(RQ_ACT_HEADS), act(RQ_ACT_GROUPS)));
     products.items[0].group_rows = shape_.group_rank;
-    multiply("output A", products, rows_, path_, can_pair({w.out_a, w.out_b}));
+    multiply("output A", products, rows_, path_, can_pair());
 }
 
 void Backend::output_b(int layer)
@@ -233,11 +231,8 @@ Product Backend::routed(const Matrix &weights, Operand input, Operand output,
 void Backend::experts_up(int layer)
 {
     const LayerWeights &w = weights_.layers[layer];
-    const bool filed =
-        w.routed.gate.codec == Codec::AS_FILED && w.routed.down.codec == Codec::AS_FILED;
     const int bundle_size = path_ == Path::PREFILL ? MATMUL_BUNDLE
                             : path_ == Path::EXACT ? EXACT_BUNDLE
-                            : filed                ? MATVEC_BUNDLE
                                                    : STREAM_BUNDLE;
     queue_.stage("routing");
     cuda::route(queue_,
@@ -258,8 +253,7 @@ void Backend::experts_up(int layer)
     up.limit = network_.layers[layer].swiglu_limit;
     Products products;
     products.add(up);
-    multiply("experts up", products, rows_, path_,
-             can_pair({w.routed.gate, w.routed.down, w.shared.down}));
+    multiply("experts up", products, rows_, path_, can_pair() && can_stream(up.weights, up.up));
 }
 
 void Backend::experts_down(int layer)

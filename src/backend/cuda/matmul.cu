@@ -244,8 +244,8 @@ void matmul(Queue &queue, const Product &p, int rows, const rq_codebooks *books)
     const auto launch = [&](auto codec) {
         queue.launch(matmul_kernel<decltype(codec)>, grid, p, rows, block_rows, books);
     };
-    if (p.weights.codec == Codec::AS_FILED)
-        launch(FiledCodec{});
+    if (p.weights.codec == Codec::BLOCKS)
+        launch(AnyBlockCodec{});
     else
         with_codec(p.weights.codec, launch);
 }

@@ -1,10 +1,10 @@
 /* A weight matrix in device memory.
  *
- * The types that carry a model's bytes are rearranged at load, each by its *codec*, into tiles of
+ * A matrix is rearranged at load, by its type's *codec*, into tiles of
  * 16 rows. A tile is a run of *panels* of 256 columns, and a panel holds two steps of 128 columns,
  * laid out so that each lane's share is a few aligned loads that the warp makes together. Lane 4g +
  * t holds columns 32t to 32t + 31 of rows 2g and 2g + 1, which act as the tensor cores' rows g and
- * g + 8. All other types, and every matrix in exact mode, keep the file's layout.
+ * g + 8. In exact mode every matrix keeps the file's layout.
  */
 #pragma once
 
@@ -20,7 +20,32 @@ static_assert(PANEL_COLS == RQ_WIDTH_STEP);
 
 constexpr int MAX_SPLIT = 8; /* see Product::split */
 
-enum class Codec : uint8_t { AS_FILED, HALVES, Q8, FP8, FP4, IQ2, Q2K, Q3K };
+enum class Codec : uint8_t { AS_FILED, BLOCKS, HALVES, Q8, FP8, FP4, IQ2, Q2K, Q3K };
+
+__host__ __device__ constexpr Codec codec_for(rq_type type)
+{
+    switch (type) {
+    case RQ_F32:
+    case RQ_F16:
+    case RQ_BF16:
+        return Codec::HALVES;
+    case RQ_Q8_0:
+        return Codec::Q8;
+    case RQ_FP8:
+        return Codec::FP8;
+    case RQ_FP4:
+    case RQ_MXFP4:
+        return Codec::FP4;
+    case RQ_IQ2_XXS:
+        return Codec::IQ2;
+    case RQ_Q2_K:
+        return Codec::Q2K;
+    case RQ_Q3_K:
+        return Codec::Q3K;
+    default:
+        return Codec::BLOCKS;
+    }
+}
 
 struct Matrix {
     size_t at;        /* an address; for a routed expert, the distance from the expert's start */
@@ -34,12 +59,21 @@ struct Matrix {
     __host__ __device__ int tiles() const { return RQ_CEIL_DIV(rows, TILE_ROWS); }
     __host__ __device__ int steps() const { return cols / STEP_COLS; }
 
+    __host__ __device__ int panel_bytes() const { return pitch / (cols / PANEL_COLS); }
+
     size_t bytes() const
     {
         return static_cast<size_t>(codec == Codec::AS_FILED ? rows : tiles()) * pitch;
     }
 
-    /* `origin` is the expert's address, or 0 for a dense matrix. */
+    /* `origin` is the expert's address, or 0 for a dense matrix. A tile past the end is the last.
+     */
+    RQ_DEVICE const uint8_t *tile(size_t origin, int index) const
+    {
+        return reinterpret_cast<const uint8_t *>(origin + at) +
+               static_cast<size_t>(min(index, tiles() - 1)) * pitch;
+    }
+
     RQ_DEVICE rq_tensor as_filed(size_t origin) const
     {
         return {static_cast<rq_type>(type),

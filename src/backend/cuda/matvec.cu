@@ -1,4 +1,5 @@
-/* Decode's products that are not streamed: dense ones of several rows, and any that are as filed.
+/* Decode's products that are not streamed: dense ones of several rows, and a gate and `up` of
+ * unlike types.
  *
  * Weights go from global memory straight into the registers of the warp that multiplies them, a few
  * steps ahead of their use. The rows are the tensor cores' eight columns, so eight cost what one
@@ -22,7 +23,7 @@ constexpr int THREADS = WARPS * WARP;
 
 /* How many tiles a warp takes, against how many rows. */
 struct Narrow {
-    static constexpr int TILES = 1, ROWS = MATVEC_BUNDLE, BLOCKS = 3;
+    static constexpr int TILES = 1, ROWS = MMA_COLS, BLOCKS = 3;
 };
 struct Wide {
     static constexpr int TILES = 2, ROWS = 32, BLOCKS = 1;
@@ -136,7 +137,7 @@ struct Task {
 #pragma unroll
         for (int offset = 0; offset < C::AHEAD; offset++)
             load(first, offset);
-        if constexpr (std::is_same_v<C, FiledCodec>) /* its loads are small, and wait for one
+        if constexpr (std::is_same_v<C, AnyBlockCodec>) /* its loads are small, and wait for one
                                                         another */
 #pragma unroll
             for (int i = 0; i < S::TILES; i++)
@@ -203,7 +204,7 @@ struct Task {
     }
 };
 
-template <class S, bool FILED>
+template <class S, bool BLOCKS>
 __global__ void __launch_bounds__(THREADS, S::BLOCKS)
     matvec_kernel(Turn turn, const __grid_constant__ Launch launch)
 {
@@ -237,8 +238,8 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS)
             if constexpr (!decltype(codec)::INTEGERS)
                 task.template multiply<decltype(codec)>(sums, await_inputs);
         };
-        if constexpr (FILED)
-            multiply(FiledCodec{});
+        if constexpr (BLOCKS)
+            multiply(AnyBlockCodec{});
         else
             with_codec(p.weights.codec, multiply);
         task.write(sums);
@@ -247,14 +248,14 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS)
 }
 
 /* Launches, as one kernel, those of the products that `belongs` accepts. */
-template <class S, bool FILED, class Belongs>
+template <class S, bool BLOCKS, class Belongs>
 void launch_some(Queue &queue, const Products &products, int rows, const rq_codebooks *books,
                  Belongs belongs)
 {
     Launch launch = {0, rows, books};
     int blocks = 0;
     for (const Product &p : products) {
-        if ((p.weights.codec == Codec::AS_FILED) != FILED || is_streamed(p, rows) || !belongs(p))
+        if ((p.weights.codec == Codec::BLOCKS) != BLOCKS || is_streamed(p, rows) || !belongs(p))
             continue;
         Job &job = launch.jobs[launch.count];
         job = {p, p.split()};
@@ -270,7 +271,7 @@ void launch_some(Queue &queue, const Products &products, int rows, const rq_code
     if (!launch.count)
         return;
     std::fill(launch.last_blocks + launch.count, std::end(launch.last_blocks), blocks);
-    queue.launch(matvec_kernel<S, FILED>, {blocks, THREADS}, launch);
+    queue.launch(matvec_kernel<S, BLOCKS>, {blocks, THREADS}, launch);
 }
 
 } // namespace

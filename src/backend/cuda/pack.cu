@@ -22,22 +22,44 @@ __global__ void __launch_bounds__(PANEL_STEPS *WARP)
         *misfit = 1;
 }
 
+/* The same for Codec::BLOCKS, whose panels have `panel_words` of each row. */
+__global__ void __launch_bounds__(PANEL_STEPS *WARP)
+    pack_blocks_kernel(uint16_t *to, rq_tensor tensor, int panel_words)
+{
+    const int panel = blockIdx.y, tile = blockIdx.x;
+    to += (static_cast<size_t>(tile) * gridDim.y + panel) * TILE_ROWS * panel_words;
+    for (int i = threadIdx.x; i < TILE_ROWS * panel_words; i += blockDim.x) {
+        const int slot = i / panel_words, half_rows = TILE_ROWS / 2;
+        const size_t row =
+            min(tile * TILE_ROWS + slot % half_rows * 2 + slot / half_rows, tensor.rows - 1);
+        to[i] = reinterpret_cast<const uint16_t *>(
+            tensor.data)[(row * gridDim.y + panel) * panel_words + i % panel_words];
+    }
+}
+
 } // namespace
 
-int tile_pitch(Codec codec, int cols)
+int tile_pitch(Codec codec, const rq_tensor &tensor)
 {
+    if (codec == Codec::BLOCKS)
+        return static_cast<int>(TILE_ROWS * rq_tensor_row_bytes(&tensor));
     int panel_bytes = 0;
     with_codec(codec, [&](auto c) { panel_bytes = decltype(c)::PANEL_BYTES; });
-    return cols / PANEL_COLS * panel_bytes;
+    return tensor.cols / PANEL_COLS * panel_bytes;
 }
 
 cudaError_t pack(cudaStream_t stream, uint8_t *to, const rq_tensor &tensor, Codec codec,
                  int *misfit)
 {
     const dim3 blocks(RQ_CEIL_DIV(tensor.rows, TILE_ROWS), tensor.cols / PANEL_COLS);
-    with_codec(codec, [&](auto c) {
-        pack_kernel<decltype(c)><<<blocks, PANEL_STEPS * WARP, 0, stream>>>(to, tensor, misfit);
-    });
+    if (codec == Codec::BLOCKS)
+        pack_blocks_kernel<<<blocks, PANEL_STEPS * WARP, 0, stream>>>(
+            reinterpret_cast<uint16_t *>(to), tensor,
+            static_cast<int>(rq_tensor_row_bytes(&tensor) / blocks.y / sizeof(uint16_t)));
+    else
+        with_codec(codec, [&](auto c) {
+            pack_kernel<decltype(c)><<<blocks, PANEL_STEPS * WARP, 0, stream>>>(to, tensor, misfit);
+        });
     return cudaGetLastError();
 }
 

@@ -8,7 +8,6 @@ namespace rq::cuda
 {
 
 /* The most picks in a bundle, for each of them. */
-constexpr int MATVEC_BUNDLE = 8;
 constexpr int STREAM_BUNDLE = 2;
 constexpr int MATMUL_BUNDLE = 128;
 constexpr int EXACT_BUNDLE = 8;
@@ -26,10 +25,15 @@ struct Products {
 
 /* For decode, which is bound by reading the weights, there are two kernels. Inputs are F16_CHUNKS.
  * Each takes those of the products that suit it, and a row gets the same bits from either. */
+inline bool can_stream(const Matrix &weights, const Matrix &up)
+{
+    return weights.codec != Codec::BLOCKS || !up.rows || up.type == weights.type;
+}
+
 inline bool is_streamed(const Product &p, int rows)
 {
     const Codec codec = p.weights.codec;
-    return codec != Codec::AS_FILED &&
+    return can_stream(p.weights, p.up) &&
            (rows == 1 || p.routed() || codec == Codec::IQ2 || codec == Codec::Q2K);
 }
 

@@ -6,31 +6,6 @@ namespace rq::cuda
 namespace
 {
 
-Codec codec_for(rq_type type)
-{
-    switch (type) {
-    case RQ_F32:
-    case RQ_F16:
-    case RQ_BF16:
-        return Codec::HALVES;
-    case RQ_Q8_0:
-        return Codec::Q8;
-    case RQ_FP8:
-        return Codec::FP8;
-    case RQ_FP4:
-    case RQ_MXFP4:
-        return Codec::FP4;
-    case RQ_IQ2_XXS:
-        return Codec::IQ2;
-    case RQ_Q2_K:
-        return Codec::Q2K;
-    case RQ_Q3_K:
-        return Codec::Q3K;
-    default:
-        return Codec::AS_FILED;
-    }
-}
-
 class Planner
 {
 public:
@@ -128,17 +103,18 @@ private:
                  tensor.float_scales};
         const bool filed = m.codec == Codec::AS_FILED;
         m.pitch =
-            filed ? static_cast<int>(rq_tensor_row_bytes(&tensor)) : tile_pitch(codec, tensor.cols);
+            filed ? static_cast<int>(rq_tensor_row_bytes(&tensor)) : tile_pitch(codec, tensor);
         m.at = arena.take_bytes(m.bytes());
         m.scales_at = arena.take_bytes(filed ? rq_tensor_scale_bytes(&tensor) : 0);
         return m;
     }
 
-    /* One kernel reads the gate and `up` together, so if their codecs differ both stay as filed. */
+    /* One kernel reads the gate and `up` together, so if their codecs differ both keep their
+     * blocks. */
     ExpertWeights lay_out(Arena &arena, const rq_expert &expert) const
     {
         const Codec gate = codec_for(expert.gate.type);
-        const Codec common = gate == codec_for(expert.up.type) ? gate : Codec::AS_FILED;
+        const Codec common = gate == codec_for(expert.up.type) ? gate : Codec::BLOCKS;
         return {lay_out(arena, expert.gate, common), lay_out(arena, expert.up, common),
                 lay_out(arena, expert.down, codec_for(expert.down.type))};
     }

@@ -68,8 +68,8 @@ constexpr size_t UPLOAD_SCRATCH_BYTES = UPLOAD_THREADS * UPLOAD_PIECE_BYTES;
 rq_status upload(const std::vector<Upload> &uploads, uint8_t *scratch, rq_pool *pool,
                  rq_progress progress, rq_error *err);
 
-/* Bytes from one tile to the next, for a matrix of that codec and width. */
-int tile_pitch(Codec codec, int cols);
+/* Bytes from one tile to the next, for that tensor in that codec. */
+int tile_pitch(Codec codec, const rq_tensor &tensor);
 
 /* Rearranges `tensor`, which is on the device, into tiles at `to`. Sets *misfit, in memory that the
  * device can write, if F16 cannot hold its values. */

@@ -125,11 +125,16 @@ RQ_DEVICE __half2 fields(uint32_t word, int at, int bias = 0)
                    as_halves(power | bias * BOTH_HALVES << at));
 }
 
-/* Bytes 2 pair and 2 pair + 1 of a word, less 128, as exact F16 values. */
-RQ_DEVICE __half2 biased_bytes(uint32_t word, int pair)
+/* Bytes 2 pair and 2 pair + 1 of a word, each plus 1024, as F16. */
+RQ_DEVICE __half2 bytes_plus_1024(uint32_t word, int pair)
 {
-    const uint32_t spread = __byte_perm(word, F16_1024 >> 8, pair ? 0x4342 : 0x4140);
-    return __hsub2(as_halves(spread), as_halves((F16_1024 + 128) * BOTH_HALVES));
+    return as_halves(__byte_perm(word, F16_1024 >> 8, pair ? 0x4342 : 0x4140));
+}
+
+/* The same bytes, less `bias`. */
+RQ_DEVICE __half2 biased_bytes(uint32_t word, int pair, int bias = 128)
+{
+    return __hsub2(bytes_plus_1024(word, pair), as_halves((F16_1024 + bias) * BOTH_HALVES));
 }
 
 /* One of a word's two F16 values, twice. */

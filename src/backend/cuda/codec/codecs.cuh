@@ -1,8 +1,7 @@
 /* The list of codecs, and how a warp reads a tile in any of them. */
 #pragma once
 
-#include <type_traits>
-
+#include "backend/cuda/codec/blocks.cuh"
 #include "backend/cuda/codec/fp4.cuh"
 #include "backend/cuda/codec/iq2.cuh"
 #include "backend/cuda/codec/k_quants.cuh"
@@ -11,7 +10,7 @@
 namespace rq::cuda
 {
 
-/* Calls visit(C{}) with the codec of that name, which is not AS_FILED. */
+/* Calls visit(C{}) with the codec of that name, which is neither AS_FILED nor BLOCKS. */
 #pragma nv_exec_check_disable
 template <class Visit>
 __host__ __device__ __forceinline__ void with_codec(Codec codec, Visit visit)
@@ -34,63 +33,37 @@ __host__ __device__ __forceinline__ void with_codec(Codec codec, Visit visit)
     }
 }
 
-/* Any type in the file's layout, through the decoders that the host uses. It expands as it loads.
- */
-struct FiledCodec : HalvesCodec {
+/* Codec::BLOCKS of any type, for the kernels that are too large to have a copy for each. It expands
+ * as it loads. */
+struct AnyBlockCodec : HalvesCodec {
 };
 
-struct LaneHalves {
-    uint32_t pairs[LANE_PAIRS];
-};
-
-template <class Decode>
-RQ_DEVICE LaneHalves decode_groups(Decode decode)
+/* One copy serves a whole kernel. */
+static __device__ __noinline__ AnyBlockCodec::Raw expand_blocks(const uint8_t *panel, int half,
+                                                                int type, const rq_codebooks *books)
 {
-    LaneHalves out;
+    __builtin_assume(__isGlobal(panel) && __isGlobal(books));
+    AnyBlockCodec::Raw raw;
+    with_type(type, [&](auto known) {
 #pragma unroll
-    for (int group = 0; group < LANE_GROUPS; group++) {
-        float values[GROUP_COLS];
-        decode(values, group);
-#pragma unroll
-        for (int pair = 0; pair < GROUP_PAIRS; pair++)
-            out.pairs[GROUP_PAIRS * group + pair] =
-                to_halves(values[2 * pair], values[2 * pair + 1]);
-    }
-    return out;
-}
-
-/* Values 32 piece to 32 piece + 31 of a row of any GGUF type. One copy serves a whole kernel. */
-static __device__ __noinline__ LaneHalves decode_filed(const uint8_t *row, unsigned piece, int type,
-                                                       const rq_codebooks *books)
-{
-    __builtin_assume(__isGlobal(row) && __isGlobal(books));
-#define RQ_DECODE_CASE(TYPE, decoder, VALUES, BYTES)                                               \
-    case TYPE:                                                                                     \
-        return decode_groups([&](float *values, int group) {                                       \
-            constexpr unsigned PIECES = (VALUES) / LANE_COLS;                                      \
-            decoder(values, row + piece / PIECES * (BYTES), piece % PIECES * LANE_GROUPS | group,  \
-                    books);                                                                        \
-        });
-    switch (type) {
-        RQ_BLOCK_TYPES(RQ_DECODE_CASE)
-    }
-#undef RQ_DECODE_CASE
-    return decode_groups([&](float *values, int group) {
-        for (int i = 0; i < GROUP_COLS; i++)
-            values[i] = rq_plain_value(static_cast<rq_type>(type), row,
-                                       piece * LANE_COLS + group * GROUP_COLS + i);
+        for (int group = 0; group < LANE_GROUPS; group++) {
+            const Group g =
+                BlockCodec<BlockFormat<known.value>>::expand({panel, half}, group, books);
+            raw.fragments[2 * group] = g.fragments[0];
+            raw.fragments[2 * group + 1] = g.fragments[1];
+        }
     });
+    return raw;
 }
 
-/* One warp's view of one tile. A tile past the matrix's end reads as its last. */
+/* One warp's view of one tile. */
 template <class C>
 struct TileReader {
     const uint8_t *tile;
 
     RQ_DEVICE void open(const Matrix &m, size_t origin, int index, const rq_codebooks *)
     {
-        tile = reinterpret_cast<const uint8_t *>(origin + m.at) +
-               static_cast<size_t>(min(index, m.tiles() - 1)) * m.pitch;
+        tile = m.tile(origin, index);
     }
 
     RQ_DEVICE typename C::Raw load(int panel, int half) const
@@ -106,41 +79,24 @@ struct TileReader {
 };
 
 template <>
-struct TileReader<FiledCodec> {
-    const uint8_t *rows[2];
+struct TileReader<AnyBlockCodec> {
+    const uint8_t *tile;
     const rq_codebooks *books;
     int type, panel_bytes;
 
     RQ_DEVICE void open(const Matrix &m, size_t origin, int index, const rq_codebooks *codebooks)
     {
-        for (int i = 0; i < 2; i++) {
-            const size_t row = min(index * TILE_ROWS + lane_id() / QUAD * 2 + i, m.rows - 1);
-            rows[i] = reinterpret_cast<const uint8_t *>(origin + m.at) + row * m.pitch;
-        }
-        books = codebooks;
-        type = m.type;
-        panel_bytes = m.pitch / (m.cols / PANEL_COLS);
+        *this = {m.tile(origin, index), codebooks, m.type, m.panel_bytes()};
     }
 
-    RQ_DEVICE FiledCodec::Raw load(int panel, int half) const
+    RQ_DEVICE AnyBlockCodec::Raw load(int panel, int half) const
     {
-        const int piece = (panel * PANEL_STEPS + half) * QUAD + lane_id() % QUAD;
-        const LaneHalves a = decode_filed(rows[0], piece, type, books);
-        const LaneHalves b = decode_filed(rows[1], piece, type, books);
-        FiledCodec::Raw raw;
-#pragma unroll
-        for (int f = 0; f < FiledCodec::FRAGMENTS; f++)
-            raw.fragments[f] = {a.pairs[2 * f], b.pairs[2 * f], a.pairs[2 * f + 1],
-                                b.pairs[2 * f + 1]};
-        return raw;
+        return expand_blocks(tile + panel * panel_bytes, half, type, books);
     }
 
     RQ_DEVICE void prefetch(int first, int last) const
     {
-        const uint8_t *row = lane_id() % 2 ? rows[1] : rows[0];
-        for (int at = first * panel_bytes + lane_id() / 2 % 2 * CACHE_LINE; at < last * panel_bytes;
-             at += 2 * CACHE_LINE)
-            prefetch_line(row + at);
+        prefetch_run(tile + first * panel_bytes, (last - first) * panel_bytes);
     }
 };
 

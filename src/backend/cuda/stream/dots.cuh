@@ -16,8 +16,9 @@ constexpr int STEP_CHUNKS = STEP_COLS / GROUP_COLS;
 
 /* What one copy brings: a step if that is large and stands alone, otherwise a panel. */
 template <class C>
-constexpr int UNIT_STEPS =
-    C::WHOLE_STEPS &&C::PANEL_BYTES >= TILE_ROWS *PANEL_COLS ? 1 : PANEL_STEPS;
+constexpr int UNIT_STEPS = (C::WHOLE_STEPS && C::PANEL_BYTES >= TILE_ROWS * PANEL_COLS)
+                               ? 1
+                               : PANEL_STEPS;
 
 /* F16 products on the tensor cores. The input is a plain copy. Quad i reads row i, which makes it
  * column i of the product; the other columns are ignored. */
@@ -28,8 +29,8 @@ struct HalfDots {
     uint4 x[LANE_GROUPS] = {};
     float sums[4] = {};
 
-    RQ_DEVICE void add(const typename C::Raw &raw, const uint8_t *step, int row_bytes,
-                       const uint8_t *)
+    template <class Table>
+    RQ_DEVICE void add(const typename C::Raw &raw, const uint8_t *step, int row_bytes, Table table)
     {
         const uint4 *mine =
             reinterpret_cast<const uint4 *>(step + (ROWS > 1 ? lane_id() / QUAD * row_bytes : 0));
@@ -37,7 +38,7 @@ struct HalfDots {
         for (int group = 0; group < LANE_GROUPS; group++) {
             if (lane_id() < ROWS * QUAD)
                 x[group] = mine[group * QUAD + lane_id() % QUAD];
-            const Group w = C::expand(raw, group, 0);
+            const Group w = C::expand(raw, group, table);
             mma(sums, w.fragments[0], x[group].x, x[group].y);
             mma(sums, w.fragments[1], x[group].z, x[group].w);
         }
@@ -94,10 +95,9 @@ struct IntegerDots {
     }
 
     RQ_DEVICE void add(const typename C::Raw &raw, const uint8_t *step, int row_bytes,
-                       const uint8_t *table)
+                       uint32_t table)
     {
-        const typename C::Integers w =
-            C::integers(raw, shared_address(table) + lane_id() * sizeof(uint32_t));
+        const typename C::Integers w = C::integers(raw, table + lane_id() * sizeof(uint32_t));
 #pragma unroll
         for (int row = 0; row < ROWS; row++, step += row_bytes) {
             const uint4 a = reinterpret_cast<const uint4 *>(step)[lane_id() % QUAD];

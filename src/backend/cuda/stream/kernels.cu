@@ -130,9 +130,9 @@ struct Task {
         commit_copies();
     }
 
-    template <class C, int COUNT>
-    RQ_DEVICE void multiply_as(Ring &ring, const Runs &runs, const Layout &layout,
-                               uint8_t *memory) const
+    template <class C, int COUNT, class Table>
+    RQ_DEVICE void multiply_as(Ring &ring, const Runs &runs, const Layout &layout, uint8_t *memory,
+                               Table table) const
     {
         using D = Dots<C, COUNT>;
         const int row_bytes = layout.row_bytes;
@@ -149,7 +149,7 @@ struct Task {
                 const uint32_t weights = ring.take();
 #pragma unroll
                 for (int half = 0; half < UNIT_STEPS<C>; half++, step += D::STEP_BYTES)
-                    dots.add(C::load(weights, half), step, row_bytes, memory);
+                    dots.add(C::load(weights, half), step, row_bytes, table);
                 ring.release();
             }
 #pragma unroll
@@ -161,20 +161,29 @@ struct Task {
         }
     }
 
+    /* Codec::BLOCKS is left out unless BLOCKS, as its many loops cost the others registers. */
+    template <bool BLOCKS>
     RQ_DEVICE void multiply(Ring &ring, const Runs &runs, const Layout &layout,
                             uint8_t *memory) const
     {
         ring.finish_filling();
         await_copies<0>();
-        __syncthreads(); /* the input and the code book are whole, and the last task's sums are read
-                          */
-        with_codec(job->product.weights.codec, [&](auto codec) {
+        __syncthreads(); /* the input and the code books are whole, and the last sums are read */
+        const Matrix &m = job->product.weights;
+        if (BLOCKS && m.codec == Codec::BLOCKS)
+            return with_type(m.type, [&](auto type) {
+                if constexpr (codec_for(type.value) == Codec::BLOCKS)
+                    multiply_as<BlockCodec<BlockFormat<type.value>>, ROWS>(
+                        ring, runs, layout, memory,
+                        reinterpret_cast<const rq_codebooks *>(memory + layout.books_at));
+            });
+        with_codec(m.codec, [&](auto codec) {
             using C = decltype(codec);
-            if (ROWS > 1 && C::INTEGERS &&
-                count == 1) /* on the tensor cores a second row is free */
-                multiply_as<C, 1>(ring, runs, layout, memory);
+            /* Only on the tensor cores is a second row free. */
+            if (ROWS > 1 && C::INTEGERS && count == 1)
+                multiply_as<C, 1>(ring, runs, layout, memory, shared_address(memory));
             else
-                multiply_as<C, ROWS>(ring, runs, layout, memory);
+                multiply_as<C, ROWS>(ring, runs, layout, memory, shared_address(memory));
         });
     }
 
@@ -203,14 +212,23 @@ struct Task {
     }
 };
 
-/* Readies the barriers and the code book. A block-wide barrier must follow. */
+/* Readies the barriers and the code books. A block-wide barrier must follow. */
+template <bool BLOCKS>
 RQ_DEVICE Ring prepare(const Layout &layout, uint8_t *memory, int warp)
 {
     __shared__ uint64_t arrivals[WARPS][MAX_SLOTS];
     if (threadIdx.x < WARPS * MAX_SLOTS)
         Arrival{shared_address(&arrivals[0][0] + threadIdx.x)}.init();
-    if (layout.books)
+    if (layout.has_table)
         Iq2Codec::fill_integer_table<THREADS>(reinterpret_cast<uint4 *>(memory), layout.books);
+    if constexpr (BLOCKS) {
+#pragma unroll 1
+        for (int at = layout.book_range.first + threadIdx.x * sizeof(uint4);
+             at < layout.book_range.end; at += THREADS * sizeof(uint4))
+            copy_async(shared_address(memory) + layout.books_at + at,
+                       reinterpret_cast<const uint8_t *>(layout.books) + at);
+        commit_copies();
+    }
     return {shared_address(memory + layout.rings_at + warp * layout.ring_bytes), arrivals[warp]};
 }
 
@@ -254,6 +272,7 @@ RQ_DEVICE Task<1> lone_task(const LoneLaunch &launch, int stage)
     return task;
 }
 
+template <bool BLOCKS>
 __global__ void __launch_bounds__(THREADS, 2)
     lone_kernel(Turn turn, const __grid_constant__ LoneLaunch launch)
 {
@@ -261,7 +280,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     __shared__ Results<1> results[2];
     const int warp = uniform_warp_id();
     const Layout &layout = launch.layout;
-    Ring ring = prepare(layout, memory, warp);
+    Ring ring = prepare<BLOCKS>(layout, memory, warp);
     __syncthreads(); /* the barriers are ready */
 
     const int stages = launch.barrier ? 2 : 1;
@@ -297,11 +316,12 @@ __global__ void __launch_bounds__(THREADS, 2)
         }
         if (task.tiles && !blind)
             task.stage(input, 0, layout, memory);
-        task.multiply(ring, runs, layout, memory);
+        task.multiply<BLOCKS>(ring, runs, layout, memory);
     }
     results[stages - 1].write(layout, memory);
 }
 
+template <bool BLOCKS>
 __global__ void __launch_bounds__(THREADS, 2)
     crowd_kernel(Turn turn, const __grid_constant__ CrowdLaunch launch)
 {
@@ -310,7 +330,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     const Job &job = launch.job;
     const Product &p = job.product;
     const int warp = uniform_warp_id();
-    Ring ring = prepare(launch.layout, memory, warp);
+    Ring ring = prepare<BLOCKS>(launch.layout, memory, warp);
     __syncthreads(); /* the barriers are ready */
     turn.await();
     turn.admit_next();
@@ -335,7 +355,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll 1
         for (int i = 0; i < task.count; i++)
             task.stage(task.input(i ? rows[1] : rows[0]), i, launch.layout, memory);
-        task.multiply(ring, runs, launch.layout, memory);
+        task.multiply<BLOCKS>(ring, runs, launch.layout, memory);
     }
 }
 
@@ -343,12 +363,14 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 void launch_lone(Queue &queue, Turn turn, const LoneLaunch &launch, int blocks, size_t shared_bytes)
 {
-    queue.launch_as(turn, lone_kernel, {blocks, THREADS, shared_bytes}, launch);
+    queue.launch_as(turn, launch.layout.has_blocks ? lone_kernel<true> : lone_kernel<false>,
+                    {blocks, THREADS, shared_bytes}, launch);
 }
 
 void launch_crowd(Queue &queue, const CrowdLaunch &launch, int blocks, size_t shared_bytes)
 {
-    queue.launch(crowd_kernel, {blocks, THREADS, shared_bytes}, launch);
+    queue.launch(launch.layout.has_blocks ? crowd_kernel<true> : crowd_kernel<false>,
+                 {blocks, THREADS, shared_bytes}, launch);
 }
 
 } // namespace rq::cuda::stream

@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "backend/cuda/codec/blocks.cuh"
 #include "backend/cuda/products.cuh"
 
 namespace rq::cuda::stream
@@ -26,12 +27,15 @@ struct Job {
         eager; /* of a ring, and how many of them are in flight while it waits for its input */
 };
 
-/* Where things are in a block's shared memory, after the code book if there is one. */
+/* Where things are in a block's shared memory. IQ2_XXS's table, if there is one, comes first. */
 struct Layout {
+    bool has_table, has_blocks;
+    BookRange book_range;    /* of the code books that are copied */
+    int books_at;            /* where all of them would start */
     int input_at, row_bytes; /* [rows of a bundle] */
     int sums_at;             /* [run][row of the bundle][pair of weight rows] */
     int rings_at, ring_bytes;
-    const rq_codebooks *books; /* null if there is no code book */
+    const rq_codebooks *books;
 };
 
 /* With one row, each block has at most one task in each of one or two stages. */

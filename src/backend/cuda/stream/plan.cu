@@ -32,10 +32,12 @@ Job whole_job(const Product &p)
     job.groups = p.group_rows ? p.weights.rows / p.group_rows : 1;
     job.task_tiles = job.segment_tiles = p.weights.tiles() / job.groups;
     job.segment_tasks = 1;
-    with_codec(p.weights.codec, [&](auto codec) {
-        job.panel_bytes = decltype(codec)::PANEL_BYTES;
-        job.panel_units = PANEL_STEPS / UNIT_STEPS<decltype(codec)>;
-    });
+    job.panel_bytes = p.weights.panel_bytes();
+    job.panel_units = 1;
+    if (p.weights.codec != Codec::BLOCKS)
+        with_codec(p.weights.codec, [&](auto codec) {
+            job.panel_units = PANEL_STEPS / UNIT_STEPS<decltype(codec)>;
+        });
     return job;
 }
 
@@ -63,10 +65,10 @@ int lone_blocks(const Job &job)
 /* How long a task takes, in bytes. Unpacking a narrow type costs what this many would. */
 int64_t task_cost(const Job &job)
 {
-    constexpr int LEAST_PANEL_COST = 2400;
+    const int least_panel_cost = job.product.weights.codec == Codec::BLOCKS ? 6000 : 2400;
     const int64_t panels =
         job.task_tiles * (job.product.gated() ? 2 : 1) * (job.product.weights.cols / PANEL_COLS);
-    return panels * std::max(job.panel_bytes, LEAST_PANEL_COST);
+    return panels * std::max(job.panel_bytes, least_panel_cost);
 }
 
 /* Shortens the slowest job's tasks, a little at a time, for as long as there are SMs for them. */
@@ -98,19 +100,25 @@ size_t lay_out(Layout &layout, Job *jobs, int count, int bundle_rows, int room,
 {
     int sums_bytes = 0, largest_unit = 0;
     layout = {};
+    layout.books = books;
+    BookRange &range = layout.book_range = book_range(RQ_F32);
     for (const Job *job = jobs; job < jobs + count; job++) {
         const Matrix &m = job->product.weights;
-        with_codec(m.codec, [&](auto codec) {
+        with_codec(m.codec == Codec::BLOCKS ? Codec::HALVES : m.codec, [&](auto codec) {
             layout.row_bytes =
                 std::max(layout.row_bytes, m.steps() * Dots<decltype(codec), 1>::STEP_BYTES);
         });
-        if (m.codec == Codec::IQ2)
-            layout.books = books;
+        layout.has_table |= m.codec == Codec::IQ2;
+        layout.has_blocks |= m.codec == Codec::BLOCKS;
+        const BookRange needed = book_range(m.type);
+        range = {std::min(range.first, needed.first), std::max(range.end, needed.end)};
         sums_bytes = std::max<int>(sums_bytes, job->task_tiles * tile_runs(*job) * bundle_rows *
                                                    TILE_PAIRS * sizeof(float2));
         largest_unit = std::max(largest_unit, unit_bytes(*job));
     }
-    layout.input_at = layout.books ? Iq2Codec::TABLE_BYTES : 0;
+    const int table_bytes = layout.has_table ? Iq2Codec::TABLE_BYTES : 0;
+    layout.books_at = table_bytes - range.first;
+    layout.input_at = table_bytes + std::max(range.end - range.first, 0);
     layout.sums_at = layout.input_at + bundle_rows * layout.row_bytes;
     layout.rings_at = RQ_ROUND_UP(layout.sums_at + sums_bytes, CACHE_LINE);
     const int share = (room - STATIC_BYTES - layout.rings_at) / WARPS / CACHE_LINE * CACHE_LINE;
