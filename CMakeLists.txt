@@ -25,7 +25,7 @@ target_include_directories(rorqual_static PUBLIC include src)
 target_compile_definitions(rorqual_static PUBLIC RQ_VERSION="${PROJECT_VERSION}")
 target_link_libraries(rorqual_static PUBLIC PkgConfig::LIBRARY_DEPS Threads::Threads m)
 include(cmake/cpu.cmake)
-include(cmake/cuda.cmake OPTIONAL)
+include(cmake/cuda.cmake)
 
 # It exports what rorqual.h marks RQ_API, and nothing of the archives that it absorbs.
 add_library(rorqual_shared SHARED $<TARGET_OBJECTS:rorqual_static>)

@@ -26,4 +26,6 @@ target_sources(rorqual_static PRIVATE ${cuda_sources})
 target_compile_options(rorqual_static PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 target_compile_definitions(rorqual_static PRIVATE RQ_WITH_CUDA)
 target_link_libraries(rorqual_static PUBLIC CUDA::cudart_static stdc++)
-set_target_properties(rorqual_static PROPERTIES CUDA_RUNTIME_LIBRARY None)
+# The target is older than the language, so it has not picked the architectures up by itself.
+set_target_properties(rorqual_static PROPERTIES
+  CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY None)
