@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <curl/curl.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@ enum {
     FIRST_WAIT_MS = 125,     /* it doubles with each fruitless try */
     MAX_WAIT_SECONDS = 300,
     RECEIVE_BYTES = 1 << 19,
+    RANGE_BYTES = 1 << 30,       /* the Hub does not serve a file of over 50 GB in one piece */
     MAX_SKIPPED_BYTES = 1 << 20, /* of the body of a redirect or an error */
 };
 enum { HTTP_OK = 200, HTTP_PARTIAL = 206, HTTP_REDIRECT = 300, HTTP_UNAUTHORISED = 401 };
@@ -29,6 +31,7 @@ struct hub_client {
     hub_transfer *transfer;
     bool body_started, worth_retrying;
     size_t skipped;
+    long quota_wait; /* seconds until the server's rate limit is lifted */
     double last_heard;
     char error_code[64];
     rq_status received;
@@ -53,6 +56,14 @@ static void find_next_page(rq_path *out, const char *links)
     }
 }
 
+/* `limit` reads: "api";r=REQUESTS_LEFT;t=SECONDS */
+static long read_quota_wait(const char *limit)
+{
+    const char *left = strstr(limit, "r=");
+    const char *seconds = left ? strstr(left, "t=") : NULL;
+    return seconds && strtol(left + 2, NULL, 10) == 0 ? strtol(seconds + 2, NULL, 10) : 0;
+}
+
 static size_t on_header(char *data, size_t one, size_t size, void *user)
 {
     static const char error_code[] = "X-Error-Code: ";
@@ -61,6 +72,8 @@ static size_t on_header(char *data, size_t one, size_t size, void *user)
     line.text[strcspn(line.text, "\r\n")] = '\0';
     if (strncasecmp(line.text, "Link:", strlen("Link:")) == 0)
         find_next_page(&client->transfer->next_page, line.text);
+    if (strncasecmp(line.text, "RateLimit:", strlen("RateLimit:")) == 0)
+        client->quota_wait = read_quota_wait(line.text);
     if (strncasecmp(line.text, error_code, strlen(error_code)) == 0)
         rq_copy_printable(client->error_code, sizeof client->error_code,
                           line.text + strlen(error_code), strlen(line.text) - strlen(error_code));
@@ -134,15 +147,19 @@ static CURLcode exchange(hub_client *client, const char *url)
     if (request->token && starts_with(url, rq_path_format("%s/", request->endpoint).text))
         headers = curl_slist_append(
             NULL, rq_path_format("Authorization: Bearer %s", request->token).text);
-    if (!transfer->resumable)
+    if (!transfer->size)
         transfer->held = 0;
-    const rq_path range = rq_path_format("%llu-", (unsigned long long)transfer->held);
+    const bool in_pieces = transfer->size - transfer->held > RANGE_BYTES;
+    const rq_path range = in_pieces ? rq_path_format("%" PRIu64 "-%" PRIu64, transfer->held,
+                                                     transfer->held + RANGE_BYTES - 1)
+                                    : rq_path_format("%" PRIu64 "-", transfer->held);
     curl_easy_setopt(client->curl, CURLOPT_URL, url);
     curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, headers);
-    curl_easy_setopt(client->curl, CURLOPT_RANGE, transfer->held ? range.text : NULL);
+    curl_easy_setopt(client->curl, CURLOPT_RANGE, transfer->held || in_pieces ? range.text : NULL);
     transfer->next_page.text[0] = client->error_code[0] = '\0';
     client->body_started = false;
     client->skipped = 0;
+    client->quota_wait = 0;
     client->last_heard = rq_seconds();
     const CURLcode result = curl_easy_perform(client->curl);
     curl_slist_free_all(headers);
@@ -208,14 +225,16 @@ rq_status hub_get(hub_client *client, const char *url, hub_transfer *transfer, r
     uint64_t furthest = transfer->held;
     for (int fruitless = 1;; fruitless++) {
         const rq_status status = try_once(client, url, err);
-        if (transfer->held > furthest)
-            fruitless = 0;
+        const bool advanced = transfer->held > furthest;
+        fruitless = advanced ? 0 : fruitless;
         furthest = RQ_MAX(furthest, transfer->held);
+        if (status == RQ_OK && advanced && transfer->held < transfer->size)
+            continue;
         if (!client->worth_retrying || fruitless == MAX_FRUITLESS_TRIES)
             return status;
         curl_off_t asked = 0;
         curl_easy_getinfo(client->curl, CURLINFO_RETRY_AFTER, &asked);
-        sleep((unsigned)RQ_MIN(RQ_MAX(asked, 0), MAX_WAIT_SECONDS));
+        sleep((unsigned)RQ_MIN(RQ_MAX(RQ_MAX(asked, client->quota_wait), 0), MAX_WAIT_SECONDS));
         usleep(1000U * FIRST_WAIT_MS << fruitless);
     }
 }

@@ -8,7 +8,7 @@ typedef struct {
     /* Takes bytes of the body. `at` goes back to 0 if the body has to start again. */
     rq_status (*receive)(void *user, uint64_t at, const void *data, size_t size, rq_error *err);
     void *user;
-    bool resumable;
+    uint64_t size;     /* of the whole body; if 0, it is unknown, and a retry starts afresh */
     uint64_t held;     /* bytes of the body that the caller has; it grows as more arrive */
     rq_path next_page; /* from the reply's Link header, or empty */
 } hub_transfer;

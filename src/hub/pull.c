@@ -87,7 +87,7 @@ static rq_status fill_blob(puller *p, rq_error *err)
     const rq_path url =
         rq_path_format("%s/%s/resolve/%s/%s", p->request->endpoint, p->repository.text,
                        p->listing.commit, hub_escape(file->path, "/").text);
-    hub_transfer transfer = {receive, p, true, .held = size_of(p->blob.partial.text)};
+    hub_transfer transfer = {receive, p, file->size, .held = size_of(p->blob.partial.text)};
     for (int attempt = 0; attempt < 2; attempt++, transfer.held = 0) {
         if (transfer.held < file->size)
             RQ_TRY(hub_get(p->client, url.text, &transfer, err));

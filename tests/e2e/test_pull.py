@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -61,9 +62,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, hub, data):
         fault = hub.faults.pop(0) if hub.faults else None
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
         if isinstance(fault, int):
             self.reply(fault, b"no")
+        elif fault == "rate limit":
+            self.reply(429, b"no", {"RateLimit": '"resolvers";r=0;t=1'})
+        elif fault == "short range":
+            piece = f"bytes {start}-{start + 4999}/{len(data)}"
+            self.reply(206, data[start : start + 5000], {"Content-Range": piece})
         elif fault == "ignore range":
             self.reply(200, data)
         else:
@@ -173,6 +179,7 @@ def test_m_downloads_once_and_then_needs_no_network(rorqual, hub, tmp_path):
         (["drop"] * 7, [None] + [f"bytes={5000 * n}-" for n in range(1, 8)]),
         (["stall"], [None, "bytes=5000-"]),
         ([503, 429], [None] * 3),
+        (["short range"] * 2, [None, "bytes=5000-", "bytes=10000-"]),
         (["drop", "ignore range"], [None, "bytes=5000-"]),
         (["drop", "corrupt"], [None, "bytes=5000-", None]),
     ],
@@ -183,6 +190,26 @@ def test_a_bad_network_is_outlasted(rorqual, hub, faults, ranges):
         Path(rorqual("pull", "own/repo", "--timeout", 1, env=hub.env)[:-1]).read_bytes() == WEIGHTS
     )
     assert hub.ranges() == ranges
+
+
+def test_a_rate_limit_is_waited_out(rorqual, hub):
+    hub.faults = ["rate limit"]
+    start = time.monotonic()
+    rorqual("pull", "own/repo", env=hub.env)
+    assert time.monotonic() - start > 1
+
+
+def test_a_large_file_is_asked_for_in_pieces(rorqual, hub):
+    hub.faults, hub.lfs_changes = ["short range", 403], {"size": (1 << 30) + 4000}
+    assert "HTTP 403" in rorqual.refusal("pull", "own/repo", env=hub.env)
+    assert hub.ranges() == [f"bytes=0-{(1 << 30) - 1}", "bytes=5000-"]
+
+
+def test_huggingface_hub_finds_the_file_in_its_cache(rorqual, hub):
+    theirs = pytest.importorskip("huggingface_hub")
+    path = rorqual("pull", "own/repo", env=hub.env).strip()
+    assert theirs.try_to_load_from_cache("own/repo", "m-Q2_K.gguf", hub.folder.parent) == path
+    assert not theirs.scan_cache_dir(hub.folder.parent).warnings
 
 
 def test_a_second_run_carries_on_and_a_third_fetches_nothing(rorqual, hub):
