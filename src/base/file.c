@@ -71,6 +71,13 @@ void rq_file_unmap(rq_mapping *mapping)
     *mapping = (rq_mapping){0};
 }
 
+void rq_file_release(const uint8_t *data, size_t size)
+{
+    const size_t skew = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    if (size)
+        madvise((void *)(data - skew), size + skew, MADV_DONTNEED);
+}
+
 static rq_status read_to_end(rq_buffer *out, int fd, const char *name, rq_error *err)
 {
     for (;;) {

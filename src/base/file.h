@@ -15,6 +15,8 @@ typedef struct {
 rq_status rq_file_map(rq_mapping *out, const char *path, rq_error *err);
 /* Accepts a zeroed mapping, and leaves one. */
 void rq_file_unmap(rq_mapping *mapping);
+/* Stops counting part of a mapping as this process's memory. It stays readable, and cached. */
+void rq_file_release(const uint8_t *data, size_t size);
 
 /* Reads a file or a pipe, or standard input if `path` is NULL, dropping a leading BOM and reading
  * CRLF as LF. On success out->data is a string, and the caller's to free. */

@@ -1,5 +1,6 @@
 /* `rorqual imatrix`: an importance matrix from a text. */
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/commands.h"
 #include "cli/corpus.h"
@@ -7,11 +8,22 @@
 #include "cli/terminal.h"
 #include "convert/importance.h"
 
+static rq_status refuse_source(const char *path, const cli_corpus *text, const rq_model *model,
+                               rq_error *err)
+{
+    const rq_path names[] = {rq_path_format("%s", path), rq_path_format("%s.partial", path)};
+    for (size_t i = 0; i < RQ_COUNT(names); i++)
+        if (rq_model_reads(model, names[i].text) || rq_is_same_file(names[i].text, text->path))
+            return rq_fail(err, RQ_ERR_IO,
+                           "writing %s would overwrite the source; name another output", path);
+    return RQ_OK;
+}
+
 static rq_status collect(const char *path, cli_corpus *text, const rq_model *model, rq_error *err)
 {
-    if (rq_model_reads(model, path) || rq_is_same_file(path, text->path))
-        return rq_fail(err, RQ_ERR_IO, "writing %s would overwrite the source; name another output",
-                       path);
+    const rq_path state = rq_path_format("%s.state", path);
+    RQ_TRY(refuse_source(path, text, model, err));
+    RQ_TRY(refuse_source(state.text, text, model, err));
     rq_output trial; /* so that a wrong path shows now, and not after hours */
     RQ_TRY(rq_output_open(&trial, path, false, err));
     rq_output_close(&trial, false);
@@ -19,13 +31,18 @@ static rq_status collect(const char *path, cli_corpus *text, const rq_model *mod
 
     cli_bar bar;
     rq_importance importance = {0};
-    rq_status status = rq_importance_collect(&importance, model, &text->corpus,
-                                             cli_bar_start(&bar, "Reading"), err);
+    bool resumed = false;
+    rq_status status = rq_importance_collect(&importance, &resumed, model, &text->corpus,
+                                             state.text, cli_bar_start(&bar, "Reading"), err);
     cli_bar_end(&bar);
     if (status == RQ_OK)
         status = rq_importance_write(path, &importance, basename(text->path), err);
+    if (status == RQ_OK && resumed)
+        cli_notice("carried on from an earlier attempt");
     if (status == RQ_OK)
         cli_note_unreached(rq_importance_unreached(&importance), model);
+    if (status == RQ_OK || status == RQ_ERR_FORMAT)
+        unlink(state.text);
     rq_importance_free(&importance);
     return status;
 }
@@ -38,7 +55,8 @@ rq_status cli_imatrix(int argc, char **argv, rq_error *err)
     cli_parser parser = {
         .usage = "-f TEXT -o FILE [OPTIONS]",
         .about = "Measures how much each input of each matrix matters on a text, for `convert\n"
-                 "--imatrix` or llama.cpp. The model need not fit in memory.",
+                 "--imatrix` or llama.cpp. The model need not fit in memory. If it is\n"
+                 "interrupted, the same command carries on.",
     };
     const cli_option table[] = {
         {"model", 'm', "MODEL", "A GGUF file or a checkpoint folder (default: the demo model)",

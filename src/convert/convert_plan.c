@@ -1,20 +1,18 @@
 /* Deciding what a conversion will write. */
 #include <fnmatch.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
+#include "convert/chat_template.h"
 #include "convert/conversion.h"
 #include "convert/fit.h"
 #include "convert/hash.h"
 #include "convert/recipe.h"
+#include "convert/resume.h"
 #include "convert/writer.h"
 
 enum {
     QUANTIZATION_VERSION = 2,
     FILE_TYPE_MIXED = 10, /* the label of Q2_K, which other tools also give to mixtures */
-    /* Bounds on what headers take beside the model's keys. */
-    RECORD_BYTES = RQ_WEIGHT_NAME + 48,
-    PART_HEADER_BYTES = 160,
 };
 
 static bool name_matches(const char *pattern, const rq_weight *weight)
@@ -97,6 +95,24 @@ static rq_status put_common_keys(rq_gguf_header *keys, const rq_model *model,
     return RQ_OK;
 }
 
+/* A checkpoint has none, and other engines would then chat in another model's format. */
+static rq_status put_chat_template(rq_gguf_header *keys, const rq_model *model,
+                                   const char *revision_name, rq_error *err)
+{
+    static const char key[] = "tokenizer.chat_template";
+    if (rq_gguf_find(&model->gguf, key))
+        return RQ_OK;
+    rq_revision revision = RQ_REVISION_PREVIEW;
+    RQ_TRY(rq_revision_parse(&revision, revision_name ? revision_name : model->revision, err));
+    rq_buffer text = {0};
+    rq_chat_template(&text, revision);
+    const rq_status status = text.failed ? rq_fail_memory(err) : RQ_OK;
+    if (status == RQ_OK)
+        rq_gguf_put_text(keys, key, text.data);
+    rq_buffer_free(&text);
+    return status;
+}
+
 static void put_method_keys(rq_gguf_header *keys, const rq_convert_spec *spec)
 {
     rq_string overrides[RQ_MAX_OVERRIDES];
@@ -116,23 +132,9 @@ static void put_method_keys(rq_gguf_header *keys, const rq_convert_spec *spec)
 /* Covers what the header does not: the source files as they are now, and the statistics. */
 static uint64_t fingerprint(const rq_conversion *c)
 {
-    uint64_t hash = 0;
-    for (size_t i = 0; rq_catalog_file_at(&c->model->catalog, i); i++) {
-        struct stat info = {0};
-        stat(rq_catalog_file_at(&c->model->catalog, i)->path, &info);
-        const int64_t facts[] = {(int64_t)info.st_ino, info.st_size, info.st_mtim.tv_sec,
-                                 info.st_mtim.tv_nsec};
-        hash = rq_hash(hash, facts, sizeof facts);
-    }
-    for (int i = 0; i < c->model->weights.count; i++) {
-        const rq_importance_entry *entry = &c->importance.entries[i];
-        const size_t cols = (size_t)c->model->weights.items[i].tensor->cols;
-        hash = rq_hash(hash, entry->sums, entry->parts * (cols + 1) * sizeof(float));
-    }
-    const rq_corpus *corpus = c->spec->corpus;
-    if (corpus)
-        hash = rq_hash(hash + 2 * (uint64_t)corpus->chunk + corpus->device.exact, corpus->tokens,
-                       corpus->count * sizeof *corpus->tokens);
+    uint64_t hash = rq_fingerprint(c->model, c->spec->corpus);
+    for (int i = 0; i < c->model->weights.count; i++)
+        hash = rq_hash(hash, c->importance.entries[i].sums, rq_importance_bytes(&c->importance, i));
     return hash | 1;
 }
 
@@ -164,11 +166,13 @@ static rq_status plan_model(rq_conversion *c, rq_gguf_header *keys, const rq_rec
         RQ_TRY(apply_override(file->types, weights, spec->overrides[i], err));
     rq_config_to_gguf(keys, &c->model->config, RQ_GGUF_ARCHITECTURE);
     RQ_TRY(put_common_keys(keys, c->model, recipe, spec->revision, err));
+    RQ_TRY(put_chat_template(keys, c->model, spec->revision, err));
     put_method_keys(keys, spec);
     if (spec->fit_bytes) {
         const uint64_t parts = spec->part_bytes ? (uint64_t)weights->count : 1;
-        const uint64_t headers =
-            keys->keys.size + (uint64_t)weights->count * RECORD_BYTES + parts * PART_HEADER_BYTES;
+        const uint64_t headers = keys->keys.size +
+                                 (uint64_t)weights->count * RQ_TENSOR_HEADER_BYTES +
+                                 parts * RQ_PART_HEADER_BYTES;
         RQ_TRY(rq_fit_types(file->types, &c->importance, spec->fit_bytes, headers, c->pool,
                             spec->progress, err));
     }

@@ -20,9 +20,14 @@ typedef struct {
 rq_status rq_importance_start(rq_importance *out, const rq_weights *weights, rq_error *err);
 /* Gives a weight an entry of zeros. */
 rq_status rq_importance_add_entry(rq_importance *importance, int weight, int parts, rq_error *err);
+/* Of a weight's sums and counts together. */
+size_t rq_importance_bytes(const rq_importance *importance, int weight);
 void rq_importance_free(rq_importance *importance);
 
-rq_status rq_importance_collect(rq_importance *out, const rq_model *model, const rq_corpus *corpus,
+/* Now and then it saves its work at `state_path`, and it carries on from what an earlier call with
+ * the same model and corpus left there. The caller removes that file. */
+rq_status rq_importance_collect(rq_importance *out, bool *resumed, const rq_model *model,
+                                const rq_corpus *corpus, const char *state_path,
                                 rq_progress progress, rq_error *err);
 /* Reads llama.cpp's GGUF form or its legacy one, and refuses those of another model. */
 rq_status rq_importance_read(rq_importance *out, const rq_model *model, const char *path,

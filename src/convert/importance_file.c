@@ -46,6 +46,7 @@ static rq_status fill_entry(reader *in, int weight, int parts, const stored_entr
     RQ_TRY(rq_importance_add_entry(in->importance, weight, parts, err));
     const rq_importance_entry *entry = &in->importance->entries[weight];
     memcpy(entry->sums, stored->sums, stored->sum_count * sizeof(float));
+    rq_file_release(stored->sums, stored->sum_count * sizeof(float));
     for (uint64_t i = 0; !stored->counts && i < stored->sum_count; i++)
         entry->sums[i] *= LEGACY_ROWS / stored->calls;
     for (int part = 0; part < parts; part++) {

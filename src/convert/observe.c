@@ -46,9 +46,14 @@ static size_t state_width(const rq_model *model)
     return (size_t)RQ_STREAMS * model->config.shape.width;
 }
 
+size_t rq_stream_bytes(const rq_model *model, int tokens)
+{
+    return tokens * state_width(model) * sizeof(float);
+}
+
 int rq_observe_capacity(const rq_model *model, int chunk)
 {
-    const int tokens = (int)(STREAM_BUDGET / sizeof(float) / state_width(model));
+    const int tokens = (int)(STREAM_BUDGET / rq_stream_bytes(model, 1));
     return RQ_MAX(tokens / chunk, 1) * chunk;
 }
 
@@ -202,8 +207,16 @@ static rq_status pass_layer(walk *w)
     return watcher->end_layer ? watcher->end_layer(watcher->user, w->layer, w->err) : RQ_OK;
 }
 
-rq_status rq_observe(const rq_model *model, const rq_corpus *corpus, const rq_watcher *watcher,
-                     rq_progress progress, rq_error *err)
+static void release_weights(const rq_model *model)
+{
+    const rq_catalog_file *file = NULL;
+    for (size_t i = 0; (file = rq_catalog_file_at(&model->catalog, i)); i++)
+        rq_file_release(file->mapping.data, file->mapping.size);
+}
+
+rq_status rq_observe(float *streams, int first_layer, const rq_model *model,
+                     const rq_corpus *corpus, const rq_watcher *watcher, rq_progress progress,
+                     rq_error *err)
 {
     int widest = 0;
     for (int which = 0; which < RQ_ACT_COUNT; which++)
@@ -211,16 +224,18 @@ rq_status rq_observe(const rq_model *model, const rq_corpus *corpus, const rq_wa
     const int pages = RQ_CEIL_DIV(corpus->chunk, RQ_PAGE_TOKENS);
     walk w = {
         .model = model, .corpus = corpus, .watcher = watcher, .progress = progress, .err = err};
-    w.streams = malloc(corpus->count * state_width(model) * sizeof(float));
+    w.streams = streams;
+    w.layer = first_layer;
     w.values = malloc((size_t)BATCH_ROWS * widest * sizeof(float));
     w.pages = malloc(pages * sizeof(int32_t));
-    rq_status status = w.streams && w.values && w.pages ? RQ_OK : rq_fail_memory(err);
+    rq_status status = w.values && w.pages ? RQ_OK : rq_fail_memory(err);
     for (int i = 0; status == RQ_OK && i < pages; i++)
         w.pages[i] = i;
-    for (; status == RQ_OK && w.layer < model->config.layers; w.layer++)
+    for (; status == RQ_OK && w.layer < model->config.layers; w.layer++) {
         status = pass_layer(&w);
+        release_weights(model);
+    }
     free(w.pages);
     free(w.values);
-    free(w.streams);
     return status;
 }

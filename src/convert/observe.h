@@ -55,7 +55,11 @@ typedef struct {
 
 /* The most tokens that one call of rq_observe should take: whole chunks, in 4 GiB of streams. */
 int rq_observe_capacity(const rq_model *model, int chunk);
-rq_status rq_observe(const rq_model *model, const rq_corpus *corpus, const rq_watcher *watcher,
-                     rq_progress progress, rq_error *err);
+size_t rq_stream_bytes(const rq_model *model, int tokens);
+/* `streams` has rq_stream_bytes for the corpus. They enter `first_layer`, unless that is 0, and
+ * hold each layer's output when it ends. */
+rq_status rq_observe(float *streams, int first_layer, const rq_model *model,
+                     const rq_corpus *corpus, const rq_watcher *watcher, rq_progress progress,
+                     rq_error *err);
 
 #endif

@@ -43,13 +43,14 @@ static rq_tensor stored_matrix(const rq_target_spec *spec, int weight)
 static int assign_parts(place *places, const rq_target_spec *spec)
 {
     int last = 0;
-    uint64_t filled = 0;
+    uint64_t filled = RQ_PART_HEADER_BYTES + spec->keys->keys.size;
     for (int i = 0; i < spec->weights->count; i++) {
         const rq_tensor matrix = stored_matrix(spec, i);
-        const uint64_t bytes = spec->weights->items[i].count * rq_tensor_bytes(&matrix);
-        if (spec->part_bytes && filled && filled + bytes > spec->part_bytes) {
+        const uint64_t data = spec->weights->items[i].count * rq_tensor_bytes(&matrix);
+        const uint64_t bytes = RQ_TENSOR_HEADER_BYTES + RQ_ROUND_UP(data, RQ_GGUF_ALIGNMENT);
+        if (spec->part_bytes && i > 0 && filled + bytes > spec->part_bytes) {
             last++;
-            filled = 0;
+            filled = RQ_PART_HEADER_BYTES;
         }
         filled += bytes;
         places[i].part = last;

@@ -5,12 +5,15 @@
 
 #include "model/roles.h"
 
+/* Bounds on what a tensor, and a part, add to a header beside the model's keys. */
+enum { RQ_TENSOR_HEADER_BYTES = RQ_WEIGHT_NAME + 48, RQ_PART_HEADER_BYTES = 160 };
+
 typedef struct {
     const char *path;
     const rq_gguf_header *keys; /* the model's, with no tensors */
     const rq_weights *weights;
     const rq_type *types; /* one a weight */
-    uint64_t part_bytes;  /* the most data in a part, unless one tensor is larger; 0 for one file */
+    uint64_t part_bytes;  /* the most in a part, unless it holds one tensor; 0 for one file */
     /* Stands for all else that decides the bytes. If it is not 0, unfinished files stay on disk,
      * and a later attempt with the same headers and fingerprint carries on in them. */
     uint64_t fingerprint;

@@ -2,17 +2,13 @@
 
 #include <float.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "convert/job.h"
 #include "convert/linear.h"
+#include "convert/resume.h"
 #include "format/blocks.h"
 
-/* Bookmarks take at most a twentieth of the time. */
-#define MARK_SPACING 20.0
-#define LEAST_MARK_SECONDS 0.05
 enum { E8M0_NAN = 255, FP4_BYTES = RQ_FP4_BLOCK / 2, MXFP4_BYTES = 1 + FP4_BYTES };
 
 static bool has_power_scales(const rq_tensor *tensor)
@@ -123,14 +119,6 @@ static rq_status encode_slice(uint8_t *out, float *values, const rq_weight *weig
     return RQ_OK;
 }
 
-/* The kernel keeps the pages cached, but no longer counts them as ours. */
-static void release(const uint8_t *data, size_t size)
-{
-    const size_t skew = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
-    if (size)
-        madvise((void *)(data - skew), size + skew, MADV_DONTNEED);
-}
-
 static bool is_mapped(const rq_catalog *files, const uint8_t *data)
 {
     const rq_catalog_file *file = NULL;
@@ -145,9 +133,9 @@ static void release_rows(const rq_writer *writer, const rq_tensor *source, int f
     const size_t row_bytes = rq_tensor_row_bytes(source);
     if (!is_mapped(writer->files, source->data))
         return;
-    release(source->data + first * row_bytes, rows * row_bytes);
+    rq_file_release(source->data + first * row_bytes, rows * row_bytes);
     if (first + rows == source->rows)
-        release(source->scales, rq_tensor_scale_bytes(source));
+        rq_file_release(source->scales, rq_tensor_scale_bytes(source));
 }
 
 static rq_status write_rows(const rq_writer *writer, int worker, int index, int matrix, int first,
@@ -234,8 +222,7 @@ rq_status rq_writer_advance(rq_writer *writer, int done, rq_error *err)
     if (start < writer->next_mark || done == writer->weights->count)
         return RQ_OK;
     RQ_TRY(rq_target_mark(writer->target, writer->done, err));
-    const double end = rq_seconds();
-    writer->next_mark = end + fmax(MARK_SPACING * (end - start), LEAST_MARK_SECONDS);
+    writer->next_mark = rq_next_save(start);
     return RQ_OK;
 }
 

@@ -193,15 +193,25 @@ def test_parts_hold_the_same_tensors(rorqual, lossless, tmp_path):
     )
     parts = sorted(tmp_path.iterdir())
     assert [part.name for part in parts] == [f"m-0000{n}-of-00003.gguf" for n in (1, 2, 3)]
+    assert max(part.stat().st_size for part in parts) <= 8 << 20
     assert f" {sum(part.stat().st_size for part in parts)} bytes" in report
     rorqual("convert", parts[1], "--quant", "lossless", "-o", tmp_path / "joined.gguf")
     joined = tensors_of(tmp_path / "joined.gguf")
     assert all(np.array_equal(t.data, joined[n].data) for n, t in tensors_of(lossless).items())
 
 
-def test_the_importance_matrix_counts_every_row(rorqual, importance, demo_model):
+def test_the_importance_matrix_counts_every_row(rorqual, demo_model, folder, tmp_path, device):
+    def collect(name, *options):
+        text = ["-f", folder / "text.txt", "--chunk", 70]
+        rorqual("imatrix", "-m", demo_model, *text, *options, "-o", tmp_path / name)
+        return tensors_of(tmp_path / name)
+
     tokens = len(rorqual.json("tokenize", "-m", demo_model, "-p", TEXT))
-    found = tensors_of(importance)
+    found = collect("fast.gguf", "--device", device)
+    for name, exact in collect("exact.gguf", "--device", "cpu", "--exact").items():
+        if name.endswith("sum2"):  # summed over experts, since rounding may move a close choice
+            ours, theirs = (np.atleast_2d(each.data).sum(0) for each in (found[name], exact))
+            assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs), name
     assert found["output.weight.counts"].data.ravel().tolist() == [tokens]
     assert found["blk.2.ffn_down_exps.weight.counts"].data.sum() == 2 * tokens
     assert found["blk.2.ffn_down_exps.weight.in_sum2"].data.shape == (6, 256)
@@ -214,21 +224,8 @@ def test_the_importance_matrix_agrees_with_llama_cpp(
     rorqual, demo_model, outside_fixture, tmp_path, device
 ):
     text, path = outside_fixture("tiny-v4/calibration.txt"), tmp_path / "ours.gguf"
-    rorqual(
-        "imatrix",
-        "-m",
-        demo_model,
-        "--device",
-        device,
-        "-f",
-        text,
-        "--tokens",
-        "28k",
-        "-t",
-        1,
-        "-o",
-        path,
-    )
+    options = ["--device", device, "--tokens", "28k", "-t", 1]
+    rorqual("imatrix", "-m", demo_model, "-f", text, *options, "-o", path)
     ours = tensors_of(path)
     for name, tensor in tensors_of(outside_fixture("gguf/tiny-v4.imatrix.gguf")).items():
         theirs = tensor.data.ravel()
@@ -253,7 +250,9 @@ def as_legacy(importance, path, calls=4):
 
 
 @pytest.mark.slow
-def test_more_knowledge_gives_a_better_model(rorqual, lossless, importance, divergence, tmp_path):
+def test_more_knowledge_gives_a_better_model(
+    rorqual, lossless, importance, divergence, tmp_path, device
+):
     def measure(*guidance):
         rorqual("convert", lossless, "--quant", "q2", *guidance, "-o", tmp_path / "m.gguf")
         return divergence(tmp_path / "m.gguf", TEXT), divergence(tmp_path / "m.gguf")
@@ -261,7 +260,7 @@ def test_more_knowledge_gives_a_better_model(rorqual, lossless, importance, dive
     blind = measure()
     weighted = measure("--imatrix", importance)
     legacy = measure("--imatrix", as_legacy(importance, tmp_path / "old.dat"))
-    calibrated = measure("--calibrate", importance.with_name("text.txt"), "--device", "cpu")
+    calibrated = measure("--calibrate", importance.with_name("text.txt"), "--device", device)
     assert calibrated[0] < 0.7 * weighted[0]
     assert max(weighted[0], legacy[0]) < blind[0]
     assert max(blind[1], weighted[1], legacy[1], calibrated[1]) < 0.25
@@ -278,11 +277,13 @@ def test_fit_beats_one_type_for_all(rorqual, lossless, divergence, tmp_path):
     assert divergence(fitted) < 0.7 * divergence(plain)
 
 
-def test_bytes_do_not_depend_on_threads_and_unreached_experts_are_told(rorqual, small, folder):
+def test_bytes_do_not_depend_on_threads_and_unreached_experts_are_told(
+    rorqual, small, folder, device
+):
     outputs = []
     for threads in (1, 3):
         outputs.append(folder / f"{threads}.gguf")
-        text = ["--calibrate", folder / "text.txt", "--tokens", 2, "--device", "cpu"]
+        text = ["--calibrate", folder / "text.txt", "--tokens", 2, "--device", device]
         arguments = ["--quant", "agentic-q2", *text, "-t", threads, "-o", outputs[-1]]
         assert "never reached" in rorqual.run("convert", small, *arguments).stderr
     assert outputs[0].read_bytes() == outputs[1].read_bytes()
@@ -315,6 +316,26 @@ def test_a_killed_conversion_carries_on(rorqual, lossless, tmp_path):
     done = rorqual.run("convert", lossless, "--quant", "mxfp4", "-o", stale.with_suffix(""))
     assert done.returncode == 0 and "carried on" not in done.stderr
     assert not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.slow
+def test_a_killed_importance_matrix_carries_on(rorqual, lossless, tmp_path):
+    text, path, state = tmp_path / "text.txt", tmp_path / "i.gguf", tmp_path / "i.gguf.state"
+    text.write_text(TEXT * 8)
+    arguments = ["imatrix", "-m", lossless, "--device", "cpu", "-t", "1", "-f", text, "-o"]
+    with subprocess.Popen([rorqual.path, *arguments, path]) as process:
+        while not state.exists() and process.poll() is None:
+            time.sleep(0.002)
+        process.kill()
+    assert not path.exists()
+    shutil.copy(state, tmp_path / "other.gguf.state")
+    assert "carried on" in rorqual.run(*arguments, path).stderr
+    rorqual(*arguments, tmp_path / "fresh.gguf")
+    assert path.read_bytes() == (tmp_path / "fresh.gguf").read_bytes()
+
+    done = rorqual.run(*arguments, tmp_path / "other.gguf", "--chunk", 100)
+    assert done.returncode == 0 and "carried on" not in done.stderr
+    assert not list(tmp_path.glob("*.gguf.*"))
 
 
 def test_a_full_disk_leaves_the_older_file(rorqual, lossless, tmp_path):

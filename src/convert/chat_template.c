@@ -1,0 +1,126 @@
+#include "convert/chat_template.h"
+
+#include "text/literals.h"
+
+/* Every tag trims the white space before it, so the layout adds nothing to the prompt. */
+static const char preamble[] =
+    "{%- macro text_of(content) %}\n"
+    "  {%- if content is string %}{{ content }}\n"
+    "  {%- else %}\n"
+    "    {%- for part in content or [] %}\n"
+    "      {{- ('' if loop.first else gap) + (part.text if part.type == 'text' else image) }}\n"
+    "    {%- endfor %}\n"
+    "  {%- endif %}\n"
+    "{%- endmacro %}\n"
+    "{%- set thinks = enable_thinking is defined and enable_thinking %}\n"
+    "{%- set offers_tools = tools is defined and tools %}\n"
+    "{%- set turn = namespace(role='', has_system=false) %}\n"
+    "{{- begin }}\n"
+    "{%- if thinks and reasoning_effort is defined %}\n"
+    "  {%- if reasoning_effort == 'high' %}{{ effort_high }}{% endif %}\n"
+    "  {%- if reasoning_effort == 'max' %}{{ effort_max }}{% endif %}\n"
+    "{%- endif %}\n"
+    "{%- for message in messages %}\n"
+    "  {%- if message.role not in ['system', 'developer'] %}\n"
+    "    {%- set turn.role = 'past the system text' %}\n"
+    "  {%- elif not turn.role and message.content %}\n"
+    "    {{- (gap if turn.has_system else '') + text_of(message.content) }}\n"
+    "    {%- set turn.has_system = true %}\n"
+    "  {%- endif %}\n"
+    "{%- endfor %}\n"
+    "{%- if offers_tools %}\n"
+    "  {{- gap + tools_head }}\n"
+    "  {%- for tool in tools %}\n"
+    "    {{- ('' if loop.first else '\\n') + (tool.function | tojson) }}\n"
+    "  {%- endfor %}\n"
+    "  {{- tools_tail }}\n"
+    "{%- endif %}\n"
+    "{%- if response_format is defined and response_format %}\n"
+    "  {{- gap + schema_head + (response_format | tojson) }}\n"
+    "{%- endif %}\n";
+
+static const char turns[] =
+    "{%- set turn.role = '' %}\n"
+    "{%- for message in messages %}\n"
+    "  {%- set text = text_of(message.content) %}\n"
+    "  {%- if message.role == 'assistant' %}\n"
+    "    {%- set turn.role = 'assistant' %}\n"
+    "    {{- assistant }}\n"
+    "    {%- if thinks and offers_tools %}\n"
+    "      {{- think_open + (message.reasoning_content or '') }}\n"
+    "    {%- endif %}\n"
+    "    {{- think_close + text }}\n"
+    "    {%- for call in message.tool_calls or [] %}\n"
+    "      {%- set given = call.function.arguments %}\n"
+    "      {%- set members = given if given is mapping else {'arguments': given} %}\n"
+    "      {{- calls_open if loop.first else '' }}\n"
+    "      {{- invoke_open + call.function.name + invoke_name_end }}\n"
+    "      {%- for key, value in members.items() %}\n"
+    "        {{- ('' if loop.first else '\\n') + param_open + key }}\n"
+    "        {{- param_string + value if value is string else param_json + (value | tojson) }}\n"
+    "        {{- param_close }}\n"
+    "      {%- endfor %}\n"
+    "      {{- invoke_close + (calls_close if loop.last else '') }}\n"
+    "    {%- endfor %}\n"
+    "    {{- end }}\n"
+    "  {%- elif message.role in ['user', 'tool'] or (turn.role and text) %}\n"
+    "    {{- gap if turn.role == 'user' else user }}\n"
+    "    {%- set turn.role = 'user' %}\n"
+    "    {%- if message.role == 'user' %}{{ text }}\n"
+    "    {%- elif message.role == 'tool' %}{{ result_open + text + result_close }}\n"
+    "    {%- else %}{{ late_system_open + text + late_system_close }}\n"
+    "    {%- endif %}\n"
+    "  {%- endif %}\n"
+    "{%- endfor %}\n"
+    "{%- if add_generation_prompt is defined and add_generation_prompt %}\n"
+    "  {{- assistant + (think_open if thinks else think_close) }}\n"
+    "{%- endif %}";
+
+static void put_literal(rq_buffer *out, const char *name, const char *text)
+{
+    rq_buffer_printf(out, "{%%- set %s = '", name);
+    for (; *text; text++) {
+        if (*text == '\n' || *text == '\'')
+            rq_buffer_puts(out, "\\");
+        rq_buffer_append(out, *text == '\n' ? "n" : text, 1);
+    }
+    rq_buffer_puts(out, "' %}\n");
+}
+
+void rq_chat_template(rq_buffer *out, rq_revision revision)
+{
+    const bool preview = revision == RQ_REVISION_PREVIEW;
+    const char *const literals[][2] = {
+        {"dsml_token", RQ_DSML}, /* by this name llama.cpp knows how to read tool calls */
+        {"begin", RQ_BOS},
+        {"end", RQ_EOS},
+        {"user", RQ_USER},
+        {"assistant", RQ_ASSISTANT},
+        {"think_open", RQ_THINK_OPEN},
+        {"think_close", RQ_THINK_CLOSE},
+        {"gap", "\n\n"},
+        {"effort_high", preview ? "" : RQ_EFFORT_ABSOLUTE},
+        {"effort_max", preview ? RQ_EFFORT_ABSOLUTE : RQ_EFFORT_BEYOND},
+        {"tools_head", RQ_TOOLS_HEAD},
+        {"tools_tail", RQ_TOOLS_TAIL},
+        {"schema_head", RQ_FORMAT_SCHEMA_HEAD},
+        {"calls_open", RQ_CALLS_OPEN},
+        {"calls_close", RQ_CALLS_CLOSE},
+        {"invoke_open", RQ_INVOKE_OPEN},
+        {"invoke_name_end", RQ_INVOKE_NAME_END},
+        {"invoke_close", RQ_INVOKE_CLOSE},
+        {"param_open", RQ_PARAM_OPEN},
+        {"param_string", RQ_PARAM_STRING},
+        {"param_json", RQ_PARAM_JSON},
+        {"param_close", RQ_PARAM_CLOSE},
+        {"result_open", RQ_RESULT_OPEN},
+        {"result_close", RQ_RESULT_CLOSE},
+        {"image", RQ_UNSUPPORTED_IMAGE},
+        {"late_system_open", RQ_LATE_SYSTEM_OPEN},
+        {"late_system_close", RQ_LATE_SYSTEM_CLOSE},
+    };
+    for (size_t i = 0; i < RQ_COUNT(literals); i++)
+        put_literal(out, literals[i][0], literals[i][1]);
+    rq_buffer_puts(out, preamble);
+    rq_buffer_puts(out, turns);
+}
