@@ -175,7 +175,8 @@ RQ_VECTORISED static void round_unit(rq_draft *draft, const rq_search *s, const 
     scores all;
     uint16_t entries[MAX_PIECES];
     score_entries(&all, s, x + at, weights + at, GROUP);
-    pick_entries(entries, &all, s, draft->factor * s->step * draft->scales[at / s->run]);
+    const int run = at / s->run;
+    pick_entries(entries, &all, s, draft->factor * s->step * draft->scales[run]);
     take_entries(draft, &all, s, entries, at);
 }
 
