@@ -9,18 +9,22 @@ Options that it does not know, such as -m, --device and -t, go to both commands.
 import argparse
 import itertools
 import json
+import os
 import random
 import subprocess
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from server_process import PROGRAM, Json, ServerProcess
 
 CHAT = "/v1/chat/completions"
 SAMPLING = {"temperature": 1, "top_p": 0.95, "ignore_eos": True, "think": False}
 TURN_TOKENS = 512
+TURN_FRAME = 6  # of them, the last answer and the markers
+BESIDE = 4  # streams that decode while the long prompt is read
 RECORD = {
     "type": "object",
     "properties": {
@@ -45,27 +49,31 @@ def message(server: ServerProcess, tokens: int, seed: int) -> Json:
 
 def first_token(server: ServerProcess, messages: list[Json]) -> str:
     start = time.monotonic()
-    usage = server.call(CHAT, {"messages": messages, "max_tokens": 1} | SAMPLING)["usage"]
-    cached = usage["prompt_cache_hit_tokens"]
+    reply = server.call(CHAT, {"messages": messages, "max_tokens": 1} | SAMPLING)
     seconds = time.monotonic() - start
-    return f"{1e3 * seconds:.0f} ms ({usage['prompt_tokens']} tokens, {cached} cached)"
+    timings = reply["timings"]
+    return (
+        f"{1e3 * seconds:.0f} ms, {timings['prompt_ms']:.0f} of them to compute "
+        f"{timings['prompt_n']} tokens after {timings['cache_n']} cached"
+    )
 
 
 def decode_rate(server: ServerProcess, bodies: list[Json], tokens: int) -> float:
-    """All streams' tokens a second, from sending the requests to the last one's end. The prompts
-    are read beforehand."""
+    """All streams' tokens a second, from sending the requests to the last one's end. A first round
+    reads the prompts and, as in `bench`, warms up."""
 
-    def generate(body: Json) -> int:
-        *_, last = server.stream(
-            CHAT, body | SAMPLING | {"stream_options": {"include_usage": True}}
-        )
-        return int(last["usage"]["completion_tokens"])
+    def generate(body: Json) -> None:
+        settings = {"max_tokens": tokens, "stream_options": {"include_usage": True}}
+        *chunks, last = server.stream(CHAT, body | SAMPLING | settings)
+        text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+        assert last["usage"]["completion_tokens"] == tokens, last
+        assert "response_format" not in body or text.startswith("["), text
 
     with ThreadPoolExecutor(len(bodies)) as clients:
-        list(clients.map(generate, [body | {"max_tokens": 2} for body in bodies]))
+        list(clients.map(generate, bodies))
         start = time.monotonic()
-        total = sum(clients.map(generate, [body | {"max_tokens": tokens} for body in bodies]))
-        return total / (time.monotonic() - start)
+        list(clients.map(generate, bodies))
+        return len(bodies) * tokens / (time.monotonic() - start)
 
 
 def read_beside_streams(server: ServerProcess, messages: list[Json], streams: int) -> None:
@@ -74,22 +82,33 @@ def read_beside_streams(server: ServerProcess, messages: list[Json], streams: in
 
     def longest_pause(seed: int) -> float:
         times = []
-        for _ in server.stream(CHAT, {"messages": [message(server, 16, -seed)]} | SAMPLING):
-            times.append(time.monotonic())
-            if len(times) == 2:  # the first event comes before any token
-                begun.wait()
-            if done.is_set():
-                break
-        return max(b - a for a, b in itertools.pairwise(times[1:]))
+        try:
+            for _ in server.stream(CHAT, {"messages": [message(server, 16, -seed)]} | SAMPLING):
+                times.append(time.monotonic())
+                if len(times) == 2:  # the first event comes before any token
+                    begun.wait()
+                if done.is_set():
+                    return max(b - a for a, b in itertools.pairwise(times[1:]))
+            raise RuntimeError("a stream ended before the long prompt was read; raise -c")
+        finally:
+            begun.abort()
 
     with ThreadPoolExecutor(streams) as clients:
         pauses = clients.map(longest_pause, range(1, streams + 1))
-        begun.wait()
         try:
+            begun.wait()
             print(f"a long prompt beside {streams} streams: {first_token(server, messages)}")
         finally:
             done.set()
-        print(f"their longest pause: {1e3 * max(pauses):.0f} ms")
+            print(f"their longest pause: {1e3 * max(pauses):.0f} ms")
+
+
+def evict(folder: str) -> None:
+    """Drops the folder's files from the system's page cache, so that they come from the disk."""
+    for path in Path(folder).glob("*/*"):
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main() -> None:
@@ -103,6 +122,8 @@ def main() -> None:
     parser.add_argument("--long", type=int, default=100_000, help="tokens in the long conversation")
     parser.add_argument("--cache-dir", help="where to make a temporary folder for the disk cache")
     args, shared = parser.parse_known_args()
+    if args.streams < 2:
+        parser.error("--streams must be 2 or more")
 
     cases = [f"--depth={args.depth}", f"--streams=1,{args.streams}", f"--decode={args.decode}"]
     bench = json.loads(
@@ -124,19 +145,23 @@ def main() -> None:
                     {"messages": [message(server, args.depth, n)]} | extra for n in range(streams)
                 ]
                 rate = decode_rate(server, bodies, args.decode)
-                share = rate / case["decode_tps"]
-                print(f"{streams:2} streams, {name:6}: {rate:7.1f} t/s, {share:.0%} of bench")
+                share = f"{rate / case['decode_tps']:.0%} of bench's {case['decode_tps']:.1f}"
+                print(f"{streams:2} streams, {name:6}: {rate:7.1f} t/s, {share}")
 
             conversation = [message(server, args.long, args.streams)]
-            read_beside_streams(server, conversation, min(4, args.streams - 1))
+            read_beside_streams(server, conversation, min(BESIDE, args.streams - 1))
             for turn in range(1, 4):
                 conversation += [
                     {"role": "assistant", "content": "Yes."},
-                    message(server, TURN_TOKENS, turn),
+                    message(server, TURN_TOKENS - TURN_FRAME, turn),
                 ]
                 print(f"a turn that adds {TURN_TOKENS} tokens: {first_token(server, conversation)}")
-        with ServerProcess(args.rorqual, options) as server:
-            print(f"the conversation after a restart: {first_token(server, conversation)}")
+        for source in ("the page cache", "the disk"):
+            with ServerProcess(args.rorqual, options) as server:
+                first_token(server, [message(server, 16, 0)])
+                if source == "the disk":
+                    evict(folder)
+                print(f"after a restart, from {source}: {first_token(server, conversation)}")
 
 
 if __name__ == "__main__":

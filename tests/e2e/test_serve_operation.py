@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 
-from serving import CHAT, Server, events, user, wait_until
+from serving import CHAT, PATIENCE, Server, events, user, wait_until
 
 HELLO = {"messages": [user("Hello!")], "max_tokens": 1}
 
@@ -163,3 +166,13 @@ def test_metrics_count_requests(server):
         == usage["completion_tokens"]
     )
     assert after['time_to_first_token_seconds_bucket{le="+Inf"}'] == after[count]
+
+
+@pytest.mark.slow
+def test_the_load_script_measures_every_figure(rorqual, root):
+    sizes = ["--streams=2", "--depth=32", "--decode=8", "--long=600", "-c64k", "--device=cpu"]
+    script = [sys.executable, root / "bench/serve.py", f"--rorqual={rorqual.path}", *sizes]
+    figures = subprocess.check_output(script, text=True, timeout=PATIENCE)
+    assert len(re.findall(r"streams, (free|schema) *: +[\d.]+ t/s, \d+% of", figures)) == 4
+    assert "longest pause" in figures and figures.count("a turn that adds") == 3
+    assert re.search(r"from the disk: .* 1 tokens after \d{4} cached", figures)

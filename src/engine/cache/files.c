@@ -143,11 +143,16 @@ static void wait_for_node(rq_cache_files *files, uint64_t id)
     pthread_mutex_unlock(&files->lock);
 }
 
+static int open_to_read(const rq_cache_files *files, const char *name)
+{
+    return openat(files->folder, name, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+}
+
 /* Reads the first `size` bytes of a file into the inbox, and checks all but its payload. */
 static bool load(rq_cache_files *files, const char *name, size_t size)
 {
     const file_image *image = files->inbox;
-    const int fd = openat(files->folder, name, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    const int fd = open_to_read(files, name);
     if (fd < 0)
         return false;
     struct stat about;
@@ -165,6 +170,15 @@ const void *rq_cache_files_read(rq_cache_files *files, uint64_t id, rq_cache_par
     const bool sound = load(files, name_of(id, part).text, rq_cache_files_bytes(files, part)) &&
                        files->inbox->payload_checksum == payload_checksum(files, files->inbox);
     return sound ? files->inbox->payload : NULL;
+}
+
+void rq_cache_files_read_ahead(const rq_cache_files *files, uint64_t id, rq_cache_part part)
+{
+    const int fd = open_to_read(files, name_of(id, part).text);
+    if (fd < 0)
+        return;
+    posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
+    close(fd);
 }
 
 void rq_cache_files_remove(rq_cache_files *files, uint64_t id, rq_cache_part part)

@@ -36,6 +36,8 @@ size_t rq_cache_files_bytes(const rq_cache_files *files, rq_cache_part part);
 
 /* Returns a piece's bytes, valid until the next read, or NULL if the file is missing or damaged. */
 const void *rq_cache_files_read(rq_cache_files *files, uint64_t id, rq_cache_part part);
+/* Has the system start on a file that will soon be read. */
+void rq_cache_files_read_ahead(const rq_cache_files *files, uint64_t id, rq_cache_part part);
 void rq_cache_files_remove(rq_cache_files *files, uint64_t id, rq_cache_part part);
 
 typedef enum { RQ_WRITER_IDLE, RQ_WRITER_BUSY, RQ_WRITER_FAILED } rq_writer_state;

@@ -178,9 +178,20 @@ bool rq_sequence_begin(rq_sequence *sequence, rq_prefix_cache *cache, rq_match m
     return sound;
 }
 
+/* A disk is faster with many reads in flight. */
+static void read_ahead(const rq_store *store, const rq_prefix *node)
+{
+    for (int asked = 0; node->parent && asked < RESTORED_AT_ONCE; node = node->parent)
+        if (node->page.tier == RQ_NOT_IN_MEMORY && node->page.on_disk) {
+            rq_cache_files_read_ahead(store->files, node->id, RQ_PAGES);
+            asked++;
+        }
+}
+
 bool rq_sequence_restore(rq_sequence *sequence, rq_prefix_cache *cache)
 {
     rq_prefix *node = sequence->restoring;
+    read_ahead(&cache->store, node);
     for (int moved = 0; node->parent && moved < RESTORED_AT_ONCE; node = node->parent) {
         if (node->page.tier != RQ_ON_DEVICE) {
             const int slot = take_page(sequence, cache);
