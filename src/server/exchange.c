@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/units.h"
 #include "server/settings.h"
 #include "text/utf8.h"
 
@@ -314,7 +315,11 @@ static void end_choice(api_exchange *x)
     a->stop = x->order.request.stops[x->result.summary.stop];
     api_answer_end_choice(a, x->result.ending);
     x->over = a->choice == a->choice_count;
-    if (!x->over) {
+    if (!x->over && !x->order.request.stream && a->out.size > x->service->max_answer) {
+        api_refuse(&x->order.request, "prompt",
+                   "the answer is over the limit of %s; stream it, or send fewer prompts",
+                   rq_size(x->service->max_answer).text);
+    } else if (!x->over) {
         x->service->jobs++;
         submit(x, (size_t)a->choice);
     }

@@ -12,7 +12,8 @@
 enum {
     MAX_BODY_MIB = 64,
     MAX_PARSED_MIB = 512,      /* one body, once parsed */
-    MAX_HELD_MIB = 2048,       /* all bodies together */
+    MAX_HELD_MIB = 2048,       /* all bodies and unsent answers together */
+    ALWAYS_HELD_MIB = 2,       /* a request this small is taken whatever the others hold */
     SLOWEST_UPLOAD = 16 << 10, /* bytes a second, beyond the time-out */
     STREAM_BLOCK = 16 << 10,
     LINGER_SECONDS = 2,
@@ -80,6 +81,8 @@ static enum MHD_Result respond_with(http_request *h, int status, rq_buffer *out)
         rq_buffer_free(out);
         api_write_problem(out, &h->problem, family_of(h));
     }
+    h->held += out->size;
+    h->state->held_bytes += out->size;
     struct MHD_Response *response =
         MHD_create_response_from_buffer(out->size, out->data, MHD_RESPMEM_MUST_FREE);
     if (!response)
@@ -153,7 +156,8 @@ static void check_size(http_request *h, unsigned long long size)
 static bool hold(http_request *h, size_t bytes)
 {
     h->held += bytes;
-    if (atomic_fetch_add(&h->state->held_bytes, bytes) + bytes > MIB(MAX_HELD_MIB))
+    if (atomic_fetch_add(&h->state->held_bytes, bytes) + bytes > MIB(MAX_HELD_MIB) &&
+        h->held > MIB(ALWAYS_HELD_MIB))
         api_fail(&h->problem, HTTP_TOO_MANY, NULL,
                  "the server holds too many large requests; try again soon");
     return !h->problem.status;

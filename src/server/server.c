@@ -13,6 +13,8 @@
 /* Holds a request's headers, and is how much is read at a time. */
 static const size_t CONNECTION_BYTES = 64 << 10;
 
+static const size_t MAX_ANSWER_BYTES = 256 << 20;
+
 struct server {
     server_state state;
     struct MHD_Daemon *daemon;
@@ -135,6 +137,7 @@ rq_status server_serve(server *s, rq_engine *engine, const char *name, const api
     service->defaults = *defaults;
     service->beat_seconds = s->state.options.beat_seconds;
     service->max_jobs = s->state.options.max_requests;
+    service->max_answer = MAX_ANSWER_BYTES;
     s->state.phase = SERVER_READY;
     return RQ_OK;
 }

@@ -20,6 +20,7 @@ typedef struct {
     double beat_seconds; /* the longest that a stream stays silent */
     int abort_fd;        /* becomes readable when every request must end; -1 for never */
     int max_jobs;        /* running and waiting */
+    size_t max_answer;   /* the bytes past which an unstreamed answer takes no more prompts */
     atomic_int jobs;
     api_metrics metrics;
 } api_service;

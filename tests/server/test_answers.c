@@ -210,6 +210,22 @@ static void a_failure_in_mid_stream_is_an_event(void **state)
     assert_answers(*state, "Hm", RQ_FINISH_ERROR, CASES, RQ_COUNT(CASES));
 }
 
+static void an_unstreamed_answer_cannot_grow_without_end(void **state)
+{
+    api_service *service = *state;
+    service->max_answer = 1;
+    api_problem problem;
+    api_exchange *x = api_exchange_open(service, &API_COMPLETIONS,
+                                        requoted_json("{'prompt': ['a', 'b']}"), &problem);
+    play("c", RQ_FINISH_LENGTH);
+    assert_false(api_exchange_wait(x, -1));
+    assert_int_equal(api_exchange_problem(x)->status, HTTP_BAD_REQUEST);
+    assert_non_null(strstr(api_exchange_problem(x)->message, "fewer prompts"));
+    api_exchange_close(x);
+    assert_int_equal(service->jobs, 0);
+    service->max_answer = SIZE_MAX;
+}
+
 static void a_stalled_stream_gets_real_events(void **state)
 {
     static const expectation CASES[] = {
@@ -250,6 +266,7 @@ int main(void)
         cmocka_unit_test_prestate(a_cut_call_cannot_be_taken_for_a_whole_one, &service),
         cmocka_unit_test_prestate(endless_reasoning_is_not_passed_off_as_the_answer, &service),
         cmocka_unit_test_prestate(a_failure_in_mid_stream_is_an_event, &service),
+        cmocka_unit_test_prestate(an_unstreamed_answer_cannot_grow_without_end, &service),
         cmocka_unit_test_prestate(a_stalled_stream_gets_real_events, &service),
     };
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);

@@ -12,7 +12,8 @@ void open_service(api_service *out, const rq_tokenizer *tokenizer)
                          .defaults.reasoning_budget = RQ_NO_BUDGET,
                          .beat_seconds = 60,
                          .abort_fd = -1,
-                         .max_jobs = 1};
+                         .max_jobs = 1,
+                         .max_answer = SIZE_MAX};
 }
 
 void close_service(api_service *service)
