@@ -52,13 +52,16 @@ rq_status rq_json_read(json_object **out, const char *path, rq_error *err)
     *out = NULL;
     rq_buffer text;
     RQ_TRY(rq_file_read_text(&text, path, err));
-    const rq_status status = rq_json_parse(out, text.data, text.size, path, err);
+    rq_error cause;
+    const rq_status status = rq_json_parse(out, text.data, text.size, path, &cause);
     rq_buffer_free(&text);
-    if (status != RQ_OK || json_object_is_type(*out, json_type_object))
-        return status;
+    if (status != RQ_OK)
+        return rq_fail(err, status, "%s; repair it or download it again", cause.message);
+    if (json_object_is_type(*out, json_type_object))
+        return RQ_OK;
     json_object_put(*out);
     *out = NULL;
-    return rq_fail(err, RQ_ERR_FORMAT, "%s should hold a JSON object", path);
+    return rq_fail(err, RQ_ERR_FORMAT, "%s should hold a JSON object; download it again", path);
 }
 
 rq_status rq_json_write(const char *path, json_object *value, rq_error *err)

@@ -36,6 +36,8 @@ static void print_usage(FILE *to)
 
 static rq_status dispatch(int argc, char **argv, rq_error *err)
 {
+    if (argc == 2 && strcmp(argv[0], "help") == 0)
+        return dispatch(argc, (char *[]){argv[1], "--help", NULL}, err);
     const char *name = argv[0];
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
         print_usage(stdout);

@@ -95,9 +95,10 @@ static rq_status compute(rq_step *step, rq_error *err)
 static rq_status hand_over(rq_step *step, const rq_step_entry *entry, double now, rq_error *err)
 {
     rq_job *job = entry->job;
-    float *logits = job->request.logprobs ? step->logits : NULL;
     job->usage.drafted_tokens += entry->drafts;
     for (int draw = entry->first_draw; !job->finish; draw++) {
+        /* A row of NaNs draws token 0, so that token's logits are checked too. */
+        float *logits = job->request.logprobs || !step->drawn[draw] ? step->logits : NULL;
         if (logits)
             RQ_TRY(step->be->ops->logits(step->be, logits, draw, 1, err));
         rq_job_accept(job, step->drawn[draw], logits, now);

@@ -1,4 +1,5 @@
 /* Finding the shards of a checkpoint folder. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "format/safetensors.h"
@@ -66,6 +67,20 @@ static rq_status open_indexed(rq_catalog *catalog, const char *folder, const jso
     return RQ_OK;
 }
 
+/* Without an index, only a name such as model-00001-of-00046.safetensors tells of the others. */
+static rq_status check_count(const rq_buffer *names, const char *folder, rq_error *err)
+{
+    const char *total = strstr(names->data, "-of-");
+    const long stated = total ? strtol(total + strlen("-of-"), NULL, 10) : 0;
+    long found = 0;
+    for (size_t at = 0; at < names->size; at++)
+        found += !names->data[at];
+    return found >= stated
+               ? RQ_OK
+               : rq_fail(err, RQ_ERR_IO, "%s is missing %ld of its %ld shards; finish the download",
+                         folder, stated - found, stated);
+}
+
 static rq_status open_all(rq_catalog *catalog, const char *folder, rq_error *err)
 {
     rq_buffer names;
@@ -73,6 +88,8 @@ static rq_status open_all(rq_catalog *catalog, const char *folder, rq_error *err
     if (status == RQ_OK && !names.size)
         status =
             rq_fail(err, RQ_ERR_IO, "%s holds no .safetensors files; download the weights", folder);
+    if (status == RQ_OK)
+        status = check_count(&names, folder, err);
     for (size_t at = 0; status == RQ_OK && at < names.size; at += strlen(names.data + at) + 1)
         status = open_shard(catalog, folder, names.data + at, NULL, err);
     rq_buffer_free(&names);

@@ -9,6 +9,7 @@
 enum {
     MAX_KEYS = 1 << 16,
     MAX_NESTING = 4,
+    PART_DIGITS = 5,
     LEAST_KEY_BYTES = 13,
     LEAST_RECORD_BYTES = 24,
     STRING_PREFIX_BYTES = 8,
@@ -216,11 +217,17 @@ static rq_status open_one(rq_gguf *out, rq_catalog *catalog, const char *path, r
     return rq_gguf_parse(out, catalog, file, path, err);
 }
 
-/* Keeps the keys of part 1 in *first. */
-static rq_status open_part(rq_gguf *first, rq_catalog *catalog, const char *stem, int number,
-                           int parts, rq_error *err)
+/* The path of another part, spelled as the one given, whose number starts at `digits_at`. */
+static rq_path part_path(const char *given, int digits_at, int number)
 {
-    const rq_path path = rq_path_format(RQ_GGUF_PART_FORMAT, stem, number, parts);
+    return rq_path_format("%.*s%0*d%s", digits_at, given, PART_DIGITS, number,
+                          given + digits_at + PART_DIGITS);
+}
+
+/* Keeps the keys of part 1 in *first. */
+static rq_status open_part(rq_gguf *first, rq_catalog *catalog, rq_path path, int number, int parts,
+                           rq_error *err)
+{
     if (!rq_is_file(path.text))
         return rq_fail(err, RQ_ERR_IO,
                        "%s is missing; download all %d parts of the model into one folder",
@@ -242,14 +249,13 @@ static rq_status open_parts(rq_gguf *out, rq_catalog *catalog, const char *path,
 {
     const rq_path suffix = rq_path_format(RQ_GGUF_PART_FORMAT, "", number, parts);
     const int stem_size = (int)strlen(path) - (int)strlen(suffix.text);
-    if (stem_size < 0 || strcmp(path + stem_size, suffix.text) != 0)
+    if (stem_size < 0 || strcasecmp(path + stem_size, suffix.text) != 0)
         return rq_fail(err, RQ_ERR_FORMAT,
                        "%s is part %d of a model in %d files; its name must end in %s, with the "
                        "other parts beside it",
                        path, number, parts, suffix.text);
-    const rq_path stem = rq_path_format("%.*s", stem_size, path);
     for (int i = 1; i <= parts; i++)
-        RQ_TRY(open_part(out, catalog, stem.text, i, parts, err));
+        RQ_TRY(open_part(out, catalog, part_path(path, stem_size + 1, i), i, parts, err));
     const int found = (int)rq_catalog_count(catalog);
     const int stated = rq_gguf_count(out, "split.tensors.count", found);
     if (found != stated)

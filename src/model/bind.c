@@ -207,6 +207,24 @@ static rq_status check_routes(const rq_weight *weight, int experts, const char *
     return RQ_OK;
 }
 
+/* Download managers make a file at its full size first, and what has not come yet reads as zeros.
+ */
+static rq_status check_not_blank(const rq_weight *weight, const char *path, rq_error *err)
+{
+    const uint8_t *bytes = weight->tensor->data;
+    if (bytes[0] || memcmp(bytes, bytes + 1, rq_tensor_bytes(weight->tensor) - 1) != 0)
+        return RQ_OK;
+    return rq_fail(
+        err, RQ_ERR_FORMAT,
+        "%s is unfinished or damaged: tensor %s is all zeros; finish or repeat the download", path,
+        weight->name);
+}
+
+static bool is_norm(const rq_weight *weight)
+{
+    return strstr(weight->name, "norm.") && !weight->tensor->scales;
+}
+
 rq_status rq_bind_weights(const rq_weights *weights, const rq_shape *shape,
                           const rq_catalog *catalog, rq_naming naming, const char *path,
                           rq_error *err)
@@ -215,8 +233,11 @@ rq_status rq_bind_weights(const rq_weights *weights, const rq_shape *shape,
     for (int i = 0; i < weights->count; i++)
         (naming == RQ_NAMING_GGUF ? bind_gguf : bind_official)(&b, &weights->items[i]);
     RQ_TRY(rq_problems_report(&b.problems, path, err));
-    for (int i = 0; i < weights->count; i++)
-        if (holds_integers(&weights->items[i]))
-            RQ_TRY(check_routes(&weights->items[i], shape->experts, path, err));
+    for (const rq_weight *w = weights->items; w < weights->items + weights->count; w++) {
+        if (holds_integers(w))
+            RQ_TRY(check_routes(w, shape->experts, path, err));
+        if (is_norm(w))
+            RQ_TRY(check_not_blank(w, path, err));
+    }
     return RQ_OK;
 }

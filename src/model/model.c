@@ -142,7 +142,7 @@ static rq_status open_folder(rq_model *model, const char *folder, rq_error *err)
 {
     rq_buffer names;
     rq_status status = rq_folder_list(&names, folder, "*", err);
-    rq_path gguf;
+    rq_path gguf = {""};
     int models = 0;
     bool shards = false;
     for (size_t at = 0; at < names.size; at += strlen(names.data + at) + 1) {
@@ -150,11 +150,13 @@ static rq_status open_folder(rq_model *model, const char *folder, rq_error *err)
         shards |= matches("*.safetensors", name);
         if (rq_starts_gguf_model(name) && models++ == 0)
             gguf = rq_path_format("%s/%s", folder, name);
+        if (!models && matches("*-of-?????.gguf", name)) /* opening it names the missing part */
+            gguf = rq_path_format("%s/%s", folder, name);
     }
     rq_buffer_free(&names);
     if (status != RQ_OK)
         return status;
-    if (shards || !models)
+    if (shards || !gguf.text[0])
         return open_checkpoint(model, rq_path_format("%s", folder), err);
     if (models > 1)
         return rq_fail(err, RQ_ERR_IO, "%s holds %d GGUF models; pass one, such as %s", folder,

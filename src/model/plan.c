@@ -151,13 +151,38 @@ static rq_status refuse_model(const planner *p, size_t needed, rq_error *err)
                    plan->on_host ? ", or free some memory" : ", or --device cpu");
 }
 
+/* Whether some context would fit, but for the pool's or the batch's size that the user asked for.
+ */
+static bool fits_with_defaults(const planner *p)
+{
+    rq_plan plan = *p->plan;
+    rq_plan_request request = *p->request;
+    request.pool_tokens = 0;
+    return longest_context(&(planner){&plan, p->network, &request}, RQ_PAGE_TOKENS, RQ_DECODE_ROWS,
+                           plan.budget) > 0;
+}
+
+static rq_status refuse_options(const planner *p, size_t needed, rq_error *err)
+{
+    const bool pool = p->request->pool_tokens, batch = p->request->batch_rows;
+    return rq_fail(
+        err, RQ_ERR_MEMORY,
+        "these settings do not fit: they need at least %s, and there are %s on %s; lower %s",
+        rq_size(needed).text, rq_size(p->plan->budget).text, p->plan->info.name,
+        pool && batch ? "--cache-tokens or --batch"
+        : pool        ? "--cache-tokens"
+                      : "--batch");
+}
+
 /* `*hopeless` tells whether no context at all would fit. */
 static rq_status refuse(const planner *p, int context, int rows, bool *hopeless, rq_error *err)
 {
     const int longest = longest_context(p, context, rows, p->plan->budget);
-    *hopeless = longest == 0;
-    if (*hopeless)
-        return refuse_model(p, try_shape(p, RQ_MIN(context, RQ_PAGE_TOKENS), rows), err);
+    *hopeless = longest == 0 && !fits_with_defaults(p);
+    if (longest == 0) {
+        const size_t least = try_shape(p, RQ_MIN(context, RQ_PAGE_TOKENS), rows);
+        return *hopeless ? refuse_model(p, least, err) : refuse_options(p, least, err);
+    }
     const size_t needed = try_shape(p, context, rows);
     return rq_fail(err, RQ_ERR_MEMORY,
                    "a context of %d tokens does not fit: it needs %s, and there are %s on %s; "

@@ -168,7 +168,8 @@ def change_tokenizer(**members):
         (lambda f: (f / SHARD).write_bytes((f / SHARD).read_bytes()[:-9]), "is truncated"),
         (lambda f: (f / SHARD).write_text("version https://git-lfs.github.com/spec/v1"), "LFS"),
         (lambda f: (f / "config.json").unlink(), "config.json is missing"),
-        (lambda f: (f / "config.json").write_text('{"a": 1,\n'), "not valid JSON"),
+        (lambda f: (f / "config.json").write_text('{"a": 1,\n'), "line 2, column 1; repair it"),
+        (lambda f: [(f / n).unlink() for n in (SHARD, INDEX)], "missing 1 of its 2 shards"),
         (lambda f: (f / "tokenizer.json").unlink(), "tokenizer.json is missing"),
         (place_head("../elsewhere.safetensors"), "not a file inside the folder"),
         (place_head(7), "not a file inside the folder"),
@@ -206,3 +207,13 @@ def test_hash_tables_are_checked(rorqual, tensors, demo_model, tmp_path):
     broken = tensors | {"layers.0.ffn.gate.tid2eid": Stored("I64", table)}
     message = rorqual.refusal("info", "-m", write_checkpoint(tmp_path, broken, demo_model))
     assert "token 1535 to expert 6" in message
+
+
+@pytest.mark.parametrize("sampling", [["--temp=0"], ["--top-p=0.9"]])
+def test_weights_that_give_no_numbers_end_the_reply(
+    rorqual, tensors, demo_model, tmp_path, device, sampling
+):
+    broken = tensors | {"layers.3.hc_ffn_fn": Stored("F32", np.full((24, 1024), np.nan, "<f4"))}
+    model = write_checkpoint(tmp_path, broken, demo_model)
+    command = ["run", "-m", model, "--device", device, "-p", "Hello!", "-n", 8, *sampling]
+    assert "not finite" in rorqual.refusal(*command)

@@ -1,6 +1,7 @@
 """GGUF files as other tools write them give the results of the values that they hold."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -215,7 +216,24 @@ def test_the_official_vocabulary_inside_a_gguf(tmp_path, rorqual, keys, tensors,
 def test_a_missing_part_is_named(tmp_path, rorqual, keys, lossless):
     first = files.write(tmp_path / "m.gguf", keys, lossless, **LAYOUTS["three parts"])
     (tmp_path / "m-00002-of-00003.gguf").unlink()
-    assert "m-00002-of-00003.gguf" in rorqual.refusal("info", "-m", first)
+    assert "m-00002-of-00003.gguf is missing" in rorqual.refusal("info", "-m", first)
+    (tmp_path / "m-00001-of-00003.gguf").unlink()
+    assert "m-00001-of-00003.gguf is missing" in rorqual.refusal("info", "-m", tmp_path)
+
+
+def test_parts_named_in_capitals(tmp_path, keys, lossless, same_as_checkpoint):
+    files.write(tmp_path / "m.gguf", keys, lossless, **LAYOUTS["three parts"])
+    for part in list(tmp_path.iterdir()):
+        part.rename(part.with_name(part.name.upper()))
+    same_as_checkpoint(tmp_path)
+
+
+def test_a_download_that_has_its_size_but_not_its_bytes(tmp_path, rorqual, keys, lossless):
+    path = files.write(tmp_path / "m.gguf", keys, lossless)
+    size = path.stat().st_size
+    os.truncate(path, size // 2)
+    os.truncate(path, size)
+    assert "all zeros; finish or repeat the download" in rorqual.refusal("info", "-m", path)
 
 
 def test_a_type_that_we_lack_is_named(tmp_path, rorqual, keys, tensors, lossless):

@@ -149,5 +149,6 @@ def test_every_command_has_help(rorqual):
         assert text.startswith(f"Usage: rorqual {command} ")
         assert max(map(len, text.splitlines()[1:])) <= 100
     assert re.fullmatch(r"rorqual \d+\.\d+\.\d+\n", rorqual("--version"))
+    assert rorqual("help", "run") == rorqual("run", "--help")
     assert "Usage" in rorqual.refusal(status=2)
     assert "unknown command" in rorqual.refusal("fly", status=2)

@@ -102,6 +102,10 @@ static void test_what_can_never_fit_is_refused_with_a_remedy(void **state)
                    "Some GPU can give only 78.0 GiB; use a smaller quantisation");
     assert_refused(plan_for(&plan, 139 * GIB, (rq_plan_request){.gpu_memory = 24 * GIB}, &err),
                    &err, RQ_ERR_MEMORY, "--gpu-memory allows only 24.0 GiB");
+    assert_refused(plan_for(&plan, 139 * GIB, (rq_plan_request){.pool_tokens = 1 << 26}, &err),
+                   &err, RQ_ERR_MEMORY, "lower --cache-tokens");
+    assert_refused(plan_for(&plan, 82 * GIB, (rq_plan_request){.batch_rows = 1 << 16}, &err), &err,
+                   RQ_ERR_MEMORY, "lower --batch");
     const rq_plan_request too_long = {.context = 5000, .model_context = 4096};
     assert_refused(plan_for(&plan, 139 * GIB, too_long, &err), &err, RQ_ERR_CONTEXT, "-c 4096");
 }
