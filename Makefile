@@ -37,7 +37,7 @@ test: $(PYTHON_READY)
 	@$(CONFIGURE) -DRORQUAL_TESTS=ON
 	@$(COMPILE)
 	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error
-	"$(VENV)/bin/pytest" --rorqual "$(BUILD)/rorqual" $(PYTEST_FLAGS)
+	"$(VENV)/bin/pytest" --rorqual="$(BUILD)/rorqual" $(PYTEST_FLAGS)
 
 # The NEON kernels against their twins, under an emulator.
 test-neon:
@@ -50,7 +50,7 @@ test-neon:
 # The PyTorch reference's own tests, apart because PyTorch is a download of gigabytes.
 test-reference: all $(PYTHON_READY)
 	"$(VENV)/bin/pip" install --quiet -r tools/requirements.txt
-	"$(VENV)/bin/pytest" --rorqual "$(BUILD)/rorqual" tests/e2e/test_reference.py $(PYTEST_FLAGS)
+	"$(VENV)/bin/pytest" --rorqual="$(BUILD)/rorqual" tests/e2e/test_reference.py $(PYTEST_FLAGS)
 
 lint: $(PYTHON_READY)
 	@$(REQUIRE) build test lint
