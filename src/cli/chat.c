@@ -9,6 +9,7 @@
 #include "cli/line_editor.h"
 #include "cli/session.h"
 #include "cli/terminal.h"
+#include "text/span.h"
 
 #define KEYS                                                                                       \
     "Ctrl-C stops a reply; Ctrl-D or /exit leaves. /clear forgets the conversation, /think and "   \
@@ -82,15 +83,20 @@ static rq_status take_turn(conversation *c, cli_session *session, const rq_buffe
     return status;
 }
 
+static bool is_command(const rq_buffer *message, const char *name)
+{
+    rq_string rest = rq_string_in(message);
+    return rq_string_take(&rest, name) && strspn(rest.data, " \t") == rest.size;
+}
+
 static rq_status respond(conversation *c, cli_session *session, const rq_buffer *message,
                          rq_error *err)
 {
-    const char *text = message->data;
-    if (strcmp(text, "/clear") == 0)
+    if (is_command(message, "/clear"))
         keep_messages(c, 1);
-    else if (strcmp(text, "/think") == 0 || strcmp(text, "/no-think") == 0)
-        session->chat.thinking = strcmp(text, "/think") == 0;
-    else if (strcmp(text, "/help") == 0)
+    else if (is_command(message, "/think") || is_command(message, "/no-think"))
+        session->chat.thinking = is_command(message, "/think");
+    else if (is_command(message, "/help"))
         cli_notice(KEYS);
     else
         return take_turn(c, session, message, err);
@@ -107,7 +113,7 @@ static rq_status converse(cli_session *session, rq_error *err)
     while (status == RQ_OK && read_message(&message, &editor)) {
         if (message.failed)
             status = rq_fail_memory(err);
-        else if (message.size && strcmp(message.data, "/exit") == 0)
+        else if (is_command(&message, "/exit"))
             break;
         else if (message.size)
             status = respond(&c, session, &message, err);

@@ -23,6 +23,7 @@ rq_status cli_read_text(rq_buffer *out, const char *literal, const char *path, r
     if (valid == out->size)
         return RQ_OK;
     const char *name = literal ? "the prompt" : "standard input";
-    return rq_fail(err, RQ_ERR_FORMAT, "%s is not UTF-8 text (at byte %zu); save it as UTF-8",
-                   path ? path : name, valid);
+    return rq_fail(err, RQ_ERR_FORMAT,
+                   "%s is not UTF-8 text (0x%02X at byte %zu); save it as UTF-8",
+                   path ? path : name, (uint8_t)out->data[valid], valid);
 }

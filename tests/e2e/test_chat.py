@@ -29,7 +29,9 @@ def test_a_turn_computes_only_what_is_new(rorqual, mode):
 
 
 def test_commands_and_a_file_from_windows(rorqual):
-    script = "\ufeffWhat is 1 + 2?\r\n\r\n/clear\r\n/think\r\nWhat is 1 + 2?\r\n/exit\r\nHello!\r\n"
+    script = (
+        "\ufeffWhat is 1 + 2?\r\n\r\n/clear \r\n/think\r\nWhat is 1 + 2?\r\n/exit\r\nHello!\r\n"
+    )
     done = rorqual.run("chat", *GREEDY, input=script)
     assert done.stdout == "1 + 2 = 3.\n" * 2 and done.stderr.count("So it is 3.") == 1
     first, second = counts(done.stderr)
