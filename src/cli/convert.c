@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "base/units.h"
 #include "cli/commands.h"
 #include "cli/corpus.h"
 #include "cli/setup.h"
@@ -94,8 +95,8 @@ static void print_size(const rq_planned_file *file)
     while (rq_target_path(file->target, parts))
         parts++;
     const uint64_t bytes = rq_target_bytes(file->target);
-    printf("%s: %" PRIu64 " bytes (%.2f GB)", rq_target_path(file->target, 0), bytes,
-           (double)bytes / 1e9);
+    printf("%s: %" PRIu64 " bytes (%s)", rq_target_path(file->target, 0), bytes,
+           rq_size((double)bytes).text);
     if (parts > 1)
         printf(" in %d parts", parts);
     putchar('\n');

@@ -143,6 +143,9 @@ void rq_config_to_gguf(rq_gguf_header *header, const rq_config *config, const ch
             rq_gguf_put_number(header, name.text, types[s->kind], rq_setting_get(config, s, 0));
     }
     rq_gguf_put_text(header, rq_path_format("%s.rope.scaling.type", architecture).text, "yarn");
-    rq_gguf_put_number(header, rq_path_format("%s.embedding_length_out", architecture).text,
-                       RQ_GGUF_U32, RQ_STREAMS * config->shape.width);
+    /* llama.cpp reads this many values a token from a network: the model hands on its streams, but
+     * DSpark only one. */
+    if (strcmp(architecture, RQ_GGUF_ARCHITECTURE) == 0)
+        rq_gguf_put_number(header, RQ_GGUF_ARCHITECTURE ".embedding_length_out", RQ_GGUF_U32,
+                           RQ_STREAMS * config->shape.width);
 }

@@ -117,6 +117,9 @@ def test_the_mtp_block_gets_a_file_of_its_own(rorqual, lossless, demo_model):
     ]:
         assert np.array_equal(decoded(found[name]), values(source, official))
     assert key(path, "deepseek4.block_count") == 5
+    assert key(path, "deepseek4.embedding_length_out") == 4 * key(
+        path, "deepseek4.embedding_length"
+    )
     assert "only a drafter" in rorqual.refusal("info", "-m", path)
 
 
@@ -131,6 +134,7 @@ def test_dspark_gets_a_file_of_its_own(rorqual, demo_model, outside_fixture, tmp
     assert np.array_equal(decoded(found["markov_w1.weight"]), markov.ravel())
     assert key(path, "dflash.target_layers") == [2, 3, 4]
     assert key(path, "dflash.hash_layer_count") == 0
+    assert "dflash.embedding_length_out" not in gguf.GGUFReader(path).fields
     assert key(tmp_path / "m.gguf", "rorqual.chat_revision") == "0731"
 
 
