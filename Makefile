@@ -68,8 +68,9 @@ format: $(PYTHON_READY)
 	@clang-format -i $(C_FILES)
 	"$(VENV)/bin/ruff" format
 
+# Only some shells expand the tilde in PREFIX=~/.local.
 install: all
-	cmake --install "$(BUILD)" --prefix "$(PREFIX)"
+	cmake --install "$(BUILD)" --prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))"
 
 package: all
 	@$(REQUIRE) package

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { TEXT_BYTES = 8192 };
 
@@ -122,7 +123,9 @@ void rq_host_describe(rq_host *out, const char *root)
     /* Rounded down: threads that spin beyond the quota would get them all throttled. */
     out->threads = (int)fmax(1, fmin(CPU_COUNT(&allowed), tightest(cpu_quota, root, "cpu")));
 
-    const double available = 1024 * read_number(root, "proc/meminfo", "MemAvailable:");
+    double available = 1024 * read_number(root, "proc/meminfo", "MemAvailable:");
+    if (isnan(available)) /* a chroot may have no /proc */
+        available = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     const double left = fmin(available, tightest(memory_left, root, "memory"));
     out->free_bytes = (size_t)fmax(0, fmin(left, (double)(SIZE_MAX / 2)));
 }

@@ -1,9 +1,10 @@
 #include "base/json.h"
 
-#include <limits.h>
 #include <math.h>
 
 #include "base/file.h"
+
+static const size_t MAX_PARSED_BYTES = 1 << 30;
 
 static rq_status fail_at(const char *text, size_t at, const char *what, const char *problem,
                          rq_error *err)
@@ -20,12 +21,35 @@ static rq_status fail_at(const char *text, size_t at, const char *what, const ch
                    problem, line, at - line_start + 1);
 }
 
+size_t rq_json_parsed_size(const char *text, size_t size)
+{
+    enum { OBJECT_BYTES = 800, ARRAY_BYTES = 400, VALUE_BYTES = 100 }; /* json-c's, with malloc's */
+    size_t bytes = size;
+    char quote = 0;
+    for (size_t i = 0; i < size; i++) {
+        const char byte = text[i];
+        if (quote && byte == '\\')
+            i++;
+        else if (quote)
+            quote = byte == quote ? 0 : quote;
+        else if (byte == '"' || byte == '\'') /* json-c takes either around a key */
+            quote = byte;
+        else
+            bytes += byte == '{'                  ? OBJECT_BYTES
+                     : byte == '['                ? ARRAY_BYTES
+                     : byte == ',' || byte == ':' ? VALUE_BYTES
+                                                  : 0;
+    }
+    return bytes;
+}
+
 rq_status rq_json_parse(json_object **out, const char *text, size_t size, const char *what,
                         rq_error *err)
 {
     *out = NULL;
-    if (size >= INT_MAX)
-        return rq_fail(err, RQ_ERR_FORMAT, "%s is over the limit of 2 GiB of JSON", what);
+    if (rq_json_parsed_size(text, size) > MAX_PARSED_BYTES)
+        return rq_fail(err, RQ_ERR_FORMAT,
+                       "%s has too many JSON values: they would take over 1 GiB", what);
     json_tokener *tokener = json_tokener_new_ex(RQ_JSON_MAX_DEPTH);
     if (!tokener)
         return rq_fail_memory(err);

@@ -9,6 +9,8 @@
 
 enum { RQ_JSON_MAX_DEPTH = 128 };
 
+/* The memory that parsing `text` will take, roughly: a few bytes of JSON can cost hundreds. */
+size_t rq_json_parsed_size(const char *text, size_t size);
 /* Parses one whole value of valid UTF-8, which the caller releases with json_object_put. JSON's
  * null is NULL. A failure is RQ_ERR_FORMAT, and its message starts with `what`. */
 rq_status rq_json_parse(json_object **out, const char *text, size_t size, const char *what,

@@ -186,7 +186,7 @@ static void receive(http_request *h, const char *data, size_t size)
 
 static json_object *parse_body(http_request *h)
 {
-    const size_t parsed_size = api_parsed_size(rq_string_in(&h->body));
+    const size_t parsed_size = rq_json_parsed_size(h->body.data, h->body.size);
     if (h->body.failed)
         api_fail_memory(&h->problem);
     if (parsed_size > MIB(MAX_PARSED_MIB))

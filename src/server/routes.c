@@ -92,9 +92,13 @@ static void write_decoded(rq_buffer *out, api_problem *problem, const api_servic
 static void detokenize(rq_buffer *out, api_problem *problem, const api_service *service,
                        json_object *body)
 {
+    json_object *ids = rq_json_member(body, "tokens", json_type_array);
     rq_tokens tokens = {0};
-    api_read_tokens(&tokens, problem, service->tokenizer,
-                    rq_json_member(body, "tokens", json_type_array), "tokens");
+    if (rq_json_length(ids) > RQ_MAX_CONTEXT) /* an id can stand for a hundred bytes */
+        api_fail(problem, HTTP_BAD_REQUEST, "tokens", "\"tokens\" takes up to %d ids",
+                 RQ_MAX_CONTEXT);
+    else
+        api_read_tokens(&tokens, problem, service->tokenizer, ids, "tokens");
     write_decoded(out, problem, service, &tokens, "{'prompt':%S,'content':%S}");
     rq_tokens_free(&tokens);
     json_object_put(body);
@@ -147,28 +151,6 @@ const api_route *api_find_route(const char *path)
             return &ROUTES[i];
     }
     return NULL;
-}
-
-size_t api_parsed_size(rq_string text)
-{
-    enum { OBJECT_BYTES = 800, ARRAY_BYTES = 400, VALUE_BYTES = 100 }; /* json-c's, with malloc's */
-    size_t size = text.size;
-    char quote = 0;
-    for (size_t i = 0; i < text.size; i++) {
-        const char byte = text.data[i];
-        if (quote && byte == '\\')
-            i++;
-        else if (quote)
-            quote = byte == quote ? 0 : quote;
-        else if (byte == '"' || byte == '\'') /* json-c takes either around a key */
-            quote = byte;
-        else
-            size += byte == '{'                  ? OBJECT_BYTES
-                    : byte == '['                ? ARRAY_BYTES
-                    : byte == ',' || byte == ':' ? VALUE_BYTES
-                                                 : 0;
-    }
-    return size;
 }
 
 json_object *api_parse_body(api_problem *problem, rq_string text)

@@ -19,8 +19,6 @@ typedef struct {
 /* NULL if there is none. */
 const api_route *api_find_route(const char *path);
 
-/* The memory that parsing `text` will take, roughly: a few bytes of JSON can cost hundreds. */
-size_t api_parsed_size(rq_string text);
 /* NULL if *problem says why it is not a JSON object. */
 json_object *api_parse_body(api_problem *problem, rq_string text);
 

@@ -245,6 +245,10 @@ static void put_parameters(writer *w, json_object *arguments)
     }
 }
 
+/* Arguments are JSON inside a string, which a limit on the request cannot see into. With more
+ * values than this holds, they are written as if they were not JSON. */
+enum { MAX_ARGUMENT_VALUE_BYTES = 8 << 20 };
+
 static void put_calls(writer *w, const rq_message *message)
 {
     put_literal(w, RQ_CALLS_OPEN);
@@ -252,11 +256,13 @@ static void put_calls(writer *w, const rq_message *message)
          call++) {
         put_between(w, RQ_INVOKE_OPEN, call->name, RQ_INVOKE_NAME_END);
         json_object *arguments = NULL;
-        rq_json_parse(&arguments, call->arguments.data, call->arguments.size, "arguments", NULL);
+        const rq_string text = call->arguments;
+        if (rq_json_parsed_size(text.data, text.size) - text.size <= MAX_ARGUMENT_VALUE_BYTES)
+            rq_json_parse(&arguments, text.data, text.size, "arguments", NULL);
         if (json_object_is_type(arguments, json_type_object))
             put_parameters(w, arguments);
         else
-            put_string_parameter(w, "arguments", call->arguments);
+            put_string_parameter(w, "arguments", text);
         json_object_put(arguments);
         put_literal(w, RQ_INVOKE_CLOSE);
     }

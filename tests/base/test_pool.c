@@ -119,6 +119,13 @@ static void takes_everything_without_limits(void **state)
     assert_int_equal(host.node_count, 1);
 }
 
+static void takes_the_machines_memory_without_proc(void **state)
+{
+    (void)state;
+    assert_int_equal(describe("bare", (const char *[]){NULL}).free_bytes,
+                     sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+}
+
 static void keeps_the_limits_of_a_parent_group(void **state)
 {
     (void)state;
@@ -180,6 +187,7 @@ int main(void)
         cmocka_unit_test(others_take_over_from_a_stalled_thread),
         cmocka_unit_test(refuses_absurd_thread_counts),
         cmocka_unit_test(takes_everything_without_limits),
+        cmocka_unit_test(takes_the_machines_memory_without_proc),
         cmocka_unit_test(keeps_the_limits_of_a_parent_group),
         cmocka_unit_test(keeps_the_limits_of_the_older_groups),
         cmocka_unit_test(follows_the_affinity_mask),

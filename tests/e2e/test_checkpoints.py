@@ -170,6 +170,7 @@ def change_tokenizer(**members):
         (lambda f: (f / "config.json").unlink(), "config.json is missing"),
         (lambda f: (f / "config.json").write_text('{"a": 1,\n'), "line 2, column 1; repair it"),
         (lambda f: [(f / n).unlink() for n in (SHARD, INDEX)], "missing 1 of its 2 shards"),
+        (lambda f: (f / INDEX).write_text("[" + "{}," * 2_000_000), "too many JSON values"),
         (lambda f: (f / "tokenizer.json").unlink(), "tokenizer.json is missing"),
         (place_head("../elsewhere.safetensors"), "not a file inside the folder"),
         (place_head(7), "not a file inside the folder"),

@@ -61,3 +61,8 @@ def test_the_examples_build_through_pkg_config(root, prefix, library_folder, tmp
         assert ("librorqual.so" in output("readelf", "--dynamic", program)) != static
     model = prefix / "share/rorqual/models/tiny-v4"
     assert GREETING in output(tmp_path / "ask", model, "Hello!")
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(root):
+    plan = output("make", "-n", "install", "PREFIX=~/my apps", "HOME=/home/me", cwd=root)
+    assert '--prefix "/home/me/my apps"' in plan

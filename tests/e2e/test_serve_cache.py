@@ -8,6 +8,7 @@ import pytest
 from serving import CHAT, TOOLS, WEATHER, Server, user, wait_until
 
 CITIES = ["Paris", "Oslo", "Lima", "Rome", "Cairo"]
+FLOAT32_LIMIT = 2e-3  # the mean error that float32 is allowed against the goldens
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +128,6 @@ def test_a_client_that_leaves_keeps_what_was_read(rorqual, prose):
 def test_every_kind_of_reuse_scores_as_a_cold_start(rorqual, prose, tmp_path):
     """Sixteen clients extend, go back in and share prompts, in a cache too small for them, before
     and after a restart. An echo is never served from the cache, so it gives the cold scores."""
-    limit = 2e-3  # the mean error that float32 is allowed against the goldens
     small = ["-c512", "--cache-tokens=1024", "--cache-ram=16M", f"--cache-dir={tmp_path}"]
     texts = [prose(300, f"Group {n % 2}")[:330] + prose(400, f"Client {n}") for n in range(16)]
 
@@ -155,4 +155,28 @@ def test_every_kind_of_reuse_scores_as_a_cold_start(rorqual, prose, tmp_path):
         for replies, (cold,) in zip(conversations, echoes, strict=True):
             for reply in replies:
                 want = best_score(cold, reply["usage"]["prompt_tokens"])
-                assert abs(best_score(reply, 0) - want) < limit
+                assert abs(best_score(reply, 0) - want) < FLOAT32_LIMIT
+
+
+@pytest.mark.slow
+def test_states_saved_far_past_the_window_score_as_a_cold_start(rorqual, prose, tmp_path):
+    """At 4,096 tokens a page and both compressors' groups end together. A state goes back over
+    that edge onto other tokens, and then comes from the disk at each length around it."""
+    options = ["--exact", f"--cache-dir={tmp_path}"]
+    body = {"max_tokens": 1, "logprobs": 8}
+
+    def best_scores(reply, position):
+        return list(reply["choices"][0]["logprobs"]["top_logprobs"][position].values())[:4]
+
+    with Server(rorqual, *options) as server:
+        ids = server.call("/tokenize", {"prompt": prose(9000, "Far") * 2})["tokens"][:4098]
+        server.call("/v1/completions", body | {"prompt": [*ids[:4094], 7, 7, 7]})
+    warm = {}
+    for length in range(4095, 4099):
+        with Server(rorqual, *options) as server:
+            warm[length] = server.call("/v1/completions", body | {"prompt": ids[:length]})
+    with Server(rorqual, "--exact") as server:
+        cold = server.call("/v1/completions", body | {"prompt": ids, "echo": True})
+    for length, reply in warm.items():
+        assert cached(reply) == length - 1
+        assert best_scores(reply, 0) == pytest.approx(best_scores(cold, length), abs=FLOAT32_LIMIT)

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -68,6 +70,21 @@ def test_large_requests_are_refused_before_they_are_read(server):
     with server.open("/health", headers={"X-Long": "a" * 65500}) as response:
         assert response.status == 431
     server.call("/health")
+
+
+def test_no_more_ids_are_spelled_than_a_context_holds(server):
+    error = server.call("/detokenize", {"tokens": [5] * (2**20 + 1)}, 400)["error"]
+    assert "1048576" in error["message"]
+
+
+@pytest.mark.slow
+def test_connections_past_the_limit_are_closed_at_once(rorqual):
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    with Server(rorqual) as server, ExitStack() as clients:
+        *_, last, extra = [clients.enter_context(server.connect()) for _ in range(1025)]
+        assert extra.recv(1) == b""
+        last.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert last.recv(12) == b"HTTP/1.1 200"
 
 
 def test_a_body_saved_with_a_bom_is_read(server):
@@ -140,6 +157,15 @@ def test_a_client_that_trickles_is_dropped_and_stalls_nobody(guarded, start):
             client.sendall(b"a")
             guarded.call("/health")
             time.sleep(0.1)
+
+
+@pytest.mark.slow
+def test_a_client_that_does_not_read_is_dropped_and_stalls_nobody(rorqual):
+    with Server(rorqual, "-c1M", "--timeout=1") as server:
+        with server.endless(logprobs=20, model="every event repeats this " * 4000):
+            assert server.chat("What is 1 + 2?")["choices"][0]["message"]["content"] == "1 + 2 = 3."
+            server.expect("/v1/completions 499 ")
+        assert server.metrics()["pages_used"] == 0
 
 
 def test_sigterm_ends_streams_with_an_error(rorqual):

@@ -2,12 +2,13 @@
 
 import json
 import math
+import shutil
 
 import anthropic
 import openai
 import pytest
 
-from serving import CHAT, TOOLS, WEATHER, events, user
+from serving import CHAT, TOOLS, WEATHER, Server, events, user
 
 QUESTION = "What is the weather in Paris for the next 3 days?"
 ARGUMENTS = {"city": "Paris", "days": 3}
@@ -216,3 +217,21 @@ def test_a_long_prompt_gets_the_words_that_make_agents_compact(server):
         error["message"]
         == "This model's maximum context length is 8192 tokens. However, you requested 9004 tokens."
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "high", "most"),
+    [
+        ("Flash", "<｜User｜>", "Absolute maximum"),
+        ("Flash-0731", "Absolute", "Beyond maximum"),
+    ],
+)
+def test_an_effort_gets_its_revisions_words_in_any_context(
+    rorqual, demo_model, tmp_path, name, high, most
+):
+    with Server(rorqual, "-m", shutil.copytree(demo_model, tmp_path / name), "-c512") as server:
+        for effort, words in [("high", high), ("max", most)]:
+            body = {"messages": [user("Hi")], "reasoning_effort": effort}
+            prompt = server.call("/apply-template", body)["prompt"]
+            assert words in prompt[:60]
+            assert ("Reasoning Effort" in prompt) == (words != "<｜User｜>")

@@ -1,10 +1,12 @@
 /* The disk cache: restarts, limits, damage and crashes. The rig checks each reply. */
 #include <glob.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -218,6 +220,38 @@ static void test_failing_writes_leave_nothing_behind(void **state)
     assert_int_equal(ask_after_restart("no-space", 0), 1);
 }
 
+/* While this is held, the disk does not answer: the cache's writer comes here, not to libc. */
+static pthread_mutex_t disk = PTHREAD_MUTEX_INITIALIZER;
+
+ssize_t write(int fd, const void *buf, size_t n)
+{
+    pthread_mutex_lock(&disk);
+    pthread_mutex_unlock(&disk);
+    return writev(fd, &(struct iovec){(void *)buf, n}, 1);
+}
+
+static void test_a_stalled_disk_does_not_stall_decoding(void **state)
+{
+    (void)state;
+    rig r;
+    client c = {0};
+    open_in(&r, "stalled", ROOMY, 0);
+    client_add(&c, 1, LENGTH);
+    client_submit(&c, &r, LENGTH);
+    pthread_mutex_lock(&disk);
+    while (!c.finish)
+        rig_step(&r);
+    const size_t handed_over = rig_statistics(&r).disk_written_bytes;
+    pthread_mutex_unlock(&disk);
+    assert_int_equal(handed_over, PAGE_FILE);
+    assert_int_equal(c.usage.generated_tokens, LENGTH);
+    rig_drain(&r);
+    client_collect(&c);
+    client_free(&c);
+    rig_close(&r);
+    assert_int_equal(ask_after_restart("stalled", 0), 1);
+}
+
 static void test_a_kill_at_any_moment_leaves_a_sound_cache(void **state)
 {
     (void)state;
@@ -264,6 +298,7 @@ int main(void)
         cmocka_unit_test(test_a_preamble_outlives_one_offs_on_a_full_disk),
         cmocka_unit_test(test_what_can_never_fit_is_not_written),
         cmocka_unit_test(test_failing_writes_leave_nothing_behind),
+        cmocka_unit_test(test_a_stalled_disk_does_not_stall_decoding),
         cmocka_unit_test(test_a_kill_at_any_moment_leaves_a_sound_cache),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -253,6 +253,25 @@ static void a_quoted_marker_is_plain_text(void **state)
     api_order_free(&order);
 }
 
+static void arguments_of_countless_values_are_left_as_text(void **state)
+{
+    rq_buffer list = {0}, body = {0}, want = {0};
+    for (int i = 0; i < 20000; i++)
+        rq_buffer_puts(&list, "{},");
+    rq_buffer_printf(&body,
+                     "{'messages': [{'role': 'assistant', 'tool_calls': [{'function': {'name': 'f',"
+                     " 'arguments': '{\\'a\\':[%s0]}'}}]}]}",
+                     list.data);
+    rq_buffer_printf(&want,
+                     RQ_BOS ANSWER CALLS(CALL("f", TEXT_PARAM("arguments", "{\"a\":[%s0]}")))
+                         RQ_EOS ANSWER,
+                     list.data);
+    assert_prompt(*state, &API_CHAT, body.data, want.data);
+    rq_buffer_free(&list);
+    rq_buffer_free(&body);
+    rq_buffer_free(&want);
+}
+
 static void a_faulty_request_names_its_field(void **state)
 {
     static const struct {
@@ -304,6 +323,7 @@ int main(void)
         cmocka_unit_test_prestate(every_way_to_ask_for_thinking_is_heard, &service),
         cmocka_unit_test_prestate(a_prompt_may_end_inside_the_reply, &service),
         cmocka_unit_test_prestate(a_quoted_marker_is_plain_text, &service),
+        cmocka_unit_test_prestate(arguments_of_countless_values_are_left_as_text, &service),
         cmocka_unit_test_prestate(a_faulty_request_names_its_field, &service),
     };
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
