@@ -137,17 +137,18 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
 #define ROUTED_SIZE 0.4F  /* what the routed experts add to streams that start at size 1 */
 #define SHARED_SIZE 0.25F
 
-/* Attention passes on whatever all tokens have in common, and averages the rest away. At full gain
- * in every layer, all tokens would end up alike and choose the same experts. */
-static float attention_gain(int layer)
-{
-    return layer < 4 ? 1.0F : 0.3F;
-}
+/* Only the first layers can have that full gain. Random layers magnify whatever differs in their
+ * inputs, so after dozens of them a changed last bit would give unrelated predictions. And
+ * attention passes on what all tokens have in common, so they would end up choosing the same
+ * experts. */
+#define LOUD_LAYERS 4
+#define QUIET_GAIN 0.15F
 
 rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape)
 {
     const float unit = 1 / sqrtf((float)weight->tensor->cols); /* keeps an input's size */
     const float route_weights = shape->route_scale / sqrtf((float)shape->experts_used);
+    const float output_unit = weight->layer < LOUD_LAYERS ? unit : QUIET_GAIN * unit;
     const struct {
         const char *pattern;
         rq_spread spread;
@@ -161,11 +162,11 @@ rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape)
         {"*_sinks.*", {4.5F, 1.5F}},
         {"*_ape.*", {0, 1}},
         {"*_compressor_gate.*", {0, 2 * unit}},
-        {"*.attn_output_b.*", {0, attention_gain(weight->layer) / KEY_SIZE * unit}},
+        {"*.attn_output_b.*", {0, output_unit / KEY_SIZE}},
         {"*.ffn_gate_inp.*", {0, 1.5F * unit}},
         {"*.exp_probs_b.*", {0, 0.03F}},
-        {"*_down_exps.*", {0, ROUTED_SIZE / HIDDEN_SIZE / route_weights * unit}},
-        {"*_down_shexp.*", {0, SHARED_SIZE / HIDDEN_SIZE * unit}},
+        {"*_down_exps.*", {0, ROUTED_SIZE / HIDDEN_SIZE / route_weights * output_unit}},
+        {"*_down_shexp.*", {0, SHARED_SIZE / HIDDEN_SIZE * output_unit}},
         {"*.ffn_*", {0, SWIGLU_GAIN * unit}},
         {"output.*", {0, 1.5F * unit}},
     };

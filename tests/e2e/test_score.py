@@ -93,3 +93,15 @@ def test_one_token_has_a_prediction_and_no_perplexity(rorqual):
 )
 def test_bad_input(rorqual, arguments, status, words):
     assert words in rorqual.refusal("score", *arguments, status=status)
+
+
+def test_rounding_does_not_scramble_a_deep_random_model(rorqual):
+    """Otherwise comparing two back ends on it would show nothing."""
+    ids = ",".join(str(37 * i % 1536) for i in range(64))
+    model = ("--synthetic", "tiny:q2", "--layers", 43, "--device", "cpu", "--ids", ids, "--json")
+    exact, rounded = (
+        rorqual.json("score", *model, *mode)["next_logprob"] for mode in (["--exact"], [])
+    )
+    error = fmean(abs(a - b) for a, b in zip(exact, rounded, strict=True))
+    unrelated = fmean(abs(a - b) for a, b in zip(exact[1:], rounded, strict=False))
+    assert error < unrelated / 4
