@@ -27,10 +27,10 @@ target_link_libraries(rorqual_static PUBLIC PkgConfig::LIBRARY_DEPS Threads::Thr
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
-# It exports what rorqual.h marks RQ_API, and nothing of the archives that it absorbs.
 add_library(rorqual_shared SHARED $<TARGET_OBJECTS:rorqual_static>)
 target_link_libraries(rorqual_shared PRIVATE rorqual_static)
-target_link_options(rorqual_shared PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(rorqual_shared PRIVATE
+  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 set_target_properties(rorqual_shared PROPERTIES
   LINKER_LANGUAGE C VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 set_target_properties(rorqual_static rorqual_shared PROPERTIES OUTPUT_NAME rorqual)
