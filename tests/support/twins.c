@@ -34,7 +34,7 @@ void twins_open(twins *out, const rq_device *device, const rq_network *network,
                 rq_backend_options options)
 {
     rq_error err;
-    *out = (twins){.network = network, .options = options};
+    *out = (twins){.device = device, .network = network, .options = options};
     assert_ok(device->open(&out->tested, network, &options, &err), err);
     options.plain = true;
     assert_ok(rq_cpu_device.open(&out->twin, network, &options, &err), err);

@@ -7,6 +7,7 @@
 #include "backend/backend.h"
 
 typedef struct {
+    const rq_device *device; /* of the tested one */
     const rq_network *network;
     rq_backend_options options;
     rq_backend *twin, *tested;
