@@ -73,6 +73,8 @@ part_sanitizer() {
             check "$tool-$quant" "${sanitized[@]}" score --device cuda --synthetic "tiny:$quant" \
                 -t 1 --ids "$(seq -s, 140)" --decode 2
         done
+        check "$tool-short-bundles" "${sanitized[@]}" score --device cuda --synthetic tiny:q2 \
+            --layers 1 --experts 16 -t 1 --ids "$(seq -s, 140)"
         check "$tool-crowd" "${sanitized[@]}" bench --device cuda --synthetic tiny:q2 --layers 2 \
             -t 1 --depth 33k --streams 9 --prefill 0 --decode 1
     done
@@ -80,10 +82,11 @@ part_sanitizer() {
 }
 
 part_speed() {
-    measure "Decode" synthetic flash:q2 --depth 2k,32k,128k,1M --prefill 0 --decode 128
+    measure "Decode" synthetic flash:q2 --depth 2k,8k,32k,128k,512k,1M --prefill 0 --decode 128
     measure "32 streams" synthetic flash:q2 --depth 8k --streams 32 --prefill 0 --decode 32
     measure "A 32k prompt" synthetic flash:q2 --prefill 32k --decode 0
     measure "512 tokens on 100k" synthetic flash:q2 --depth 100k --prefill 512 --decode 0
+    measure "By stage" synthetic flash:q2 --depth 12k --prefill 8k --profile
     local model
     for model in flash:{q2,mxfp4,official,agentic-q2,mixed} pro:q2; do
         measure "$model, 12 layers" synthetic "$model" --layers 12 --depth 2k --prefill 8k

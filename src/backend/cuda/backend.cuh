@@ -57,7 +57,11 @@ private:
     void look_up_embeddings();
     uint8_t *cache_at(rq_cache_part part, int index) const;
 
-    int ratio(int layer) const { return network_.layers[layer].ratio; }
+    /* The head counts as one more layer. */
+    int ratio(int layer) const
+    {
+        return layer < network_.layer_count ? network_.layers[layer].ratio : 0;
+    }
     bool selecting(int layer) const;
     Operand act(rq_activation which, int layer = 0) const
     {

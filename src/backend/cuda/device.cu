@@ -102,7 +102,7 @@ rq_status open(rq_backend **out, const rq_network *network, const rq_backend_opt
     }
 }
 
-/* The fast kernels read a matrix as filed only if its scales are within its blocks. */
+/* A gate and an `up` of unlike types take Codec::BLOCKS, which has no place for separate scales. */
 rq_status check_types(const std::vector<Upload> &uploads, rq_error *err)
 {
     for (const Upload &u : uploads)

@@ -29,9 +29,13 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
                  p.weights.cols;
     }
     queue_.stage(stage, bytes, flops);
-    if (path != Path::DECODE) {
+    if (path == Path::EXACT) {
         for (const Product &p : products)
-            (path == Path::EXACT ? exact_product : matmul)(queue_, p, rows, weights_.books);
+            exact_product(queue_, p, rows, weights_.books);
+    } else if (path == Path::PREFILL) { /* with few rows, one product cannot fill the card */
+        queue_.side_by_side(products.count, [&](int i) {
+            matmul(queue_, products.items[i], rows, weights_.books);
+        });
     } else if (held_) {
         stream_two_stages(queue_, *held_, {products, queue_.next_turn()}, scratch_.barrier,
                           weights_.books);
@@ -231,7 +235,11 @@ Product Backend::routed(const Matrix &weights, Operand input, Operand output,
 void Backend::experts_up(int layer)
 {
     const LayerWeights &w = weights_.layers[layer];
-    const int bundle_size = path_ == Path::PREFILL ? MATMUL_BUNDLE
+    Product up = routed(w.routed.gate, act(RQ_ACT_INPUT), act(RQ_ACT_HIDDEN), shape_.experts_used);
+    up.up = w.routed.up;
+    up.limit = network_.layers[layer].swiglu_limit;
+
+    const int bundle_size = path_ == Path::PREFILL ? matmul_bundle(up, rows_)
                             : path_ == Path::EXACT ? EXACT_BUNDLE
                                                    : STREAM_BUNDLE;
     queue_.stage("routing");
@@ -248,9 +256,6 @@ void Backend::experts_up(int layer)
                  shape_.route_scale},
                 rows_);
 
-    Product up = routed(w.routed.gate, act(RQ_ACT_INPUT), act(RQ_ACT_HIDDEN), shape_.experts_used);
-    up.up = w.routed.up;
-    up.limit = network_.layers[layer].swiglu_limit;
     Products products;
     products.add(up);
     multiply("experts up", products, rows_, path_, can_pair() && can_stream(up.weights, up.up));

@@ -1,10 +1,10 @@
 /* A weight matrix in device memory.
  *
- * A matrix is rearranged at load, by its type's *codec*, into tiles of
- * 16 rows. A tile is a run of *panels* of 256 columns, and a panel holds two steps of 128 columns,
- * laid out so that each lane's share is a few aligned loads that the warp makes together. Lane 4g +
- * t holds columns 32t to 32t + 31 of rows 2g and 2g + 1, which act as the tensor cores' rows g and
- * g + 8. In exact mode every matrix keeps the file's layout.
+ * A matrix is rearranged at load, by its type's *codec*, into tiles of 16 rows. A tile is a run of
+ * *panels* of 256 columns, and a panel holds two steps of 128 columns, laid out so that each lane's
+ * share is a few aligned loads that the warp makes together. Lane 4g + t holds columns 32t to
+ * 32t + 31 of rows 2g and 2g + 1, which act as the tensor cores' rows g and g + 8. In exact mode
+ * every matrix keeps the file's layout.
  */
 #pragma once
 

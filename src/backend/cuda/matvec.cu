@@ -39,6 +39,7 @@ struct Job {
 struct Launch {
     int count, rows;
     const rq_codebooks *books;
+    bool follows; /* a streamed product of the same stage, which has waited for the inputs */
     int last_blocks[MAX_PRODUCTS]; /* one past each job's */
     Job jobs[MAX_PRODUCTS];
 };
@@ -137,8 +138,8 @@ struct Task {
 #pragma unroll
         for (int offset = 0; offset < C::AHEAD; offset++)
             load(first, offset);
-        if constexpr (std::is_same_v<C, AnyBlockCodec>) /* its loads are small, and wait for one
-                                                        another */
+        /* This codec's loads are small, and wait for one another. */
+        if constexpr (std::is_same_v<C, AnyBlockCodec>)
 #pragma unroll
             for (int i = 0; i < S::TILES; i++)
                 readers[i].prefetch(first, last);
@@ -217,7 +218,9 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS)
     const Job &job = launch.jobs[which];
     const Product &p = job.product;
 
-    bool waited = false;
+    bool waited = launch.follows;
+    if (launch.follows)
+        turn.admit_next();
     const auto await_inputs = [&] {
         if (!waited) {
             turn.await();
@@ -245,6 +248,8 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS)
         task.write(sums);
         __syncthreads(); /* shared memory is free for the next task */
     }
+    if (launch.follows && blockIdx.x == 0)
+        turn.await();
 }
 
 /* Launches, as one kernel, those of the products that `belongs` accepts. */
@@ -253,6 +258,8 @@ void launch_some(Queue &queue, const Products &products, int rows, const rq_code
                  Belongs belongs)
 {
     Launch launch = {0, rows, books};
+    launch.follows = std::any_of(products.begin(), products.end(),
+                                 [&](const Product &p) { return is_streamed(p, rows); });
     int blocks = 0;
     for (const Product &p : products) {
         if ((p.weights.codec == Codec::BLOCKS) != BLOCKS || is_streamed(p, rows) || !belongs(p))

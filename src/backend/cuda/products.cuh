@@ -10,7 +10,16 @@ namespace rq::cuda
 /* The most picks in a bundle, for each of them. */
 constexpr int STREAM_BUNDLE = 2;
 constexpr int MATMUL_BUNDLE = 128;
+constexpr int SHORT_BUNDLE = 32;
 constexpr int EXACT_BUNDLE = 8;
+
+/* matmul takes short bundles while most experts' picks fit in one. */
+inline int matmul_bundle(const Product &p, int rows)
+{
+    constexpr int MOST_MEAN_PICKS = SHORT_BUNDLE * 3 / 4;
+    const bool few = p.routed() && rows * p.picks_per_row <= p.experts * MOST_MEAN_PICKS;
+    return few ? SHORT_BUNDLE : MATMUL_BUNDLE;
+}
 
 /* Products that do not depend on one another. */
 constexpr int MAX_PRODUCTS = 7;

@@ -34,6 +34,7 @@ __global__ void stamp_kernel(Turn turn)
 void Queue::open(int processors, int shared_bytes, bool profile)
 {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    target_ = stream_;
     if (!processors)
         check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, 0));
     if (!shared_bytes)
@@ -57,6 +58,10 @@ void Queue::open(int processors, int shared_bytes, bool profile)
 Queue::~Queue()
 {
     cudaFree(stamps_);
+    for (const Side &side : sides_) {
+        cudaEventDestroy(side.event);
+        cudaStreamDestroy(side.stream);
+    }
     if (stream_)
         cudaStreamDestroy(stream_);
 }
@@ -105,8 +110,30 @@ void Queue::launch_untyped(const void *kernel, Grid grid, void **arguments)
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), grid.shared_bytes,
-                                       stream_,     &overlap,           overlap_ ? 1U : 0U};
+                                       target_,     &overlap,           overlap_ ? 1U : 0U};
     check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+void Queue::fork(int sides)
+{
+    for (int i = 0; i < sides; i++) {
+        if (i == static_cast<int>(sides_.size())) {
+            Side side{};
+            check(cudaStreamCreateWithFlags(&side.stream, cudaStreamNonBlocking));
+            check(cudaEventCreateWithFlags(&side.event, cudaEventDisableTiming));
+            sides_.push_back(side);
+        }
+        check(cudaEventRecord(sides_[i].event, stream_));
+        check(cudaStreamWaitEvent(sides_[i].stream, sides_[i].event));
+    }
+}
+
+void Queue::join(int sides)
+{
+    for (int i = 0; i < sides; i++) {
+        check(cudaEventRecord(sides_[i].event, sides_[i].stream));
+        check(cudaStreamWaitEvent(stream_, sides_[i].event));
+    }
 }
 
 Turn Queue::next_turn()

@@ -7,8 +7,10 @@
  *   - most call `admit_next` first and `await` later;
  *   - a matrix product calls `await` first and `admit_next` after it.
  *
- * So before its `await` a kernel may read what was written before the last product ahead of it, and
- * may write nothing. At least one block of every kernel must call `await`, or the chain breaks.
+ * So before its `await` a kernel may read what was written before the last stage of products ahead
+ * of it, and may write nothing. The exception is a stage's later products, which do not depend on
+ * its first and so may run whole. At least one block of every kernel must call `await`, or the
+ * chain breaks.
  */
 #pragma once
 
@@ -99,6 +101,19 @@ public:
         with_exact_types(first, args...);
     }
 
+    /* Calls launch_one(0) to launch_one(count - 1), whose kernels may all run at once. */
+    template <class LaunchOne>
+    void side_by_side(int count, LaunchOne launch_one)
+    {
+        fork(count - 1);
+        for (int i = 0; i < count; i++) {
+            target_ = i ? sides_[i - 1].stream : stream_;
+            launch_one(i);
+        }
+        target_ = stream_;
+        join(count - 1);
+    }
+
     void copy(void *to, const void *from, size_t bytes);
 
     /* Profiling. The kernels that follow belong to this stage; a null name is time left out. */
@@ -112,9 +127,18 @@ public:
 private:
     void launch_untyped(const void *kernel, Grid grid, void **arguments);
     void prepare(const void *kernel);
+    void fork(int sides);
+    void join(int sides);
+
+    struct Side {
+        cudaStream_t stream;
+        cudaEvent_t event;
+    };
 
     Card card_{};
     cudaStream_t stream_ = nullptr;
+    cudaStream_t target_ = nullptr; /* of the next launch */
+    std::vector<Side> sides_;
     cudaError_t failure_ = cudaSuccess;
     bool overlap_ = false;
     std::vector<const void *> prepared_;

@@ -28,7 +28,7 @@ void embed(Queue &queue, const EmbedArgs &args, int rows);
 /* to[i] = from[rows[i]], for up to RQ_MAX_LOGIT_ROWS rows. */
 void gather_rows(Queue &queue, Operand to, Operand from, const int32_t *rows, int count, int width);
 
-/* ---- mix.cu ---- */
+/* ---- mix/ ---- */
 
 /* F32 copies. The head's `fn` and `base` are padded to 24 with zeros, and its `scale` to 3. */
 struct Mixer {

@@ -1,4 +1,4 @@
-/* F16 products on tensor cores. Hopper's own instructions appear here and nowhere else.
+/* F16 products on tensor cores. Hopper's wgmma appears here and nowhere else.
  *
  * A warp multiplies a 16 x 16 left operand, held in registers, by 16 x 8 pieces of a right one.
  * With g = lane / 4 and t = lane % 4, a lane holds

@@ -326,7 +326,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     crowd_kernel(Turn turn, const __grid_constant__ CrowdLaunch launch)
 {
     extern __shared__ __align__(CACHE_LINE) uint8_t memory[];
-    __shared__ Results<STREAM_BUNDLE> results[2]; /* of a task and of the one before, in turn */
+    __shared__ Results<STREAM_BUNDLE> results;
     const Job &job = launch.job;
     const Product &p = job.product;
     const int warp = uniform_warp_id();
@@ -337,26 +337,20 @@ __global__ void __launch_bounds__(THREADS, 2)
 
     const int bundles =
         p.routed() ? *p.routing.bundle_count : RQ_CEIL_DIV(launch.rows, STREAM_BUNDLE);
-    const int tasks = __shfl_sync(ALL_LANES, bundles, 0) * job.groups * job.segment_tasks;
+    Task<STREAM_BUNDLE> task = Task<STREAM_BUNDLE>::numbered(job, blockIdx.x);
+    if (task.bundle >= __shfl_sync(ALL_LANES, bundles, 0))
+        return await_copies<0>();
+    const Runs runs = task.runs(warp);
+    const Bundle bundle = p.bundle(task.bundle, launch.rows, STREAM_BUNDLE);
+    task.count = __shfl_sync(ALL_LANES, bundle.count, 0);
+    task.start(ring, runs, bundle.origin, job.slots);
+    const int rows[] = {p.output_row(bundle, 0), p.output_row(bundle, task.count - 1)};
+    task.describe(results, rows);
 #pragma unroll 1
-    for (int index = blockIdx.x, side = 0;; index += gridDim.x, side ^= 1) {
-        Task<STREAM_BUNDLE> task = Task<STREAM_BUNDLE>::numbered(job, min(index, tasks - 1));
-        const Runs runs = task.runs(warp);
-        const Bundle bundle = p.bundle(task.bundle, launch.rows, STREAM_BUNDLE);
-        task.count = __shfl_sync(ALL_LANES, bundle.count, 0);
-        if (index < tasks)
-            task.start(ring, runs, bundle.origin, job.slots);
-        const int rows[] = {p.output_row(bundle, 0), p.output_row(bundle, task.count - 1)};
-        if (index != blockIdx.x)
-            results[side ^ 1].write(launch.layout, memory);
-        if (index >= tasks)
-            return;
-        task.describe(results[side], rows);
-#pragma unroll 1
-        for (int i = 0; i < task.count; i++)
-            task.stage(task.input(i ? rows[1] : rows[0]), i, launch.layout, memory);
-        task.multiply<BLOCKS>(ring, runs, launch.layout, memory);
-    }
+    for (int i = 0; i < task.count; i++)
+        task.stage(task.input(i ? rows[1] : rows[0]), i, launch.layout, memory);
+    task.multiply<BLOCKS>(ring, runs, launch.layout, memory);
+    results.write(launch.layout, memory);
 }
 
 } // namespace

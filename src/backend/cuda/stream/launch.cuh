@@ -49,7 +49,7 @@ struct LoneLaunch {
     Job jobs[MAX_JOBS];
 };
 
-/* With more, the blocks go round the tasks of one product. */
+/* With more, a launch is one product, with a block for each task that it could have. */
 struct CrowdLaunch {
     Layout layout;
     int rows;

@@ -21,9 +21,9 @@ constexpr int LONE_BYTES = 171 << 10;
  */
 constexpr int EAGER_BYTES[] = {4400, 2800};
 
-/* A crowd's blocks come two to an SM, so that one computes while the other changes its task. */
+/* A crowd's blocks come two to an SM, so that one computes while the other starts or ends. */
 constexpr int CROWD_BYTES = 113 << 10;
-constexpr int CROWD_TASKS_EACH = 3; /* a block should have, for an even finish */
+constexpr int CROWD_WAVES = 3; /* of blocks that there should be, for an even finish */
 
 /* With all of a segment in one task. */
 Job whole_job(const Product &p)
@@ -174,15 +174,15 @@ void stream_crowd(Queue &queue, const Product &p, int rows, const rq_codebooks *
 {
     CrowdLaunch launch = {{}, rows, whole_job(p)};
     Job &job = launch.job;
-    const int blocks = 2 * queue.card().processors;
+    const int wanted_tasks = CROWD_WAVES * 2 * queue.card().processors;
     const int segments = p.max_bundles(rows, STREAM_BUNDLE) * job.groups;
     /* A task is one to eight runs for every warp. */
     const int round_tiles = WARPS / tile_runs(job);
-    const int rounds = segments * job.segment_tiles / round_tiles / (blocks * CROWD_TASKS_EACH);
+    const int rounds = segments * job.segment_tiles / round_tiles / wanted_tasks;
     set_task_tiles(job, std::min(round_tiles * std::clamp(rounds, 1, 8), job.segment_tiles));
     const int room = std::min<int>(CROWD_BYTES, queue.card().shared_bytes);
     const size_t shared_bytes = lay_out(launch.layout, &job, 1, STREAM_BUNDLE, room, books);
-    launch_crowd(queue, launch, std::min(blocks, segments * job.segment_tasks), shared_bytes);
+    launch_crowd(queue, launch, segments * job.segment_tasks, shared_bytes);
 }
 
 } // namespace

@@ -1,0 +1,129 @@
+/* The write-back for decode and exact mode, in F32 throughout. */
+#include <algorithm>
+
+#include "backend/cuda/mix/sums.cuh"
+
+namespace rq::cuda::mixing
+{
+namespace
+{
+
+/* Adds up 32 values over the warp, a different one for each lane: lane i returns the sum of all
+ * values[i]. Each round halves both the values that a lane holds and the lanes that hold each. */
+template <int HALF = WARP / 2>
+RQ_DEVICE float transposed_sum(float *values)
+{
+    const bool upper = lane_id() & HALF;
+#pragma unroll
+    for (int i = 0; i < HALF; i++) {
+        const float low = values[i], high = values[HALF + i];
+        values[i] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, HALF);
+    }
+    if constexpr (HALF > 1)
+        return transposed_sum<HALF / 2>(values);
+    return values[0];
+}
+
+/* One column of one row's streams, and of the F32 output that is to be written back. */
+struct Column {
+    float streams[RQ_STREAMS];
+    float parts[OUTPUT_PARTS];
+
+    RQ_DEVICE void load(const MixArgs &a, size_t row, int col)
+    {
+#pragma unroll
+        for (int i = 0; i < RQ_STREAMS; i++)
+            streams[i] = a.streams[(row * RQ_STREAMS + i) * a.width + col];
+#pragma unroll
+        for (int i = 0; i < OUTPUT_PARTS; i++)
+            parts[i] = a.write_back && i <= a.routed_parts ? output_part<float>(a, row, i)[col] : 0;
+    }
+
+    RQ_DEVICE void write_back(const MixArgs &a, size_t row, int col, const Gates &gates)
+    {
+        float output = 0, mixed[RQ_STREAMS];
+#pragma unroll
+        for (const float part : parts)
+            output += part;
+#pragma unroll
+        for (int to = 0; to < RQ_STREAMS; to++) {
+            mixed[to] = gates.post[to] * output;
+#pragma unroll
+            for (int from = 0; from < RQ_STREAMS; from++)
+                mixed[to] = fmaf(gates.comb[from][to], streams[from], mixed[to]);
+        }
+#pragma unroll
+        for (int to = 0; to < RQ_STREAMS; to++)
+            a.streams[(row * RQ_STREAMS + to) * a.width + col] = streams[to] = mixed[to];
+    }
+
+    /* The warp's MIX_SUMS sums. */
+    RQ_DEVICE void sum(float *out, const float (&fn)[RQ_CONTROLS][RQ_STREAMS]) const
+    {
+        const float(&x)[RQ_STREAMS] = streams;
+        float values[MIX_SUMS] = {};
+#pragma unroll
+        for (int i = 0; i < RQ_CONTROLS; i++)
+            values[i] =
+                fmaf(fn[i][0], x[0], fmaf(fn[i][1], x[1], fmaf(fn[i][2], x[2], fn[i][3] * x[3])));
+#pragma unroll
+        for (int i = 0; i < RQ_STREAMS; i++)
+#pragma unroll
+            for (int j = 0; j <= i; j++)
+                values[RQ_CONTROLS + product_index(i, j)] = x[i] * x[j];
+        out[lane_id()] = transposed_sum(values);
+#pragma unroll
+        for (int i = WARP; i < MIX_SUMS; i++) {
+            const float sum = i < RQ_CONTROLS + STREAM_PRODUCTS ? lanes_sum(values[i]) : 0;
+            if (lane_id() == 0)
+                out[i] = sum;
+        }
+    }
+};
+
+/* A thread takes one column of `block_rows` rows in turn. */
+__global__ void __launch_bounds__(MIX_COLS, 3)
+    write_back_rows_kernel(Turn turn, const __grid_constant__ MixArgs a, int block_rows)
+{
+    __shared__ Gates gates[BLOCK_ROWS];
+    __shared__ float sums[MIX_COLS / WARP][BLOCK_ROWS][MIX_SUMS];
+    turn.admit_next();
+
+    const int first_row = blockIdx.y * block_rows, rows = min(block_rows, a.rows - first_row);
+    const int col = blockIdx.x * MIX_COLS + threadIdx.x;
+    float fn[RQ_CONTROLS][RQ_STREAMS] = {};
+    if (a.mixer.fn)
+#pragma unroll
+        for (int i = 0; i < RQ_CONTROLS * RQ_STREAMS; i++)
+            fn[i / RQ_STREAMS][i % RQ_STREAMS] = load_early(a.mixer.fn + i * a.width + col);
+    /* The controls are a whole sublayer old, so Sinkhorn's iterations run during the wait. */
+    share_gates(gates, a, first_row, rows);
+    turn.await();
+
+    Column next;
+    next.load(a, first_row, col);
+#pragma unroll 1
+    for (int i = 0; i < rows; i++) {
+        Column x = next;
+        if (i + 1 < rows)
+            next.load(a, first_row + i + 1, col);
+        if (a.write_back)
+            x.write_back(a, first_row + i, col, gates[i]);
+        x.sum(sums[warp_id()][i], fn);
+    }
+    write_sums(sums, a, first_row, rows);
+}
+
+} // namespace
+
+int write_back_rows(Queue &queue, const MixArgs &a)
+{
+    const int parts = RQ_CEIL_DIV(a.width, MIX_COLS);
+    const int block_rows =
+        std::min(RQ_CEIL_DIV(a.rows * parts, 2 * queue.card().processors), BLOCK_ROWS);
+    queue.launch(write_back_rows_kernel, {dim3(parts, RQ_CEIL_DIV(a.rows, block_rows)), MIX_COLS},
+                 a, block_rows);
+    return parts;
+}
+
+} // namespace rq::cuda::mixing
