@@ -27,10 +27,16 @@ target_link_libraries(rorqual_static PUBLIC PkgConfig::LIBRARY_DEPS Threads::Thr
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
+# It exports what rorqual.h marks RQ_API. Hidden visibility is not enough for that: it misses the C++
+# library's templates, and functions cloned for several instruction sets.
+file(STRINGS include/rorqual.h exports REGEX "^RQ_API ")
+list(TRANSFORM exports REPLACE "^[^(]*[ *](rq_[a-z0-9_]+)\\(.*" "\\1")
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: ${exports}; local: *; };\n")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/rorqual.h)
 add_library(rorqual_shared SHARED $<TARGET_OBJECTS:rorqual_static>)
 target_link_libraries(rorqual_shared PRIVATE rorqual_static)
 target_link_options(rorqual_shared PRIVATE
-  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+  "LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map")
 set_target_properties(rorqual_shared PROPERTIES
   LINKER_LANGUAGE C VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 set_target_properties(rorqual_static rorqual_shared PROPERTIES OUTPUT_NAME rorqual)
