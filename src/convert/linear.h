@@ -5,8 +5,9 @@
 #include "base/common.h"
 
 /* Compiles a function once for each width of vector, and picks one at run time. Such functions keep
- * their sums in fixed lanes, so that every width gives the same bits. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+ * their sums in fixed lanes, so that every width gives the same bits. The picking takes GCC 12,
+ * and runs before ThreadSanitizer is ready for it. */
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 && !defined(__SANITIZE_THREAD__)
 #define RQ_VECTORISED __attribute__((flatten, target_clones("arch=x86-64-v4", "avx2", "default")))
 #else
 #define RQ_VECTORISED

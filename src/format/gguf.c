@@ -122,7 +122,8 @@ static void set_type(rq_record *record, uint32_t id)
     snprintf(record->type_name, sizeof record->type_name, "%s (%u)", info ? info->name : name, id);
 }
 
-static rq_record take_record(cursor *in, char name[RQ_MAX_NAME], uint64_t *offset)
+/* `name` takes RQ_MAX_NAME bytes. */
+static rq_record take_record(cursor *in, char *name, uint64_t *offset)
 {
     const rq_string spelled = take_string(in);
     rq_copy_printable(name, RQ_MAX_NAME, spelled.data, spelled.size);

@@ -70,7 +70,8 @@ static json_object *free_text_schema(api_request *r)
 static void read_tools(api_request *r, json_object *holder, rq_string group)
 {
     json_object *tools = api_field(r, holder, "tools", json_type_array);
-    for (size_t i = 0; i < rq_json_length(tools); i++) {
+    /* Each tool copies its group's name, so one that is refused as too long must end the loop. */
+    for (size_t i = 0; i < rq_json_length(tools) && !r->problem.status; i++) {
         json_object *tool = api_item_at(r, tools, i, "tools");
         const api_tool_origin origin = {.group = group, .free_text = api_is_type(tool, "custom")};
         if (api_is_type(tool, "function") || origin.free_text)

@@ -272,6 +272,21 @@ static void arguments_of_countless_values_are_left_as_text(void **state)
     rq_buffer_free(&want);
 }
 
+static void a_groups_long_name_is_copied_only_once(void **state)
+{
+    rq_buffer body = {0};
+    rq_buffer_printf(&body,
+                     "{'input': 'a', 'tools': [{'type': 'namespace', 'name': '%0300d', 'tools':"
+                     " [{'type': 'function', 'name': 'f'}, {'type': 'function', 'name': 'g'}]}]}",
+                     0);
+    api_order order;
+    assert_false(api_order_read(&order, *state, &API_RESPONSES, requoted_json(body.data)));
+    assert_non_null(strstr(order.request.problem.message, "a tool's name"));
+    assert_int_equal(order.request.tools.size, sizeof(rq_tool));
+    api_order_free(&order);
+    rq_buffer_free(&body);
+}
+
 static void a_faulty_request_names_its_field(void **state)
 {
     static const struct {
@@ -324,6 +339,7 @@ int main(void)
         cmocka_unit_test_prestate(a_prompt_may_end_inside_the_reply, &service),
         cmocka_unit_test_prestate(a_quoted_marker_is_plain_text, &service),
         cmocka_unit_test_prestate(arguments_of_countless_values_are_left_as_text, &service),
+        cmocka_unit_test_prestate(a_groups_long_name_is_copied_only_once, &service),
         cmocka_unit_test_prestate(a_faulty_request_names_its_field, &service),
     };
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
