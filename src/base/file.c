@@ -17,7 +17,7 @@
 
 /* A text file is a prompt, a corpus or a model's JSON; none comes near this. */
 #define MAX_TEXT_BYTES ((size_t)1 << 30)
-enum { READ_STEP = 1 << 16, MAX_LFS_POINTER_BYTES = 1024 };
+enum { READ_STEP = 1 << 16, MAX_LFS_POINTER_BYTES = 1024, HUGE_PAGE = 2 << 20 };
 
 #define fail_errno(err, verb, path) rq_fail((err), RQ_ERR_IO, "cannot %s %s: %m", (verb), (path))
 
@@ -71,11 +71,15 @@ void rq_file_unmap(rq_mapping *mapping)
     *mapping = (rq_mapping){0};
 }
 
-void rq_file_release(const uint8_t *data, size_t size)
+/* Touching one byte may map the whole huge page that caches it, so whole ones are released. */
+void rq_file_release(rq_mapping mapping, const uint8_t *data, size_t size)
 {
-    const size_t skew = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
-    if (size)
-        madvise((void *)(data - skew), size + skew, MADV_DONTNEED);
+    const size_t offset = (uintptr_t)data - (uintptr_t)mapping.data;
+    if (offset >= mapping.size)
+        return;
+    const size_t first = offset / HUGE_PAGE * HUGE_PAGE;
+    const size_t end = RQ_MIN(RQ_ROUND_UP(offset + size, HUGE_PAGE), mapping.size);
+    madvise((void *)(mapping.data + first), end - first, MADV_DONTNEED);
 }
 
 static rq_status read_to_end(rq_buffer *out, int fd, const char *name, rq_error *err)

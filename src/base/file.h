@@ -15,8 +15,9 @@ typedef struct {
 rq_status rq_file_map(rq_mapping *out, const char *path, rq_error *err);
 /* Accepts a zeroed mapping, and leaves one. */
 void rq_file_unmap(rq_mapping *mapping);
-/* Stops counting part of a mapping as this process's memory. It stays readable, and cached. */
-void rq_file_release(const uint8_t *data, size_t size);
+/* Stops counting these bytes, and some around them, as this process's memory. They stay readable,
+ * and cached. Does nothing unless they lie in the mapping. */
+void rq_file_release(rq_mapping mapping, const uint8_t *data, size_t size);
 
 /* Reads a file or a pipe, or standard input if `path` is NULL, dropping a leading BOM and reading
  * CRLF as LF. On success out->data is a string, and the caller's to free. */

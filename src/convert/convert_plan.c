@@ -173,8 +173,8 @@ static rq_status plan_model(rq_conversion *c, rq_gguf_header *keys, const rq_rec
         const uint64_t headers = keys->keys.size +
                                  (uint64_t)weights->count * RQ_TENSOR_HEADER_BYTES +
                                  parts * RQ_PART_HEADER_BYTES;
-        RQ_TRY(rq_fit_types(file->types, &c->importance, spec->fit_bytes, headers, c->pool,
-                            spec->progress, err));
+        RQ_TRY(rq_fit_types(file->types, &c->model->catalog, &c->importance, spec->fit_bytes,
+                            headers, c->pool, spec->progress, err));
     }
     return plan_target(c, file, spec->path, keys, spec->part_bytes, err);
 }

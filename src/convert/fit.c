@@ -29,6 +29,7 @@ typedef struct {
 
 typedef struct {
     const rq_importance *importance;
+    const rq_catalog *files;
     const rq_type *types;
     menu *menus;
 } fitter;
@@ -99,9 +100,9 @@ static double try_row(menu *m, const float *row, const float *costs, int cols, f
 }
 
 /* `scratch` holds three rows, then the costs. */
-static rq_status measure(menu *m, const rq_importance *importance, int index, float *scratch,
-                         rq_error *err)
+static rq_status measure(menu *m, const fitter *f, int index, float *scratch, rq_error *err)
 {
+    const rq_importance *importance = f->importance;
     const rq_weight *weight = &importance->weights->items[index];
     const int parts = importance->entries[index].parts;
     const int cols = weight->tensor->cols;
@@ -114,7 +115,10 @@ static rq_status measure(menu *m, const rq_importance *importance, int index, fl
     double size = 0;
     for (int i = 0; i < samples; i++) {
         const int64_t at = (2 * i + 1) * all_rows / (2 * samples);
-        RQ_TRY(rq_read_rows(scratch, weight, (int)(at / rows), (int)(at % rows), 1, RQ_Q8_0, err));
+        const int matrix = (int)(at / rows);
+        const int row = (int)(at % rows);
+        RQ_TRY(rq_read_rows(scratch, weight, matrix, row, 1, RQ_Q8_0, err));
+        rq_release_rows(f->files, rq_weight_matrix(weight, matrix), row, 1);
         size += try_row(m, scratch, parts ? costs + at * parts / all_rows * cols : NULL, cols,
                         scratch + cols);
     }
@@ -141,7 +145,7 @@ static rq_status make_menu(void *context, size_t index, int worker, rq_error *er
     const size_t rows = 3 + (size_t)f->importance->entries[index].parts;
     float *scratch = malloc(rows * weight->tensor->cols * sizeof *scratch);
     const rq_status status =
-        scratch ? measure(m, f->importance, (int)index, scratch, err) : rq_fail_memory(err);
+        scratch ? measure(m, f, (int)index, scratch, err) : rq_fail_memory(err);
     free(scratch);
     return status;
 }
@@ -190,11 +194,12 @@ static rq_status spend(rq_type *types, menu *menus, int count, uint64_t size, ui
     return RQ_OK;
 }
 
-rq_status rq_fit_types(rq_type *types, const rq_importance *importance, uint64_t size,
-                       uint64_t overhead, rq_pool *pool, rq_progress progress, rq_error *err)
+rq_status rq_fit_types(rq_type *types, const rq_catalog *files, const rq_importance *importance,
+                       uint64_t size, uint64_t overhead, rq_pool *pool, rq_progress progress,
+                       rq_error *err)
 {
     const int count = importance->weights->count;
-    fitter f = {importance, types, calloc((size_t)count, sizeof(menu))};
+    fitter f = {importance, files, types, calloc((size_t)count, sizeof(menu))};
     if (!f.menus)
         return rq_fail_memory(err);
     rq_status status = rq_job_run(pool, (size_t)count, make_menu, &f, progress, err);

@@ -13,6 +13,7 @@ typedef struct {
     rq_importance *importance;
     const rq_model *model;
     const char *path;
+    rq_mapping file;
     int matched;
 } reader;
 
@@ -46,7 +47,7 @@ static rq_status fill_entry(reader *in, int weight, int parts, const stored_entr
     RQ_TRY(rq_importance_add_entry(in->importance, weight, parts, err));
     const rq_importance_entry *entry = &in->importance->entries[weight];
     memcpy(entry->sums, stored->sums, stored->sum_count * sizeof(float));
-    rq_file_release(stored->sums, stored->sum_count * sizeof(float));
+    rq_file_release(in->file, stored->sums, stored->sum_count * sizeof(float));
     for (uint64_t i = 0; !stored->counts && i < stored->sum_count; i++)
         entry->sums[i] *= LEGACY_ROWS / stored->calls;
     for (int part = 0; part < parts; part++) {
@@ -92,10 +93,9 @@ static uint64_t value_count(const rq_record *record)
     return record->dims[0] * record->dims[1] * record->dims[2] * record->dims[3];
 }
 
-static rq_status read_gguf(reader *in, rq_gguf *gguf, rq_catalog *catalog, rq_mapping file,
-                           rq_error *err)
+static rq_status read_gguf(reader *in, rq_gguf *gguf, rq_catalog *catalog, rq_error *err)
 {
-    RQ_TRY(rq_gguf_parse(gguf, catalog, file, in->path, err));
+    RQ_TRY(rq_gguf_parse(gguf, catalog, in->file, in->path, err));
     RQ_TRY(rq_standardise_names(catalog, RQ_NAMING_GGUF, in->path, err));
     in->importance->chunks = rq_gguf_count(gguf, "imatrix.chunk_count", 0);
     for (size_t i = 0; i < rq_catalog_count(catalog); i++) {
@@ -116,8 +116,9 @@ static rq_status read_gguf(reader *in, rq_gguf *gguf, rq_catalog *catalog, rq_ma
 }
 
 /* A count; then for each entry a name's length, the name, calls, a count and that many floats. */
-static rq_status read_legacy(reader *in, rq_mapping file, rq_error *err)
+static rq_status read_legacy(reader *in, rq_error *err)
 {
+    const rq_mapping file = in->file;
     if (file.size < 4 || rq_load32(file.data) > RQ_MAX_RECORDS)
         return fail_damaged(in, err);
     size_t at = 4;
@@ -144,13 +145,12 @@ rq_status rq_importance_read(rq_importance *out, const rq_model *model, const ch
                              rq_error *err)
 {
     reader in = {.importance = out, .model = model, .path = path};
-    rq_mapping file;
     RQ_TRY(rq_importance_start(out, &model->weights, err));
-    RQ_TRY(rq_file_map(&file, path, err));
+    RQ_TRY(rq_file_map(&in.file, path, err));
     rq_gguf gguf = {0};
     rq_catalog catalog = {0};
     rq_status status =
-        rq_is_gguf(file) ? read_gguf(&in, &gguf, &catalog, file, err) : read_legacy(&in, file, err);
+        rq_is_gguf(in.file) ? read_gguf(&in, &gguf, &catalog, err) : read_legacy(&in, err);
     if (status == RQ_OK && !in.matched)
         status = rq_fail(err, RQ_ERR_FORMAT,
                          "%s has no importance entry for any tensor of this model; make one with "
@@ -158,7 +158,7 @@ rq_status rq_importance_read(rq_importance *out, const rq_model *model, const ch
                          path);
     rq_catalog_free(&catalog);
     rq_gguf_free(&gguf);
-    rq_file_unmap(&file);
+    rq_file_unmap(&in.file);
     return status;
 }
 

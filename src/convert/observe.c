@@ -211,7 +211,7 @@ static void release_weights(const rq_model *model)
 {
     const rq_catalog_file *file = NULL;
     for (size_t i = 0; (file = rq_catalog_file_at(&model->catalog, i)); i++)
-        rq_file_release(file->mapping.data, file->mapping.size);
+        rq_file_release(file->mapping, file->mapping.data, file->mapping.size);
 }
 
 rq_status rq_observe(float *streams, int first_layer, const rq_model *model,

@@ -119,23 +119,14 @@ static rq_status encode_slice(uint8_t *out, float *values, const rq_weight *weig
     return RQ_OK;
 }
 
-static bool is_mapped(const rq_catalog *files, const uint8_t *data)
-{
-    const rq_catalog_file *file = NULL;
-    for (size_t i = 0; (file = rq_catalog_file_at(files, i)); i++)
-        if ((uintptr_t)data - (uintptr_t)file->mapping.data < file->mapping.size)
-            return true;
-    return false;
-}
-
-static void release_rows(const rq_writer *writer, const rq_tensor *source, int first, int rows)
+void rq_release_rows(const rq_catalog *files, const rq_tensor *source, int first, int rows)
 {
     const size_t row_bytes = rq_tensor_row_bytes(source);
-    if (!is_mapped(writer->files, source->data))
-        return;
-    rq_file_release(source->data + first * row_bytes, rows * row_bytes);
-    if (first + rows == source->rows)
-        rq_file_release(source->scales, rq_tensor_scale_bytes(source));
+    const rq_catalog_file *file = NULL;
+    for (size_t i = 0; (file = rq_catalog_file_at(files, i)); i++) {
+        rq_file_release(file->mapping, source->data + first * row_bytes, rows * row_bytes);
+        rq_file_release(file->mapping, source->scales, rq_tensor_scale_bytes(source));
+    }
 }
 
 static rq_status write_rows(const rq_writer *writer, int worker, int index, int matrix, int first,
@@ -152,7 +143,7 @@ static rq_status write_rows(const rq_writer *writer, int worker, int index, int 
         RQ_TRY(rq_target_write(writer->target, index, before * rq_tensor_row_bytes(&stored), bytes,
                                rq_tensor_bytes(&stored), err));
     }
-    release_rows(writer, rq_weight_matrix(weight, matrix), first, rows);
+    rq_release_rows(writer->files, rq_weight_matrix(weight, matrix), first, rows);
     return RQ_OK;
 }
 

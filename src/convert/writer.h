@@ -42,5 +42,7 @@ rq_type rq_exact_type(const rq_weight *weight);
 /* Decodes rows of a matrix, and refuses values that `type` cannot take, naming the tensor. */
 rq_status rq_read_rows(float *out, const rq_weight *weight, int matrix, int first, int rows,
                        rq_type type, rq_error *err);
+/* Once rows have been read, keeps them from counting as this process's memory. */
+void rq_release_rows(const rq_catalog *files, const rq_tensor *source, int first, int rows);
 
 #endif

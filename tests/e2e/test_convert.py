@@ -1,11 +1,13 @@
 """`convert` and `imatrix`, with llama.cpp's `gguf` package as the judge of what they write."""
 
+import re
 import resource
 import shutil
 import signal
 import struct
 import subprocess
 import time
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -294,6 +296,27 @@ def test_bytes_do_not_depend_on_threads_and_unreached_experts_are_told(
     exact = values(read_checkpoint(small), "layers.0.ffn.experts.5.w2.weight").ravel()
     rounded = decoded(tensors_of(outputs[0])["blk.0.ffn_down_exps.weight"])[-exact.size :]
     assert np.linalg.norm(rounded - exact) < 0.2 * np.linalg.norm(exact)
+
+
+def peak_memory(command):
+    """In bytes, mapped files included. A child's own rusage would count this process too."""
+    peak = 0
+    with subprocess.Popen(list(map(str, command))) as process:
+        while process.poll() is None:
+            found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peak = int(found[1]) << 10 if found else peak
+            time.sleep(0.002)
+    assert process.returncode == 0
+    return peak
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", [["--quant", "lossless"], ["--fit", "1G", "--dry-run"]])
+def test_memory_stays_far_below_the_models_size(rorqual, tmp_path, choice):
+    source, path = tmp_path / "source.gguf", tmp_path / "m.gguf"
+    rorqual("synth", "tiny:mxfp4", "--layers", 4, "--experts", 512, "-o", source)
+    peak = peak_memory([rorqual.path, "convert", source, *choice, "-t", 2, "-o", path])
+    assert 0 < peak < source.stat().st_size / 4
 
 
 def bookmark(path):
