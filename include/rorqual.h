@@ -49,7 +49,7 @@ typedef struct {
     int streams;                 /* calls that generate together, up to 64; more wait. Default 1 */
     bool exact;                  /* float32 throughout: slow, for checking */
     uint64_t gpu_memory;         /* the most bytes to take on a GPU */
-    const char *draft;           /* "auto" (the default), "none" or "lookup" */
+    const char *draft;           /* "auto" (the default), "none", "lookup", "model" or a path */
     const char *cache_directory; /* keeps computed prefixes across runs */
 } rq_engine_options;
 

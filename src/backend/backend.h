@@ -37,6 +37,30 @@ typedef struct {
     int span_count;
 } rq_batch;
 
+/* A batch whose spans have no pages is a decode step through the drafter's stages alone. Each span
+ * then has a block of rows. */
+RQ_SHARED bool rq_is_for_drafter(const rq_batch *batch)
+{
+    return !batch->spans->pages;
+}
+
+/* The positions whose window rows a token attends to. */
+typedef struct {
+    int first, count;
+} rq_window;
+
+/* `drafter` is the kind whose batch it is, if any. MTP pairs each token with the state before it,
+ * so it has no row at position 0. DSpark's slots all see the window that ends before them, and one
+ * another. */
+RQ_SHARED rq_window rq_window_of(rq_drafter_kind drafter, const rq_span *span, int position)
+{
+    const bool slots = drafter == RQ_DRAFTER_DSPARK;
+    const int earliest = drafter == RQ_DRAFTER_MTP ? 1 : 0;
+    const int first = RQ_MAX((slots ? span->position : position + 1) - RQ_WINDOW, earliest);
+    const rq_window window = {first, (slots ? span->position + span->rows : position + 1) - first};
+    return window;
+}
+
 /* What passes between operations, with the shape of one row as `get` and `put` show it: F32, or
  * I32 where marked, whatever the back end keeps. */
 typedef enum {
@@ -69,8 +93,9 @@ int rq_activation_width(const rq_shape *shape, int ratio, rq_activation which);
 typedef enum {
     RQ_MIX_ATTENTION,
     RQ_MIX_EXPERTS,
-    RQ_MIX_HEAD, /* the network's own mixer, whatever the layer */
+    RQ_MIX_HEAD, /* the model's last mixer or, given a stage, the drafter's */
     RQ_MIX_NONE, /* only write back */
+    RQ_MIX_MEMO, /* as for a stage's attention, but into the memo: INPUT stays as it is */
 } rq_mix_site;
 
 typedef enum { RQ_TAILS, RQ_PAGES } rq_cache_part;
@@ -88,6 +113,13 @@ typedef struct {
     double seconds;
     double bytes, flops; /* the least that it must read and compute */
 } rq_stage_time;
+
+/* A drafted token. Its confidence, from 0 to 1, is the sigmoid of DSpark's own head, or for MTP the
+ * token's probability under the bare logits. */
+typedef struct {
+    int32_t token;
+    float confidence;
+} rq_guess;
 
 typedef struct rq_backend rq_backend;
 typedef void (*rq_layer_op)(rq_backend *be, int layer);
@@ -136,6 +168,22 @@ typedef struct {
     /* Copies out logit rows: [count][vocab]. */
     rq_status (*logits)(rq_backend *be, float *out, int first, int count, rq_error *err);
     rq_status (*finish)(rq_backend *be, rq_error *err);
+
+    /* What a drafter needs beside the ordinary layer; NULL unless the device `runs_drafters`. They
+     * share two more activations: the *features*, and the *memo*, which has the shape of INPUT. */
+
+    /* STREAMS -> that tap's features. DSpark: their mean. RQ_TAP_TOKEN: the norm of the first.
+     * RQ_TAP_STATE: the norm of each stream of the row before, which for a span's first row is in
+     * the ring of states; STREAMS then join that ring. */
+    void (*tap)(rq_backend *be, int index);
+    /* features -> STREAMS (MTP) or the memo (DSpark). It may overwrite OUTPUT. */
+    void (*join)(rq_backend *be);
+    /* memo -> a stage's window rows, straight into the tails. It may overwrite RAW_KV. */
+    rq_layer_op remember;
+    /* After the `end` of a drafter's batch: INPUT, STREAMS, CONTROLS -> a logit row and a guess for
+     * each row. Row i of span s is drawn by draws[s], i positions on. DSpark first adds the Markov
+     * term of the row's token or, past the first row, of the guess before. */
+    rq_status (*guess)(rq_backend *be, rq_guess *out, const rq_draw *draws, rq_error *err);
 
     /* Copy an activation of `layer`, for all rows of the batch, out or in. */
     rq_status (*get)(rq_backend *be, void *out, int layer, rq_activation which, rq_error *err);
@@ -189,6 +237,7 @@ typedef struct {
     /* Takes all the memory it will ever need. `network` must outlive the back end. */
     rq_status (*open)(rq_backend **out, const rq_network *network,
                       const rq_backend_options *options, rq_error *err);
+    bool runs_drafters; /* if not, it is never given a network that has one */
 } rq_device;
 
 /* Probes the device of that name; "auto" takes the first usable one, a GPU before the CPU. */

@@ -16,7 +16,7 @@ rq_cache_sizes rq_cache_layout(rq_layer_cache *layers, const rq_network *network
 {
     const size_t row_bytes = rq_row_bytes(exact);
     rq_cache_sizes sizes = {0};
-    for (int i = 0; i < network->layer_count; i++) {
+    for (int i = 0; i < rq_layers_and_stages(network); i++) {
         const int ratio = network->layers[i].ratio;
         rq_layer_cache at = {.window = take(&sizes.tail_bytes, RQ_WINDOW_SLOTS * row_bytes)};
         if (ratio) {
@@ -27,6 +27,9 @@ rq_cache_sizes rq_cache_layout(rq_layer_cache *layers, const rq_network *network
             at.index_open = take(&sizes.tail_bytes, open_ring_bytes(ratio, RQ_INDEX_DIM));
             at.index_rows = take(&sizes.page_bytes, RQ_INDEX_PAGE_BYTES);
         }
+        if (i == network->layer_count && network->draft.kind == RQ_DRAFTER_MTP)
+            at.states = take(&sizes.tail_bytes,
+                             sizeof(float) * RQ_STATE_SLOTS * RQ_STREAMS * network->shape.width);
         if (layers)
             layers[i] = at;
     }

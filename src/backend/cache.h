@@ -7,6 +7,9 @@
  * rings indexed by position modulo their length. A ring has RQ_SPARE_SLOTS more slots than a token
  * reads, so that many tokens can be taken back by lowering the length. No slot is read unless the
  * sequence wrote it, so a tail needs no clearing.
+ *
+ * A drafter's stages have windows there too. MTP adds a ring of *states*, F32 [4][width]: the last
+ * layer's streams, which it reads when the next token is known.
  */
 #ifndef RQ_BACKEND_CACHE_H
 #define RQ_BACKEND_CACHE_H
@@ -17,6 +20,7 @@ enum {
     RQ_PAGE_TOKENS = 256,
     RQ_SPARE_SLOTS = 8,
     RQ_WINDOW_SLOTS = RQ_WINDOW + RQ_SPARE_SLOTS,
+    RQ_STATE_SLOTS = 1 + RQ_SPARE_SLOTS,
 };
 
 /* An attention row: 448 E4M3 codes; an E8M0 scale for each 64 of them, padded with zeros to 16
@@ -59,15 +63,15 @@ RQ_SHARED int rq_open_slots(int ratio)
 
 /* Where one layer's state lies, in bytes, each a multiple of 16. */
 typedef struct {
-    size_t window, open, index_open; /* within a tail */
-    size_t rows, index_rows;         /* within a page */
+    size_t window, open, index_open, states; /* within a tail; only MTP's stage has states */
+    size_t rows, index_rows;                 /* within a page */
 } rq_layer_cache;
 
 typedef struct {
     size_t tail_bytes, page_bytes;
 } rq_cache_sizes;
 
-/* Lays out the state of `network`. `layers` receives an entry a layer, and may be NULL. */
+/* Lays out the state of `network`. `layers` receives an entry a layer or stage; it may be NULL. */
 rq_cache_sizes rq_cache_layout(rq_layer_cache *layers, const rq_network *network, bool exact);
 
 #endif

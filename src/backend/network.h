@@ -26,6 +26,8 @@ enum {
     RQ_MAX_EXPERTS = 512,
     RQ_MAX_EXPERTS_USED = 8,
     RQ_MAX_CONTEXT = 1 << 20,
+    RQ_MAX_STAGES = 8,
+    RQ_MAX_TAPS = RQ_STREAMS, /* so that features are no wider than the streams */
 };
 
 typedef struct {
@@ -84,13 +86,43 @@ typedef struct {
     rq_expert *experts; /* [experts]; a role has one type throughout a layer */
 } rq_layer;
 
+typedef enum { RQ_DRAFTER_NONE, RQ_DRAFTER_MTP, RQ_DRAFTER_DSPARK } rq_drafter_kind;
+
+/* MTP's two taps: the embedding, and the last layer's output at the position before. */
+enum { RQ_TAP_TOKEN, RQ_TAP_STATE };
+
+/* What a drafter has beside its *stages*, which are ordinary layers of ratio 0. It shares the
+ * model's embedding and head. All zeros if there is none. */
+typedef struct {
+    rq_drafter_kind kind;
+    int stages;
+    int taps[RQ_MAX_TAPS], tap_count; /* the layers whose output it reads; -1 is the embedding */
+    int block_size;                   /* the tokens that one pass drafts */
+    rq_mixer head_mixer;
+
+    /* MTP: [width][width] for each stream, after the norm. DSpark: [width][taps width], before. */
+    rq_tensor state, state_norm;
+    rq_tensor token, token_norm; /* MTP: the same for the embedding */
+
+    /* DSpark. The rank is no more than the width. */
+    rq_tensor markov_in, markov_out; /* [vocab][rank] */
+    rq_tensor confidence;            /* [width + rank] */
+    int noise_token;
+} rq_draft_network;
+
 typedef struct {
     rq_shape shape;
     rq_tensor embedding, head; /* [vocab][width] */
     rq_mixer head_mixer;
-    rq_layer *layers;
-    int layer_count;
+    rq_layer *layers; /* the model's, then the drafter's stages */
+    int layer_count;  /* of the model's */
+    rq_draft_network draft;
 } rq_network;
+
+RQ_SHARED int rq_layers_and_stages(const rq_network *network)
+{
+    return network->layer_count + network->draft.stages;
+}
 
 /* How many values a compressor of rows `row_dim` wide projects a token to, and as many gates. */
 RQ_SHARED int rq_compressor_span(int ratio, int row_dim)

@@ -54,12 +54,22 @@ static void visit_layer(visitor v, const rq_layer *l, int experts)
         visit_expert(v, &l->experts[i], RQ_USE_EXPERT);
 }
 
+static void visit_draft(visitor v, const rq_draft_network *d)
+{
+    const rq_tensor *const dense[] = {&d->state,      &d->state_norm, &d->token,
+                                      &d->token_norm, &d->markov_out, &d->confidence};
+    visit_each(v, dense, RQ_COUNT(dense), RQ_USE_DENSE);
+    visit_mixer(v, &d->head_mixer);
+    visit_present(v, &d->markov_in, RQ_USE_TABLE);
+}
+
 void rq_network_visit(const rq_network *network, rq_tensor_visitor visit, void *user)
 {
     const visitor v = {visit, user};
     visit_present(v, &network->embedding, RQ_USE_TABLE);
-    for (int i = 0; i < network->layer_count; i++)
+    for (int i = 0; i < rq_layers_and_stages(network); i++)
         visit_layer(v, &network->layers[i], network->shape.experts);
     visit_mixer(v, &network->head_mixer);
     visit_present(v, &network->head, RQ_USE_HEAD);
+    visit_draft(v, &network->draft);
 }

@@ -14,7 +14,7 @@ typedef enum {
 
 typedef void (*rq_tensor_visitor)(void *user, const rq_tensor *tensor, rq_use use);
 
-/* Visits every tensor that is present, always in the same order. */
+/* Visits every tensor that is present, the drafter's too, always in the same order. */
 void rq_network_visit(const rq_network *network, rq_tensor_visitor visit, void *user);
 
 #endif

@@ -6,11 +6,13 @@
 #include "cli/setup.h"
 #include "cli/terminal.h"
 #include "engine/benchmark.h"
+#include "model/guess.h"
 
 enum { DEFAULT_PREFILL = 512, DEFAULT_DECODE = 64 };
 
 typedef struct {
     cli_model_options model;
+    rq_draft_options draft;
     cli_integers depths, streams;
     int prefill, decode;
     bool json, profile;
@@ -21,11 +23,13 @@ typedef struct {
 typedef struct {
     int depth, streams;
     rq_bench_result prefill, decode;
+    rq_bench_round round;
 } measurement;
 
 static void parse(bench_options *o, int argc, char **argv)
 {
-    *o = (bench_options){.depths = {{0}, 1},
+    *o = (bench_options){.model.draft = "none",
+                         .depths = {{0}, 1},
                          .streams = {{1}, 1},
                          .prefill = DEFAULT_PREFILL,
                          .decode = DEFAULT_DECODE};
@@ -38,6 +42,12 @@ static void parse(bench_options *o, int argc, char **argv)
          .integer = &o->prefill, .max = RQ_MAX_CONTEXT},
         {"decode", 0, "N", "Tokens that each stream decodes; 0 skips it (default: 64)",
          .integer = &o->decode, .max = RQ_MAX_CONTEXT - RQ_BENCH_SPARE_TOKENS},
+        {"draft", 0, "none|lookup|model|mtp|dspark|FILE",
+         "Also time rounds of drafting and checking; --synthetic makes an mtp or a dspark",
+         .text = &o->model.draft},
+        {"draft-tokens", 0, "N",
+         "Drafts in a round (default: 1 for MTP, 5 for DSpark, 7 for lookup)",
+         .integer = &o->model.draft_tokens, .min = 1, .max = RQ_MAX_DRAFT},
         {"json", 0, NULL, "Print the results as JSON", .on = &o->json},
         {"profile", 0, NULL, "Time each stage, which slows the whole", .on = &o->profile},
         {"processors", 0, "N", "Behave as a GPU with N multiprocessors would",
@@ -97,6 +107,25 @@ static void print_stages(FILE *to, const char *title, const rq_bench_result *res
     fputc('\n', to);
 }
 
+/* Random tokens say nothing of acceptance, so speeds are computed, for each accepted length. */
+static void print_round(const measurement *m, bool json)
+{
+    const rq_bench_round *r = &m->round;
+    const double seconds = r->draft_seconds + r->check_seconds, plain = r->plain_seconds;
+    if (json)
+        printf(", \"round\": {\"drafts\": %d, \"cost\": %.6g, \"draft_cost\": %.6g, "
+               "\"idle_cost\": %.6g, \"computed_tps\": [",
+               r->drafts, seconds / plain, r->draft_seconds / plain, r->idle_seconds / plain);
+    else
+        printf("  a round of %d drafts costs %.2f plain steps, %.2f of them drafting; a step "
+               "without drafts costs %.3f\n  t/s with 0 to %d accepted, computed: ",
+               r->drafts, seconds / plain, r->draft_seconds / plain, r->idle_seconds / plain,
+               r->drafts);
+    for (int accepted = 0; accepted <= r->drafts; accepted++)
+        printf("%s%.4g", accepted ? ", " : "", m->streams * (1 + accepted) / seconds);
+    fputs(json ? "]}" : "\n", stdout);
+}
+
 static void print_measurement(const bench_options *o, const measurement *m, double bandwidth,
                               bool first)
 {
@@ -108,7 +137,7 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
     if (o->json) {
         printf("%s{\"depth\": %d, \"streams\": %d, \"prefill_tps\": %.6g, \"decode_tps\": %.6g, "
                "\"bandwidth_share\": %.6g, \"bandwidth\": %.6g, \"prefill_flops\": %.6g, "
-               "\"distinct_experts\": %.6g}",
+               "\"distinct_experts\": %.6g",
                first ? "[" : ",\n ", m->depth, m->streams, prefill, decode, share, bandwidth, flops,
                m->decode.distinct_experts);
     } else {
@@ -118,6 +147,10 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
         printf("%8d %8d %12.1f %9.3f %11.1f %9.1f%% %15.1f\n", m->depth, m->streams, prefill,
                1e-12 * flops, decode, 100 * share, m->decode.distinct_experts);
     }
+    if (m->round.drafts)
+        print_round(m, o->json);
+    if (o->json)
+        putchar('}');
     print_stages(o->json ? stderr : stdout, "a decode step", &m->decode, bandwidth);
     print_stages(o->json ? stderr : stdout, "a prefill batch", &m->prefill, bandwidth);
     fflush(stdout);
@@ -137,6 +170,8 @@ static rq_status measure_all(const bench_options *o, rq_benchmark *bench, int de
                 RQ_TRY(rq_benchmark_prefill(&m.prefill, bench, prefill, err));
             if (o->decode)
                 RQ_TRY(rq_benchmark_decode(&m.decode, bench, decode, err));
+            if (o->decode && o->draft.mode != RQ_DRAFT_NONE)
+                RQ_TRY(rq_benchmark_rounds(&m.round, bench, decode, o->model.draft_tokens, err));
             print_measurement(o, &m, bandwidth, d == 0 && s == 0);
         }
     }
@@ -163,7 +198,7 @@ static rq_status bench_backend(const bench_options *o, rq_backend *be, const rq_
     return status;
 }
 
-static rq_status bench_network(const bench_options *o, const rq_network *network, rq_error *err)
+static rq_status bench_model(bench_options *o, rq_model *model, rq_error *err)
 {
     rq_plan_request request = o->model.plan;
     const int needed = RQ_MIN(largest(&o->depths) + room_needed(o), RQ_MAX_CONTEXT);
@@ -173,7 +208,10 @@ static rq_status bench_network(const bench_options *o, const rq_network *network
     request.streams = largest(&o->streams);
 
     rq_plan plan;
-    RQ_TRY(cli_make_plan(&plan, network, &request, err));
+    RQ_TRY(cli_plan_with_drafts(&plan, model, &request, &o->draft, err));
+    const rq_network *network = rq_model_network(model);
+    if (!o->model.draft_tokens)
+        o->model.draft_tokens = network->draft.kind ? network->draft.block_size : RQ_MAX_DRAFT;
     plan.options.profile = o->profile;
     plan.options.processors = o->processors;
     plan.options.shared_memory = o->shared_memory;
@@ -202,12 +240,13 @@ rq_status cli_bench(int argc, char **argv, rq_error *err)
     parse(&o, argc, argv);
     if (!o.prefill && !o.decode)
         return rq_fail(err, RQ_ERR_ARGUMENT, "--prefill 0 with --decode 0 leaves nothing to time");
+    RQ_TRY(rq_draft_parse(&o.draft, o.model.draft, err));
     if (o.model.synthetic.name)
         RQ_TRY(settle_device(&o.model, err));
 
     rq_model *model;
     RQ_TRY(cli_open_weights(&model, &o.model, err));
-    const rq_status status = bench_network(&o, rq_model_network(model), err);
+    const rq_status status = bench_model(&o, model, err);
     rq_model_close(model);
     return status;
 }

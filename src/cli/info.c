@@ -35,7 +35,7 @@ static void print_weights(const rq_network *network)
 
 static void print_model(const rq_model *model)
 {
-    const rq_network *network = rq_model_network(model);
+    const rq_network *network = rq_model_network_alone(model);
     const rq_shape *shape = &network->shape;
     printf("Model\n" FIELD "%s\n", "name", rq_model_name(model));
     printf(FIELD "%s\n", "chat format", rq_model_chat_revision(model));
@@ -50,6 +50,19 @@ static void print_model(const rq_model *model)
     printf(FIELD "%d\n", "vocabulary", shape->vocab);
     printf(FIELD "%d tokens\n", "made for", rq_model_context(model));
     print_weights(network);
+}
+
+static void print_drafter(const rq_model *model)
+{
+    const rq_network *network = rq_model_network(model);
+    const rq_draft_network *draft = &network->draft;
+    if (!draft->kind)
+        return;
+    printf("\nDrafter\n" FIELD "%s\n", "kind", rq_drafter_name(draft->kind));
+    if (rq_model_drafter_path(model)[0])
+        printf(FIELD "%s\n", "from", rq_model_drafter_path(model));
+    printf(FIELD "%d\n" FIELD "%d\n", "stages", draft->stages, "tokens a pass", draft->block_size);
+    printf(FIELD "%s\n", "weights", rq_size(rq_drafter_bytes(network)).text);
 }
 
 static void print_plan(const rq_plan *plan)
@@ -91,9 +104,12 @@ rq_status cli_info(int argc, char **argv, rq_error *err)
     };
     cli_add_model_options(&parser, &o);
     cli_add_options(&parser, &streams, 1);
+    cli_add_draft_option(&parser, &o);
     cli_add_synthetic_options(&parser, &o);
     cli_parse(&parser, argc, argv);
 
+    rq_draft_options draft;
+    RQ_TRY(rq_draft_parse(&draft, o.draft, err));
     rq_model *model;
     RQ_TRY(cli_open_weights(&model, &o, err));
     print_model(model);
@@ -102,9 +118,11 @@ rq_status cli_info(int argc, char **argv, rq_error *err)
     rq_plan plan;
     o.plan.pool = o.plan.streams ? RQ_POOL_LARGE : RQ_POOL_SMALL;
     o.plan.model_context = rq_model_context(model);
-    const rq_status status = rq_plan_make(&plan, rq_model_network(model), &o.plan, err);
-    if (status == RQ_OK)
+    const rq_status status = cli_plan_quietly(&plan, model, &o.plan, &draft, err);
+    if (status == RQ_OK) {
+        print_drafter(model);
         print_plan(&plan);
+    }
     rq_model_close(model);
     return status;
 }

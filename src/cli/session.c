@@ -140,10 +140,10 @@ static double rate(int tokens, double seconds)
 static void report(const rq_outcome *outcome)
 {
     const rq_usage *u = &outcome->usage;
-    char drafts[64] = "";
+    char drafts[80] = "";
     if (u->drafted_tokens)
-        snprintf(drafts, sizeof drafts, "; %d of %d drafts accepted", u->accepted_tokens,
-                 u->drafted_tokens);
+        snprintf(drafts, sizeof drafts, "; %d of %d drafts accepted in %d rounds",
+                 u->accepted_tokens, u->drafted_tokens, u->draft_rounds);
     if (outcome->finish == RQ_FINISH_CONTEXT)
         cli_notice("the context is full, so the reply is cut short; -c raises it");
     /* The first token comes from the prompt's last batch, not from a decode step. */

@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "cli/pull.h"
 #include "cli/terminal.h"
+#include "model/guess.h"
 
 enum { MOST_THREADS = 1024, MOST_BATCH_ROWS = 1 << 16, MOST_POOL_TOKENS = 1 << 28 };
 
@@ -35,11 +36,15 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
 
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options)
 {
-    const cli_option draft = {"draft", 0, "auto|none|lookup",
-                              "Guess tokens from the text so far and check several in a step; the "
-                              "output does not change (default: auto, when it pays)",
-                              .choice = &options->draft};
-    cli_add_options(parser, &draft, 1);
+    const cli_option table[] = {
+        {"draft", 0, "auto|none|lookup|model|FILE",
+         "Guess tokens, from the text so far or with the model's MTP or DSpark drafter, and check "
+         "several in a step; the output does not change (default: auto, whatever pays)",
+         .text = &options->draft},
+        {"draft-tokens", 0, "N", "The most tokens in a draft", .integer = &options->draft_tokens,
+         .min = 1, .max = RQ_MAX_DRAFT},
+    };
+    cli_add_options(parser, table, RQ_COUNT(table));
 }
 
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options)
@@ -120,19 +125,51 @@ rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_
         return rq_fail(err, RQ_ERR_ARGUMENT, "give either -m or --synthetic, not both");
     if (!spec.name && (spec.layers || spec.experts))
         return rq_fail(err, RQ_ERR_ARGUMENT, "--layers and --experts need --synthetic");
+    rq_draft_options draft;
+    RQ_TRY(rq_draft_parse(&draft, options->draft, err));
+    if (spec.name && draft.mode == RQ_DRAFT_MODEL && !draft.kind && !draft.path)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "with --synthetic, say --draft mtp or --draft dspark");
+    spec.drafter = draft.kind;
     spec.threads = options->plan.threads;
     return spec.name ? rq_synthetic_open(out, &spec, err) : cli_open_model(out, options->path, err);
+}
+
+static void tell_plan(const rq_plan *plan)
+{
+    if (plan->notice[0])
+        cli_notice("%s", plan->notice);
+    cli_notice("device %s (%s): context %d, cache %s, scratch %s", plan->device->name,
+               plan->info.name, plan->options.context, rq_size(rq_plan_cache_bytes(plan)).text,
+               rq_size(plan->footprint.scratch).text);
 }
 
 rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,
                         rq_error *err)
 {
     RQ_TRY(rq_plan_make(out, network, request, err));
-    if (out->notice[0])
-        cli_notice("%s", out->notice);
-    cli_notice("device %s (%s): context %d, cache %s, scratch %s", out->device->name,
-               out->info.name, out->options.context, rq_size(rq_plan_cache_bytes(out)).text,
-               rq_size(out->footprint.scratch).text);
+    tell_plan(out);
+    return RQ_OK;
+}
+
+rq_status cli_plan_quietly(rq_plan *out, rq_model *model, const rq_plan_request *request,
+                           const rq_draft_options *options, rq_error *err)
+{
+    rq_error left_out;
+    RQ_TRY(rq_plan_make(out, rq_model_network_alone(model), request, err));
+    RQ_TRY(rq_draft_plan(out, &left_out, model, request, options, err));
+    if (left_out.status != RQ_OK)
+        cli_notice("drafts come from lookup alone: %s", left_out.message);
+    return RQ_OK;
+}
+
+rq_status cli_plan_with_drafts(rq_plan *out, rq_model *model, const rq_plan_request *request,
+                               const rq_draft_options *options, rq_error *err)
+{
+    RQ_TRY(cli_plan_quietly(out, model, request, options, err));
+    tell_plan(out);
+    const rq_drafter_kind kind = rq_model_network(model)->draft.kind;
+    if (kind && rq_model_drafter_path(model)[0])
+        cli_notice("drafter %s, from %s", rq_drafter_name(kind), rq_model_drafter_path(model));
     return RQ_OK;
 }
 
@@ -151,12 +188,14 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
                            const rq_generation *first, rq_error *err)
 {
     rq_model *model;
+    rq_draft_options draft;
     *out = NULL;
+    RQ_TRY(rq_draft_parse(&draft, options->draft, err));
     RQ_TRY(cli_open_model(&model, options->path, err));
     rq_plan plan;
     rq_plan_request request = options->plan;
     request.model_context = rq_model_context(model);
-    rq_status status = cli_make_plan(&plan, rq_model_network(model), &request, err);
+    rq_status status = cli_plan_with_drafts(&plan, model, &request, &draft, err);
     if (status == RQ_OK && first)
         status = rq_generation_check(first, model, plan.options.context, err);
     if (status != RQ_OK) {
@@ -165,7 +204,7 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
     }
     cli_bar bar;
     plan.options.progress = cli_bar_start(&bar, "Loading");
-    const rq_engine_config config = {options->draft, options->spill};
+    const rq_engine_config config = {draft.mode, options->draft_tokens, options->spill};
     status = rq_engine_start(out, model, &plan, &config, err);
     cli_bar_end(&bar);
     return status;

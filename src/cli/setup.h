@@ -6,20 +6,22 @@
 
 #include "cli/options.h"
 #include "convert/synthetic.h"
+#include "engine/draft_options.h"
 #include "engine/generate.h"
 
 /* Zero it. A command sets the plan's `streams` and `pool` before it adds the options. */
 typedef struct {
     const char *path; /* -m, or NULL */
     rq_plan_request plan;
-    int draft; /* an rq_draft_mode */
+    const char *draft; /* as given, or NULL for auto */
+    int draft_tokens;
     rq_spill_options spill;
     rq_synthetic_spec synthetic;
 } cli_model_options;
 
 /* -m, --device, -t, -c, --gpu-memory, --batch and --exact. */
 void cli_add_model_options(cli_parser *parser, cli_model_options *options);
-/* --draft, for the commands that generate text. */
+/* --draft and --draft-tokens, for the commands that generate text. */
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options);
 /* --cache-tokens, --cache-ram, --cache-dir and --cache-disk, with their defaults. */
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options);
@@ -36,6 +38,12 @@ rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_
 /* Makes the plan, and says which device it took and how much memory. */
 rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,
                         rq_error *err);
+/* The same for the model with the drafter that `options` ask for, which it gives the model. */
+rq_status cli_plan_with_drafts(rq_plan *out, rq_model *model, const rq_plan_request *request,
+                               const rq_draft_options *options, rq_error *err);
+/* The same, but it says only why a drafter was left out. */
+rq_status cli_plan_quietly(rq_plan *out, rq_model *model, const rq_plan_request *request,
+                           const rq_draft_options *options, rq_error *err);
 /* Loads the weights, under a progress bar. */
 rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq_plan *plan,
                            rq_error *err);

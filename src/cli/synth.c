@@ -8,6 +8,7 @@ rq_status cli_synth(int argc, char **argv, rq_error *err)
 {
     rq_synthetic_spec spec = {0};
     const char *path = NULL;
+    int drafter = RQ_DRAFTER_NONE;
     cli_parser parser = {
         .usage = "PRESET:QUANT -o PATH [OPTIONS]",
         .about = "Writes a model of real shape with random weights, for timing and testing.\n"
@@ -24,11 +25,14 @@ rq_status cli_synth(int argc, char **argv, rq_error *err)
          .integer = &spec.experts, .min = 1},
         {"tokenizer", 0, "FILE", "a tokenizer.json (default: a stand-in with the chat markers)",
          .text = &spec.tokenizer},
+        {"draft", 0, "none|mtp|dspark", "add a drafter; a GGUF's goes in a file beside it",
+         .choice = &drafter},
         {"threads", 't', "N", "threads (default: all that this process may use)",
          .integer = &spec.threads, .min = 1},
     };
     cli_add_options(&parser, options, RQ_COUNT(options));
     cli_parse(&parser, argc, argv);
+    spec.drafter = drafter;
     if (!path)
         return rq_fail(err, RQ_ERR_ARGUMENT, "say where to write the model, with -o PATH");
 

@@ -184,19 +184,19 @@ static rq_status plan_model(rq_conversion *c, rq_gguf_header *keys, const rq_rec
 static rq_status plan_drafter(rq_conversion *c, rq_gguf_header *keys, const rq_recipe *recipe,
                               rq_error *err)
 {
-    RQ_TRY(rq_drafter_open(&c->drafter, c->model, err));
-    if (c->drafter.kind == RQ_DRAFTER_NONE)
+    rq_error why;
+    if (rq_drafter_export(&c->drafter, c->model, &why) != RQ_OK)
+        return rq_fail(err, why.status, "%s; --no-drafter skips it", why.message);
+    const rq_drafter_kind kind = c->drafter.network.draft.kind;
+    if (kind == RQ_DRAFTER_NONE)
         return RQ_OK;
     if (recipe->rules->type != RQ_EXACT)
         recipe = rq_recipe_find("mxfp4");
     rq_planned_file *file = &c->files[c->file_count++];
     RQ_TRY(apply_rules(file, &c->drafter.weights, recipe->rules, err));
-    rq_drafter_to_gguf(keys, &c->drafter);
+    rq_drafter_to_gguf(keys, &c->drafter, RQ_DIALECT_LLAMA_CPP);
     RQ_TRY(put_common_keys(keys, c->model, recipe, c->spec->revision, err));
-    const char *name = basename(c->spec->path);
-    const rq_path path = rq_path_format("%.*s%s-%s", (int)(name - c->spec->path), c->spec->path,
-                                        c->drafter.kind == RQ_DRAFTER_MTP ? "mtp" : "dspark", name);
-    return plan_target(c, file, path.text, keys, 0, err);
+    return plan_target(c, file, rq_drafter_path(c->spec->path, kind).text, keys, 0, err);
 }
 
 static rq_status plan(rq_conversion *c, rq_error *err)

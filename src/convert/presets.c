@@ -3,10 +3,12 @@
 #include <fnmatch.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "convert/recipe.h"
+#include "model/drafter.h"
 
 typedef struct {
     const char *name;
@@ -96,6 +98,39 @@ static const rq_type_rule *find_rules(const char *quant)
     return strcasecmp(quant, "mixed") == 0 ? mixed_rules : NULL;
 }
 
+static void set_types(const rq_weights *weights, const rq_type_rule *rules)
+{
+    for (int w = 0; w < weights->count; w++) {
+        const rq_weight *weight = &weights->items[w];
+        const rq_type type = rules ? rq_rules_type(rules, weight) : weight->role->official_type;
+        for (int i = 0; i < weight->count; i++)
+            rq_weight_matrix(weight, i)->type = type;
+    }
+}
+
+/* DSpark as in Flash-0731. In a GGUF the types are those that `convert` gives a drafter. Its
+ * weights also end the model's list, so that they are made with the rest. */
+static rq_status add_drafter(rq_model *model, rq_drafter_kind kind, rq_error *err)
+{
+    enum { STAGES = 3, TAPS = 3, BLOCK_SIZE = 5, MARKOV_RANK = 256, NOISE_TOKEN = 2 };
+    const int layers = model->config.layers;
+    rq_draft_network settings = {kind, STAGES, .tap_count = TAPS, .block_size = BLOCK_SIZE,
+                                 .noise_token = NOISE_TOKEN};
+    for (int i = 0; i < TAPS; i++)
+        settings.taps[i] = RQ_MAX(layers - TAPS + i, 0);
+    rq_drafter *drafter = model->drafter = calloc(1, sizeof *drafter);
+    if (!drafter)
+        return rq_fail_memory(err);
+    RQ_TRY(rq_drafter_lay_out(drafter, model, &settings, MARKOV_RANK, RQ_DIALECT_DS4, err));
+    set_types(&drafter->weights, model->naming == RQ_NAMING_GGUF ? find_rules("mxfp4") : NULL);
+    for (int i = 0; i < drafter->weights.count; i++) {
+        const rq_weight *w = &drafter->weights.items[i];
+        RQ_TRY(rq_weights_add(&model->weights, w->role, w->tensor, w->count, &(rq_prefix){0}, err));
+        model->weights.items[model->weights.count - 1] = *w;
+    }
+    return RQ_OK;
+}
+
 rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_error *err)
 {
     const size_t colon = strcspn(spec->name, ":");
@@ -121,13 +156,8 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
     if (spec->tokenizer)
         RQ_TRY(adopt_tokenizer(model, spec->tokenizer, err));
     RQ_TRY(rq_network_lay_out(&model->network, &model->weights, &model->config, err));
-    for (int w = 0; w < model->weights.count; w++) {
-        const rq_weight *weight = &model->weights.items[w];
-        const rq_type type = rules ? rq_rules_type(rules, weight) : weight->role->official_type;
-        for (int i = 0; i < weight->count; i++)
-            rq_weight_matrix(weight, i)->type = type;
-    }
-    return RQ_OK;
+    set_types(&model->weights, rules);
+    return spec->drafter ? add_drafter(model, spec->drafter, err) : RQ_OK;
 }
 
 /* A random model should be a sensitive test, so each of these is as large as it safely can be. */
@@ -156,7 +186,7 @@ rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape)
         {"token_embd.*", {0, 1}},
         {"*.attn_kv_a_norm.*", {KEY_SIZE, 0.15F * KEY_SIZE}},
         {"*.attn_compressor_norm.*", {KEY_SIZE, 0.15F * KEY_SIZE}},
-        {"*_norm.*", {1, 0.15F}},
+        {"*norm.*", {1, 0.15F}},
         {"*_base.*", {0, 1}},
         {"*_scale.*", {0.6F, 0.1F}},
         {"*_sinks.*", {4.5F, 1.5F}},

@@ -10,7 +10,7 @@ enum { FILE_Q2_K = 10, FILE_IQ2_XXS = 19, FILE_MXFP4_MOE = 38 };
 #define DS4_DENSE_RULES                                                                            \
     {"*compressor*", RQ_F16}, {"*.indexer.*", RQ_F16}, {"*.attn_*", RQ_Q8_0},                      \
         {"*_shexp.*", RQ_Q8_0}, {"*.nextn.*", RQ_Q8_0}, {"fc.*", RQ_Q8_0},                         \
-        {"output.weight", RQ_Q8_0}, {"*", RQ_F16},
+        {"mtp.*_proj.*", RQ_Q8_0}, {"output.weight", RQ_Q8_0}, {"*", RQ_F16},
 
 static const rq_type_rule lossless[] = {{"*", RQ_EXACT}};
 

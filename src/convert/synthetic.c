@@ -7,6 +7,7 @@
 
 #include "base/host.h"
 #include "convert/synthesis.h"
+#include "model/drafter.h"
 
 enum { ALIGNMENT = 64 };
 
@@ -107,6 +108,8 @@ static rq_status fill_model(rq_synthesis *synthesis, placement *places, bool ove
                 model->memory.data + places[i].start + m * places[i].step;
         }
     }
+    if (model->drafter)
+        rq_drafter_follow_model(model->drafter, model);
     return rq_synthesis_run(synthesis, NULL, (void *)model->memory.data, (rq_progress){0}, err);
 }
 

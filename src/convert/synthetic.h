@@ -14,7 +14,8 @@ typedef struct {
      * with the same bytes as without. They would sit in the CPU's caches, so this is for a back end
      * that copies them. */
     bool overlap_experts;
-    int threads; /* 0 takes what the process may use */
+    rq_drafter_kind drafter; /* to add; a GGUF's goes in a file beside it */
+    int threads;             /* 0 takes what the process may use */
 } rq_synthetic_spec;
 
 /* Makes the model in memory; rq_model_close frees it. A name or a count that is not known or not

@@ -7,6 +7,7 @@
 #include "convert/target.h"
 #include "format/blocks.h"
 #include "format/safetensors.h"
+#include "model/drafter.h"
 
 /* Marks a config.json as ours, and so as safe to replace. */
 #define SYNTHETIC_KEY "rorqual_synthetic"
@@ -18,13 +19,20 @@ static rq_status write_to_target(void *target, int weight, uint64_t offset, cons
     return rq_target_write(target, weight, offset, data, size, err);
 }
 
-static rq_status fill_target(rq_target *target, rq_synthesis *synthesis, rq_progress progress,
-                             rq_error *err)
+/* Some of the model's weights, from `first` on, under the given keys. */
+typedef struct {
+    const char *path;
+    const rq_gguf_header *keys;
+    int first, count;
+} gguf_part;
+
+static rq_status fill_target(rq_target *target, rq_synthesis *synthesis, gguf_part part,
+                             rq_progress progress, rq_error *err)
 {
-    const rq_weights *weights = &synthesis->model->weights;
-    for (int w = 0; w < weights->count; w++) {
-        const rq_windows *codes = &synthesis->windows[2 * w];
-        for (int m = 0; m < weights->items[w].count; m++)
+    rq_buffer_free(&synthesis->queue);
+    for (int w = 0; w < part.count; w++) {
+        const rq_windows *codes = &synthesis->windows[2 * (part.first + w)];
+        for (int m = 0; m < synthesis->model->weights.items[part.first + w].count; m++)
             rq_synthesis_queue(synthesis, codes, m, w, m * rq_windows_bytes(codes));
     }
     int done = 0;
@@ -33,29 +41,46 @@ static rq_status fill_target(rq_target *target, rq_synthesis *synthesis, rq_prog
     return rq_target_commit(target, err);
 }
 
+static rq_status write_part(rq_synthesis *synthesis, gguf_part part, rq_progress progress,
+                            rq_error *err)
+{
+    const rq_weights weights = {synthesis->model->weights.items + part.first, part.count};
+    rq_type *types = calloc((size_t)weights.count, sizeof *types);
+    if (!types)
+        return rq_fail_memory(err);
+    for (int w = 0; w < weights.count; w++)
+        types[w] = weights.items[w].tensor->type;
+    const rq_target_spec spec = {
+        .path = part.path, .keys = part.keys, .weights = &weights, .types = types};
+    rq_target *target = NULL;
+    rq_status status = rq_target_plan(&target, &spec, err);
+    if (status == RQ_OK)
+        status = fill_target(target, synthesis, part, progress, err);
+    rq_target_close(target, false);
+    free(types);
+    return status;
+}
+
 static rq_status write_gguf(const char *path, rq_synthesis *synthesis,
                             const rq_vocabulary *vocabulary, rq_progress progress, rq_error *err)
 {
     const rq_model *model = synthesis->model;
-    rq_type *types = calloc((size_t)model->weights.count, sizeof *types);
-    if (!types)
-        return rq_fail_memory(err);
-    for (int w = 0; w < model->weights.count; w++)
-        types[w] = model->weights.items[w].tensor->type;
+    const rq_drafter *drafter = model->drafter;
+    const int own = model->weights.count - (drafter ? drafter->weights.count : 0);
     rq_gguf_header keys = {0};
     rq_config_to_gguf(&keys, &model->config, RQ_GGUF_ARCHITECTURE);
     rq_gguf_put_text(&keys, "general.name", model->name);
     rq_gguf_put_vocabulary(&keys, vocabulary);
-
-    const rq_target_spec spec = {
-        .path = path, .keys = &keys, .weights = &model->weights, .types = types};
-    rq_target *target = NULL;
-    rq_status status = rq_target_plan(&target, &spec, err);
-    if (status == RQ_OK)
-        status = fill_target(target, synthesis, progress, err);
-    rq_target_close(target, false);
+    rq_status status = write_part(synthesis, (gguf_part){path, &keys, 0, own}, progress, err);
     rq_gguf_header_free(&keys);
-    free(types);
+    if (status != RQ_OK || !drafter)
+        return status;
+
+    const rq_path beside = rq_drafter_path(path, drafter->network.draft.kind);
+    rq_drafter_to_gguf(&keys, drafter, RQ_DIALECT_DS4);
+    status = write_part(synthesis, (gguf_part){beside.text, &keys, own, drafter->weights.count},
+                        progress, err);
+    rq_gguf_header_free(&keys);
     return status;
 }
 
@@ -163,6 +188,8 @@ static rq_status write_checkpoint(const char *folder, rq_synthesis *synthesis,
     json_object *config = rq_config_to_json(&synthesis->model->config);
     if (config)
         json_object_object_add(config, SYNTHETIC_KEY, json_object_new_boolean(true));
+    if (config && synthesis->model->drafter)
+        rq_drafter_to_json(config, synthesis->model->drafter);
     status = rq_json_write(config_path.text, config, err);
     json_object_put(config);
     return status;

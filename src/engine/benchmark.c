@@ -7,6 +7,7 @@
 #include "engine/logprobs.h"
 #include "engine/random_cache.h"
 #include "model/forward.h"
+#include "model/guess.h"
 
 enum {
     WARM_STEPS = 3,       /* a back end may record the first step of a new shape */
@@ -17,7 +18,8 @@ enum {
 
 struct rq_benchmark {
     rq_backend *be;
-    const rq_network *network;
+    const rq_network *network, *whole; /* without the drafter, and with it */
+    rq_network alone;
     const rq_plan *plan;
     rq_weight_totals weights;
     int page_stride;
@@ -50,14 +52,16 @@ rq_status rq_benchmark_open(rq_benchmark **out, rq_backend *be, const rq_network
         return rq_fail_memory(err);
     *bench = (rq_benchmark){
         .be = be,
-        .network = network,
+        .network = &bench->alone,
+        .whole = network,
+        .alone = rq_without_drafter(network),
         .plan = plan,
-        .weights = rq_network_weigh(network),
         .page_stride = plan->options.pages / plan->streams,
         .pages = calloc(plan->options.pages, sizeof(int32_t)),
         .tokens = calloc(plan->options.max_rows, sizeof(int32_t)),
         .logits = calloc(network->shape.vocab, sizeof(float)),
     };
+    bench->weights = rq_network_weigh(&bench->alone);
     const rq_random_cache cache = {plan->streams, RQ_CEIL_DIV(depth, RQ_PAGE_TOKENS),
                                    bench->page_stride, plan->options.exact};
     const rq_status status = bench->pages && bench->tokens && bench->logits
@@ -89,6 +93,13 @@ static void start_batch(rq_benchmark *bench)
     bench->draw_count = 0;
 }
 
+static void add_draw(rq_benchmark *bench, int stream, int row, int position)
+{
+    bench->draw_rows[bench->draw_count] = row;
+    bench->draws[bench->draw_count++] =
+        (rq_draw){.temperature = 1, .top_p = 1, .seed = stream, .position = position};
+}
+
 /* Adds random tokens of one stream, and if `draws` asks for the token after them. */
 static void add_span(rq_benchmark *bench, int stream, int position, int rows, bool draws)
 {
@@ -97,21 +108,24 @@ static void add_span(rq_benchmark *bench, int stream, int position, int rows, bo
         (rq_span){stream, position, rows, bench->pages + stream * bench->page_stride};
     for (int i = 0; i < rows; i++)
         bench->tokens[batch->rows++] = rq_mix64(bench->counter++) % bench->network->shape.vocab;
-    if (!draws)
-        return;
-    bench->draw_rows[bench->draw_count] = batch->rows - 1;
-    bench->draws[bench->draw_count++] =
-        (rq_draw){.temperature = 1, .top_p = 1, .seed = stream, .position = position + rows};
+    if (draws)
+        add_draw(bench, stream, batch->rows - 1, position + rows);
 }
 
-static rq_status run_batch(rq_benchmark *bench, const rq_observer *observer, rq_error *err)
+static rq_status run_through(rq_benchmark *bench, const rq_network *network,
+                             const rq_observer *observer, rq_error *err)
 {
     rq_backend *be = bench->be;
-    rq_forward(be, bench->network, &bench->batch, observer);
+    rq_forward(be, network, &bench->batch, observer);
     if (!bench->draw_count)
         return be->ops->finish(be, err);
     be->ops->head(be, bench->draw_rows, bench->draw_count);
     return be->ops->draw(be, bench->drawn, bench->draws, bench->draw_count, err);
+}
+
+static rq_status run_batch(rq_benchmark *bench, const rq_observer *observer, rq_error *err)
+{
+    return run_through(bench, bench->network, observer, err);
 }
 
 static void count_picks(void *user, rq_backend *be, int layer, rq_activation which)
@@ -270,4 +284,79 @@ rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_benc
                         bytes[RQ_USE_EXPERT] * out->distinct_experts / network->shape.experts;
     out->least.bytes = step * run.tokens + context_cost(bench, run, first).bytes;
     return RQ_OK;
+}
+
+/* Each stream's token at `position`, and room for its drafts, with a draw after every row. */
+static void prepare_check(rq_benchmark *bench, int streams, int position, int drafts)
+{
+    start_batch(bench);
+    for (int stream = 0; stream < streams; stream++) {
+        add_span(bench, stream, position, 1 + drafts, false);
+        for (int i = 0; i <= drafts; i++)
+            add_draw(bench, stream, stream * (1 + drafts) + i, position + i + 1);
+    }
+}
+
+/* Puts the drafter's guesses in the prepared batch. */
+static rq_status fill_in_drafts(rq_benchmark *bench, int drafts, rq_error *err)
+{
+    const rq_draft_network *draft = &bench->whole->draft;
+    const int streams = bench->batch.span_count;
+    for (int done = 0; draft->kind && done < drafts; done += draft->block_size) {
+        rq_guess guesses[RQ_MAX_STREAMS][RQ_MAX_DRAFT];
+        rq_guess_request requests[RQ_MAX_STREAMS];
+        for (int s = 0, row = done; s < streams; s++, row += 1 + drafts)
+            requests[s] = (rq_guess_request){s, bench->spans[s].position + done, bench->tokens[row],
+                                             bench->draws[row], guesses[s]};
+        RQ_TRY(rq_make_guesses(bench->be, bench->whole, requests, streams, err));
+        for (int s = 0, row = done; s < streams; s++, row += 1 + drafts)
+            for (int i = 0; i < RQ_MIN(draft->block_size, drafts - done); i++)
+                bench->tokens[row + 1 + i] = guesses[s][i].token;
+    }
+    return RQ_OK;
+}
+
+/* Adds `weight` times the seconds since *clock to *total, and restarts the clock. */
+static void take_lap(double *total, double *clock, double weight)
+{
+    const double now = rq_seconds();
+    *total += weight * (now - *clock);
+    *clock = now;
+}
+
+/* Each of the three starts from `position`, and so takes back the one before. */
+static rq_status time_round(rq_bench_round *out, rq_benchmark *bench, int streams, int position,
+                            double weight, rq_error *err)
+{
+    double clock = rq_seconds();
+    prepare_check(bench, streams, position, 0);
+    RQ_TRY(run_batch(bench, NULL, err));
+    take_lap(&out->plain_seconds, &clock, weight);
+    prepare_check(bench, streams, position, 0);
+    RQ_TRY(run_through(bench, bench->whole, NULL, err));
+    take_lap(&out->idle_seconds, &clock, weight);
+    prepare_check(bench, streams, position, out->drafts);
+    RQ_TRY(fill_in_drafts(bench, out->drafts, err));
+    take_lap(&out->draft_seconds, &clock, weight);
+    RQ_TRY(run_through(bench, bench->whole, NULL, err));
+    take_lap(&out->check_seconds, &clock, weight);
+    return RQ_OK;
+}
+
+rq_status rq_benchmark_rounds(rq_bench_round *out, rq_benchmark *bench, rq_bench_case run,
+                              int drafts, rq_error *err)
+{
+    const rq_draft_network *draft = &bench->whole->draft;
+    const int longest = draft->kind ? rq_longest_guess(draft) : RQ_MAX_DRAFT;
+    const int fitting = RQ_DECODE_ROWS / run.streams - 1;
+    *out = (rq_bench_round){.drafts = RQ_MIN(drafts, RQ_MIN(longest, fitting))};
+    if (!out->drafts)
+        return RQ_OK;
+    const int first = run.depth + WARM_STEPS;
+    const int warm = WARM_STEPS + (bench->plan->on_host ? 0 : run.tokens);
+    for (int i = 1; i <= warm; i++)
+        RQ_TRY(time_round(out, bench, run.streams, run.depth + i, 0, err));
+    for (int i = 1; i <= run.tokens; i++)
+        RQ_TRY(time_round(out, bench, run.streams, first + i, 1.0 / run.tokens, err));
+    return check_logits(bench, err);
 }

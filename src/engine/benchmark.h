@@ -28,6 +28,14 @@ typedef struct {
     int stage_count, stage_rows;
 } rq_bench_result;
 
+/* Means over a case's tokens, each for all streams together. */
+typedef struct {
+    int drafts;           /* checked for each stream; 0 if the step has no room for any */
+    double plain_seconds; /* a step of the model with no drafter */
+    double idle_seconds;  /* the same, keeping the drafter's windows up to date */
+    double draft_seconds, check_seconds; /* the two halves of a round */
+} rq_bench_round;
+
 /* `be` was opened as `plan` says, with RQ_POOL_PRIVATE. Fills its cache up to `depth`. */
 rq_status rq_benchmark_open(rq_benchmark **out, rq_backend *be, const rq_network *network,
                             const rq_plan *plan, int depth, rq_error *err);
@@ -41,5 +49,9 @@ rq_status rq_benchmark_prefill(rq_bench_result *out, rq_benchmark *bench, rq_ben
                                rq_error *err);
 rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_bench_case run,
                               rq_error *err);
+/* Rounds that draft up to `drafts` tokens, check them and take them back, in turn with plain steps.
+ * Without a drafter the drafts are random, and cost nothing to make. */
+rq_status rq_benchmark_rounds(rq_bench_round *out, rq_benchmark *bench, rq_bench_case run,
+                              int drafts, rq_error *err);
 
 #endif

@@ -7,6 +7,10 @@ static const float FIRST_ROW_COST = 0.4F, LEAST_ROW_COST = 0.05F;
 static const float LEARNING_RATE = 0.125F;
 /* A cost that has stopped all drafting would never be measured again, so it drifts back. */
 static const float FORGETTING_RATE = 0.002F;
+/* Of a plain step: what a pass is taken to cost until one is timed, and what trials may take. */
+static const double FIRST_PASS_COST = 0.1, TRIAL_SHARE = 0.01;
+/* Trials cannot be saved up for longer than this many steps. */
+enum { TRIAL_STEPS = 512 };
 
 void rq_draft_controller_init(rq_draft_controller *controller, rq_draft_mode mode)
 {
@@ -15,47 +19,71 @@ void rq_draft_controller_init(rq_draft_controller *controller, rq_draft_mode mod
         controller->row_cost[i] = FIRST_ROW_COST;
 }
 
+/* A time is sometimes too long, on a busy machine or for a new shape of step, and never too short.
+ * So a quicker one is believed at once, and a slower one by degrees. */
+static void learn_seconds(double *known, double seconds)
+{
+    if (*known > 0 && seconds > *known)
+        *known += LEARNING_RATE * (fmin(seconds, 2 * *known) - *known);
+    else
+        *known = seconds;
+}
+
 static bool knows_plain_step(const rq_draft_controller *controller, int streams)
 {
     return controller->plain_streams == streams && controller->plain_age < PLAIN_STEP_PERIOD;
 }
 
-/* Takes the likeliest draft next, for as long as that raises the expected tokens a second. */
-void rq_draft_choose(const rq_draft_controller *controller, rq_proposal *proposals, int streams)
+bool rq_draft_is_open(const rq_draft_controller *controller, int streams)
+{
+    if (controller->mode == RQ_DRAFT_NONE || streams == RQ_DECODE_ROWS)
+        return false;
+    return controller->mode != RQ_DRAFT_AUTO || knows_plain_step(controller, streams);
+}
+
+/* Takes the likeliest draft next, for as long as that raises the expected tokens a second. Time is
+ * counted in one stream's part of a plain step. */
+float rq_draft_choose(int *counts, const rq_draft_controller *controller,
+                      const rq_proposal *proposals, int streams, double spent)
 {
     const bool forced = controller->mode != RQ_DRAFT_AUTO;
     const float cost = controller->row_cost[streams];
-    int offered[RQ_DECODE_ROWS];
     float chance[RQ_DECODE_ROWS]; /* that a stream's next draft is reached and accepted */
     for (int s = 0; s < streams; s++) {
-        offered[s] = forced || knows_plain_step(controller, streams) ? proposals[s].count : 0;
-        chance[s] = offered[s] ? proposals[s].confidence[0] : 0;
-        proposals[s].count = 0;
+        chance[s] = proposals[s].count ? proposals[s].confidence[0] : 0;
+        counts[s] = 0;
     }
 
     float tokens = streams, time = streams;
+    if (controller->plain_seconds > 0)
+        time += (float)(streams * spent / controller->plain_seconds);
     for (int rows = streams; rows < RQ_DECODE_ROWS; rows++) {
         int best = -1;
         for (int s = 0; s < streams; s++)
-            if (proposals[s].count < offered[s] && (best < 0 || chance[s] > chance[best]))
+            if (counts[s] < proposals[s].count && (best < 0 || chance[s] > chance[best]))
                 best = s;
         if (best < 0 || (!forced && chance[best] * time <= cost * tokens))
-            return;
+            break;
         tokens += chance[best];
         time += cost;
-        if (++proposals[best].count < offered[best])
-            chance[best] *= proposals[best].confidence[proposals[best].count];
+        if (++counts[best] < proposals[best].count)
+            chance[best] *= proposals[best].confidence[counts[best]];
     }
+    return tokens * streams / time;
 }
 
 void rq_draft_observe(rq_draft_controller *controller, int streams, int drafted, double seconds)
 {
     float *cost = &controller->row_cost[streams];
+    controller->trial_seconds = fmin(controller->trial_seconds + TRIAL_SHARE * seconds,
+                                     TRIAL_STEPS * TRIAL_SHARE * seconds);
     if (!drafted) {
         *cost += FORGETTING_RATE * (FIRST_ROW_COST - *cost);
         /* The first step of a new shape may be slow for once, so another must follow it. */
         controller->plain_age = controller->plain_streams == streams ? 0 : PLAIN_STEP_PERIOD;
-        controller->plain_seconds = seconds;
+        if (controller->plain_streams != streams)
+            controller->plain_seconds = 0;
+        learn_seconds(&controller->plain_seconds, seconds);
         controller->plain_streams = streams;
     } else if (knows_plain_step(controller, streams) && controller->plain_seconds > 0) {
         /* Bounded, for the same reason. */
@@ -63,4 +91,26 @@ void rq_draft_observe(rq_draft_controller *controller, int streams, int drafted,
         *cost += LEARNING_RATE * (fminf(fmaxf((float)measured, LEAST_ROW_COST), 1) - *cost);
         controller->plain_age++;
     }
+}
+
+double rq_draft_pass_seconds(const rq_draft_controller *controller, int streams)
+{
+    for (; streams > 0; streams--) /* no less than for fewer */
+        if (controller->pass_seconds[streams] > 0)
+            return controller->pass_seconds[streams];
+    return FIRST_PASS_COST * controller->plain_seconds;
+}
+
+/* A pass that was slow for once must be timed again some day. */
+bool rq_draft_may_try(const rq_draft_controller *controller, int streams)
+{
+    const double most = TRIAL_STEPS * TRIAL_SHARE * controller->plain_seconds;
+    return controller->trial_seconds >= fmin(rq_draft_pass_seconds(controller, streams), most / 2);
+}
+
+void rq_draft_observe_pass(rq_draft_controller *controller, int streams, bool trial, double seconds)
+{
+    learn_seconds(&controller->pass_seconds[streams], seconds);
+    if (trial)
+        controller->trial_seconds -= seconds;
 }

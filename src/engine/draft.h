@@ -4,10 +4,8 @@
 #ifndef RQ_ENGINE_DRAFT_H
 #define RQ_ENGINE_DRAFT_H
 
-#include "backend/backend.h"
 #include "engine/request.h"
-
-enum { RQ_MAX_DRAFT = RQ_DECODE_SPAN - 1 };
+#include "model/guess.h"
 
 typedef struct {
     int32_t tokens[RQ_MAX_DRAFT];
@@ -15,18 +13,33 @@ typedef struct {
     int count;
 } rq_proposal;
 
-/* Learns what a draft row costs. Arrays are by the number of streams in a step. */
+/* Learns what a draft row costs, and a pass of the drafter. Arrays are by the number of streams. */
 typedef struct {
     rq_draft_mode mode;
     float row_cost[RQ_DECODE_ROWS + 1]; /* as a share of one stream's part of a plain step */
-    double plain_seconds;               /* of the last step without drafts... */
-    int plain_streams, plain_age;       /* ...its streams, and the steps since */
+    double plain_seconds;               /* of the last steps without drafts... */
+    int plain_streams, plain_age;       /* ...their streams, and the steps since */
+    /* A drafter sees only a window, so this does not grow with the context. 0 until measured. */
+    double pass_seconds[RQ_DECODE_ROWS + 1];
+    double trial_seconds; /* that may go into passes that are not expected to pay */
 } rq_draft_controller;
 
 void rq_draft_controller_init(rq_draft_controller *controller, rq_draft_mode mode);
-/* Shortens the proposals, one for each stream of a step, to what pays and fits in the step. */
-void rq_draft_choose(const rq_draft_controller *controller, rq_proposal *proposals, int streams);
+/* Whether a step of that many streams may have drafts. Now and then one must be timed without. */
+bool rq_draft_is_open(const rq_draft_controller *controller, int streams);
+/* Works out how many tokens of each proposal, one for each stream of a step, pay and fit in the
+ * step. Returns the expected tokens, over the time in plain steps, `spent` seconds included. */
+float rq_draft_choose(int *counts, const rq_draft_controller *controller,
+                      const rq_proposal *proposals, int streams, double spent);
 /* Reports how long a step took, with `drafted` rows beside those of its streams. */
 void rq_draft_observe(rq_draft_controller *controller, int streams, int drafted, double seconds);
+
+/* What a pass of the drafter for that many streams is expected to take. */
+double rq_draft_pass_seconds(const rq_draft_controller *controller, int streams);
+/* Whether such a pass can be afforded as a trial, to learn whether the drafter has become better.
+ */
+bool rq_draft_may_try(const rq_draft_controller *controller, int streams);
+void rq_draft_observe_pass(rq_draft_controller *controller, int streams, bool trial,
+                           double seconds);
 
 #endif

@@ -94,6 +94,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         .streams = plan->streams,
         .max_rows = plan->options.max_rows,
         .draft = config->draft,
+        .draft_tokens = config->draft_tokens,
         .cache = {plan->sizes, plan->options.pages, plan->options.tails, config->spill, 0},
         .clock = {wall_clock, NULL},
     };
@@ -104,7 +105,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         .guide_vocab = rq_tokenizer_size(engine->tokenizer),
         .context = plan->options.context,
         .eos = rq_tokenizer_marker(engine->tokenizer, RQ_MARKER_EOS),
-        .drafts = config->draft != RQ_DRAFT_NONE,
+        .looks_up = config->draft == RQ_DRAFT_AUTO || config->draft == RQ_DRAFT_LOOKUP,
     };
     if (config->spill.directory) {
         RQ_TRY(rq_cache_directory_make(config->spill.directory, err));

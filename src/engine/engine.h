@@ -12,7 +12,8 @@
 typedef struct rq_job rq_job;
 
 typedef struct {
-    rq_draft_mode draft;
+    rq_draft_mode draft; /* a drafter is used if the model has been given one */
+    int draft_tokens;    /* the most in a draft; 0 takes the mode's own */
     rq_spill_options spill;
 } rq_engine_config;
 

@@ -49,11 +49,8 @@ static rq_status allocate(rq_job *job, const rq_request *request, rq_error *err)
         return rq_fail_memory(err);
     memcpy(job->tokens, request->prompt, job->count * sizeof *job->tokens);
     RQ_TRY(rq_sampler_init(&job->sampler, request, rules->vocab, err));
-
-    /* The rows of a draft share their adjustments, which a penalty would change between them. */
-    if (!rules->drafts || rq_sampler_has_penalties(&job->sampler))
-        return RQ_OK;
-    return rq_lookup_init(&job->lookup, job->tokens, job->count, job->limit, err);
+    return rules->looks_up ? rq_lookup_init(&job->lookup, job->tokens, job->count, job->limit, err)
+                           : RQ_OK;
 }
 
 rq_status rq_job_open(rq_job **out, const rq_request *request, const rq_job_rules *rules,
@@ -123,7 +120,6 @@ const uint32_t *rq_job_mask(rq_job *job)
 {
     const rq_guide *guide = &job->request.guide;
     const uint32_t *mask = guide->allowed ? guide->allowed(guide->state) : NULL;
-    job->masked = mask != NULL;
     if (!mask || !job->mask)
         return mask;
     return memcpy(job->mask, mask,

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "engine/cache/prefix_cache.h"
+#include "engine/forecast.h"
 #include "engine/lookup.h"
 #include "engine/sampler.h"
 
@@ -15,7 +16,7 @@ typedef struct {
     int guide_vocab; /* the ids that a guide's mask covers; no more than `vocab` */
     int context;
     int32_t eos;
-    bool drafts;
+    bool looks_up; /* for drafts */
 } rq_job_rules;
 
 /* Where, short of its end, the reading of a prompt pauses for its state to be saved. */
@@ -35,8 +36,8 @@ typedef struct rq_job {
     int scored;       /* with prompt_logprobs: the positions whose prediction has been reported */
     rq_sampler sampler;
     rq_lookup lookup;
+    rq_forecast forecast;
     uint32_t *mask; /* a guide's, widened to the vocabulary */
-    bool masked;    /* the guide restricted the last draw */
 
     rq_sequence sequence; /* while it runs */
     int stops[RQ_STOP_COUNT];

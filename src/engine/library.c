@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/draft_options.h"
 #include "engine/generate.h"
 
 const char *rq_version(void)
@@ -41,15 +42,11 @@ static int find_name(const char *name, const char *const *names, size_t count)
 rq_status rq_engine_open(rq_engine **out, const char *path, const rq_engine_options *options,
                          rq_error *err)
 {
-    static const char *const DRAFTS[] = {
-        [RQ_DRAFT_AUTO] = "auto", [RQ_DRAFT_NONE] = "none", [RQ_DRAFT_LOOKUP] = "lookup"};
     rq_engine_options o = RQ_ENGINE_OPTIONS_INIT;
     *out = NULL;
     RQ_TRY(read_sized(&o, sizeof o, options, err));
-    const int draft = o.draft ? find_name(o.draft, DRAFTS, RQ_COUNT(DRAFTS)) : RQ_DRAFT_AUTO;
-    if (draft < 0)
-        return rq_fail(err, RQ_ERR_ARGUMENT, "unknown draft '%s'; choose auto, none or lookup",
-                       o.draft);
+    rq_draft_options draft;
+    RQ_TRY(rq_draft_parse(&draft, o.draft, err));
     if (!path)
         return rq_fail(err, RQ_ERR_ARGUMENT, "the model's path is NULL");
     if (o.threads < 0 || o.context < 0 || o.streams < 0)
@@ -67,9 +64,12 @@ rq_status rq_engine_open(rq_engine **out, const char *path, const rq_engine_opti
         .streams = o.streams,
         .pool = o.streams > 1 ? RQ_POOL_LARGE : RQ_POOL_SMALL,
     };
-    const rq_engine_config config = {draft, {0, o.cache_directory, RQ_DEFAULT_DISK_BYTES}};
+    const rq_engine_config config = {.draft = draft.mode,
+                                     .spill = {0, o.cache_directory, RQ_DEFAULT_DISK_BYTES}};
     rq_plan plan;
-    const rq_status status = rq_plan_make(&plan, rq_model_network(model), &request, err);
+    rq_status status = rq_plan_make(&plan, rq_model_network(model), &request, err);
+    if (status == RQ_OK)
+        status = rq_draft_plan(&plan, NULL, model, &request, &draft, err);
     if (status == RQ_OK)
         return rq_engine_start(out, model, &plan, &config, err);
     rq_model_close(model);

@@ -71,7 +71,7 @@ static rq_status fill(filler *f, rq_backend *be, const rq_random_cache *shape, r
     const int layer_count = f->network->layer_count;
 
     fill_floats(f, f->bytes, f->sizes.tail_bytes / sizeof(float), sizeof(float));
-    for (int i = 0; i < layer_count; i++)
+    for (int i = 0; i < rq_layers_and_stages(f->network); i++)
         fill_rows(f, f->bytes + f->layers[i].window, RQ_WINDOW_SLOTS);
     const rq_cache_range tail = {RQ_TAILS, 0, 0, f->sizes.tail_bytes};
     RQ_TRY(spread(f, be, tail, shape->streams, 1, err));
@@ -94,7 +94,7 @@ rq_status rq_random_cache_fill(rq_backend *be, const rq_network *network,
                                const rq_random_cache *shape, rq_error *err)
 {
     filler f = {.network = network, .exact = shape->exact};
-    f.layers = calloc(network->layer_count, sizeof *f.layers);
+    f.layers = calloc(rq_layers_and_stages(network), sizeof *f.layers);
     f.sizes = rq_cache_layout(f.layers, network, shape->exact);
     f.bytes = malloc(RQ_MAX(f.sizes.tail_bytes, f.sizes.page_bytes));
     const rq_status status = f.layers && f.bytes ? fill(&f, be, shape, err) : rq_fail_memory(err);

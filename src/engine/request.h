@@ -50,6 +50,7 @@ typedef struct {
     int read_tokens;      /* of the prompt, those done so far, the cached included */
     int generated_tokens; /* EOS counts */
     int drafted_tokens, accepted_tokens;
+    int draft_rounds; /* the steps that checked a draft */
     /* From submission to the start; from then to the first token; from then to the last. */
     double queue_seconds, prefill_seconds, decode_seconds;
 } rq_usage;
@@ -98,7 +99,7 @@ typedef struct {
     void *user;
 } rq_request;
 
-typedef enum { RQ_DRAFT_AUTO, RQ_DRAFT_NONE, RQ_DRAFT_LOOKUP } rq_draft_mode;
+typedef enum { RQ_DRAFT_AUTO, RQ_DRAFT_NONE, RQ_DRAFT_LOOKUP, RQ_DRAFT_MODEL } rq_draft_mode;
 
 /* Where the prefix cache keeps what the device has no room for. Zero it for nowhere. */
 typedef struct {
@@ -117,7 +118,7 @@ typedef struct {
     int used_pages, cached_pages, free_pages; /* they sum to the pool */
     uint64_t ram_bytes, disk_bytes;           /* what the prefix cache holds there now */
     uint64_t prompt_tokens, cached_tokens, generated_tokens;
-    uint64_t drafted_tokens, accepted_tokens;
+    uint64_t drafted_tokens, accepted_tokens, draft_rounds, drafter_passes;
     uint64_t set_aside; /* times that a request gave up its pages to older ones */
     uint64_t disk_written_bytes, disk_failures;
 } rq_statistics;

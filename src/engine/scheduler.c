@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/speculator.h"
 #include "engine/stops.h"
 
 /* While jobs decode, a prefill batch is sized to pause them for this long, and they then have the
@@ -17,7 +18,7 @@ struct rq_scheduler {
     rq_prefix_cache *cache;
     rq_error *failure; /* the back end's first: every job from then on ends with it */
     rq_step step;
-    rq_draft_controller drafts;
+    rq_speculator speculator;
 
     job_queue waiting, ended;
     rq_job *running[RQ_DECODE_ROWS]; /* oldest first */
@@ -44,9 +45,9 @@ rq_status rq_scheduler_open(rq_scheduler **out, const rq_scheduler_options *opti
     s->pause_rows = FIRST_PAUSE_ROWS;
     TAILQ_INIT(&s->waiting);
     TAILQ_INIT(&s->ended);
-    rq_draft_controller_init(&s->drafts, options->draft);
     rq_status status = rq_step_init(&s->step, options->be, options->network, options->max_rows,
                                     options->clock, err);
+    rq_speculator_init(&s->speculator, &s->step, options->draft, options->draft_tokens);
     if (status == RQ_OK)
         status = rq_prefix_cache_open(&s->cache, options->be, &options->cache, err);
     if (status == RQ_OK) {
@@ -118,6 +119,7 @@ static void add_usage(rq_statistics *totals, const rq_usage *usage)
     totals->generated_tokens += usage->generated_tokens;
     totals->drafted_tokens += usage->drafted_tokens;
     totals->accepted_tokens += usage->accepted_tokens;
+    totals->draft_rounds += usage->draft_rounds;
 }
 
 /* What a job has computed stays in the cache, so a client that gave up and asks again carries on.
@@ -284,15 +286,6 @@ static void secure_pages(rq_scheduler *s)
     }
 }
 
-static void propose(rq_proposal *out, const rq_job *job)
-{
-    out->count = 0;
-    if (job->masked || !job->usage.generated_tokens)
-        return;
-    rq_lookup_propose(out, &job->lookup, job->tokens, job->count);
-    out->count = RQ_MIN(out->count, job->limit - job->count - 1);
-}
-
 static void decode(rq_scheduler *s)
 {
     rq_job *jobs[RQ_DECODE_ROWS];
@@ -300,13 +293,16 @@ static void decode(rq_scheduler *s)
     int count = 0;
     secure_pages(s);
     for (int i = 0; i < s->running_count; i++)
-        if (decodes(s, s->running[i])) {
-            jobs[count] = s->running[i];
-            propose(&proposals[count++], s->running[i]);
-        }
+        if (decodes(s, s->running[i]))
+            jobs[count++] = s->running[i];
     if (!count)
         return;
-    rq_draft_choose(&s->drafts, proposals, count);
+    const double start = now(s);
+    rq_error err;
+    if (rq_speculate(proposals, &s->speculator, jobs, count, &err) != RQ_OK) {
+        *s->failure = err;
+        return;
+    }
 
     rq_step_clear(&s->step);
     for (int i = 0; i < count; i++) {
@@ -315,8 +311,8 @@ static void decode(rq_scheduler *s)
         rq_step_add(&s->step, jobs[i], 1, &proposals[i]);
     }
     const double seconds = run_step(s);
-    s->decode_credit -= seconds;
-    rq_draft_observe(&s->drafts, count, s->step.batch.rows - count, seconds);
+    s->decode_credit -= now(s) - start;
+    rq_draft_observe(&s->speculator.controller, count, s->step.batch.rows - count, seconds);
 }
 
 /* Decode rows never join a prefill batch: only a decode step gives a row the bits it gets alone. */
@@ -351,6 +347,7 @@ rq_statistics rq_scheduler_statistics(const rq_scheduler *scheduler)
 {
     rq_statistics out = scheduler->totals;
     out.running = scheduler->running_count;
+    out.drafter_passes = scheduler->speculator.passes;
     for (int i = 0; i < scheduler->running_count; i++)
         add_usage(&out, &scheduler->running[i]->usage);
     /* Those that were set aside lead the queue. */

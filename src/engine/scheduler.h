@@ -13,6 +13,7 @@ typedef struct {
     int streams;  /* jobs that run together; at most RQ_DECODE_ROWS */
     int max_rows; /* in a batch */
     rq_draft_mode draft;
+    int draft_tokens; /* the most in a draft; 0 takes the mode's own */
     rq_prefix_cache_options cache;
     rq_clock clock;
 } rq_scheduler_options;

@@ -90,24 +90,67 @@ static rq_status compute(rq_step *step, rq_error *err)
     return be->ops->draw(be, step->drawn, step->draws, step->draw_count, err);
 }
 
-/* Gives the job its first draw, and the next for as long as each equals the draft that followed.
+/* Gives the job the draw after `depth` of its drafts, and tells whether the next draft equals it.
  * Rejected rows stay past the sequence's length, where they will be overwritten. */
-static rq_status hand_over(rq_step *step, const rq_step_entry *entry, double now, rq_error *err)
+static rq_status hand_over(bool *goes_on, rq_step *step, const rq_step_entry *entry, int depth,
+                           double now, rq_error *err)
 {
     rq_job *job = entry->job;
-    job->usage.drafted_tokens += entry->drafts;
-    for (int draw = entry->first_draw; !job->finish; draw++) {
-        /* A row of NaNs draws token 0, so that token's logits are checked too. */
-        float *logits = job->request.logprobs || !step->drawn[draw] ? step->logits : NULL;
-        if (logits)
-            RQ_TRY(step->be->ops->logits(step->be, logits, draw, 1, err));
-        rq_job_accept(job, step->drawn[draw], logits, now);
-        /* The rows of a draft were drawn with no mask, so they stand only while there is none. */
-        if (job->finish || draw == entry->first_draw + entry->drafts ||
-            step->drawn[draw] != step->tokens[step->draw_rows[draw + 1]] || rq_job_mask(job))
-            break;
-        job->sequence.length++;
-        job->usage.accepted_tokens++;
+    const int draw = entry->first_draw + depth;
+    /* A row of NaNs draws token 0, so that token's logits are checked too. */
+    float *logits = job->request.logprobs || !step->drawn[draw] ? step->logits : NULL;
+    if (logits)
+        RQ_TRY(step->be->ops->logits(step->be, logits, draw, 1, err));
+    rq_job_accept(job, step->drawn[draw], logits, now);
+    *goes_on = !job->finish && depth < entry->drafts &&
+               step->drawn[draw] == step->tokens[step->draw_rows[draw + 1]];
+    job->sequence.length += *goes_on;
+    job->usage.accepted_tokens += *goes_on;
+    return RQ_OK;
+}
+
+/* The rows of a draft were drawn before the tokens ahead of them were known. Those at `depth` are
+ * drawn again where that has brought a mask, or changed a penalty. */
+static rq_status draw_again(rq_step *step, const bool *going, int depth, rq_error *err)
+{
+    rq_draw draws[RQ_MAX_LOGIT_ROWS];
+    bool again[RQ_MAX_LOGIT_ROWS] = {false};
+    int count = 0;
+    for (int i = 0; i < step->batch.span_count; i++) {
+        rq_job *job = step->entries[i].job;
+        const uint32_t *mask = going[i] ? rq_job_mask(job) : NULL;
+        if (!mask && !(going[i] && rq_sampler_has_penalties(&job->sampler)))
+            continue;
+        while (count < step->entries[i].first_draw + depth)
+            draws[count++] = (rq_draw){.top_p = 1};
+        again[count] = true;
+        draws[count] = rq_sampler_draw(&job->sampler, job->count);
+        draws[count++].allowed = mask;
+    }
+    int32_t drawn[RQ_MAX_LOGIT_ROWS];
+    if (count)
+        RQ_TRY(step->be->ops->draw(step->be, drawn, draws, count, err));
+    for (int i = 0; i < count; i++)
+        if (again[i])
+            step->drawn[i] = drawn[i];
+    return RQ_OK;
+}
+
+/* All jobs move through their drafts together, so that they share the calls to draw again. */
+static rq_status hand_over_all(rq_step *step, double now, rq_error *err)
+{
+    bool going[RQ_DECODE_ROWS], any = true;
+    for (int i = 0; i < step->batch.span_count; i++)
+        going[i] = step->entries[i].first_draw >= 0 && !step->entries[i].job->finish;
+    for (int depth = 0; any; depth++) {
+        if (depth)
+            RQ_TRY(draw_again(step, going, depth, err));
+        any = false;
+        for (int i = 0; i < step->batch.span_count; i++) {
+            if (going[i])
+                RQ_TRY(hand_over(&going[i], step, &step->entries[i], depth, now, err));
+            any |= going[i];
+        }
     }
     return RQ_OK;
 }
@@ -122,10 +165,10 @@ rq_status rq_step_run(rq_step *step, rq_error *err)
         const int end = step->spans[i].position + step->spans[i].rows;
         sequence->written = RQ_MAX(sequence->written, end);
         sequence->length = end - entry->drafts;
+        entry->job->usage.drafted_tokens += entry->drafts;
+        entry->job->usage.draft_rounds += entry->drafts > 0;
         if (!entry->job->finish)
             rq_job_progress(entry->job, now);
-        if (entry->first_draw >= 0)
-            RQ_TRY(hand_over(step, entry, now, err));
     }
-    return RQ_OK;
+    return hand_over_all(step, now, err);
 }

@@ -8,11 +8,14 @@
 /* The GGUF key in which a converted file records its chat revision. */
 #define RQ_REVISION_KEY "rorqual.chat_revision"
 
+typedef struct rq_drafter rq_drafter;
+
 /* Made by calloc. rq_model_close takes it in any state. */
 struct rq_model {
     rq_config config;
     rq_network network;
-    rq_weights weights; /* they point into `network` */
+    rq_weights weights;  /* they point into `network` */
+    rq_drafter *drafter; /* NULL until it is given one */
     char name[128];
     const char *revision;
 

@@ -21,6 +21,12 @@ rq_weight_totals rq_network_weigh(const rq_network *network)
     return totals;
 }
 
+double rq_drafter_bytes(const rq_network *network)
+{
+    const rq_network alone = rq_without_drafter(network);
+    return rq_network_weigh(network).total_bytes - rq_network_weigh(&alone).total_bytes;
+}
+
 rq_cost rq_context_cost(const rq_network *network, int position, bool exact)
 {
     const rq_shape *shape = &network->shape;

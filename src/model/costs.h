@@ -10,7 +10,16 @@ typedef struct {
     double type_bytes[RQ_TYPE_LIMIT];
 } rq_weight_totals;
 
+static inline rq_network rq_without_drafter(const rq_network *network)
+{
+    rq_network alone = *network;
+    alone.draft = (rq_draft_network){0};
+    return alone;
+}
+
 rq_weight_totals rq_network_weigh(const rq_network *network);
+/* The part of its bytes that is its drafter's. */
+double rq_drafter_bytes(const rq_network *network);
 
 typedef struct {
     double bytes, flops;

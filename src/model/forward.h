@@ -13,8 +13,13 @@ typedef struct {
 } rq_observer;
 
 /* Enqueues every layer for `batch`, which leaves its rows ready for the back end's `head`.
- * `observer` may be NULL. */
+ * It keeps the windows of the network's drafter up to date. `observer` may be NULL. */
 void rq_forward(rq_backend *be, const rq_network *network, const rq_batch *batch,
                 const rq_observer *observer);
+
+/* The same through the drafter's stages, for a batch with no pages. Each span starts where
+ * the model, or for MTP an earlier draft, has stopped, and writes to its tail's spare slots. The
+ * back end's `guess` follows. */
+void rq_forward_drafter(rq_backend *be, const rq_network *network, const rq_batch *batch);
 
 #endif

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "format/safetensors.h"
-#include "model/contents.h"
+#include "model/drafter.h"
 
 static const char REVISION_PREVIEW[] = "preview";
 static const char REVISION_0731[] = "0731";
@@ -127,9 +127,9 @@ static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
 
 bool rq_starts_gguf_model(const char *name)
 {
-    static const char *const others[] = {
-        "mtp-*",   "*-mtp-*",  "dspark-*",      "*-dspark-support*",
-        "mmproj*", "imatrix*", "*.imatrix.gguf"};
+    static const char *const others[] = {"mmproj*", "imatrix*", "*.imatrix.gguf"};
+    if (rq_drafter_kind_of_file(name))
+        return false;
     for (size_t i = 0; i < RQ_COUNT(others); i++)
         if (matches(others[i], name))
             return false;
@@ -194,6 +194,7 @@ void rq_model_close(rq_model *model)
 {
     if (!model)
         return;
+    rq_model_drop_drafter(model);
     rq_network_free(&model->network);
     free(model->weights.items);
     rq_gguf_free(&model->gguf);
@@ -216,6 +217,11 @@ bool rq_model_reads(const rq_model *model, const char *path)
 }
 
 const rq_network *rq_model_network(const rq_model *model)
+{
+    return model->drafter ? &model->drafter->network : &model->network;
+}
+
+const rq_network *rq_model_network_alone(const rq_model *model)
 {
     return &model->network;
 }

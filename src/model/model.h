@@ -16,7 +16,22 @@ void rq_model_close(rq_model *model);
  * importance matrices and later parts that lie beside one. */
 bool rq_starts_gguf_model(const char *name);
 
+/* The kind of drafter that a GGUF of that name would hold. */
+rq_drafter_kind rq_drafter_kind_of_file(const char *name);
+/* "MTP" or "DSpark". */
+const char *rq_drafter_name(rq_drafter_kind kind);
+
+/* Gives the model the drafter at `path` or, if that is NULL, the one in its checkpoint or beside
+ * its GGUF. It gets none if there is none, or with `wanted` none of that kind. */
+rq_status rq_model_find_drafter(rq_model *model, const char *path, rq_drafter_kind wanted,
+                                rq_error *err);
+void rq_model_drop_drafter(rq_model *model);
+/* For a model that has one. Empty if it was made in memory. */
+const char *rq_model_drafter_path(const rq_model *model);
+
+/* With its drafter, for as long as it has one. */
 const rq_network *rq_model_network(const rq_model *model);
+const rq_network *rq_model_network_alone(const rq_model *model);
 const char *rq_model_name(const rq_model *model);
 /* The longest sequence that the model was made for. */
 int rq_model_context(const rq_model *model);

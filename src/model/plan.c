@@ -6,8 +6,6 @@
 #include "model/costs.h"
 
 enum {
-    /* A default context is not cut below this to keep large batches, or to spare the host. */
-    USEFUL_CONTEXT = 1 << 15,
     /* Resuming copies a saved tail and its part-filled page, so a pool needs room for both. */
     LEAST_SAVED = 2,
     SMALL_POOL_SAVED = 8,
@@ -202,7 +200,7 @@ static rq_status fit(const planner *p, bool *hopeless, rq_error *err)
                        "less",
                        request->context, limit);
 
-    int context = request->context ? request->context : RQ_MIN(limit, USEFUL_CONTEXT);
+    int context = request->context ? request->context : RQ_MIN(limit, RQ_USEFUL_CONTEXT);
     const int rows = batch_rows(p, context);
     if (!request->context)
         context = default_context(p, context, limit, rows);

@@ -4,7 +4,11 @@
 
 #include "backend/backend.h"
 
-enum { RQ_MAX_STREAMS = RQ_DECODE_ROWS };
+enum {
+    RQ_MAX_STREAMS = RQ_DECODE_ROWS,
+    /* A default context is not cut below this for large batches, a drafter, or the host's sake. */
+    RQ_USEFUL_CONTEXT = 1 << 15,
+};
 
 /* What the pool of pages and tails must hold. */
 typedef enum {

@@ -74,6 +74,9 @@ void api_write_metrics(rq_buffer *out, const api_metrics *metrics, const rq_stat
         {"generated_tokens_total", "counter", "Tokens generated.", engine->generated_tokens},
         {"drafted_tokens_total", "counter", "Tokens guessed ahead.", engine->drafted_tokens},
         {"accepted_tokens_total", "counter", "Guesses that were right.", engine->accepted_tokens},
+        {"draft_rounds_total", "counter", "Drafts checked.", engine->draft_rounds},
+        {"drafter_passes_total", "counter", "Passes of the MTP or DSpark drafter.",
+         engine->drafter_passes},
         {"set_aside_total", "counter", "Times that a request gave up its pages to older ones.",
          engine->set_aside},
     };

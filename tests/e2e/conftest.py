@@ -73,6 +73,11 @@ def demo_model():
 
 
 @pytest.fixture(scope="session")
+def demo_dspark():
+    return ROOT / "models/tiny-v4-dspark"
+
+
+@pytest.fixture(scope="session")
 def outside_fixture():
     """Finds a file kept outside the repository, under $RORQUAL_FIXTURES or ../shared/fixtures.
 

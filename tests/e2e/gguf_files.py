@@ -94,8 +94,8 @@ def model_keys(folder):
 
 def add_key(writer, key, value):
     """An int is written as u32, and a list of them as i32. (value, types...) says otherwise."""
-    if not key.startswith(("general.", "tokenizer.", "split.")):
-        key = f"{gguf_names.ARCHITECTURE}.{key}"
+    if not key.startswith(("general.", "tokenizer.", "split.", "dspark.")):
+        key = f"{writer.arch}.{key}"
     if isinstance(value, tuple):
         writer.add_key_value(key, *value)
     else:
@@ -103,9 +103,9 @@ def add_key(writer, key, value):
         writer.add_key_value(key, value, kind)
 
 
-def write(path, keys, tensors, alignment=None, **splitting):
+def write(path, keys, tensors, alignment=None, architecture=gguf_names.ARCHITECTURE, **splitting):
     """Returns the first part. A tensor is an array, or a pair of its bytes and their type."""
-    writer = gguf.GGUFWriter(path, gguf_names.ARCHITECTURE, **splitting)
+    writer = gguf.GGUFWriter(path, architecture, **splitting)
     if alignment:
         writer.add_custom_alignment(alignment)
     for key, value in keys.items():

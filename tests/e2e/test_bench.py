@@ -54,6 +54,7 @@ def test_a_meaningless_speed_is_refused(rorqual, demo_model, tmp_path, tensor, v
         (("--prefill", 0, "--decode", 0), 2, "nothing to time"),
         (("--synthetic", "whale:q2"), 2, "whale"),
         (("--synthetic", "tiny:q2", "-m", "x"), 2, "not both"),
+        (("--synthetic", "tiny:q2", "--draft", "model"), 2, "say --draft mtp or"),
         (("--depth", "4k", "-c", 100), 1, "need -c 4608"),
     ],
 )

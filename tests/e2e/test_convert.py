@@ -125,9 +125,8 @@ def test_the_mtp_block_gets_a_file_of_its_own(rorqual, lossless, demo_model):
     assert "only a drafter" in rorqual.refusal("info", "-m", path)
 
 
-def test_dspark_gets_a_file_of_its_own(rorqual, demo_model, outside_fixture, tmp_path):
-    source = shutil.copytree(demo_model, tmp_path / "source")
-    shutil.copytree(outside_fixture("tiny-v4-dspark"), source, dirs_exist_ok=True)
+def test_dspark_gets_a_file_of_its_own(rorqual, demo_dspark, tmp_path):
+    source = shutil.copytree(demo_dspark, tmp_path / "source")
     rorqual("convert", source, "--quant", "lossless", "-o", tmp_path / "m.gguf")
     path, tensors = tmp_path / "dspark-m.gguf", read_checkpoint(source)
     found = tensors_of(path)

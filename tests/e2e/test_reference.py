@@ -9,8 +9,10 @@ import pytest
 torch = pytest.importorskip("torch", reason="PyTorch is absent; `make test-reference` installs it")
 
 from safetensors.torch import load_file  # noqa: E402
+from tokenizers import Tokenizer  # noqa: E402
 
 from deepseek4.loading import load  # noqa: E402
+from serving import Server  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +37,55 @@ def test_mtp_drafts_equal_the_official_codes(outside_fixture, demo_model):
     golden = load_file(outside_fixture("golden/mtp.nosim.safetensors"))
     logits = load(demo_model).draft(golden["ids"][None].long(), simulate=False)[0]
     assert (logits[golden["positions"]] - golden["logits"]).abs().max() < 1e-4
+
+
+def dspark_drafts(model, ids, _):
+    taps = []
+    model.streams(ids[:, :-1], taps=taps)
+    return model.draft_block(taps, torch.tensor([[ids.shape[1] - 2]]), ids[:, -1:]).ids[0, 0, 1:]
+
+
+def mtp_drafts(model, ids, count):
+    """Each further draft starts from the block's own output."""
+    block, states, following = model.mtp[0], model.streams(ids[:, :-1]), ids[:, 1:]
+    for _ in range(count):
+        joined = block.join(states, model.embed.rows(following))
+        last = block(joined, following, model.context(block, following, True))[0][:, -1:]
+        states = torch.cat([states, last], 1)
+        following = torch.cat([following, model.logits(last, block).argmax(-1)], 1)
+    return following[0, -count:]
+
+
+@pytest.mark.parametrize("mode", [("--exact",), ()], ids=["exact", "default"])
+@pytest.mark.parametrize(
+    ("drafts", "count"), [(mtp_drafts, 1), (mtp_drafts, 3), (dspark_drafts, 5)]
+)
+def test_the_accepted_length_is_the_references(
+    root, rorqual, demo_model, demo_dspark, drafts, count, mode
+):
+    """Greedy, on prose. The reference drafts along the text that the engine wrote."""
+    folder = demo_dspark if drafts is dspark_drafts else demo_model
+    model = load(folder)
+    prose = json.loads((root / "tests/golden/prompt-0260.json").read_text())["ids"]
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    id_of = {tokenizer.decode([i], False): i for i in range(tokenizer.get_vocab_size())}
+    accepted = rounds = 0
+    with Server(rorqual, "-m", folder, "--draft=model", f"--draft-tokens={count}", *mode) as server:
+        for start in range(1, 241, 20):
+            ids = [0, *prose[start : start + 20]]
+            at = len(ids) + 1
+            body = {"prompt": ids, "max_tokens": 32, "temperature": 0, "logprobs": 0}
+            (choice,) = server.call("/v1/completions", body | {"ignore_eos": True})["choices"]
+            ids += [id_of[piece] for piece in choice["logprobs"]["tokens"]]
+            while at < len(ids) - 1:
+                with torch.no_grad():
+                    guesses = drafts(model, torch.tensor([ids[:at]]), count)[: len(ids) - 1 - at]
+                right = int((guesses == torch.tensor(ids[at:][: len(guesses)])).cumprod(0).sum())
+                accepted, rounds, at = accepted + right, rounds + 1, at + right + 1
+        totals = server.metrics()
+    ours = totals["accepted_tokens_total"] / totals["draft_rounds_total"]
+    print(f"accepted a round: {ours:.3f}; the reference {accepted / rounds:.3f} in {rounds} rounds")
+    assert ours == pytest.approx(accepted / rounds, rel=0.05)
 
 
 def test_a_gguf_of_mixed_types_gives_llama_cpps_answer(outside_fixture):

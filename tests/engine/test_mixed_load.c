@@ -26,14 +26,17 @@ static rig_options random_options(world *w)
 {
     const int context = below(w, 8) ? 600 + below(w, 2500) : 20000;
     return (rig_options){
-        .model = {.period = 9, .slip_every = 5},
+        .model = {.period = 9, .slip_every = 5, .drafter = below(w, 3), .skill = below(w, 101)},
         .streams = 1 + below(w, CLIENTS),
         .max_rows = 64 << below(w, 7),
         .context = context,
         .pages = RQ_CEIL_DIV(context, RQ_PAGE_TOKENS) + 2 + below(w, 3) * below(w, 20),
         .saved_tails = 2 + below(w, 3) * below(w, 8),
         .drafts = below(w, 2),
-        .draft = below(w, 2) ? RQ_DRAFT_AUTO : RQ_DRAFT_LOOKUP,
+        .draft = below(w, 2)   ? RQ_DRAFT_AUTO
+                 : below(w, 2) ? RQ_DRAFT_LOOKUP
+                               : RQ_DRAFT_MODEL,
+        .draft_tokens = below(w, RQ_MAX_DRAFT + 1),
         .spill = {below(w, 2) * below(w, 40) * SCRIPT_SIZES.page_bytes / (1 + 30 * below(w, 2)),
                   below(w, 3) ? w->folder.text : NULL, below(w, context * 300)},
     };

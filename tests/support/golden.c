@@ -88,14 +88,14 @@ static int by_value(const void *a, const void *b)
 }
 
 /* Each comparison is phrased so that a NaN fails. */
-void assert_golden(const float *logits, int prompts, golden_limits limits)
+void assert_predictions(const float *logits, const golden *g, int prompts, golden_limits limits)
 {
     double errors[GOLDEN_POSITIONS] = {0};
     double error = 0;
     double kl = 0;
     double agreeing = 0;
     int rows = 0;
-    for (const golden *g = golden_prompts(); prompts-- > 0; g++) {
+    for (; prompts-- > 0; g++) {
         for (int t = 0; t < g->length; t++, rows++, logits += GOLDEN_VOCAB) {
             const double total = log_sum_exp(logits);
             for (int i = 0; i < GOLDEN_TOP; i++) {
@@ -116,6 +116,11 @@ void assert_golden(const float *logits, int prompts, golden_limits limits)
     assert_true(agreeing / rows >= limits.top1);
 }
 
+void assert_golden(const float *logits, int prompts, golden_limits limits)
+{
+    assert_predictions(logits, golden_prompts(), prompts, limits);
+}
+
 void assert_divergence(const float *logits, const float *reference, int rows, double limit)
 {
     double kl = 0;
@@ -125,6 +130,6 @@ void assert_divergence(const float *logits, const float *reference, int rows, do
         for (int t = 0; t < GOLDEN_VOCAB; t++)
             kl += divergence(reference[t] - reference_total, logits[t] - total);
     }
-    print_message("mean KL from the CPU's exact result %.2g\n", kl / rows);
+    print_message("mean KL over the whole vocabulary %.2g\n", kl / rows);
     assert_true(kl / rows <= limit);
 }

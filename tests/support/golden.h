@@ -6,6 +6,7 @@
 
 enum {
     GOLDEN_PROMPTS = 8,
+    GOLDEN_PROSE = 5,        /* the prompt of 260 tokens */
     GOLDEN_POSITIONS = 2725, /* in all prompts */
     GOLDEN_LONGEST = 1500,
     GOLDEN_TOP = 16,
@@ -35,6 +36,8 @@ golden_limits golden_limits_for(bool exact);
 /* `logits` has a row for every position of the first `prompts` prompts. Prints the figures, and
  * fails the test unless they are within the limits. */
 void assert_golden(const float *logits, int prompts, golden_limits limits);
+/* The same for other goldens, from `g` on. */
+void assert_predictions(const float *logits, const golden *g, int prompts, golden_limits limits);
 /* The same for the mean over the rows of KL(reference || logits). */
 void assert_divergence(const float *logits, const float *reference, int rows, double limit);
 

@@ -25,7 +25,8 @@ void rig_open(rig *r, rig_options o)
     *r = (rig){
         .options = o,
         .be = scripted_open(o.model, o.pages, tails),
-        .rules = {SCRIPT_VOCAB, SCRIPT_VOCAB, o.context, SCRIPT_EOS, o.drafts},
+        .rules = {SCRIPT_VOCAB, SCRIPT_VOCAB, o.context, SCRIPT_EOS,
+                  o.drafts && o.draft != RQ_DRAFT_MODEL},
     };
     const rq_scheduler_options options = {
         .be = &r->be->base,
@@ -33,6 +34,7 @@ void rig_open(rig *r, rig_options o)
         .streams = o.streams,
         .max_rows = o.max_rows,
         .draft = o.drafts ? o.draft : RQ_DRAFT_NONE,
+        .draft_tokens = o.draft_tokens,
         .cache = {SCRIPT_SIZES, o.pages, tails, o.spill, o.key},
         .clock = {scripted_clock, r->be},
     };

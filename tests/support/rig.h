@@ -13,6 +13,7 @@ typedef struct {
     int streams, max_rows, context, pages, saved_tails;
     bool drafts;
     rq_draft_mode draft; /* with `drafts` */
+    int draft_tokens;
     rq_spill_options spill;
     uint64_t key;
 } rig_options;

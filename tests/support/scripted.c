@@ -6,6 +6,7 @@
 #include "support/testing.h"
 
 enum { RING = 1 + RQ_SPARE_SLOTS, FIRST_ORDINARY = SCRIPT_EOS + 1, LIKELIEST_LOGIT = 10 };
+enum { DSPARK_BLOCK = 5, PERCENT = 100, STALL_FACTOR = 5 };
 
 const rq_cache_sizes SCRIPT_SIZES = {RING * sizeof(uint64_t), RQ_PAGE_TOKENS * sizeof(uint64_t)};
 
@@ -73,10 +74,48 @@ static void run_span(scripted_backend *be, const rq_span *span, const int32_t *t
     }
 }
 
+static void take_time(scripted_backend *be, int rows, double share)
+{
+    const int every = be->model.stall_every;
+    const bool stalls = every && rq_mix64(be->clock_readings++) % every == 0;
+    be->now += (stalls ? STALL_FACTOR : 1) * share * (be->batch_seconds + rows * be->row_seconds);
+}
+
+/* Like a real drafter, it reads the tail and writes to its spare slots. */
+static void draft_span(scripted_backend *be, const rq_span *span, int32_t token)
+{
+    const script *model = &be->model;
+    uint64_t *ring = slot(&be->base, RQ_TAILS, span->tail);
+    assert_int_equal(span->rows, be->network.draft.block_size);
+    for (int position = span->position; position < span->position + span->rows; position++) {
+        const uint64_t sum = ring[(position - 1) % RING] + term(token, position);
+        const bool right =
+            position >= model->skilled_from && (int)(rq_mix64(~sum) % PERCENT) < model->skill;
+        ring[position % RING] = sum;
+        token = (predict(*model, sum, token, position) + !right) % SCRIPT_VOCAB;
+        be->predictions[be->drafted_rows++] = token;
+    }
+}
+
+static void run_drafter(scripted_backend *be, const rq_batch *batch)
+{
+    assert_in_range(batch->rows, 1, RQ_DECODE_ROWS);
+    be->drafted_rows = 0;
+    for (int i = 0; i < batch->span_count; i++)
+        draft_span(be, &batch->spans[i], batch->tokens[be->drafted_rows]);
+    take_time(be, batch->rows, be->draft_share);
+}
+
 static bool begin(rq_backend *base, const rq_batch *batch, int recipe)
 {
     scripted_backend *be = (scripted_backend *)base;
     assert_int_not_equal(recipe, 0);
+    for (int i = 0; i < batch->span_count; i++)
+        be->furthest = RQ_MAX(be->furthest, batch->spans[i].position + batch->spans[i].rows);
+    if (rq_is_for_drafter(batch)) {
+        run_drafter(be, batch);
+        return true;
+    }
     assert_in_range(batch->rows, 1, SCRIPT_MAX_ROWS);
     bool prefill = batch->rows > RQ_DECODE_ROWS;
     int row = 0, single_rows = 0;
@@ -92,7 +131,7 @@ static bool begin(rq_backend *base, const rq_batch *batch, int recipe)
     be->single_rows_in_prefill += prefill ? single_rows : 0;
     be->most_spans = RQ_MAX(be->most_spans, batch->span_count);
     be->rows += batch->rows;
-    be->now += be->batch_seconds + batch->rows * be->row_seconds;
+    take_time(be, batch->rows, 1);
     return true;
 }
 
@@ -128,6 +167,15 @@ static rq_status draw(rq_backend *base, int32_t *tokens, const rq_draw *draws, i
     return finish(base, err);
 }
 
+static rq_status guess(rq_backend *base, rq_guess *out, const rq_draw *draws, rq_error *err)
+{
+    (void)draws;
+    const scripted_backend *be = (scripted_backend *)base;
+    for (int i = 0; i < be->drafted_rows; i++)
+        out[i] = (rq_guess){be->predictions[i], 1};
+    return finish(base, err);
+}
+
 static rq_status logits(rq_backend *base, float *out, int first, int count, rq_error *err)
 {
     memset(out, 0, sizeof(float) * count * SCRIPT_VOCAB);
@@ -157,6 +205,7 @@ static const rq_backend_ops OPS = {
     .end = end,
     .head = head,
     .draw = draw,
+    .guess = guess,
     .logits = logits,
     .finish = finish,
     .cache_read = cache_read,
@@ -170,7 +219,10 @@ scripted_backend *scripted_open(script model, int pages, int tails)
     *be = (scripted_backend){
         .base = {&OPS},
         .network.shape.vocab = SCRIPT_VOCAB,
+        .network.draft = {model.drafter,
+                          .block_size = model.drafter == RQ_DRAFTER_DSPARK ? DSPARK_BLOCK : 1},
         .model = model,
+        .draft_share = 0.15,
         .batch_seconds = 3e-3,
         .row_seconds = 1e-4,
         .memory = {[RQ_TAILS] = calloc(tails, SCRIPT_SIZES.tail_bytes),

@@ -14,6 +14,10 @@ typedef struct {
     /* With a period, the model counts round it, but slips about once in `slip_every` tokens. */
     int period, slip_every;
     int eos_at; /* the position of an EOS, or 0 */
+    /* It is right `skill` times in a hundred, but never before `skilled_from`, and always sure. */
+    rq_drafter_kind drafter;
+    int skill, skilled_from;
+    int stall_every; /* about one batch in this many takes several times as long */
 } script;
 
 typedef struct {
@@ -21,15 +25,19 @@ typedef struct {
     rq_network network;
     script model;
     double batch_seconds, row_seconds; /* what a batch adds to `now` */
+    double draft_share;                /* of that, for a batch of the drafter's */
     double now;
+    uint64_t clock_readings;
     bool broken; /* every call that waits fails */
 
     int batches, prefill_batches, most_spans;
     long rows;
+    int furthest;               /* the end of any span, the drafter's included */
     int single_rows_in_prefill; /* spans of one row, in batches that are no decode step */
 
     uint8_t *memory[2]; /* by rq_cache_part */
     int slots[2];
+    int drafted_rows;
     int32_t predictions[SCRIPT_MAX_ROWS], logit_rows[RQ_MAX_LOGIT_ROWS];
 } scripted_backend;
 

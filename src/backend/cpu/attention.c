@@ -25,8 +25,8 @@ static int list_rows(const uint8_t **out, const rq_step *step, size_t row)
 {
     const rq_place *place = &step->cpu->places[row];
     int count = 0;
-    for (int p = RQ_MAX(place->position + 1 - RQ_WINDOW, 0); p <= place->position; p++)
-        out[count++] = rq_window_row(step, row, p);
+    for (; count < place->window.count; count++)
+        out[count] = rq_window_row(step, row, place->window.first + count);
     const int32_t *selection =
         rq_must_select(step, place->position) ? rq_step_row(step, RQ_ACT_SELECTION, row) : NULL;
     const int compressed = compressed_rows_attended(step, place->position);
@@ -93,9 +93,8 @@ void rq_cpu_attend(rq_step *step)
     rq_update_tails(step);
 
     for (int row = 0; row < cpu->rows; row++) {
-        const int position = cpu->places[row].position;
-        const double rows =
-            RQ_MIN(position + 1, RQ_WINDOW) + compressed_rows_attended(step, position);
+        const rq_place *place = &cpu->places[row];
+        const double rows = place->window.count + compressed_rows_attended(step, place->position);
         cpu->team.bytes += rows * rq_row_bytes(cpu->options.exact);
         cpu->team.flops += 4 * rows * RQ_HEAD_DIM * cpu->shape.heads;
     }

@@ -48,6 +48,8 @@ static bool begin(rq_backend *be, const rq_batch *batch, int recipe)
     (void)recipe;
     rq_cpu *cpu = cpu_of(be);
     assert(batch->rows <= cpu->options.max_rows);
+    const rq_drafter_kind drafter =
+        rq_is_for_drafter(batch) ? cpu->network->draft.kind : RQ_DRAFTER_NONE;
     cpu->tokens = batch->tokens;
     cpu->rows = 0;
     cpu->team.prefill = batch->rows > RQ_DECODE_ROWS;
@@ -55,8 +57,8 @@ static bool begin(rq_backend *be, const rq_batch *batch, int recipe)
         assert(span->tail < cpu->options.tails);
         assert(span->position + span->rows <= cpu->options.context);
         cpu->team.prefill |= span->rows > RQ_DECODE_SPAN;
-        for (int i = 0; i < span->rows; i++)
-            cpu->places[cpu->rows++] = (rq_place){span, span->position + i};
+        for (int at = span->position; at < span->position + span->rows; at++)
+            cpu->places[cpu->rows++] = (rq_place){span, at, rq_window_of(drafter, span, at)};
     }
     assert(cpu->rows == batch->rows);
     memset(cpu->stages, 0, sizeof cpu->stages);
@@ -98,6 +100,7 @@ LAYER_OPERATION(output_b)
 LAYER_OPERATION(route)
 LAYER_OPERATION(experts_up)
 LAYER_OPERATION(experts_down)
+LAYER_OPERATION(remember)
 
 static void embed(rq_backend *be)
 {
@@ -155,6 +158,33 @@ static rq_status logits(rq_backend *be, float *out, int first, int count, rq_err
 {
     const size_t vocab = cpu_of(be)->shape.vocab;
     memcpy(out, cpu_of(be)->logits + first * vocab, count * vocab * sizeof(float));
+    return finish(be, err);
+}
+
+static int first_stage(rq_backend *be)
+{
+    return cpu_of(be)->network->layer_count;
+}
+
+static void tap(rq_backend *be, int index)
+{
+    rq_step step = step_of(be, first_stage(be));
+    const rq_stage_time start = start_stage(step.cpu, __func__);
+    rq_cpu_tap(&step, index);
+    end_stage(step.cpu, start);
+}
+
+static void join(rq_backend *be)
+{
+    run_stage(be, first_stage(be), __func__, rq_cpu_join);
+}
+
+static rq_status guess(rq_backend *be, rq_guess *out, const rq_draw *draws, rq_error *err)
+{
+    rq_step step = step_of(be, first_stage(be));
+    const rq_stage_time start = start_stage(step.cpu, __func__);
+    rq_cpu_guess(&step, out, draws);
+    end_stage(step.cpu, start);
     return finish(be, err);
 }
 
@@ -238,6 +268,10 @@ const rq_backend_ops rq_cpu_operations = {
     .draw = draw,
     .logits = logits,
     .finish = finish,
+    .tap = tap,
+    .join = join,
+    .remember = run_remember,
+    .guess = guess,
     .get = get,
     .put = put,
     .cache_read = cache_read,

@@ -25,11 +25,12 @@ static rq_compressor_floats take_compressor(rq_arena *arena, const rq_compressor
 static void take_layers(rq_cpu *cpu, rq_arena *arena)
 {
     const rq_network *network = cpu->network;
-    cpu->layout = rq_arena_take(arena, network->layer_count, sizeof(rq_layer_cache));
+    const int layers = rq_layers_and_stages(network);
+    cpu->layout = rq_arena_take(arena, layers, sizeof(rq_layer_cache));
     cpu->sizes = rq_cache_layout(cpu->layout, network, cpu->options.exact);
     cpu->head_floats = take_mixer(arena, &network->head_mixer);
-    cpu->floats = rq_arena_take(arena, network->layer_count, sizeof(rq_layer_floats));
-    for (int i = 0; i < network->layer_count; i++) {
+    cpu->floats = rq_arena_take(arena, layers, sizeof(rq_layer_floats));
+    for (int i = 0; i < layers; i++) {
         const rq_layer *layer = &network->layers[i];
         const rq_layer_floats floats = {
             .attention_mixer = take_mixer(arena, &layer->attention_mixer),
@@ -46,12 +47,31 @@ static void take_layers(rq_cpu *cpu, rq_arena *arena)
     }
 }
 
+static void take_drafter(rq_cpu *cpu, rq_arena *arena)
+{
+    const rq_draft_network *draft = &cpu->network->draft;
+    if (!draft->kind)
+        return;
+    const size_t values = (size_t)cpu->options.max_rows * cpu->shape.width;
+    const int parts = draft->kind == RQ_DRAFTER_MTP ? RQ_STREAMS + 1 : draft->tap_count;
+    const size_t linked = draft->kind == RQ_DRAFTER_MTP ? 0 : RQ_DECODE_ROWS / draft->block_size;
+    cpu->drafter = (rq_cpu_drafter){
+        .head_mixer = take_mixer(arena, &draft->head_mixer),
+        .state_norm = take_floats(arena, &draft->state_norm),
+        .token_norm = take_floats(arena, &draft->token_norm),
+        .confidence = take_floats(arena, &draft->confidence),
+        .features = rq_arena_take(arena, parts * values, sizeof(float)),
+        .memo = rq_arena_take(arena, values, sizeof(float)),
+        .markov_terms = rq_arena_take(arena, linked * cpu->shape.vocab, sizeof(float)),
+    };
+}
+
 static void take_workers(rq_cpu *cpu, rq_arena *arena)
 {
     const rq_shape *shape = &cpu->shape;
     const int values = RQ_MAX(RQ_MAX(RQ_STREAMS * shape->width, 2 * shape->vocab),
                               RQ_ATTENTION_HEADS * RQ_HEAD_DIM);
-    const int rows = RQ_WINDOW + RQ_MAX(shape->top_k, cpu->options.context / RQ_RATIO_DENSE);
+    const int rows = RQ_WINDOW_SLOTS + RQ_MAX(shape->top_k, cpu->options.context / RQ_RATIO_DENSE);
     cpu->workers = rq_arena_take(arena, cpu->team.threads, sizeof(rq_worker));
     for (int i = 0; i < cpu->team.threads; i++) {
         const rq_worker worker = {.values = rq_arena_take(arena, values, sizeof(float)),
@@ -66,6 +86,7 @@ static size_t packed_row_bytes(const rq_shape *shape)
 {
     const size_t inputs[] = {
         rq_packed_bytes(RQ_STREAMS * shape->width),
+        rq_packed_bytes(shape->width) * RQ_STREAMS,
         rq_packed_bytes(shape->q_rank),
         rq_packed_bytes(shape->heads / shape->groups * RQ_HEAD_DIM) * shape->groups,
         rq_packed_bytes(shape->groups * shape->group_rank),
@@ -95,6 +116,7 @@ void rq_cpu_take_scratch(rq_cpu *cpu)
     const size_t slots = rows * shape->experts_used;
 
     take_layers(cpu, arena);
+    take_drafter(cpu, arena);
     take_workers(cpu, arena);
     take_group_rows(cpu, arena);
     rq_team_take(&cpu->team, arena, rows * packed_row_bytes(shape));

@@ -7,7 +7,7 @@
 
 enum {
     RQ_SCORED_ROWS = 32, /* rows whose index scores are held at once */
-    RQ_CPU_STAGES = 16,
+    RQ_CPU_STAGES = 24,
 };
 
 /* The small tensors as floats, which spares every operation their types. */
@@ -25,10 +25,20 @@ typedef struct {
     const float *q_norm, *kv_norm, *sinks, *router_bias;
 } rq_layer_floats;
 
+typedef struct {
+    rq_mixer_floats head_mixer;
+    const float *state_norm, *token_norm, *confidence;
+    /* DSpark: [max_rows][taps][width]. MTP: [max_rows][4][width], then [max_rows][width]. */
+    float *features;
+    float *memo;         /* [max_rows][width] */
+    float *markov_terms; /* [the spans of a batch][vocab] */
+} rq_cpu_drafter;
+
 /* Where a row of the batch belongs. */
 typedef struct {
     const rq_span *span;
     int position;
+    rq_window window;
 } rq_place;
 
 /* One thread's own. */
@@ -65,6 +75,7 @@ typedef struct {
     rq_expert_scratch expert_scratch;
     float *expert_outputs; /* [max_rows][experts_used][width] */
     float *head_input, *logits;
+    rq_cpu_drafter drafter;
 
     const int32_t *tokens;
     int rows;
@@ -163,8 +174,14 @@ void rq_cpu_output_b(rq_step *step);
 void rq_cpu_route(rq_step *step);
 void rq_cpu_experts_up(rq_step *step);
 void rq_cpu_experts_down(rq_step *step);
+void rq_cpu_tap(rq_step *step, int index);
+void rq_cpu_join(rq_step *step);
+void rq_cpu_remember(rq_step *step);
+void rq_cpu_guess(rq_step *step, rq_guess *out, const rq_draw *draws);
 
-/* The window row of the token at `position`, which is not after row `row` of the batch. */
+/* A row's streams, weighted by its `pre` controls: the next sublayer's input before its norm. */
+void rq_cpu_blend(const rq_step *step, float *out, size_t row);
+/* The window row of the token at `position`, which is not after the span of row `row`. */
 const uint8_t *rq_window_row(const rq_step *step, size_t row, int position);
 /* Moves the batch's tokens into the layer's rings, over tokens that only the batch still needed. */
 void rq_update_tails(rq_step *step);

@@ -137,6 +137,17 @@ static void store_group(const rq_step *step, size_t row)
     rq_index_row_encode(page + step->cache->index_rows, group % RQ_INDEX_PAGE_ROWS, values);
 }
 
+static void store_window_row(const rq_step *step, size_t row)
+{
+    const rq_cpu *cpu = step->cpu;
+    float values[RQ_HEAD_DIM];
+    rq_cpu_normalise(cpu, values, rq_step_row(step, RQ_ACT_RAW_KV, row), step->floats->kv_norm,
+                     RQ_HEAD_DIM);
+    const rq_rotation rotation = rq_rotation_at(step->weights, cpu->places[row].position);
+    rq_rotate(values, RQ_HEAD_DIM, &rotation);
+    rq_row_encode(fresh_row(cpu, row), values, cpu->options.exact);
+}
+
 static void store_row(void *context, size_t row, int worker)
 {
     (void)worker;
@@ -146,14 +157,7 @@ static void store_row(void *context, size_t row, int worker)
     rq_cpu_normalise(cpu, rq_step_row(step, RQ_ACT_LATENT, row),
                      rq_step_row(step, RQ_ACT_RAW_LATENT, row), step->floats->q_norm,
                      cpu->shape.q_rank);
-
-    float values[RQ_HEAD_DIM];
-    rq_cpu_normalise(cpu, values, rq_step_row(step, RQ_ACT_RAW_KV, row), step->floats->kv_norm,
-                     RQ_HEAD_DIM);
-    const rq_rotation rotation = rq_rotation_at(step->weights, position);
-    rq_rotate(values, RQ_HEAD_DIM, &rotation);
-    rq_row_encode(fresh_row(cpu, row), values, cpu->options.exact);
-
+    store_window_row(step, row);
     if (step->weights->ratio && (position + 1) % step->weights->ratio == 0)
         store_group(step, row);
 }
@@ -191,4 +195,17 @@ static void keep_row(void *context, size_t row, int worker)
 void rq_update_tails(rq_step *step)
 {
     rq_pool_for(step->cpu->team.pool, step->cpu->rows, keep_row, step);
+}
+
+static void remember_row(void *context, size_t row, int worker)
+{
+    store_window_row(context, row);
+    keep_row(context, row, worker);
+}
+
+void rq_cpu_remember(rq_step *step)
+{
+    const rq_product product = rq_step_product(step, &step->weights->kv, RQ_ACT_RAW_KV, 0);
+    rq_multiply(&step->cpu->team, step->cpu->drafter.memo, step->cpu->rows, &product, 1);
+    rq_pool_for(step->cpu->team.pool, step->cpu->rows, remember_row, step);
 }

@@ -92,10 +92,25 @@ static void write_back_row(void *context, size_t row, int worker)
     }
 }
 
+void rq_cpu_blend(const rq_step *step, float *out, size_t row)
+{
+    const rq_cpu *cpu = step->cpu;
+    const float *streams = rq_step_row(step, RQ_ACT_STREAMS, row);
+    const float *controls = rq_step_row(step, RQ_ACT_CONTROLS, row);
+    const float *terms[RQ_STREAMS];
+    float weights[RQ_STREAMS];
+    for (int i = 0; i < RQ_STREAMS; i++) {
+        terms[i] = streams + i * cpu->shape.width;
+        weights[i] = sigmoid(controls[PRE + i]) + cpu->shape.mix_eps;
+    }
+    cpu->team.kernels.combine(out, terms, weights, RQ_STREAMS, cpu->shape.width);
+}
+
 typedef struct {
     const rq_step *step;
     const rq_mixer_floats *mixer;
     int controls;
+    float *out; /* [rows][width] */
 } blending;
 
 /* The row's controls hold the mixer's product with the streams, which were not normalised. */
@@ -113,34 +128,34 @@ static void blend_row(void *context, size_t row, int worker)
         controls[i] = b->mixer->scale[kind] * (controls[i] * factor) + b->mixer->base[i];
     }
 
-    const float *terms[RQ_STREAMS];
-    float weights[RQ_STREAMS];
-    for (int i = 0; i < RQ_STREAMS; i++) {
-        terms[i] = streams + i * width;
-        weights[i] = sigmoid(controls[PRE + i]) + cpu->shape.mix_eps;
-    }
-    float *input = rq_step_row(b->step, RQ_ACT_INPUT, row);
-    cpu->team.kernels.combine(input, terms, weights, RQ_STREAMS, width);
+    float *input = b->out + row * width;
+    rq_cpu_blend(b->step, input, row);
     rq_cpu_normalise(cpu, input, input, b->mixer->norm, width);
 }
 
-static void blend(const rq_step *step, const rq_mixer *mixer, const rq_mixer_floats *floats)
+static void blend(const rq_step *step, const rq_mixer *mixer, const rq_mixer_floats *floats,
+                  float *out)
 {
     const rq_product product = rq_step_product(step, &mixer->fn, RQ_ACT_CONTROLS, 0);
     rq_step_multiply(step, RQ_ACT_STREAMS, &product, 1);
-    blending b = {step, floats, mixer->fn.rows};
+    blending b = {step, floats, mixer->fn.rows, out};
     rq_pool_for(step->cpu->team.pool, step->cpu->rows, blend_row, &b);
 }
 
 void rq_cpu_mix(rq_step *step, rq_mix_site site, bool write_back)
 {
     const rq_cpu *cpu = step->cpu;
+    const rq_network *network = cpu->network;
+    const bool in_drafter = step->weights >= network->layers + network->layer_count;
+    float *out = site == RQ_MIX_MEMO ? cpu->drafter.memo : cpu->activations[RQ_ACT_INPUT];
     if (write_back)
         rq_pool_for(cpu->team.pool, cpu->rows, write_back_row, step);
-    if (site == RQ_MIX_ATTENTION)
-        blend(step, &step->weights->attention_mixer, &step->floats->attention_mixer);
+    if (site == RQ_MIX_ATTENTION || site == RQ_MIX_MEMO)
+        blend(step, &step->weights->attention_mixer, &step->floats->attention_mixer, out);
     else if (site == RQ_MIX_EXPERTS)
-        blend(step, &step->weights->expert_mixer, &step->floats->expert_mixer);
+        blend(step, &step->weights->expert_mixer, &step->floats->expert_mixer, out);
+    else if (site == RQ_MIX_HEAD && in_drafter)
+        blend(step, &network->draft.head_mixer, &cpu->drafter.head_mixer, out);
     else if (site == RQ_MIX_HEAD)
-        blend(step, &cpu->network->head_mixer, &cpu->head_floats);
+        blend(step, &network->head_mixer, &cpu->head_floats, out);
 }

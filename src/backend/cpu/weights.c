@@ -73,7 +73,7 @@ static void load_piece(void *context, size_t item, int worker)
 /* Each group of an output projection is a product of its own, with its own slices. */
 static int parts_of(const rq_network *network, const rq_tensor *tensor)
 {
-    for (int i = 0; i < network->layer_count; i++)
+    for (int i = 0; i < rq_layers_and_stages(network); i++)
         if (tensor == &network->layers[i].out_a)
             return network->shape.groups;
     return 1;

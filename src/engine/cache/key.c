@@ -66,10 +66,15 @@ rq_status rq_cache_key(uint64_t *out, const rq_network *network, const rq_backen
                               s->top_k,       s->experts_used, s->sinkhorn_iterations,
                               s->norm_eps,    s->mix_eps,      s->route_scale};
     *out = XXH3_64bits_withSeed(settings, sizeof settings, h.sum);
-    for (const rq_layer *l = network->layers; l < network->layers + network->layer_count; l++) {
+    for (const rq_layer *l = network->layers; l < network->layers + rq_layers_and_stages(network);
+         l++) {
         const float limits[] = {l->ratio, l->swiglu_limit, l->shared_swiglu_limit};
         *out = XXH3_64bits_withSeed(limits, sizeof limits, *out);
         *out = XXH3_64bits_withSeed(l->rope_rates, sizeof l->rope_rates, *out);
     }
+    /* A tail also holds a drafter's windows, so its weights and taps are part of the key. */
+    const rq_draft_network *draft = &network->draft;
+    if (draft->kind)
+        *out = XXH3_64bits_withSeed(draft->taps, draft->tap_count * sizeof *draft->taps, *out);
     return RQ_OK;
 }

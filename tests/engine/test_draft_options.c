@@ -1,0 +1,115 @@
+/* Which drafter a model gets, on made-up devices. */
+#include "engine/draft_options.h"
+#include "support/scratch.h"
+#include "support/testing.h"
+
+#define GIB ((size_t)1 << 30)
+
+/* The model takes 10 GiB, and its drafter 2. */
+static rq_footprint footprint(const rq_network *network, const rq_backend_options *options)
+{
+    (void)options;
+    return (rq_footprint){.weights = (network->draft.kind ? 12 : 10) * GIB};
+}
+
+static rq_footprint mapped(const rq_network *network, const rq_backend_options *options)
+{
+    (void)network;
+    (void)options;
+    return (rq_footprint){0};
+}
+
+static const rq_device ABLE = {"cuda", .footprint = footprint, .runs_drafters = true};
+static const rq_device UNABLE = {"cuda", .footprint = footprint};
+static const rq_device HOST = {"cpu", .footprint = mapped, .runs_drafters = true};
+
+typedef struct {
+    rq_status status;
+    rq_error err, left_out;
+    rq_drafter_kind kind;
+} outcome;
+
+static outcome plan_for(const rq_device *device, size_t free_bytes, int context, const char *draft)
+{
+    const rq_device_info info = {"Some device", free_bytes, RQ_DECODE_ROWS};
+    const rq_plan_request request = {.context = context};
+    rq_draft_options options;
+    rq_model *model;
+    rq_plan plan;
+    outcome o;
+    assert_ok(rq_draft_parse(&options, draft, &o.err), o.err);
+    assert_ok(rq_model_open(&model, DEMO_DSPARK, &o.err), o.err);
+    assert_ok(rq_plan_for_device(&plan, device, &info, rq_model_network(model), &request, &o.err),
+              o.err);
+    o.status = rq_draft_plan(&plan, &o.left_out, model, &request, &options, &o.err);
+    const rq_network *network = rq_model_network(model);
+    o.kind = network->draft.kind;
+    assert_int_equal(plan.sizes.tail_bytes, rq_cache_layout(NULL, network, false).tail_bytes);
+    assert_int_equal(plan.footprint.weights, device->footprint(network, &plan.options).weights);
+    rq_model_close(model);
+    return o;
+}
+
+static void assert_takes(outcome o, rq_drafter_kind kind)
+{
+    assert_ok(o.status, o.err);
+    assert_ok(o.left_out.status, o.left_out);
+    assert_int_equal(o.kind, kind);
+}
+
+static void assert_left_out(outcome o, rq_status why, const char *words)
+{
+    assert_ok(o.status, o.err);
+    assert_int_equal(o.kind, RQ_DRAFTER_NONE);
+    assert_refused(o.left_out.status, &o.left_out, why, words);
+}
+
+static void test_only_auto_and_model_load_it(void **state)
+{
+    (void)state;
+    assert_takes(plan_for(&ABLE, 13 * GIB, 0, NULL), RQ_DRAFTER_DSPARK);
+    assert_takes(plan_for(&ABLE, 13 * GIB, 0, "Model"), RQ_DRAFTER_DSPARK);
+    assert_takes(plan_for(&ABLE, 13 * GIB, 0, DEMO_MODEL), RQ_DRAFTER_MTP);
+    assert_takes(plan_for(&ABLE, 13 * GIB, 0, "lookup"), RQ_DRAFTER_NONE);
+    assert_takes(plan_for(&UNABLE, 13 * GIB, 0, "none"), RQ_DRAFTER_NONE);
+}
+
+static void test_a_back_end_without_the_operations_says_so(void **state)
+{
+    (void)state;
+    assert_left_out(plan_for(&UNABLE, 13 * GIB, 0, "auto"), RQ_ERR_UNSUPPORTED,
+                    "the cuda back end cannot run the DSpark drafter");
+    const outcome o = plan_for(&UNABLE, 13 * GIB, 0, "dspark");
+    assert_refused(o.status, &o.err, RQ_ERR_UNSUPPORTED, "use --draft lookup, or --device cpu");
+}
+
+static void test_one_that_does_not_fit_is_left_out(void **state)
+{
+    (void)state;
+    assert_left_out(plan_for(&ABLE, 11 * GIB, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
+    const outcome o = plan_for(&ABLE, 11 * GIB, 0, "model");
+    assert_refused(o.status, &o.err, RQ_ERR_MEMORY, "does not fit in memory; with it, ");
+}
+
+/* It would leave a short context, or have the CPU read weights from disk. */
+static void test_one_that_only_just_fits_must_be_asked_for(void **state)
+{
+    (void)state;
+    const size_t tight = 12 * GIB + (4 << 20), small_host = 18 << 20;
+    assert_left_out(plan_for(&ABLE, tight, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
+    assert_takes(plan_for(&ABLE, tight, 0, "model"), RQ_DRAFTER_DSPARK);
+    assert_takes(plan_for(&ABLE, tight, 1000, "auto"), RQ_DRAFTER_DSPARK);
+    assert_left_out(plan_for(&HOST, small_host, 1000, "auto"), RQ_ERR_MEMORY, "does not fit");
+    assert_takes(plan_for(&HOST, small_host, 1000, "model"), RQ_DRAFTER_DSPARK);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_only_auto_and_model_load_it),
+        cmocka_unit_test(test_a_back_end_without_the_operations_says_so),
+        cmocka_unit_test(test_one_that_does_not_fit_is_left_out),
+        cmocka_unit_test(test_one_that_only_just_fits_must_be_asked_for),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
