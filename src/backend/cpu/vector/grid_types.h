@@ -30,10 +30,8 @@ INLINE void centre_with_signs(slab *out, words signs)
 /* Each byte has seven signs, and gains the eighth that makes their number even. */
 INLINE words even_signs(words sevens)
 {
-    words parity = sevens ^ sevens >> 4;
-    parity ^= parity >> 2;
-    parity ^= parity >> 1;
-    return sevens | (parity & EVERY_BYTE(1)) << 7;
+    static const uint8_t odd[16] = {0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0};
+    return sevens | look_up(load_quads(odd, 0, 0), sevens ^ sevens >> 4);
 }
 
 /* The word of IQ2_XXS and IQ3_XXS: four times seven signs, then a scale. */
@@ -60,12 +58,17 @@ INLINE void apply_scale_nibbles(slab *out, source s, words pair)
 #else
 #define IQ2_XXS_ORDER IN_ORDER
 
+/* An index is a whole byte, which costs less to read from the block than to take from a vector. */
 INLINE void unpack_iq2_xxs(slab *out, source s)
 {
+    UNROLLED (group, GROUPS) {
+        uint32_t index[LANES];
+        UNROLLED (lane, LANES)
+            index[lane] = s.block[2 + 8 * (lane + LANES * s.half) + group];
+        gather_listed_pairs(out->codes + 2 * group, rq_codebook_tables.iq2_xxs, index);
+    }
     words fields[2];
     run_word_pair(fields, s, 2);
-    UNROLLED (group, GROUPS)
-        look_up_group(out, group, rq_codebook_tables.iq2_xxs, byte_field(fields[0], group));
     apply_sign_word(out, s, fields[1], 0.125F);
 }
 #endif
