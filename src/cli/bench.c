@@ -201,6 +201,7 @@ static rq_status bench_backend(const bench_options *o, rq_backend *be, const rq_
 static rq_status bench_model(bench_options *o, rq_model *model, rq_error *err)
 {
     rq_plan_request request = o->model.plan;
+    request.synthetic = o->model.synthetic.name != NULL;
     const int needed = RQ_MIN(largest(&o->depths) + room_needed(o), RQ_MAX_CONTEXT);
     if (request.context && request.context < needed)
         return rq_fail(err, RQ_ERR_CONTEXT, "these runs need -c %d or more", needed);

@@ -124,6 +124,7 @@ static rq_status load(rq_scored_model *out, rq_score_job *job, const rq_model *m
                       const score_options *o, const char *device, rq_error *err)
 {
     rq_plan_request request = o->model.plan;
+    request.synthetic = o->model.synthetic.name != NULL;
     request.device = device ? device : request.device;
     request.model_context = rq_model_context(model);
     request.context = job->window ? job->window : job->count;

@@ -232,7 +232,7 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
     RQ_TRY(fit(p, hopeless, err));
 
     const double weights = rq_network_weigh(p->network).total_bytes;
-    if (plan->on_host && weights > (double)plan->budget)
+    if (plan->on_host && !request->synthetic && weights > (double)plan->budget)
         snprintf(plan->notice, sizeof plan->notice,
                  "the weights (%s) exceed the free memory (%s), so they will be read from disk as "
                  "they are needed, which is slow",

@@ -29,6 +29,7 @@ typedef struct {
     int batch_rows;    /* by default, what the device prefers and has room for */
     rq_pool_size pool;
     int pool_tokens; /* overrides `pool` for the pages; raised to one context */
+    bool synthetic;  /* the weights are already in memory, and have no file */
 } rq_plan_request;
 
 typedef struct {

@@ -1,4 +1,6 @@
 /* Which drafter a model gets, on made-up devices. */
+#include <string.h>
+
 #include "engine/draft_options.h"
 #include "support/scratch.h"
 #include "support/testing.h"
@@ -103,6 +105,24 @@ static void test_one_that_only_just_fits_must_be_asked_for(void **state)
     assert_takes(plan_for(&HOST, small_host, 1000, "model"), RQ_DRAFTER_DSPARK);
 }
 
+static void test_only_weights_in_a_file_are_said_to_come_from_disk(void **state)
+{
+    (void)state;
+    const rq_device_info info = {"Some host", 4 << 20, RQ_DECODE_ROWS};
+    rq_plan_request request = {.context = 100};
+    rq_model *model;
+    rq_plan plan;
+    rq_error err;
+    assert_ok(rq_model_open(&model, DEMO_MODEL, &err), err);
+    const rq_network *network = rq_model_network(model);
+    assert_ok(rq_plan_for_device(&plan, &HOST, &info, network, &request, &err), err);
+    assert_non_null(strstr(plan.notice, "read from disk"));
+    request.synthetic = true;
+    assert_ok(rq_plan_for_device(&plan, &HOST, &info, network, &request, &err), err);
+    assert_string_equal(plan.notice, "");
+    rq_model_close(model);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -110,6 +130,7 @@ int main(void)
         cmocka_unit_test(test_a_back_end_without_the_operations_says_so),
         cmocka_unit_test(test_one_that_does_not_fit_is_left_out),
         cmocka_unit_test(test_one_that_only_just_fits_must_be_asked_for),
+        cmocka_unit_test(test_only_weights_in_a_file_are_said_to_come_from_disk),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
