@@ -4,6 +4,8 @@
 /* Where each kind of control starts. */
 enum { PRE = 0, POST = RQ_STREAMS, COMB = 2 * RQ_STREAMS };
 
+enum { RUN_ROWS = 12 }; /* whose streams fit a core's second-level cache */
+
 void rq_cpu_normalise(const rq_cpu *cpu, float *out, const float *in, const float *weights,
                       int count)
 {
@@ -108,8 +110,9 @@ void rq_cpu_blend(const rq_step *step, float *out, size_t row)
 
 typedef struct {
     const rq_step *step;
+    const rq_tensor *fn;
     const rq_mixer_floats *mixer;
-    int controls;
+    bool write_back;
     float *out; /* [rows][width] */
 } blending;
 
@@ -123,7 +126,7 @@ static void blend_row(void *context, size_t row, int worker)
     const float *streams = rq_step_row(b->step, RQ_ACT_STREAMS, row);
     float *controls = rq_step_row(b->step, RQ_ACT_CONTROLS, row);
     const float factor = rq_inverse_rms(cpu, streams, RQ_STREAMS * width);
-    for (int i = 0; i < b->controls; i++) {
+    for (int i = 0; i < b->fn->rows; i++) {
         const int kind = (i >= POST) + (i >= COMB);
         controls[i] = b->mixer->scale[kind] * (controls[i] * factor) + b->mixer->base[i];
     }
@@ -133,13 +136,42 @@ static void blend_row(void *context, size_t row, int worker)
     rq_cpu_normalise(cpu, input, input, b->mixer->norm, width);
 }
 
-static void blend(const rq_step *step, const rq_mixer *mixer, const rq_mixer_floats *floats,
-                  float *out)
+/* Some rows go all the way while their streams are in the core's cache. The bits are the same. */
+static void mix_run(void *context, size_t run, int worker)
 {
+    const blending *b = context;
+    const rq_team *team = &b->step->cpu->team;
+    const size_t first = run * RUN_ROWS;
+    const int count = RQ_MIN(RUN_ROWS, b->step->cpu->rows - (int)first);
+    const void *streams[RUN_ROWS];
+    float *controls[RUN_ROWS];
+    for (int i = 0; i < count; i++) {
+        if (b->write_back)
+            write_back_row((void *)b->step, first + i, worker);
+        streams[i] = rq_step_row(b->step, RQ_ACT_STREAMS, first + i);
+        controls[i] = rq_step_row(b->step, RQ_ACT_CONTROLS, first + i);
+    }
+    team->kernels.products[b->fn->type].multiply(
+        &(rq_tile){b->fn, 0, b->fn->rows, streams, controls, count, rq_team_scratch(team, worker)});
+    for (int i = 0; i < count; i++)
+        blend_row(context, first + i, worker);
+}
+
+static void blend(rq_step *step, const rq_mixer *mixer, const rq_mixer_floats *floats,
+                  bool write_back, float *out)
+{
+    rq_cpu *cpu = step->cpu;
+    blending b = {step, &mixer->fn, floats, write_back, out};
+    if (cpu->rows >= RUN_ROWS * cpu->team.threads &&
+        !cpu->team.kernels.products[mixer->fn.type].pack) {
+        rq_pool_for(cpu->team.pool, RQ_CEIL_DIV(cpu->rows, RUN_ROWS), mix_run, &b);
+        return;
+    }
+    if (write_back)
+        rq_pool_for(cpu->team.pool, cpu->rows, write_back_row, step);
     const rq_product product = rq_step_product(step, &mixer->fn, RQ_ACT_CONTROLS, 0);
     rq_step_multiply(step, RQ_ACT_STREAMS, &product, 1);
-    blending b = {step, floats, mixer->fn.rows, out};
-    rq_pool_for(step->cpu->team.pool, step->cpu->rows, blend_row, &b);
+    rq_pool_for(cpu->team.pool, cpu->rows, blend_row, &b);
 }
 
 void rq_cpu_mix(rq_step *step, rq_mix_site site, bool write_back)
@@ -148,14 +180,15 @@ void rq_cpu_mix(rq_step *step, rq_mix_site site, bool write_back)
     const rq_network *network = cpu->network;
     const bool in_drafter = step->weights >= network->layers + network->layer_count;
     float *out = site == RQ_MIX_MEMO ? cpu->drafter.memo : cpu->activations[RQ_ACT_INPUT];
-    if (write_back)
-        rq_pool_for(cpu->team.pool, cpu->rows, write_back_row, step);
     if (site == RQ_MIX_ATTENTION || site == RQ_MIX_MEMO)
-        blend(step, &step->weights->attention_mixer, &step->floats->attention_mixer, out);
+        blend(step, &step->weights->attention_mixer, &step->floats->attention_mixer, write_back,
+              out);
     else if (site == RQ_MIX_EXPERTS)
-        blend(step, &step->weights->expert_mixer, &step->floats->expert_mixer, out);
+        blend(step, &step->weights->expert_mixer, &step->floats->expert_mixer, write_back, out);
     else if (site == RQ_MIX_HEAD && in_drafter)
-        blend(step, &network->draft.head_mixer, &cpu->drafter.head_mixer, out);
+        blend(step, &network->draft.head_mixer, &cpu->drafter.head_mixer, write_back, out);
     else if (site == RQ_MIX_HEAD)
-        blend(step, &network->head_mixer, &cpu->head_floats, out);
+        blend(step, &network->head_mixer, &cpu->head_floats, write_back, out);
+    else if (write_back)
+        rq_pool_for(cpu->team.pool, cpu->rows, write_back_row, step);
 }

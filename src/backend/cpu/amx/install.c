@@ -43,12 +43,13 @@ INLINE void multiply_columns(const band_product *p, int n, bool both)
     load_sums(sums, both, p->fresh);
     for (int k = 0; k < p->depth; k++) {
         _tile_stream_loadd(6, &right[k], LINE_BYTES);
+        if (both)
+            _tile_stream_loadd(7, &right[p->right_stride + k], LINE_BYTES);
         _tile_loadd(4, &p->left[k][0], LINE_BYTES);
-        _tile_dpbf16ps(0, 4, 6);
         _tile_loadd(5, &p->left[k][1], LINE_BYTES);
+        _tile_dpbf16ps(0, 4, 6);
         _tile_dpbf16ps(1, 5, 6);
         if (both) {
-            _tile_stream_loadd(7, &right[p->right_stride + k], LINE_BYTES);
             _tile_dpbf16ps(2, 4, 7);
             _tile_dpbf16ps(3, 5, 7);
         }

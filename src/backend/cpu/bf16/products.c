@@ -144,6 +144,7 @@ static void transpose_inputs(block *out, const rq_tile *tile, int col, int depth
     }
 }
 
+/* Whole lines go past the caches, which spares reading what they replace. */
 static void write_sums(const rq_tile *tile, const workspace *w, int columns)
 {
     for (int n = 0; n < columns; n++) {
@@ -152,11 +153,16 @@ static void write_sums(const rq_tile *tile, const workspace *w, int columns)
             transpose_lines(lines,
                             (const words *)w->sums[row / BAND * columns + n][row / SIDE % 2].line);
             const __mmask16 present = (1U << RQ_MIN(SIDE, tile->rows - row)) - 1;
-            for (int i = 0; i < RQ_MIN(SIDE, tile->count - n * SIDE); i++)
-                _mm512_mask_storeu_ps(tile->out[n * SIDE + i] + tile->first + row, present,
-                                      (floats)lines[i]);
+            for (int i = 0; i < RQ_MIN(SIDE, tile->count - n * SIDE); i++) {
+                float *to = tile->out[n * SIDE + i] + tile->first + row;
+                if (present == UINT16_MAX && (uintptr_t)to % RQ_LINE == 0)
+                    _mm512_stream_ps(to, (floats)lines[i]);
+                else
+                    _mm512_mask_storeu_ps(to, present, (floats)lines[i]);
+            }
         }
     }
+    _mm_sfence();
 }
 
 /* The lines of a band past the tile's last row hold anything, and spoil only their own sums. */
