@@ -4,15 +4,18 @@
 #
 #     bench/gpu.sh [PART...]
 #
-#     kernels     the goldens, reuse, and each operation against its twin; also as a small card
+#     kernels     the goldens, also with experts on the host; the drafters; reuse; and each operation
+#                 against its twin; also as a small card
 #     sanitizer   compute-sanitizer's memcheck and racecheck
 #     speed       Flash in Q2, and the other weights; also as a small card
+#     drafts      the cost of a round with MTP and with DSpark
+#     host        experts on the host; its first rows are for a card that Flash in Q2 just misses
 #     reference   the full-width check; needs tools/requirements.txt, and 20 GB in $SCRATCH
 #     file        the full-depth check, loading, and `run` beside `bench`; 87 GB in $SCRATCH
 #     server      bench/serve.py on that file
 #     million     a prompt of a million tokens
 #
-# The default is the first three. TOKENIZER names a tokenizer.json for the full-size file.
+# The default is the first four. TOKENIZER names a tokenizer.json for the full-size file.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
@@ -24,6 +27,7 @@ FILE=$SCRATCH/flash-q2.gguf
 # What a consumer card has: no instructions past compute_80, and this much shared memory.
 AS_PTX=(env CUDA_FORCE_PTX_JIT=1)
 SMALL_SHARED=101376
+TINY_CARD=144M # leaves about half the experts of the sanitizer's model on the host
 mkdir -p "$LOGS"
 rm -f "$LOGS/failed"
 
@@ -46,27 +50,36 @@ measure() {
 
 synthetic() { "$RORQUAL" bench --device cuda --synthetic "$@"; }
 
+# The driver takes a minute to compile the PTX, in each process, so these run side by side.
 small_card() {
-    local operations=("${AS_PTX[@]}" "$BUILD/tests/test_operations" --device cuda)
-    "${AS_PTX[@]}" "$BUILD/tests/test_goldens" '*cuda_default*' 48 $SMALL_SHARED &&
-        "${operations[@]}" --processors 82 --shared-memory $SMALL_SHARED &&
-        "${operations[@]}" --processors 48 --shared-memory $SMALL_SHARED --real '*flash*'
+    local goldens=("${AS_PTX[@]}" "$BUILD/tests/test_goldens")
+    local operations=("${AS_PTX[@]}" "$BUILD/tests/test_operations" --device cuda
+        --shared-memory "$SMALL_SHARED")
+    check small-goldens "${goldens[@]}" 'cuda_default*' 48 $SMALL_SHARED
+    check small-host "${goldens[@]}" 'host_moving_default_odd*' 48 $SMALL_SHARED
+    check small-drafters "${AS_PTX[@]}" "$BUILD/tests/test_drafters" 'cuda_default*'
+    check small-operations "${operations[@]}" --processors 82
+    check small-real-size "${operations[@]}" --processors 48 --real '*flash*'
 }
 
 part_kernels() {
     local operations=("$BUILD/tests/test_operations" --device cuda)
-    check goldens "$BUILD/tests/test_goldens" '*cuda*'
+    check goldens "$BUILD/tests/test_goldens" 'cuda*'
+    check host-goldens "$BUILD/tests/test_goldens" 'host*'
+    check drafters "$BUILD/tests/test_drafters" 'cuda*'
+    check host-drafters "$BUILD/tests/test_drafters" 'host*'
+    check speculation "$BUILD/tests/test_speculation"
     check reuse "$BUILD/tests/test_reuse"
     check operations "${operations[@]}"
     check real-size "${operations[@]}" --real '*at_real_size'
-    check small-card small_card
+    small_card
     wait
 }
 
 # Racecheck is very slow, so the run is short: a prefill past the indexer's first choice, and then
 # two steps. Crowds come from `bench`.
 part_sanitizer() {
-    local tool quant
+    local tool quant model
     for tool in memcheck racecheck; do
         local sanitized=(compute-sanitizer --error-exitcode 1 --tool "$tool" "$RORQUAL")
         for quant in q2 official mixed; do
@@ -77,6 +90,12 @@ part_sanitizer() {
             --layers 1 --experts 16 -t 1 --ids "$(seq -s, 140)"
         check "$tool-crowd" "${sanitized[@]}" bench --device cuda --synthetic tiny:q2 --layers 2 \
             -t 1 --depth 33k --streams 9 --prefill 0 --decode 1
+        for model in tiny-v4 tiny-v4-dspark; do
+            check "$tool-$model" "${sanitized[@]}" run --device cuda -m models/$model -t 1 -c 256 \
+                --draft model --raw -p It -n 3 --ignore-eos
+        done
+        check "$tool-host" "${sanitized[@]}" bench --device cuda --synthetic tiny:q2 --layers 2 \
+            --experts 128 --gpu-memory $TINY_CARD -t 2 --prefill 80 --decode 1
     done
     wait
 }
@@ -95,6 +114,28 @@ part_speed() {
         --shared-memory "$SMALL_SHARED")
     measure "As compute_80, decode" "${small[@]}" --depth 2k --prefill 0 --decode 128
     measure "As compute_80, a 32k prompt" "${small[@]}" --prefill 32k --decode 0
+}
+
+part_drafts() {
+    local drafter
+    for drafter in mtp dspark; do
+        measure "$drafter" synthetic flash:q2 --draft $drafter --depth 8k --streams 1,32 --prefill 0
+    done
+}
+
+# both TITLE ARGUMENTS...: decode at 8k, and a 32k prompt.
+both() {
+    measure "$1, decode" synthetic "${@:2}" --depth 8k --prefill 0 --decode 128
+    grep -h 'on the host' "$LOGS/notices.log"
+    measure "$1, a 32k prompt" synthetic "${@:2}" --prefill 32k --decode 0
+}
+
+part_host() {
+    both "Q2" flash:q2
+    both "MXFP4" flash:mxfp4
+    both "Q2 in 24 GiB" flash:q2 --gpu-memory 24G
+    measure "The same with skewed routing, as experts move" synthetic flash:q2 --gpu-memory 24G \
+        --skewed --depth 8k,8k,8k,8k --prefill 0 --decode 128
 }
 
 part_reference() {
@@ -132,7 +173,7 @@ part_million() {
     measure "A 1M prompt" synthetic flash:q2 --prefill 1M --decode 0
 }
 
-[ $# -gt 0 ] || set -- kernels sanitizer speed
+[ $# -gt 0 ] || set -- kernels sanitizer speed drafts
 for part; do
     declare -F "part_$part" >/dev/null || { echo "There is no part '$part'." >&2 && exit 2; }
 done

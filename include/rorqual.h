@@ -50,12 +50,13 @@ typedef struct {
     bool exact;                  /* float32 throughout: slow, for checking */
     uint64_t gpu_memory;         /* the most bytes to take on a GPU */
     const char *draft;           /* "auto" (the default), "none", "lookup", "model" or a path */
-    const char *cache_directory; /* keeps computed prefixes across runs */
+    const char *cache_directory; /* keeps computed prefixes, and experts' counts, across runs */
+    const char *placement;       /* of experts: "auto" (the default), "fixed" or a path */
 } rq_engine_options;
 
 #define RQ_ENGINE_OPTIONS_INIT                                                                     \
     {                                                                                              \
-        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL                             \
+        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL                       \
     }
 
 /* `path` is a GGUF file, its first part, or a checkpoint folder. `options` may be NULL. On failure

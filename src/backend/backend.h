@@ -12,6 +12,7 @@
 #include "backend/draw.h"
 #include "backend/network.h"
 #include "base/error.h"
+#include "base/file.h"
 
 enum {
     /* A batch of at most RQ_DECODE_ROWS rows, in spans of at most RQ_DECODE_SPAN, is a decode step:
@@ -121,6 +122,12 @@ typedef struct {
     float confidence;
 } rq_guess;
 
+/* Of the experts that a GPU leaves on the host, since it was opened. */
+typedef struct {
+    uint64_t host_picks; /* that the CPU computed */
+    uint64_t swaps;      /* of one on the host with one on the GPU */
+} rq_host_traffic;
+
 typedef struct rq_backend rq_backend;
 typedef void (*rq_layer_op)(rq_backend *be, int layer);
 
@@ -169,8 +176,8 @@ typedef struct {
     rq_status (*logits)(rq_backend *be, float *out, int first, int count, rq_error *err);
     rq_status (*finish)(rq_backend *be, rq_error *err);
 
-    /* What a drafter needs beside the ordinary layer; NULL unless the device `runs_drafters`. They
-     * share two more activations: the *features*, and the *memo*, which has the shape of INPUT. */
+    /* What a drafter needs beside the ordinary layer. They share two more activations: the
+     * *features*, and the *memo*, which has the shape of INPUT. */
 
     /* STREAMS -> that tap's features. DSpark: their mean. RQ_TAP_TOKEN: the norm of the first.
      * RQ_TAP_STATE: the norm of each stream of the row before, which for a span's first row is in
@@ -198,12 +205,24 @@ typedef struct {
     rq_status (*bandwidth)(rq_backend *be, double *out, rq_error *err);
     /* With the `profile` option: the stages since the last `begin`. Returns how many it wrote. */
     int (*profile)(rq_backend *be, rq_stage_time *out, int capacity);
+    /* After a call that waits. NULL unless the device `shares_experts`. */
+    rq_host_traffic (*traffic)(rq_backend *be);
 } rq_backend_ops;
 
 /* Each back end's own state begins with this. */
 struct rq_backend {
     const rq_backend_ops *ops;
 };
+
+/* Which routed experts a GPU leaves on the host: see backend/placement.h. */
+typedef struct {
+    int on_host; /* over all layers and stages */
+    bool copied; /* into memory that the GPU can read directly; else they stay in the file */
+    bool fixed;  /* else busy ones move to the GPU */
+    /* Counts of picks to start from, or empty. Unless the placement is fixed, the file may be
+     * missing, and is kept up to date. */
+    rq_path counts;
+} rq_expert_options;
 
 typedef struct {
     bool exact;   /* float32 products, and no rounding but that of cached rows */
@@ -213,6 +232,7 @@ typedef struct {
     int max_rows; /* in a batch; at least RQ_DECODE_ROWS */
     int context;  /* positions in a sequence */
     int tails, pages;
+    rq_expert_options experts;
     /* CUDA: behave as a smaller card would, to test for one. 0 takes the device's own figure. */
     int processors, shared_memory;
     rq_progress progress; /* of loading, in bytes */
@@ -222,11 +242,13 @@ typedef struct {
     char name[128];
     size_t free_bytes;  /* what a back end may take now */
     int preferred_rows; /* the batch size past which prefill gains little */
+    size_t host_bytes;  /* beside a GPU, the host's free memory */
 } rq_device_info;
 
 /* The device memory that `open` takes, beside tails and pages. */
 typedef struct {
     size_t weights, scratch;
+    size_t host_experts; /* and the bytes of those, which are not on the device */
 } rq_footprint;
 
 typedef struct {
@@ -237,7 +259,7 @@ typedef struct {
     /* Takes all the memory it will ever need. `network` must outlive the back end. */
     rq_status (*open)(rq_backend **out, const rq_network *network,
                       const rq_backend_options *options, rq_error *err);
-    bool runs_drafters; /* if not, it is never given a network that has one */
+    bool shares_experts; /* it can leave some on the host */
 } rq_device;
 
 /* Probes the device of that name; "auto" takes the first usable one, a GPU before the CPU. */

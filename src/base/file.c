@@ -82,6 +82,14 @@ void rq_file_release(rq_mapping mapping, const uint8_t *data, size_t size)
     madvise((void *)(mapping.data + first), end - first, MADV_DONTNEED);
 }
 
+/* One call maps the pages faster than a fault for each would. It is only a hint. */
+void rq_file_copy(uint8_t *to, const uint8_t *from, size_t size)
+{
+    const size_t offset = (uintptr_t)from % getpagesize();
+    madvise((void *)(from - offset), offset + size, MADV_POPULATE_READ);
+    memcpy(to, from, size);
+}
+
 static rq_status read_to_end(rq_buffer *out, int fd, const char *name, rq_error *err)
 {
     for (;;) {

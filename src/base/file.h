@@ -18,6 +18,8 @@ void rq_file_unmap(rq_mapping *mapping);
 /* Stops counting these bytes, and some around them, as this process's memory. They stay readable,
  * and cached. Does nothing unless they lie in the mapping. */
 void rq_file_release(rq_mapping mapping, const uint8_t *data, size_t size);
+/* memcpy, but quicker where `from` is in a mapped file that has not been read yet. */
+void rq_file_copy(uint8_t *to, const uint8_t *from, size_t size);
 
 /* Reads a file or a pipe, or standard input if `path` is NULL, dropping a leading BOM and reading
  * CRLF as LF. On success out->data is a string, and the caller's to free. */

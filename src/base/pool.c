@@ -12,8 +12,6 @@
 #include "base/clock.h"
 #include "base/host.h"
 
-#define SPIN_SECONDS 300e-6 /* longer than the gaps between the loops of a decode step */
-
 enum {
     MAX_THREADS = 1024,
     LINE_PAIR = 128, /* processors fetch cache lines in pairs */
@@ -45,15 +43,6 @@ struct rq_pool {
     worker workers[]; /* the first is the caller */
 };
 
-static void relax(void)
-{
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 static void event_raise(event *e)
 {
     e->count++;
@@ -67,11 +56,11 @@ static void event_raise(event *e)
 /* Returns once the count is no longer `seen`. A `polite` thread offers its core while it spins. */
 static void event_wait(event *e, unsigned seen, bool polite)
 {
-    for (const double start = rq_seconds(); rq_seconds() - start < SPIN_SECONDS;) {
+    for (const double start = rq_seconds(); rq_seconds() - start < RQ_POOL_SPIN_SECONDS;) {
         for (int i = 0; i < SPINS_PER_CLOCK; i++) {
             if (e->count != seen)
                 return;
-            relax();
+            rq_relax();
         }
         if (polite)
             sched_yield();
@@ -144,6 +133,11 @@ void rq_pool_for(rq_pool *pool, size_t items, rq_task task, void *context)
     event_raise(&pool->started);
     work(pool, 0);
     event_wait(&pool->finished, seen, false);
+}
+
+void rq_pool_rouse(rq_pool *pool)
+{
+    event_raise(&pool->started);
 }
 
 /* A thread is tied to a node, never to a core: the system may still move it off a busy one. */

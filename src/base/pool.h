@@ -5,6 +5,9 @@
 #include "base/common.h"
 #include "base/error.h"
 
+/* How long an idle thread spins before it sleeps: longer than the gaps within a decode step. */
+#define RQ_POOL_SPIN_SECONDS 300e-6
+
 typedef struct rq_pool rq_pool;
 
 /* `worker` is below rq_pool_threads(), and no two running tasks have the same. */
@@ -20,5 +23,18 @@ int rq_pool_threads(const rq_pool *pool);
  * threads are spread over the NUMA nodes in order too. One thread at a time may call, and not from
  * within a task. */
 void rq_pool_for(rq_pool *pool, size_t items, rq_task task, void *context);
+
+/* Keeps the threads awake for a loop that may come within RQ_POOL_SPIN_SECONDS. */
+void rq_pool_rouse(rq_pool *pool);
+
+/* For a thread that spins. */
+static inline void rq_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
 
 #endif

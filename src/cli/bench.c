@@ -147,6 +147,11 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
         printf("%8d %8d %12.1f %9.3f %11.1f %9.1f%% %15.1f\n", m->depth, m->streams, prefill,
                1e-12 * flops, decode, 100 * share, m->decode.distinct_experts);
     }
+    if (m->decode.host_share > 0 || m->decode.swaps)
+        printf(o->json
+                   ? ", \"host_percent\": %.4g, \"swaps\": %.0f"
+                   : "  the CPU computed %.1f%% of the picks; %.0f experts have moved to the GPU\n",
+               100 * m->decode.host_share, (double)m->decode.swaps);
     if (m->round.drafts)
         print_round(m, o->json);
     if (o->json)
@@ -161,7 +166,8 @@ static rq_status measure_all(const bench_options *o, rq_benchmark *bench, int de
 {
     for (int d = 0; d < o->depths.count; d++) {
         const int depth = RQ_MIN(o->depths.values[d], deepest);
-        RQ_TRY(rq_benchmark_check_routing(bench, depth, err));
+        if (!o->model.synthetic.skewed)
+            RQ_TRY(rq_benchmark_check_routing(bench, depth, err));
         for (int s = 0; s < o->streams.count; s++) {
             measurement m = {.depth = o->depths.values[d], .streams = o->streams.values[s]};
             const rq_bench_case decode = {depth, m.streams, o->decode};
@@ -186,8 +192,9 @@ static rq_status bench_backend(const bench_options *o, rq_backend *be, const rq_
     const int deepest = RQ_MIN(largest(&o->depths), plan->options.context - room_needed(o));
     double bandwidth;
     RQ_TRY(be->ops->bandwidth(be, &bandwidth, err));
-    cli_notice("memory bandwidth %.1f GB/s; batches of %d rows%s", 1e-9 * bandwidth,
-               plan->options.max_rows, o->model.synthetic.name ? "; random weights" : "");
+    cli_notice("memory bandwidth %.1f GB/s; batches of %d rows%s%s", 1e-9 * bandwidth,
+               plan->options.max_rows, o->model.synthetic.name ? "; random weights" : "",
+               o->model.synthetic.skewed ? ", with skewed routing" : "");
     if (deepest < largest(&o->depths))
         cli_notice("the deepest runs start at %d, to end within the longest context", deepest);
 

@@ -3,6 +3,7 @@
 
 #include "base/units.h"
 #include "cli/commands.h"
+#include "cli/environment.h"
 #include "cli/setup.h"
 #include "cli/terminal.h"
 #include "model/costs.h"
@@ -65,6 +66,21 @@ static void print_drafter(const rq_model *model)
     printf(FIELD "%s\n", "weights", rq_size(rq_drafter_bytes(network)).text);
 }
 
+static void print_experts(const rq_plan *plan, const rq_network *network)
+{
+    const rq_expert_options *experts = &plan->options.experts;
+    if (!experts->on_host)
+        return;
+    printf("\nExperts\n" FIELD "%d\n", "on the GPU",
+           rq_layers_and_stages(network) * network->shape.experts - experts->on_host);
+    printf(FIELD "%d (%.1f%%): %s, %s\n", "on the host", experts->on_host,
+           100 * rq_plan_host_share(plan, network), rq_size(plan->footprint.host_experts).text,
+           experts->copied ? "in memory" : "left in the file");
+    printf(FIELD "%s\n", "placement", experts->fixed ? "fixed" : "busy experts move to the GPU");
+    if (experts->counts.text[0])
+        printf(FIELD "%s\n", "counts", experts->counts.text);
+}
+
 static void print_plan(const rq_plan *plan)
 {
     const rq_backend_options *options = &plan->options;
@@ -117,11 +133,14 @@ rq_status cli_info(int argc, char **argv, rq_error *err)
 
     rq_plan plan;
     o.plan.pool = o.plan.streams ? RQ_POOL_LARGE : RQ_POOL_SMALL;
+    const rq_path folder = cli_own_cache_folder();
+    o.plan.counts_folder = folder.text;
     o.plan.model_context = rq_model_context(model);
     const rq_status status = cli_plan_quietly(&plan, model, &o.plan, &draft, err);
     if (status == RQ_OK) {
         print_drafter(model);
         print_plan(&plan);
+        print_experts(&plan, rq_model_network(model));
     }
     rq_model_close(model);
     return status;

@@ -8,6 +8,7 @@
 
 #include "base/units.h"
 #include "cli/commands.h"
+#include "cli/environment.h"
 #include "cli/options.h"
 #include "cli/terminal.h"
 #include "hub/hub.h"
@@ -31,23 +32,14 @@ static bool is_hub_name(const char *name)
 #ifdef RQ_WITH_LIBCURL
 
 /* The variables and their defaults are those of Hugging Face's own tools. */
-static rq_path setting(const char *variable, rq_path fallback)
-{
-    const char *value = getenv(variable);
-    const char *home = getenv("HOME");
-    if (!value || !value[0])
-        return fallback;
-    return home && strncmp(value, "~/", 2) == 0 ? rq_path_format("%s%s", home, value + 1)
-                                                : rq_path_format("%s", value);
-}
-
 static rq_path find_token(const char *home)
 {
     static const char blanks[] = " \t\r\n";
     rq_buffer saved;
-    const rq_path path = setting("HF_TOKEN_PATH", rq_path_format("%s/token", home));
+    const rq_path path = cli_setting("HF_TOKEN_PATH", rq_path_format("%s/token", home));
     rq_file_read_text(&saved, path.text, NULL);
-    const rq_path token = setting("HF_TOKEN", rq_path_format("%s", saved.data ? saved.data : ""));
+    const rq_path token =
+        cli_setting("HF_TOKEN", rq_path_format("%s", saved.data ? saved.data : ""));
     rq_buffer_free(&saved);
     const char *start = token.text + strspn(token.text, blanks);
     return rq_path_format("%.*s", (int)strcspn(start, blanks), start);
@@ -61,12 +53,11 @@ static void announce(int files, uint64_t missing_bytes)
 
 static rq_status pull(rq_path *out, hub_request request, rq_error *err)
 {
-    const rq_path user = setting("HOME", rq_path_format("."));
-    const rq_path caches = setting("XDG_CACHE_HOME", rq_path_format("%s/.cache", user.text));
-    const rq_path home = setting("HF_HOME", rq_path_format("%s/huggingface", caches.text));
-    const rq_path cache = setting("HF_HUB_CACHE", rq_path_format("%s/hub", home.text));
+    const rq_path home =
+        cli_setting("HF_HOME", rq_path_format("%s/huggingface", cli_cache_folder().text));
+    const rq_path cache = cli_setting("HF_HUB_CACHE", rq_path_format("%s/hub", home.text));
     const rq_path token = find_token(home.text);
-    rq_path endpoint = setting("HF_ENDPOINT", rq_path_format("https://huggingface.co"));
+    rq_path endpoint = cli_setting("HF_ENDPOINT", rq_path_format("https://huggingface.co"));
     for (size_t size = strlen(endpoint.text); size && endpoint.text[size - 1] == '/'; size--)
         endpoint.text[size - 1] = '\0';
 

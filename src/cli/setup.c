@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/units.h"
+#include "cli/environment.h"
 #include "cli/pull.h"
 #include "cli/terminal.h"
 #include "model/guess.h"
@@ -27,6 +28,10 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
          .integer = &plan->context, .min = 1, .max = RQ_MAX_CONTEXT},
         {"gpu-memory", 0, "SIZE", "The most GPU memory to take, such as 24G",
          .bytes = &plan->gpu_memory},
+        {"placement", 0, "auto|fixed|FILE",
+         "Which experts stay on the host, if the GPU lacks room: the idlest as they are counted, "
+         "always the same, or the idlest in that file of counts (default: auto)",
+         .text = &plan->placement},
         {"batch", 0, "N", "Prompt tokens read at a time (default: what suits the device)",
          .integer = &plan->batch_rows, .min = RQ_DECODE_ROWS, .max = MOST_BATCH_ROWS},
         {"exact", 0, NULL, "Compute in float32 throughout: slow, for checking", .on = &plan->exact},
@@ -78,6 +83,8 @@ void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options)
          .min = 1},
         {"experts", 0, "N", "Give it N routed experts a layer", .integer = &spec->experts, .min = 1,
          .max = RQ_MAX_EXPERTS},
+        {"skewed", 0, NULL, "Have it favour a fifth of them, as a trained model does",
+         .on = &spec->skewed},
     };
     cli_add_options(parser, table, RQ_COUNT(table));
 }
@@ -123,8 +130,8 @@ rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_
     *out = NULL;
     if (spec.name && options->path)
         return rq_fail(err, RQ_ERR_ARGUMENT, "give either -m or --synthetic, not both");
-    if (!spec.name && (spec.layers || spec.experts))
-        return rq_fail(err, RQ_ERR_ARGUMENT, "--layers and --experts need --synthetic");
+    if (!spec.name && (spec.layers || spec.experts || spec.skewed))
+        return rq_fail(err, RQ_ERR_ARGUMENT, "--layers, --experts and --skewed need --synthetic");
     rq_draft_options draft;
     RQ_TRY(rq_draft_parse(&draft, options->draft, err));
     if (spec.name && draft.mode == RQ_DRAFT_MODEL && !draft.kind && !draft.path)
@@ -141,6 +148,9 @@ static void tell_plan(const rq_plan *plan)
     cli_notice("device %s (%s): context %d, cache %s, scratch %s", plan->device->name,
                plan->info.name, plan->options.context, rq_size(rq_plan_cache_bytes(plan)).text,
                rq_size(plan->footprint.scratch).text);
+    if (plan->options.experts.on_host)
+        cli_notice("%d experts (%s) stay on the host", plan->options.experts.on_host,
+                   rq_size(plan->footprint.host_experts).text);
 }
 
 rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,
@@ -194,6 +204,8 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
     RQ_TRY(cli_open_model(&model, options->path, err));
     rq_plan plan;
     rq_plan_request request = options->plan;
+    const rq_path folder = cli_own_cache_folder();
+    request.counts_folder = folder.text;
     request.model_context = rq_model_context(model);
     rq_status status = cli_plan_with_drafts(&plan, model, &request, &draft, err);
     if (status == RQ_OK && first)

@@ -19,13 +19,13 @@ typedef struct {
     rq_synthetic_spec synthetic;
 } cli_model_options;
 
-/* -m, --device, -t, -c, --gpu-memory, --batch and --exact. */
+/* -m, --device, -t, -c, --gpu-memory, --placement, --batch and --exact. */
 void cli_add_model_options(cli_parser *parser, cli_model_options *options);
 /* --draft and --draft-tokens, for the commands that generate text. */
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options);
 /* --cache-tokens, --cache-ram, --cache-dir and --cache-disk, with their defaults. */
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options);
-/* --synthetic, --layers and --experts. */
+/* --synthetic, --layers, --experts and --skewed. */
 void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options);
 
 /* `given` if it is not NULL; otherwise the demo model's folder, with a notice. */

@@ -23,6 +23,7 @@ rq_status cli_synth(int argc, char **argv, rq_error *err)
          .min = 1},
         {"experts", 0, "N", "routed experts in a layer (default: the preset's)",
          .integer = &spec.experts, .min = 1},
+        {"skewed", 0, NULL, "favour a fifth of them, as a trained model does", .on = &spec.skewed},
         {"tokenizer", 0, "FILE", "a tokenizer.json (default: a stand-in with the chat markers)",
          .text = &spec.tokenizer},
         {"draft", 0, "none|mtp|dspark", "add a drafter; a GGUF's goes in a file beside it",

@@ -149,7 +149,8 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
                        p->shape.experts_used, RQ_MAX_EXPERTS);
 
     configure(&model->config, p, spec);
-    snprintf(model->name, sizeof model->name, "synthetic %s", spec->name);
+    snprintf(model->name, sizeof model->name, "synthetic %s%s", spec->name,
+             spec->skewed ? ", skewed routing" : "");
     model->revision = "preview";
     model->naming = rules ? RQ_NAMING_GGUF : RQ_NAMING_OFFICIAL;
     model->read_vocabulary = read_vocabulary;
@@ -167,6 +168,11 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
 #define ROUTED_SIZE 0.4F  /* what the routed experts add to streams that start at size 1 */
 #define SHARED_SIZE 0.25F
 
+/* The deviation of the routers' biases. The second sends about 96% of the picks to 19% of the
+ * experts, which is what vLLM-Moet reports of Flash. */
+#define EVEN_BIAS 0.03F
+#define SKEWED_BIAS 0.65F
+
 /* Only the first layers can have that full gain. Random layers magnify whatever differs in their
  * inputs, so after dozens of them a changed last bit would give unrelated predictions. And
  * attention passes on what all tokens have in common, so they would end up choosing the same
@@ -174,7 +180,7 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
 #define LOUD_LAYERS 4
 #define QUIET_GAIN 0.15F
 
-rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape)
+rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape, bool skewed)
 {
     const float unit = 1 / sqrtf((float)weight->tensor->cols); /* keeps an input's size */
     const float route_weights = shape->route_scale / sqrtf((float)shape->experts_used);
@@ -194,7 +200,7 @@ rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape)
         {"*_compressor_gate.*", {0, 2 * unit}},
         {"*.attn_output_b.*", {0, output_unit / KEY_SIZE}},
         {"*.ffn_gate_inp.*", {0, 1.5F * unit}},
-        {"*.exp_probs_b.*", {0, 0.03F}},
+        {"*.exp_probs_b.*", {0, skewed ? SKEWED_BIAS : EVEN_BIAS}},
         {"*_down_exps.*", {0, ROUTED_SIZE / HIDDEN_SIZE / route_weights * output_unit}},
         {"*_down_shexp.*", {0, SHARED_SIZE / HIDDEN_SIZE * output_unit}},
         {"*.ffn_*", {0, SWIGLU_GAIN * unit}},

@@ -14,7 +14,7 @@ typedef struct {
 } rq_spread;
 
 /* How a weight's random values are spread. */
-rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape);
+rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape, bool skewed);
 
 /* `tokens` tokens in the family's layout: short lower-case words, and the chat markers last. */
 rq_status rq_stand_in_vocabulary(rq_vocabulary *out, int tokens, rq_error *err);

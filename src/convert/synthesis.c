@@ -34,7 +34,7 @@ static void make_windows(void *context, size_t index, int worker)
     if (weight->role->official_type == RQ_I64) {
         rq_random_routes(&codes->run, tensor, shape->experts, seed);
     } else {
-        const rq_spread spread = rq_preset_spread(weight, shape);
+        const rq_spread spread = rq_preset_spread(weight, shape, synthesis->skewed);
         rq_random_runs(&codes->run, &scales->run, tensor, spread.mean, spread.deviation, seed);
         place_windows(scales, weight, rq_tensor_scale_bytes(tensor));
     }
@@ -43,7 +43,7 @@ static void make_windows(void *context, size_t index, int worker)
 
 rq_status rq_synthesis_open(rq_synthesis *out, const rq_synthetic_spec *spec, rq_error *err)
 {
-    *out = (rq_synthesis){.model = calloc(1, sizeof(rq_model))};
+    *out = (rq_synthesis){.model = calloc(1, sizeof(rq_model)), .skewed = spec->skewed};
     if (!out->model)
         return rq_fail_memory(err);
     RQ_TRY(rq_preset_describe(out->model, spec, err));

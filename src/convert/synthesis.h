@@ -33,6 +33,7 @@ typedef struct {
     rq_windows *windows; /* [weights][2]: the codes, then the scales */
     rq_buffer queue;     /* of rq_stretch */
     rq_pool *pool;
+    bool skewed;
 } rq_synthesis;
 
 /* Close it even if this fails. */

@@ -9,6 +9,7 @@ typedef struct {
      * mxfp4, official, agentic-q2, mixed. */
     const char *name;
     int layers, experts;   /* 0 takes the preset's */
+    bool skewed;           /* scored routing favours a fifth of the experts; otherwise it is even */
     const char *tokenizer; /* a tokenizer.json; NULL takes a stand-in with the chat markers */
     /* Experts, and each role's matrices in all layers, become overlapping windows into one pool,
      * with the same bytes as without. They would sit in the CPU's caches, so this is for a back end

@@ -261,6 +261,11 @@ static rq_status decode_steps(rq_benchmark *bench, rq_bench_case run, int positi
     return RQ_OK;
 }
 
+static rq_host_traffic traffic(const rq_benchmark *bench)
+{
+    return bench->be->ops->traffic ? bench->be->ops->traffic(bench->be) : (rq_host_traffic){0};
+}
+
 rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_bench_case run,
                               rq_error *err)
 {
@@ -270,9 +275,15 @@ rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_benc
     const int warm = WARM_STEPS + (bench->plan->on_host ? 0 : run.tokens);
     RQ_TRY(decode_steps(bench, run, run.depth, warm, err));
 
+    const rq_host_traffic before = traffic(bench);
     const double start = rq_seconds();
     RQ_TRY(decode_steps(bench, run, first, run.tokens, err));
     RQ_TRY(end_timing(out, bench, start, err));
+    const rq_host_traffic after = traffic(bench);
+    const double picks =
+        1.0 * run.tokens * run.streams * network->layer_count * network->shape.experts_used;
+    out->host_share = (double)(after.host_picks - before.host_picks) / picks;
+    out->swaps = after.swaps;
 
     census picked;
     prepare_step(bench, run, first + run.tokens);

@@ -43,12 +43,17 @@ static rq_status refuse_absent(const rq_model *model, const rq_draft_options *op
         options->kind ? rq_drafter_name(options->kind) : "", options->kind ? " " : "");
 }
 
-/* Whether the drafter takes memory that is worth more to the model: it would have the CPU read its
- * weights from disk, or cut a default context short. */
-static bool crowds_out(const rq_plan *with, const rq_plan *alone, const rq_network *network)
+/* Whether the drafter takes memory that is worth more to the model: it would cut a default context
+ * short, have weights read from disk, or send noticeably more of the picks to the host. */
+static bool crowds_out(const rq_plan *with, const rq_plan *alone, const rq_model *model)
 {
+    static const double MOST_HOST_GROWTH = 1.02;
+    const rq_network *network = rq_model_network(model);
     return with->options.context < RQ_MIN(alone->options.context, RQ_USEFUL_CONTEXT) ||
-           (with->on_host && rq_network_weigh(network).total_bytes > (double)with->budget);
+           (with->on_host && rq_network_weigh(network).total_bytes > (double)with->budget) ||
+           (with->options.experts.on_host && !with->options.experts.copied) ||
+           rq_plan_host_share(with, network) >
+               MOST_HOST_GROWTH * rq_plan_host_share(alone, rq_model_network_alone(model));
 }
 
 static rq_status plan_drafter(rq_plan *plan, rq_model *model, const rq_plan_request *request,
@@ -60,16 +65,12 @@ static rq_status plan_drafter(rq_plan *plan, rq_model *model, const rq_plan_requ
     if (!network->draft.kind)
         return insists ? refuse_absent(model, options, err) : RQ_OK;
     const char *name = rq_drafter_name(network->draft.kind);
-    if (!plan->device->runs_drafters)
-        return rq_fail(err, RQ_ERR_UNSUPPORTED, "the %s back end cannot run the %s drafter%s",
-                       plan->device->name, name,
-                       insists ? "; use --draft lookup, or --device cpu" : "");
 
     rq_plan with;
     rq_error why;
     const rq_status status =
         rq_plan_for_device(&with, plan->device, &plan->info, network, request, &why);
-    if (status == RQ_OK && (insists || !crowds_out(&with, plan, network))) {
+    if (status == RQ_OK && (insists || !crowds_out(&with, plan, model))) {
         *plan = with;
         return RQ_OK;
     }

@@ -75,6 +75,8 @@ static rq_status settle_ram(size_t *ram_bytes, const rq_plan *plan, rq_error *er
 {
     rq_host host;
     rq_host_describe(&host, "");
+    if (plan->options.experts.copied)
+        host.free_bytes -= RQ_MIN(host.free_bytes, plan->footprint.host_experts);
     if (*ram_bytes == RQ_DEFAULT_RAM)
         *ram_bytes =
             plan->on_host ? 0 : RQ_MIN(host.free_bytes / DEFAULT_RAM_SHARE, DEFAULT_RAM_MOST);
@@ -93,6 +95,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         .network = network,
         .streams = plan->streams,
         .max_rows = plan->options.max_rows,
+        .least_rows = (int)(plan->options.max_rows * rq_plan_host_share(plan, network)),
         .draft = config->draft,
         .draft_tokens = config->draft_tokens,
         .cache = {plan->sizes, plan->options.pages, plan->options.tails, config->spill, 0},
@@ -112,6 +115,8 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         RQ_TRY(rq_cache_key(&options.cache.key, network, &plan->options, err));
     }
     RQ_TRY(plan->device->open(&engine->be, network, &plan->options, err));
+    if (plan->options.experts.on_host)
+        rq_model_release_files(engine->model);
     options.be = engine->be;
     return rq_scheduler_open(&engine->scheduler, &options, err);
 }

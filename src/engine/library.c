@@ -13,20 +13,22 @@ const char *rq_version(void)
 }
 
 /* Copies a caller's sized struct, which may be NULL, over `out`, which holds the defaults. It may
- * be from a later release, if it leaves the later members zero. */
-static rq_status read_sized(void *out, size_t size, const void *given, rq_error *err)
+ * be from the first release, where it had `first_size`, or from a later one, if it leaves the later
+ * members zero. */
+static rq_status read_sized(void *out, size_t size, size_t first_size, const void *given,
+                            rq_error *err)
 {
     if (!given)
         return RQ_OK;
     const size_t given_size = *(const size_t *)given;
-    if (given_size < size)
+    if (given_size < first_size)
         return rq_fail(err, RQ_ERR_ARGUMENT,
                        "a struct's `size` is wrong; start it from its _INIT macro");
     for (size_t i = size; i < given_size; i++)
         if (((const uint8_t *)given)[i])
             return rq_fail(err, RQ_ERR_UNSUPPORTED, "an option needs a later release than %s",
                            RQ_VERSION);
-    memcpy(out, given, size);
+    memcpy(out, given, RQ_MIN(size, given_size));
     return RQ_OK;
 }
 
@@ -44,7 +46,7 @@ rq_status rq_engine_open(rq_engine **out, const char *path, const rq_engine_opti
 {
     rq_engine_options o = RQ_ENGINE_OPTIONS_INIT;
     *out = NULL;
-    RQ_TRY(read_sized(&o, sizeof o, options, err));
+    RQ_TRY(read_sized(&o, sizeof o, offsetof(rq_engine_options, placement), options, err));
     rq_draft_options draft;
     RQ_TRY(rq_draft_parse(&draft, o.draft, err));
     if (!path)
@@ -63,6 +65,8 @@ rq_status rq_engine_open(rq_engine **out, const char *path, const rq_engine_opti
         .model_context = rq_model_context(model),
         .streams = o.streams,
         .pool = o.streams > 1 ? RQ_POOL_LARGE : RQ_POOL_SMALL,
+        .placement = o.placement,
+        .counts_folder = o.cache_directory,
     };
     const rq_engine_config config = {.draft = draft.mode,
                                      .spill = {0, o.cache_directory, RQ_DEFAULT_DISK_BYTES}};
@@ -89,8 +93,8 @@ static rq_status generate(rq_result *out, rq_engine *engine, rq_chat *chat, rq_s
 {
     rq_generate_options o = RQ_GENERATE_OPTIONS_INIT;
     rq_result result = RQ_RESULT_INIT;
-    RQ_TRY(read_sized(&o, sizeof o, options, err));
-    RQ_TRY(read_sized(&result, sizeof result, out, err));
+    RQ_TRY(read_sized(&o, sizeof o, sizeof o, options, err));
+    RQ_TRY(read_sized(&result, sizeof result, sizeof result, out, err));
     if (chat)
         chat->thinking = o.thinking;
     const rq_generation generation = {

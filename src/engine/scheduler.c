@@ -326,7 +326,7 @@ static void run_batch(rq_scheduler *s)
     if (reading && !decoding)
         prefill(s, s->options.max_rows);
     else if (reading && s->decode_credit <= 0)
-        prefill(s, RQ_MIN(s->pause_rows, s->options.max_rows));
+        prefill(s, RQ_MIN(RQ_MAX(s->pause_rows, s->options.least_rows), s->options.max_rows));
     else if (decoding)
         decode(s);
 }

@@ -12,6 +12,9 @@ typedef struct {
     const rq_network *network;
     int streams;  /* jobs that run together; at most RQ_DECODE_ROWS */
     int max_rows; /* in a batch */
+    /* Fewer would not make a prefill batch much quicker, as when it waits for experts from the
+     * host. */
+    int least_rows;
     rq_draft_mode draft;
     int draft_tokens; /* the most in a draft; 0 takes the mode's own */
     rq_prefix_cache_options cache;

@@ -216,6 +216,20 @@ bool rq_model_reads(const rq_model *model, const char *path)
     return false;
 }
 
+static void release_files(const rq_catalog *catalog)
+{
+    const rq_catalog_file *file;
+    for (size_t i = 0; (file = rq_catalog_file_at(catalog, i)); i++)
+        rq_file_release(file->mapping, file->mapping.data, file->mapping.size);
+}
+
+void rq_model_release_files(const rq_model *model)
+{
+    release_files(&model->catalog);
+    if (model->drafter)
+        release_files(&model->drafter->catalog);
+}
+
 const rq_network *rq_model_network(const rq_model *model)
 {
     return model->drafter ? &model->drafter->network : &model->network;

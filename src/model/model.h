@@ -29,6 +29,10 @@ void rq_model_drop_drafter(rq_model *model);
 /* For a model that has one. Empty if it was made in memory. */
 const char *rq_model_drafter_path(const rq_model *model);
 
+/* Stops counting the files' pages as this process's memory, once a device has copied what it needs.
+ * They can still be read. */
+void rq_model_release_files(const rq_model *model);
+
 /* With its drafter, for as long as it has one. */
 const rq_network *rq_model_network(const rq_model *model);
 const rq_network *rq_model_network_alone(const rq_model *model);

@@ -4,6 +4,7 @@
 
 #include "base/units.h"
 #include "model/costs.h"
+#include "model/plan_experts.h"
 
 enum {
     /* Resuming copies a saved tail and its part-filled page, so a pool needs room for both. */
@@ -14,10 +15,16 @@ enum {
     TAIL_SHARE = 2,
     LARGE_POOL_LEAST_TOKENS = 1 << 18,
     LARGE_POOL_MOST_TOKENS = 1 << 24,
+    /* Experts leave the GPU rather than that its batch gets smaller than this. */
+    USEFUL_ROWS = 1024,
+    /* Every batch then fetches all of those, so on any card it should be this large. */
+    FETCHING_ROWS = 8192,
 };
 
 /* On the host, the pool competes with the mapped weights and with other programs. */
 static const double HOST_SPARE_SHARE = 0.5, HOST_SPARE_LEAST = 0x1p30, HOST_SPARE_MOST = 0x1p33;
+/* Beside experts that do not fit, it takes what they would use. */
+static const double SHARED_SPARE_SHARE = 0.125, SHARED_SPARE_MOST = 1.5 * 0x1p30;
 
 typedef struct {
     rq_plan *plan;
@@ -34,6 +41,16 @@ size_t rq_plan_cache_bytes(const rq_plan *plan)
 {
     return plan->options.tails * plan->sizes.tail_bytes +
            plan->options.pages * plan->sizes.page_bytes;
+}
+
+static int all_experts(const rq_network *network)
+{
+    return rq_layers_and_stages(network) * network->shape.experts;
+}
+
+double rq_plan_host_share(const rq_plan *plan, const rq_network *network)
+{
+    return (double)plan->options.experts.on_host / all_experts(network);
 }
 
 /* Takes the footprint of the plan's options, and returns all the memory that they need. */
@@ -77,7 +94,8 @@ static int batch_rows(const planner *p, int context)
 {
     if (p->request->batch_rows)
         return RQ_MAX(p->request->batch_rows, RQ_DECODE_ROWS);
-    int rows = RQ_MIN(p->plan->info.preferred_rows, context * p->plan->streams);
+    int rows = p->plan->options.experts.on_host ? FETCHING_ROWS : p->plan->info.preferred_rows;
+    rows = RQ_MIN(rows, context * p->plan->streams);
     rows = RQ_MAX(RQ_ROUND_UP(rows, RQ_DECODE_ROWS), RQ_DECODE_ROWS);
     while (rows > RQ_DECODE_ROWS && try_shape(p, context, rows) > p->plan->budget)
         rows = RQ_ROUND_UP(rows / 2, RQ_DECODE_ROWS);
@@ -88,14 +106,18 @@ static int batch_rows(const planner *p, int context)
 static size_t comfortable_budget(const planner *p)
 {
     const rq_plan *plan = p->plan;
+    const size_t working =
+        plan->footprint.weights + plan->footprint.scratch + plan->streams * plan->sizes.tail_bytes;
+    if (plan->options.experts.on_host)
+        return working + (size_t)RQ_MIN((double)(plan->budget - working) * SHARED_SPARE_SHARE,
+                                        SHARED_SPARE_MOST);
     if (!plan->on_host)
         return plan->budget;
     const double copied = (double)plan->footprint.weights;
     const double weights = RQ_MAX(copied, rq_network_weigh(p->network).total_bytes);
     const double spare = RQ_MAX((double)plan->budget - weights, 0.0) * HOST_SPARE_SHARE;
     const double pool = RQ_MIN(RQ_MAX(spare, HOST_SPARE_LEAST), HOST_SPARE_MOST);
-    const size_t working = plan->footprint.scratch + plan->streams * plan->sizes.tail_bytes;
-    return RQ_MIN(plan->footprint.weights + working + (size_t)pool, plan->budget);
+    return RQ_MIN(working + (size_t)pool, plan->budget);
 }
 
 /* Past a useful length, it takes only half of what is left, so that there is room to save in. */
@@ -138,15 +160,17 @@ static void grow_pool(const planner *p)
 static rq_status refuse_model(const planner *p, size_t needed, rq_error *err)
 {
     const rq_plan *plan = p->plan;
+    const bool shared = plan->options.experts.on_host;
     const bool capped = plan->budget < plan->info.free_bytes;
-    return rq_fail(err, RQ_ERR_MEMORY,
-                   "the model does not fit: it needs at least %s (%s of it weights), and %s %s %s; "
-                   "use a smaller quantisation%s%s",
-                   rq_size(needed).text, rq_size(plan->footprint.weights).text,
-                   capped ? "--gpu-memory allows" : plan->info.name,
-                   capped ? "only" : "can give only", rq_size(plan->budget).text,
-                   plan->streams > 1 ? ", fewer streams" : "",
-                   plan->on_host ? ", or free some memory" : ", or --device cpu");
+    return rq_fail(
+        err, RQ_ERR_MEMORY,
+        "the model does not fit: %sit needs at least %s (%s of it weights), and %s %s %s; "
+        "use a smaller quantisation%s%s",
+        shared ? "even with all its experts on the host, " : "", rq_size(needed).text,
+        rq_size(plan->footprint.weights).text, capped ? "--gpu-memory allows" : plan->info.name,
+        capped ? "only" : "can give only", rq_size(plan->budget).text,
+        plan->streams > 1 ? ", fewer streams" : "",
+        plan->on_host ? ", or free some memory" : ", or --device cpu");
 }
 
 /* Whether some context would fit, but for the pool's or the batch's size that the user asked for.
@@ -211,6 +235,51 @@ static rq_status fit(const planner *p, bool *hopeless, rq_error *err)
     return RQ_OK;
 }
 
+/* Whether the batch or the context was cut below a useful size. */
+static bool is_cramped(const planner *p)
+{
+    const rq_plan_request *request = p->request;
+    const rq_backend_options *options = &p->plan->options;
+    const int made_for = request->model_context ? request->model_context : RQ_MAX_CONTEXT;
+    return (!request->batch_rows && options->max_rows < RQ_MIN(USEFUL_ROWS, options->context)) ||
+           (!request->context && options->context < RQ_MIN(RQ_USEFUL_CONTEXT, made_for));
+}
+
+/* All are on the host, and the rest of the plan is settled. */
+static void bring_experts_in(const planner *p)
+{
+    int *on_host = &p->plan->options.experts.on_host, enough = *on_host;
+    for (int too_few = -1; enough - too_few > 1;) {
+        *on_host = (too_few + enough) / 2;
+        *(total_bytes(p) <= p->plan->budget ? &enough : &too_few) = *on_host;
+    }
+    *on_host = enough;
+    total_bytes(p);
+}
+
+/* With all the experts on the device if that leaves room to work; otherwise with as many as fit. */
+static rq_status fit_experts(const planner *p, bool *hopeless, rq_error *err)
+{
+    rq_plan *plan = p->plan;
+    const rq_status status = fit(p, hopeless, err);
+    if (!plan->device->shares_experts ||
+        (status == RQ_OK ? !is_cramped(p) : status != RQ_ERR_MEMORY))
+        return status;
+
+    const rq_plan whole = *plan;
+    plan->options.experts.on_host = all_experts(p->network);
+    *hopeless = false;
+    const rq_status shared = fit(p, hopeless, err);
+    if (status == RQ_OK && (shared != RQ_OK || is_cramped(p))) {
+        *plan = whole;
+        *hopeless = false;
+        return RQ_OK;
+    }
+    if (shared == RQ_OK)
+        bring_experts_in(p);
+    return shared;
+}
+
 static rq_status plan_on(const planner *p, const rq_device *device, const rq_device_info *info,
                          bool *hopeless, rq_error *err)
 {
@@ -229,10 +298,13 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
         return rq_fail(err, RQ_ERR_ARGUMENT, "at most %d streams can run together", RQ_MAX_STREAMS);
     if (request->gpu_memory && !plan->on_host)
         plan->budget = RQ_MIN(plan->budget, request->gpu_memory);
-    RQ_TRY(fit(p, hopeless, err));
+    RQ_TRY(rq_plan_placement(&plan->options.experts, p->network, request, err));
+    RQ_TRY(fit_experts(p, hopeless, err));
+    if (plan->options.experts.on_host)
+        return rq_plan_host_memory(plan, request, err);
 
-    const double weights = rq_network_weigh(p->network).total_bytes;
-    if (plan->on_host && !request->synthetic && weights > (double)plan->budget)
+    const double weights = plan->on_host ? rq_network_weigh(p->network).total_bytes : 0;
+    if (!request->synthetic && weights > (double)plan->budget)
         snprintf(plan->notice, sizeof plan->notice,
                  "the weights (%s) exceed the free memory (%s), so they will be read from disk as "
                  "they are needed, which is slow",
@@ -265,7 +337,8 @@ rq_status rq_plan_make(rq_plan *out, const rq_network *network, const rq_plan_re
     RQ_TRY(rq_device_find(&device, &info, "cpu", err));
     RQ_TRY(plan_on(&p, device, &info, &hopeless, err));
     snprintf(out->notice, sizeof out->notice,
-             "the model (%s of weights) does not fit in %s on %s, so it runs on the CPU, far more "
+             "the weights that the GPU must hold (%s) do not fit in %s on %s, so the model runs on "
+             "the CPU, far more "
              "slowly; a smaller quantisation may fit",
              rq_size(gpu.footprint.weights).text, rq_size(gpu.budget).text, gpu.info.name);
     return RQ_OK;

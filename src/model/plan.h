@@ -29,7 +29,10 @@ typedef struct {
     int batch_rows;    /* by default, what the device prefers and has room for */
     rq_pool_size pool;
     int pool_tokens; /* overrides `pool` for the pages; raised to one context */
-    bool synthetic;  /* the weights are already in memory, and have no file */
+    /* Of experts that a GPU has no room for: "auto", "fixed", or a file of counts to fix it by. */
+    const char *placement;
+    const char *counts_folder; /* where "auto" remembers which are busy; NULL for nowhere */
+    bool synthetic;            /* the weights are already in memory, and have no file */
 } rq_plan_request;
 
 typedef struct {
@@ -52,6 +55,8 @@ rq_status rq_plan_for_device(rq_plan *out, const rq_device *device, const rq_dev
                              const rq_network *network, const rq_plan_request *request,
                              rq_error *err);
 
+/* The share of the routed experts that the plan leaves on the host, beside a GPU. */
+double rq_plan_host_share(const rq_plan *plan, const rq_network *network);
 /* The bytes of all tails and pages. */
 size_t rq_plan_cache_bytes(const rq_plan *plan);
 

@@ -26,6 +26,14 @@ def test_zero_skips_a_half(rorqual, skipped):
     assert [half for half in ("prefill", "decode") if result[f"{half}_tps"] == 0] == [skipped]
 
 
+def test_skewed_routing_uses_fewer_experts(rorqual):
+    many = ("--synthetic", "tiny:q2", "--experts", 128, "--streams", 64, "--prefill", 0)
+    (even,), (skewed,) = (
+        rorqual.json("bench", "--json", "--decode", 1, *many, *more) for more in ((), ("--skewed",))
+    )
+    assert skewed["distinct_experts"] < 0.6 * even["distinct_experts"]
+
+
 def test_the_profile_gives_each_stage_its_floor(rorqual, device):
     text = rorqual("bench", "--profile", "--device", device, *BRIEF)
     assert "a decode step, 1 rows" in text and "a prefill batch, 10 rows" in text
@@ -55,6 +63,8 @@ def test_a_meaningless_speed_is_refused(rorqual, demo_model, tmp_path, tensor, v
         (("--synthetic", "whale:q2"), 2, "whale"),
         (("--synthetic", "tiny:q2", "-m", "x"), 2, "not both"),
         (("--synthetic", "tiny:q2", "--draft", "model"), 2, "say --draft mtp or"),
+        (("--skewed",), 2, "need --synthetic"),
+        (("--placement", "best"), 2, "unknown placement"),
         (("--depth", "4k", "-c", 100), 1, "need -c 4608"),
     ],
 )

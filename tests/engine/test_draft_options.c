@@ -7,11 +7,11 @@
 
 #define GIB ((size_t)1 << 30)
 
-/* The model takes 10 GiB, and its drafter 2. */
+/* The model takes 10 GiB and its drafter 2, of which a routed expert is a quarter of a GiB. */
 static rq_footprint footprint(const rq_network *network, const rq_backend_options *options)
 {
-    (void)options;
-    return (rq_footprint){.weights = (network->draft.kind ? 12 : 10) * GIB};
+    const size_t on_host = options->experts.on_host * GIB / 4;
+    return (rq_footprint){(network->draft.kind ? 12 : 10) * GIB - on_host, 0, on_host};
 }
 
 static rq_footprint mapped(const rq_network *network, const rq_backend_options *options)
@@ -21,9 +21,9 @@ static rq_footprint mapped(const rq_network *network, const rq_backend_options *
     return (rq_footprint){0};
 }
 
-static const rq_device ABLE = {"cuda", .footprint = footprint, .runs_drafters = true};
-static const rq_device UNABLE = {"cuda", .footprint = footprint};
-static const rq_device HOST = {"cpu", .footprint = mapped, .runs_drafters = true};
+static const rq_device GPU = {"cuda", .footprint = footprint};
+static const rq_device SHARING_GPU = {"cuda", .footprint = footprint, .shares_experts = true};
+static const rq_device HOST = {"cpu", .footprint = mapped};
 
 typedef struct {
     rq_status status;
@@ -33,7 +33,7 @@ typedef struct {
 
 static outcome plan_for(const rq_device *device, size_t free_bytes, int context, const char *draft)
 {
-    const rq_device_info info = {"Some device", free_bytes, RQ_DECODE_ROWS};
+    const rq_device_info info = {"Some device", free_bytes, RQ_DECODE_ROWS, 100 * GIB};
     const rq_plan_request request = {.context = context};
     rq_draft_options options;
     rq_model *model;
@@ -69,27 +69,18 @@ static void assert_left_out(outcome o, rq_status why, const char *words)
 static void test_only_auto_and_model_load_it(void **state)
 {
     (void)state;
-    assert_takes(plan_for(&ABLE, 13 * GIB, 0, NULL), RQ_DRAFTER_DSPARK);
-    assert_takes(plan_for(&ABLE, 13 * GIB, 0, "Model"), RQ_DRAFTER_DSPARK);
-    assert_takes(plan_for(&ABLE, 13 * GIB, 0, DEMO_MODEL), RQ_DRAFTER_MTP);
-    assert_takes(plan_for(&ABLE, 13 * GIB, 0, "lookup"), RQ_DRAFTER_NONE);
-    assert_takes(plan_for(&UNABLE, 13 * GIB, 0, "none"), RQ_DRAFTER_NONE);
-}
-
-static void test_a_back_end_without_the_operations_says_so(void **state)
-{
-    (void)state;
-    assert_left_out(plan_for(&UNABLE, 13 * GIB, 0, "auto"), RQ_ERR_UNSUPPORTED,
-                    "the cuda back end cannot run the DSpark drafter");
-    const outcome o = plan_for(&UNABLE, 13 * GIB, 0, "dspark");
-    assert_refused(o.status, &o.err, RQ_ERR_UNSUPPORTED, "use --draft lookup, or --device cpu");
+    assert_takes(plan_for(&GPU, 13 * GIB, 0, NULL), RQ_DRAFTER_DSPARK);
+    assert_takes(plan_for(&GPU, 13 * GIB, 0, "Model"), RQ_DRAFTER_DSPARK);
+    assert_takes(plan_for(&GPU, 13 * GIB, 0, DEMO_MODEL), RQ_DRAFTER_MTP);
+    assert_takes(plan_for(&GPU, 13 * GIB, 0, "lookup"), RQ_DRAFTER_NONE);
+    assert_takes(plan_for(&GPU, 13 * GIB, 0, "none"), RQ_DRAFTER_NONE);
 }
 
 static void test_one_that_does_not_fit_is_left_out(void **state)
 {
     (void)state;
-    assert_left_out(plan_for(&ABLE, 11 * GIB, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
-    const outcome o = plan_for(&ABLE, 11 * GIB, 0, "model");
+    assert_left_out(plan_for(&GPU, 11 * GIB, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
+    const outcome o = plan_for(&GPU, 11 * GIB, 0, "model");
     assert_refused(o.status, &o.err, RQ_ERR_MEMORY, "does not fit in memory; with it, ");
 }
 
@@ -98,17 +89,26 @@ static void test_one_that_only_just_fits_must_be_asked_for(void **state)
 {
     (void)state;
     const size_t tight = 12 * GIB + (4 << 20), small_host = 18 << 20;
-    assert_left_out(plan_for(&ABLE, tight, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
-    assert_takes(plan_for(&ABLE, tight, 0, "model"), RQ_DRAFTER_DSPARK);
-    assert_takes(plan_for(&ABLE, tight, 1000, "auto"), RQ_DRAFTER_DSPARK);
+    assert_left_out(plan_for(&GPU, tight, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
+    assert_takes(plan_for(&GPU, tight, 0, "model"), RQ_DRAFTER_DSPARK);
+    assert_takes(plan_for(&GPU, tight, 1000, "auto"), RQ_DRAFTER_DSPARK);
     assert_left_out(plan_for(&HOST, small_host, 1000, "auto"), RQ_ERR_MEMORY, "does not fit");
     assert_takes(plan_for(&HOST, small_host, 1000, "model"), RQ_DRAFTER_DSPARK);
+}
+
+static void test_so_must_one_that_sends_experts_to_the_host(void **state)
+{
+    (void)state;
+    assert_left_out(plan_for(&SHARING_GPU, 11 * GIB, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
+    assert_takes(plan_for(&SHARING_GPU, 11 * GIB, 0, "model"), RQ_DRAFTER_DSPARK);
+    assert_takes(plan_for(&SHARING_GPU, 5 * GIB, 0, "auto"),
+                 RQ_DRAFTER_DSPARK); /* most are there anyway */
 }
 
 static void test_only_weights_in_a_file_are_said_to_come_from_disk(void **state)
 {
     (void)state;
-    const rq_device_info info = {"Some host", 4 << 20, RQ_DECODE_ROWS};
+    const rq_device_info info = {"Some host", 4 << 20, RQ_DECODE_ROWS, 0};
     rq_plan_request request = {.context = 100};
     rq_model *model;
     rq_plan plan;
@@ -127,9 +127,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_only_auto_and_model_load_it),
-        cmocka_unit_test(test_a_back_end_without_the_operations_says_so),
         cmocka_unit_test(test_one_that_does_not_fit_is_left_out),
         cmocka_unit_test(test_one_that_only_just_fits_must_be_asked_for),
+        cmocka_unit_test(test_so_must_one_that_sends_experts_to_the_host),
         cmocka_unit_test(test_only_weights_in_a_file_are_said_to_come_from_disk),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

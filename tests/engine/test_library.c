@@ -151,6 +151,22 @@ static void test_structs_of_a_later_release(void **state)
                    RQ_ERR_ARGUMENT, "_INIT");
 }
 
+/* Its options ended before `placement`. */
+static void test_a_program_from_the_first_release(void **state)
+{
+    (void)state;
+    rq_engine *engine;
+    rq_error err;
+    rq_engine_options options = {
+        .size = sizeof options, .device = "cpu", .context = 100, .placement = "nonsense"};
+    assert_refused(rq_engine_open(&engine, DEMO_MODEL, &options, &err), &err, RQ_ERR_ARGUMENT,
+                   "nonsense");
+    options.size = offsetof(rq_engine_options, placement);
+    assert_ok(rq_engine_open(&engine, DEMO_MODEL, &options, &err), err);
+    assert_int_equal(rq_engine_context(engine), 100);
+    rq_engine_close(engine);
+}
+
 static void test_bad_input(void **state)
 {
     rq_error err;
@@ -182,6 +198,7 @@ int main(void)
         cmocka_unit_test(test_a_reply_ends_at_its_limit_or_when_told),
         cmocka_unit_test(test_threads_generate_at_once),
         cmocka_unit_test(test_structs_of_a_later_release),
+        cmocka_unit_test(test_a_program_from_the_first_release),
         cmocka_unit_test(test_bad_input),
     };
     return cmocka_run_group_tests(tests, open_engine, close_engine);

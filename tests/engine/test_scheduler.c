@@ -114,6 +114,29 @@ static void test_a_long_prompt_pauses_others_briefly(void **state)
     rig_close(&r);
 }
 
+/* Each batch waits a second for its experts, so small ones would take minutes. */
+static void test_but_batches_stay_large_if_small_ones_are_no_quicker(void **state)
+{
+    (void)state;
+    rig r;
+    client talker = {0}, reader = {0};
+    rig_open(&r, (rig_options){.least_rows = 5000});
+    r.be->batch_seconds = 1;
+    client_add(&talker, 1, 10);
+    client_submit(&talker, &r, INT_MAX);
+    rig_step(&r);
+    client_add(&reader, 2, 20000);
+    client_submit(&reader, &r, 1);
+    while (!reader.finish)
+        rig_step(&r);
+    assert_true(reader.usage.prefill_seconds < 20);
+
+    rq_job_cancel(talker.job);
+    collect_all(&r, &talker, 1, RQ_FINISH_CANCELLED);
+    collect_all(&r, &reader, 1, RQ_FINISH_LENGTH);
+    rig_close(&r);
+}
+
 static void test_a_client_that_keeps_leaving_still_gets_there(void **state)
 {
     (void)state;
@@ -291,6 +314,7 @@ int main(void)
         cmocka_unit_test(test_each_way_of_ending),
         cmocka_unit_test(test_a_lone_prompt_is_cut_no_more_than_needed),
         cmocka_unit_test(test_a_long_prompt_pauses_others_briefly),
+        cmocka_unit_test(test_but_batches_stay_large_if_small_ones_are_no_quicker),
         cmocka_unit_test(test_a_client_that_keeps_leaving_still_gets_there),
         cmocka_unit_test(test_a_waiting_job_can_be_cancelled),
         cmocka_unit_test(test_jobs_are_set_aside_when_pages_run_out),

@@ -1,5 +1,5 @@
 /* The engine on the real model and its real drafters: drafts change nothing but the time. The tests
- * take a GPU if there is one that runs drafters. */
+ * take a GPU if there is one. */
 #include <math.h>
 #include <string.h>
 
@@ -84,25 +84,14 @@ static rq_status spy_open(rq_backend **out, const rq_network *network,
     return RQ_OK;
 }
 
-static const char *device_for_drafters(void)
-{
-    const rq_device *best;
-    rq_device_info info;
-    rq_error err;
-    assert_ok(rq_device_find(&best, &info, "auto", &err), err);
-    return best->runs_drafters ? best->name : "cpu";
-}
-
-static rq_engine *start_on(const char *device, const char *path, rq_draft_mode mode,
-                           int draft_tokens, int streams)
+static rq_engine *start(const char *path, rq_draft_mode mode, int draft_tokens, int streams)
 {
     static const rq_device spied = {.open = spy_open};
     rq_model *model;
     rq_plan plan;
     rq_engine *engine;
     rq_error err;
-    const rq_plan_request request = {.device = device,
-                                     .threads = 1,
+    const rq_plan_request request = {.threads = 1,
                                      .context = CONTEXT,
                                      .streams = streams,
                                      .pool = RQ_POOL_SMALL,
@@ -117,11 +106,6 @@ static rq_engine *start_on(const char *device, const char *path, rq_draft_mode m
     const rq_engine_config config = {.draft = mode, .draft_tokens = draft_tokens};
     assert_ok(rq_engine_start(&engine, model, &plan, &config, &err), err);
     return engine;
-}
-
-static rq_engine *start(const char *path, rq_draft_mode mode, int draft_tokens, int streams)
-{
-    return start_on(device_for_drafters(), path, mode, draft_tokens, streams);
 }
 
 typedef struct {
@@ -273,12 +257,12 @@ static void test_seeded_streams_are_the_same_under_any_settings(void **state)
 }
 
 /* The streams with biases repeat a few tokens, which gives lookup much to guess. */
-static void test_so_they_are_with_lookup_on_any_device(void **state)
+static void test_so_they_are_with_lookup(void **state)
 {
     (void)state;
     static reply plain[STREAMS], drafted[STREAMS];
-    ask_with_all_settings(plain, start_on("auto", DEMO_MODEL, RQ_DRAFT_NONE, 0, STREAMS), 50);
-    ask_with_all_settings(drafted, start_on("auto", DEMO_MODEL, RQ_DRAFT_LOOKUP, 0, STREAMS), 50);
+    ask_with_all_settings(plain, start(DEMO_MODEL, RQ_DRAFT_NONE, 0, STREAMS), 50);
+    ask_with_all_settings(drafted, start(DEMO_MODEL, RQ_DRAFT_LOOKUP, 0, STREAMS), 50);
     assert_same(plain, drafted, STREAMS);
     for (int i = STREAMS / 2; i < STREAMS; i++)
         assert_true(drafted[i].usage.accepted_tokens > 0);
@@ -362,7 +346,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_greedy_bits_are_the_same_with_rejections_at_every_offset),
         cmocka_unit_test(test_seeded_streams_are_the_same_under_any_settings),
-        cmocka_unit_test(test_so_they_are_with_lookup_on_any_device),
+        cmocka_unit_test(test_so_they_are_with_lookup),
         cmocka_unit_test(test_sampling_keeps_its_distribution),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,5 +1,5 @@
-/* The demo model's MTP block and DSpark stages against tests/golden, on every device that runs
- * them. A test is named DEVICE_MODE_WHAT, and the first argument is a filter. */
+/* The demo model's MTP block and DSpark stages against tests/golden, on every usable device.
+ * Tests are named as in test_goldens.c, and the first argument is a filter. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -16,6 +16,7 @@ enum { VOCAB = GOLDEN_VOCAB, ANCHORS = 259, BLOCK = 5, CROWD = 14, MOST_KEPT = 6
 typedef struct {
     const char *device;
     bool exact;
+    bool on_host; /* half of the experts */
 } setting;
 
 static const rq_network *with_mtp, *with_dspark, *alone;
@@ -23,11 +24,16 @@ static const int32_t *prose;
 
 static driver open_for(const setting *s, const rq_network *network, int sequences)
 {
-    const rq_backend_options options = {.exact = s->exact,
-                                        .threads = 1,
-                                        .max_rows = ANCHORS + 1,
-                                        .context = 2 * RQ_PAGE_TOKENS,
-                                        .tails = sequences};
+    const rq_backend_options options = {
+        .exact = s->exact,
+        .threads = 1,
+        .max_rows = ANCHORS + 1,
+        .context = 2 * RQ_PAGE_TOKENS,
+        .tails = sequences,
+        .experts = {.on_host =
+                        s->on_host * rq_layers_and_stages(network) * network->shape.experts / 2,
+                    .copied = true,
+                    .fixed = true}};
     return driver_open(s->device, network, options);
 }
 
@@ -273,8 +279,8 @@ static int run_cases(setting s)
     char names[RQ_COUNT(cases)][64];
     struct CMUnitTest tests[RQ_COUNT(cases)];
     for (size_t i = 0; i < RQ_COUNT(cases); i++) {
-        snprintf(names[i], sizeof names[i], "%s_%s_%s", s.device, s.exact ? "exact" : "default",
-                 cases[i].name);
+        snprintf(names[i], sizeof names[i], "%s_%s_%s", s.on_host ? "host" : s.device,
+                 s.exact ? "exact" : "default", cases[i].name);
         tests[i] = (struct CMUnitTest){names[i], cases[i].run, NULL, NULL, &s};
     }
     return _cmocka_run_group_tests(s.device, tests, RQ_COUNT(tests), NULL, NULL);
@@ -303,7 +309,9 @@ int main(int argc, char **argv)
     prose = golden_prompts()[GOLDEN_PROSE].ids;
     int failed = 0;
     for (int exact = 0; exact < 2; exact++)
-        failed += run_cases((setting){"cpu", exact}) + run_cases((setting){"cuda", exact});
+        failed += run_cases((setting){"cpu", exact, false}) +
+                  run_cases((setting){"cuda", exact, false}) +
+                  run_cases((setting){"cuda", exact, true});
     rq_model_close(stages);
     rq_model_close(mtp);
     return failed > 0;

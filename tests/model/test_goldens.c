@@ -1,8 +1,9 @@
 /* The forward pass of the demo model against tests/golden, on every usable device.
  *
  * usage: test_goldens [FILTER [PROCESSORS [SHARED_MEMORY]]]
- * A test is named DEVICE_MODE_WHAT, so '*cuda*' is a filter. The numbers make the GPU behave as a
- * smaller card would. */
+ * A test is named PLACE_MODE_WHAT, where the place is a device or, for a GPU with experts on the
+ * host, starts with "host". So 'cuda*' is a filter. The numbers make the GPU behave as a smaller
+ * card would. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -119,12 +120,23 @@ static void assert_greedy(const driver *d, const setting *s)
     print_message("greedy tokens equal: %d of %d\n", equal, GOLDEN_PROMPTS * GOLDEN_GREEDY);
 }
 
+/* The demo model's routing is uneven enough for experts to move, if some are on either side. */
+static void assert_traffic(const driver *d, rq_expert_options experts)
+{
+    const rq_host_traffic traffic = d->be->ops->traffic(d->be);
+    print_message("%d picks on the host, %d swaps\n", (int)traffic.host_picks, (int)traffic.swaps);
+    assert_true(traffic.host_picks > 0);
+    assert_int_equal(traffic.swaps > 0, !experts.fixed);
+}
+
 static void check_goldens(const setting *s, const int *sizes)
 {
     driver d = open_for(s, demo, GOLDEN_PROMPTS);
     run_prompts(&d, logits, GOLDEN_PROMPTS, sizes);
     assert_logits(s, GOLDEN_PROMPTS);
     assert_greedy(&d, s);
+    if (s->options.experts.on_host)
+        assert_traffic(&d, s->options.experts);
     driver_close(&d);
 }
 
@@ -293,7 +305,7 @@ static void taking_tokens_back(void **state)
     driver_close(&d);
 }
 
-enum { EXACT = 1, DEFAULT = 2, PLAIN = 4 };
+enum { EXACT = 1, DEFAULT = 2, PLAIN = 4, SAME_BITS = 8 /* not while experts move */ };
 
 static const struct {
     const char *name;
@@ -307,27 +319,50 @@ static const struct {
     {"sequences_together", sequences_together, EXACT | DEFAULT},
     {"outliers", outliers, DEFAULT},
     {"outliers_in_q8_0", outliers_in_q8_0, DEFAULT},
-    {"same_bits_twice", same_bits_twice, EXACT | DEFAULT},
-    {"same_bits_in_spans", same_bits_in_spans, EXACT | DEFAULT},
-    {"same_bits_in_a_crowd", same_bits_in_a_crowd, EXACT | DEFAULT},
-    {"taking_tokens_back", taking_tokens_back, EXACT | DEFAULT},
+    {"same_bits_twice", same_bits_twice, EXACT | DEFAULT | SAME_BITS},
+    {"same_bits_in_spans", same_bits_in_spans, EXACT | DEFAULT | SAME_BITS},
+    {"same_bits_in_a_crowd", same_bits_in_a_crowd, EXACT | DEFAULT | SAME_BITS},
+    {"taking_tokens_back", taking_tokens_back, EXACT | DEFAULT | SAME_BITS},
 };
 
-static int run_cases(const char *device, int mode, rq_backend_options options)
+static int run_cases(const char *device, const char *place, int mode, rq_backend_options options)
 {
     options.exact = mode != DEFAULT;
     options.plain = mode == PLAIN;
     setting s = {device, options};
-    char names[RQ_COUNT(CASES)][64];
+    char names[RQ_COUNT(CASES)][80];
     struct CMUnitTest tests[RQ_COUNT(CASES)];
+    const bool moving = options.experts.on_host && !options.experts.fixed;
     size_t count = 0;
     for (size_t i = 0; i < RQ_COUNT(CASES); i++) {
-        snprintf(names[i], sizeof names[i], "%s_%s_%s", device, options.exact ? "exact" : "default",
+        snprintf(names[i], sizeof names[i], "%s_%s_%s", place, options.exact ? "exact" : "default",
                  CASES[i].name);
-        if (CASES[i].modes & mode)
+        if (CASES[i].modes & mode && !(CASES[i].modes & SAME_BITS && moving))
             tests[count++] = (struct CMUnitTest){names[i], CASES[i].run, NULL, NULL, &s};
     }
     return _cmocka_run_group_tests(device, tests, count, NULL, NULL);
+}
+
+/* The demo model has 24 routed experts. With 3 on the host, one layer has none there. */
+static int run_with_host_experts(int mode, rq_backend_options options)
+{
+    static const struct {
+        const char *name;
+        int on_host;
+        bool copied, fixed;
+    } places[] = {
+        {"host_few", 3, true, true},
+        {"host_all", 24, true, true},
+        {"host_moving", 14, true, false},
+        {"host_moving_from_file", 14, false, false},
+    };
+    int failed = 0;
+    for (size_t i = 0; i < RQ_COUNT(places); i++) {
+        options.experts =
+            (rq_expert_options){places[i].on_host, places[i].copied, places[i].fixed, {""}};
+        failed += run_cases("cuda", places[i].name, mode, options);
+    }
+    return failed;
 }
 
 int main(int argc, char **argv)
@@ -345,9 +380,10 @@ int main(int argc, char **argv)
         return 1;
     }
     demo = rq_model_network(model);
-    int failed = run_cases("cpu", PLAIN, options);
+    int failed = run_cases("cpu", "cpu", PLAIN, options);
     for (int mode = EXACT; mode <= DEFAULT; mode++)
-        failed += run_cases("cpu", mode, options) + run_cases("cuda", mode, options);
+        failed += run_cases("cpu", "cpu", mode, options) +
+                  run_cases("cuda", "cuda", mode, options) + run_with_host_experts(mode, options);
     rq_model_close(model);
     return failed > 0;
 }

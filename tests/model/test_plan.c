@@ -9,12 +9,19 @@
 
 #define GIB ((size_t)1 << 30)
 
-enum { LAYERS = 43, ROW_SCRATCH = 400 << 10, PREFERRED_ROWS = 8192 };
+enum {
+    LAYERS = 43,
+    EXPERTS = 256,
+    EXPERT_BYTES = 7 << 20,
+    ROW_SCRATCH = 400 << 10,
+    PREFERRED_ROWS = 8192
+};
 
 static rq_layer layers[LAYERS];
-static const rq_network NETWORK = {.shape = {.heads = 64, .index_heads = 64, .top_k = 512},
-                                   .layers = layers,
-                                   .layer_count = LAYERS};
+static const rq_network NETWORK = {
+    .shape = {.heads = 64, .index_heads = 64, .top_k = 512, .experts = EXPERTS},
+    .layers = layers,
+    .layer_count = LAYERS};
 
 static int set_ratios(void **state)
 {
@@ -27,15 +34,23 @@ static int set_ratios(void **state)
 static rq_footprint footprint(const rq_network *network, const rq_backend_options *options)
 {
     (void)network;
-    return (rq_footprint){80 * GIB, (size_t)options->max_rows * ROW_SCRATCH +
-                                        (size_t)options->context * 64 + options->pages * 1000};
+    const size_t on_host = (size_t)options->experts.on_host * EXPERT_BYTES;
+    return (rq_footprint){80 * GIB - on_host,
+                          (size_t)options->max_rows * ROW_SCRATCH + (size_t)options->context * 64 +
+                              options->pages * 1000,
+                          on_host};
 }
 
-static rq_status plan_for(rq_plan *plan, size_t free_bytes, rq_plan_request request, rq_error *err)
+/* With no `host_bytes`, the GPU must hold all the experts. */
+static rq_status plan_with_host(rq_plan *plan, size_t free_bytes, size_t host_bytes,
+                                rq_plan_request request, rq_error *err)
 {
-    static const rq_device GPU = {.name = "cuda", .footprint = footprint};
-    const rq_device_info info = {"Some GPU", free_bytes, PREFERRED_ROWS};
-    const rq_status status = rq_plan_for_device(plan, &GPU, &info, &NETWORK, &request, err);
+    static const rq_device GPUS[] = {
+        {.name = "cuda", .footprint = footprint},
+        {.name = "cuda", .footprint = footprint, .shares_experts = true}};
+    const rq_device_info info = {"Some GPU", free_bytes, PREFERRED_ROWS, host_bytes};
+    const rq_status status =
+        rq_plan_for_device(plan, &GPUS[host_bytes > 0], &info, &NETWORK, &request, err);
     if (status == RQ_OK) {
         const rq_footprint taken = footprint(&NETWORK, &plan->options);
         const int spare = request.pool == RQ_POOL_PRIVATE ? 0 : 2;
@@ -45,6 +60,11 @@ static rq_status plan_for(rq_plan *plan, size_t free_bytes, rq_plan_request requ
         assert_true(plan->options.tails >= plan->streams + spare);
     }
     return status;
+}
+
+static rq_status plan_for(rq_plan *plan, size_t free_bytes, rq_plan_request request, rq_error *err)
+{
+    return plan_with_host(plan, free_bytes, 0, request, err);
 }
 
 static void test_a_large_card_gets_the_whole_context(void **state)
@@ -110,6 +130,87 @@ static void test_what_can_never_fit_is_refused_with_a_remedy(void **state)
     assert_refused(plan_for(&plan, 139 * GIB, too_long, &err), &err, RQ_ERR_CONTEXT, "-c 4096");
 }
 
+static void test_a_small_card_gets_as_many_experts_as_fit(void **state)
+{
+    (void)state;
+    for (size_t card = 12 * GIB; card <= 80 * GIB; card += 17 * GIB)
+        for (rq_pool_size pool = RQ_POOL_PRIVATE; pool <= RQ_POOL_LARGE; pool++) {
+            const rq_plan_request request = {.pool = pool, .gpu_memory = card};
+            rq_plan plan;
+            rq_error err;
+            assert_ok(plan_with_host(&plan, 139 * GIB, 120 * GIB, request, &err), err);
+            const size_t cache = rq_plan_cache_bytes(&plan);
+            assert_true(plan.footprint.weights + plan.footprint.scratch + cache + EXPERT_BYTES >
+                        card);
+            assert_true(plan.options.experts.copied && !plan.options.experts.fixed);
+            assert_int_equal(plan.options.max_rows, PREFERRED_ROWS);
+            assert_true(plan.options.context >= (card > 24 * GIB ? 131072 : 32768) &&
+                        cache < 2 * GIB);
+        }
+}
+
+static void test_experts_leave_only_for_a_useful_batch_or_context(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    assert_ok(plan_with_host(&plan, 81 * GIB, 120 * GIB, (rq_plan_request){0}, &err), err);
+    assert_int_equal(plan.options.experts.on_host, 0);
+    assert_ok(plan_with_host(&plan, 80 * GIB + GIB / 4, 120 * GIB, (rq_plan_request){0}, &err),
+              err);
+    assert_true(plan.options.experts.on_host > 0);
+    const rq_plan_request longest = {.context = RQ_MAX_CONTEXT};
+    assert_ok(plan_with_host(&plan, 81 * GIB, 120 * GIB, longest, &err), err);
+    assert_true(plan.options.experts.on_host > 0);
+}
+
+static void test_experts_that_the_host_cannot_hold_stay_in_the_file(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    assert_ok(plan_with_host(&plan, 24 * GIB, 60 * GIB, (rq_plan_request){0}, &err), err);
+    assert_false(plan.options.experts.copied);
+    assert_non_null(strstr(plan.notice, "read from the file"));
+    assert_refused(
+        plan_with_host(&plan, 24 * GIB, 60 * GIB, (rq_plan_request){.synthetic = true}, &err), &err,
+        RQ_ERR_MEMORY, "fewer --layers");
+}
+
+static void test_a_card_too_small_for_the_rest_is_refused(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    assert_refused(plan_with_host(&plan, 4 * GIB, 120 * GIB, (rq_plan_request){0}, &err), &err,
+                   RQ_ERR_MEMORY, "even with all its experts on the host");
+    rq_plan_request request = {.context = RQ_MAX_CONTEXT};
+    assert_refused(plan_with_host(&plan, 6 * GIB, 120 * GIB, request, &err), &err, RQ_ERR_MEMORY,
+                   "-c ");
+    request.context = (int)strtol(strstr(err.message, "-c ") + 3, NULL, 10);
+    assert_ok(plan_with_host(&plan, 6 * GIB, 120 * GIB, request, &err), err);
+}
+
+static void test_only_a_moving_placement_remembers(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    const rq_expert_options *experts = &plan.options.experts;
+    rq_plan_request request = {.counts_folder = "folder"};
+    assert_ok(plan_with_host(&plan, 24 * GIB, 120 * GIB, request, &err), err);
+    assert_true(!experts->fixed && strstr(experts->counts.text, "folder/experts-"));
+    request.placement = "Fixed";
+    assert_ok(plan_with_host(&plan, 24 * GIB, 120 * GIB, request, &err), err);
+    assert_true(experts->fixed && !experts->counts.text[0]);
+    request.placement = DEMO_MODEL "/config.json";
+    assert_ok(plan_with_host(&plan, 24 * GIB, 120 * GIB, request, &err), err);
+    assert_true(experts->fixed && strcmp(experts->counts.text, request.placement) == 0);
+    request.placement = "best";
+    assert_refused(plan_with_host(&plan, 24 * GIB, 120 * GIB, request, &err), &err, RQ_ERR_ARGUMENT,
+                   "unknown placement 'best'");
+}
+
 /* Worked out from Flash's shape: 43 x 128 window rows, 21 x 512 selected, 20 x 256 compressed, and
  * 21 x 8,192 index rows. */
 static void test_the_cost_of_a_token_at_32k(void **state)
@@ -127,6 +228,11 @@ int main(void)
         cmocka_unit_test(test_a_tight_card_gets_what_fits),
         cmocka_unit_test(test_a_refusal_names_a_context_that_fits),
         cmocka_unit_test(test_what_can_never_fit_is_refused_with_a_remedy),
+        cmocka_unit_test(test_a_small_card_gets_as_many_experts_as_fit),
+        cmocka_unit_test(test_experts_leave_only_for_a_useful_batch_or_context),
+        cmocka_unit_test(test_experts_that_the_host_cannot_hold_stay_in_the_file),
+        cmocka_unit_test(test_a_card_too_small_for_the_rest_is_refused),
+        cmocka_unit_test(test_only_a_moving_placement_remembers),
         cmocka_unit_test(test_the_cost_of_a_token_at_32k),
     };
     return cmocka_run_group_tests(tests, set_ratios, NULL);

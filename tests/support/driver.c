@@ -29,10 +29,6 @@ driver driver_open(const char *device, const rq_network *network, rq_backend_opt
         print_message("skipped: %s\n", err.message);
         skip();
     }
-    if (network->draft.kind && !found->runs_drafters) {
-        print_message("skipped: the %s back end runs no drafter\n", device);
-        skip();
-    }
     driver d = {.network = network, .pages_each = RQ_CEIL_DIV(options.context, RQ_PAGE_TOKENS)};
     options.pages = options.tails * d.pages_each;
     assert_ok(found->open(&d.be, network, &options, &err), err);

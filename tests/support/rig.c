@@ -33,6 +33,7 @@ void rig_open(rig *r, rig_options o)
         .network = &r->be->network,
         .streams = o.streams,
         .max_rows = o.max_rows,
+        .least_rows = o.least_rows,
         .draft = o.drafts ? o.draft : RQ_DRAFT_NONE,
         .draft_tokens = o.draft_tokens,
         .cache = {SCRIPT_SIZES, o.pages, tails, o.spill, o.key},

@@ -104,4 +104,4 @@ void rq_cpu_close(rq_cpu *cpu)
     free(cpu);
 }
 
-const rq_device rq_cpu_device = {"cpu", probe, footprint, open_cpu, .runs_drafters = true};
+const rq_device rq_cpu_device = {"cpu", probe, footprint, open_cpu, false};

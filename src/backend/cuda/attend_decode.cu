@@ -257,7 +257,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 
     const int part = blockIdx.x, row = blockIdx.z;
     const RowInfo info = a.state.rows[row];
-    const Keys keys(info.position, a.state.ratio, a.state.top_k);
+    const Keys keys(info, a.state);
     const Parts parts(keys.count);
     if (part >= parts.count)
         return;
@@ -322,8 +322,7 @@ __global__ void __launch_bounds__(HEAD_PAIRS)
 
     const int head = blockIdx.x, row = blockIdx.y;
     const int pair = warp_id() * WARP + lane_id() % SLAB_CHUNKS * QUAD + lane_id() / SLAB_CHUNKS;
-    const int parts =
-        Parts(Keys(a.state.rows[row].position, a.state.ratio, a.state.top_k).count).count;
+    const int parts = Parts(Keys(a.state.rows[row], a.state).count).count;
     const float2 rotation = pair < FIRST_ROPE_PAIR
                                 ? float2{1, 0}
                                 : a.state.turns[row * RQ_ROPE_PAIRS + pair - FIRST_ROPE_PAIR];
@@ -365,9 +364,8 @@ size_t attend_decode_scratch(int heads)
     return Partials::count(heads) * (HEAD_PAIRS * sizeof(uint32_t) + sizeof(float));
 }
 
-void attend_decode(Queue &queue, const AttendArgs &args, int rows, int reach)
+void attend_decode(Queue &queue, const AttendArgs &args, int rows, int most_keys)
 {
-    const int most_keys = Keys(reach, args.state.ratio, args.state.top_k).count;
     const int most_parts = RQ_MIN(RQ_CEIL_DIV(most_keys, TILE_KEYS), MAX_ATTENTION_PARTS);
     const int head_blocks =
         rows * most_parts >= queue.card().processors ? 1 : RQ_CEIL_DIV(args.heads, HEADS);

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     if (head >= a.heads)
         return;
     const RowInfo info = a.state.rows[row];
-    const Keys keys(info.position, a.state.ratio, a.state.top_k);
+    const Keys keys(info, a.state);
     const float2 rotation = a.state.turns[row * RQ_ROPE_PAIRS + lane_id()];
     float2 *mine = a.queries.row<float2>(row) + head * HEAD_PAIRS + lane_id();
 

@@ -18,7 +18,8 @@ public:
     Backend(const rq_network &network, const rq_backend_options &options);
     ~Backend();
     rq_status open(rq_error *err);
-    rq_status finish(rq_error *err) { return queue_.finish(err); }
+    rq_status finish(rq_error *err);
+    rq_host_traffic traffic() { return host_ ? host_->traffic() : rq_host_traffic{}; }
     int profile(rq_stage_time *out, int capacity) { return queue_.report(out, capacity); }
 
     /* step.cu */
@@ -41,6 +42,14 @@ public:
     void experts_up(int layer);
     void experts_down(int layer);
 
+    /* drafter.cu */
+    void tap(int index);
+    void join();
+    void remember(int stage);
+
+    /* guess.cu */
+    rq_status guess(rq_guess *out, const rq_draw *draws, rq_error *err);
+
     /* transfer.cu */
     rq_status logits(float *out, int first, int count, rq_error *err);
     rq_status get(void *out, int layer, rq_activation which, rq_error *err);
@@ -53,8 +62,11 @@ public:
     rq_status bandwidth(double *out, rq_error *err);
 
 private:
+    rq_status take_memory(rq_error *err);
+    rq_status load_weights(rq_error *err);
     size_t describe_rows(const rq_batch &batch);
     void look_up_embeddings();
+    void guess_slots(int first_span, const Drawing &drawing);
     uint8_t *cache_at(rq_cache_part part, int index) const;
 
     /* The head counts as one more layer. */
@@ -68,12 +80,15 @@ private:
         return scratch_.operand(shape_, ratio(layer), which, path_);
     }
     Operand routed_output() const;
+    Operand logit_rows() const { return {scratch_.logits, logit_pitch(shape_.vocab), Format::F32}; }
+    Operand memo() const { return {scratch_.draft.memo, shape_.width, input_format(path_)}; }
+    Operand features(int tap) const;
     LayerState state(int layer) const;
     StoreArgs store_args(int layer) const;
     Product routed(const Matrix &weights, Operand input, Operand output, int picks_per_input) const;
     void multiply(const char *stage, const Products &products, int rows, Path path,
                   bool leads = false);
-    bool can_pair() const;
+    void multiply_decode(const Products &products, int rows, bool leads);
     template <class Visit>
     void for_each_span(Visit visit) const;
 
@@ -85,17 +100,19 @@ private:
     Recordings recordings_;
 
     DeviceMemory weight_memory_, scratch_memory_, tails_, pages_;
-    size_t weight_bytes_ = 0;
+    size_t weight_bytes_ = 0, scratch_bytes_ = 0;
     Weights weights_;
     Scratch scratch_{};
     std::vector<rq_layer_cache> layer_caches_;
     rq_cache_sizes cache_sizes_{};
+    std::optional<HostExperts> host_;
 
     /* What the host writes for the device to read. */
     PinnedMemory pinned_memory_;
     int *row_words_ = nullptr;
     float *embedded_ = nullptr;
     uint8_t *draw_pinned_ = nullptr;
+    rq_guess *guesses_ = nullptr;       /* but this one the device writes */
     cudaEvent_t inputs_read_ = nullptr; /* the device is done with the first two */
 
     /* The current batch. */
@@ -103,6 +120,7 @@ private:
     int rows_ = 0, reach_ = 0;
     double mean_position_ = 0;
     Path path_ = Path::DECODE;
+    rq_drafter_kind drafting_ = RQ_DRAFTER_NONE; /* whose batch it is */
     bool decoding_ = false, on_record_ = false;
     std::optional<Stage> held_; /* a stage that `leads`, until the next is launched with it */
     int routed_parts_ = 0;      /* of the output that awaits its write-back */

@@ -10,6 +10,7 @@
 
 extern "C" {
 #include "backend/backend.h"
+#include "backend/cpu/host_experts.h"
 #include "base/pool.h"
 }
 
@@ -47,10 +48,10 @@ class Deadline
 public:
     RQ_DEVICE Deadline() { start_ = clock64(); }
 
-    RQ_DEVICE void check() const
+    RQ_DEVICE void check(int seconds = 20) const
     {
-        constexpr long long MOST_CYCLES = 1LL << 35; /* about 20 seconds */
-        if (clock64() - start_ > MOST_CYCLES)
+        constexpr long long CYCLES_A_SECOND = 1LL << 31; /* roughly */
+        if (clock64() - start_ > seconds * CYCLES_A_SECOND)
             __trap();
     }
 
@@ -75,6 +76,18 @@ RQ_DEVICE float lanes_max(float x)
     for (int distance = LANES / 2; distance; distance /= 2)
         x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
     return x;
+}
+
+/* Every thread of the block calls it, and gets the sum over all. */
+RQ_DEVICE float block_sum(float x)
+{
+    __shared__ float partial[WARP];
+    x = lanes_sum(x);
+    __syncthreads(); /* an earlier call is done with the array */
+    if (lane_id() == 0)
+        partial[warp_id()] = x;
+    __syncthreads(); /* every warp's sum is there */
+    return lanes_sum(lane_id() * WARP < blockDim.x ? partial[lane_id()] : 0);
 }
 
 /* The sum of x over the threads before this one; *total gets the sum over all. Every thread of the
@@ -151,6 +164,11 @@ RQ_DEVICE float fast_exp2(float x)
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
     return power;
+}
+
+RQ_DEVICE float sigmoid(float x)
+{
+    return __fdividef(1, 1 + __expf(-x));
 }
 
 /* Turns a pair by the angle whose cosine and sine are `turn`. */

@@ -1,11 +1,12 @@
 /* Finding the GPU, opening a back end on it, and the C table in front of that. */
 #include <cstdio>
-#include <new>
+#include <exception>
 
 #include "backend/cuda/backend.cuh"
 
 extern "C" {
 #include "backend/devices.h"
+#include "base/host.h"
 }
 
 namespace rq::cuda
@@ -44,8 +45,9 @@ constexpr rq_backend_ops make_ops()
     RQ_ENTRY(output_b), RQ_ENTRY(route), RQ_ENTRY(experts_up), RQ_ENTRY(experts_down);
     RQ_ENTRY(head), RQ_ENTRY(draw), RQ_ENTRY(logits), RQ_ENTRY(finish), RQ_ENTRY(get),
         RQ_ENTRY(put);
+    RQ_ENTRY(tap), RQ_ENTRY(join), RQ_ENTRY(remember), RQ_ENTRY(guess);
     RQ_ENTRY(cache_read), RQ_ENTRY(cache_write), RQ_ENTRY(cache_copy);
-    RQ_ENTRY(bandwidth), RQ_ENTRY(profile);
+    RQ_ENTRY(bandwidth), RQ_ENTRY(profile), RQ_ENTRY(traffic);
 #undef RQ_ENTRY
     return ops;
 }
@@ -75,6 +77,9 @@ rq_status probe(rq_device_info *out, rq_error *err)
     snprintf(out->name, sizeof out->name, "%.*s", static_cast<int>(sizeof out->name - 1),
              properties.name);
     out->free_bytes = free_bytes - std::min(free_bytes, DRIVER_BYTES);
+    rq_host host;
+    rq_host_describe(&host, "");
+    out->host_bytes = host.free_bytes;
     out->preferred_rows = total_bytes >= LARGE_CARD_BYTES ? LARGE_CARD_ROWS : SMALL_CARD_ROWS;
     return RQ_OK;
 }
@@ -83,9 +88,10 @@ rq_footprint footprint(const rq_network *network, const rq_backend_options *opti
 {
     Arena weight_arena, scratch_arena;
     Weights weights;
-    weights.plan(weight_arena, *network, options->exact);
-    Scratch{}.plan(scratch_arena, network->shape, *options, weights.rope_tables);
-    return {weight_arena.size(), std::max(scratch_arena.size(), UPLOAD_SCRATCH_BYTES)};
+    weights.plan(weight_arena, *network, *options, nullptr);
+    Scratch{}.plan(scratch_arena, *network, *options, weights.rope_tables);
+    return {weight_arena.size(), std::max(scratch_arena.size(), UPLOAD_SCRATCH_BYTES),
+            rq_host_experts_bytes(network, options->experts.on_host)};
 }
 
 rq_status open(rq_backend **out, const rq_network *network, const rq_backend_options *options,
@@ -97,8 +103,8 @@ rq_status open(rq_backend **out, const rq_network *network, const rq_backend_opt
         RQ_TRY(backend->open(err));
         *out = backend.release();
         return RQ_OK;
-    } catch (const std::bad_alloc &) {
-        return rq_fail_memory(err);
+    } catch (const std::exception &failure) { /* of memory, or of threads */
+        return rq_fail(err, RQ_ERR_MEMORY, "cannot open the GPU: %s", failure.what());
     }
 }
 
@@ -115,18 +121,34 @@ rq_status check_types(const std::vector<Upload> &uploads, rq_error *err)
     return RQ_OK;
 }
 
+/* One of two parts of loading, reported as a stretch of the whole. */
+struct Stretch {
+    rq_progress whole;
+    uint64_t before, after;
+
+    rq_progress progress()
+    {
+        const auto report = [](void *user, uint64_t done, uint64_t total) {
+            const Stretch &s = *static_cast<const Stretch *>(user);
+            s.whole.report(s.whole.user, s.before + done, s.before + total + s.after);
+        };
+        return whole.report ? rq_progress{report, this} : whole;
+    }
+};
+
 } // namespace
 
 Backend::Backend(const rq_network &network, const rq_backend_options &options)
     : rq_backend{&OPS}, network_(network), shape_(network.shape), options_(options),
-      layer_caches_(network.layer_count)
+      layer_caches_(rq_layers_and_stages(&network))
 {
     cache_sizes_ = rq_cache_layout(layer_caches_.data(), &network, options.exact);
 }
 
 Backend::~Backend()
 {
-    queue_.finish(nullptr);
+    finish(nullptr);
+    host_.reset();
     if (inputs_read_)
         cudaEventDestroy(inputs_read_);
     rq_pool_close(pool_);
@@ -137,7 +159,16 @@ rq_status Backend::open(rq_error *err)
     RQ_TRY(rq_pool_open(&pool_, options_.threads, err));
     queue_.open(options_.processors, options_.shared_memory, options_.profile);
     queue_.check(cudaEventCreateWithFlags(&inputs_read_, cudaEventDisableTiming));
+    if (options_.experts.on_host)
+        RQ_TRY(host_.emplace(queue_, network_, options_, weights_).seat(err));
+    RQ_TRY(take_memory(err));
+    return load_weights(err);
+}
+
+rq_status Backend::take_memory(rq_error *err)
+{
     const rq_footprint bytes = footprint(&network_, &options_);
+    scratch_bytes_ = bytes.scratch;
     weight_bytes_ = bytes.weights;
     queue_.check(allocate(weight_memory_, bytes.weights));
     queue_.check(allocate(scratch_memory_, bytes.scratch));
@@ -146,8 +177,8 @@ rq_status Backend::open(rq_error *err)
     RQ_TRY(queue_.finish(err));
 
     Arena weight_arena(weight_memory_.get()), scratch_arena(scratch_memory_.get());
-    weights_.plan(weight_arena, network_, options_.exact);
-    scratch_.plan(scratch_arena, shape_, options_, weights_.rope_tables);
+    weights_.plan(weight_arena, network_, options_, host_ ? &host_->placement() : nullptr);
+    scratch_.plan(scratch_arena, network_, options_, weights_.rope_tables);
     if (!options_.exact)
         RQ_TRY(check_types(weights_.uploads, err));
 
@@ -155,18 +186,41 @@ rq_status Backend::open(rq_error *err)
         row_words_ = arena.take<int>(max_row_words(options_));
         embedded_ = arena.take<float>(static_cast<size_t>(options_.max_rows) * shape_.width);
         draw_pinned_ = arena.take<uint8_t>(scratch_.draw.pinned_bytes());
+        guesses_ = arena.take<rq_guess>(RQ_DECODE_ROWS);
         return arena.size();
     };
     queue_.check(allocate(pinned_memory_, plan_pinned(Arena())));
     RQ_TRY(queue_.finish(err));
     plan_pinned(Arena(pinned_memory_.get()));
+    return RQ_OK;
+}
 
-    RQ_TRY(upload(weights_.uploads, scratch_memory_.get(), pool_, options_.progress, err));
+rq_status Backend::load_weights(rq_error *err)
+{
+    const rq_expert_options &experts = options_.experts;
+    Stretch to_device = {options_.progress, 0,
+                         experts.copied ? rq_host_experts_bytes(&network_, experts.on_host) : 0};
+    Stretch to_host = {options_.progress, 0, 0};
+    for (const Upload &u : weights_.uploads)
+        to_host.before += u.bytes;
+    RQ_TRY(upload(weights_.uploads, scratch_memory_.get(), queue_.misfit(), pool_,
+                  to_device.progress(), err));
     weights_.uploads = {};
-    queue_.check(cudaMemsetAsync(scratch_.barrier, 0, sizeof *scratch_.barrier, queue_.stream()));
+    queue_.check(cudaMemsetAsync(scratch_memory_.get(), 0, scratch_bytes_, queue_.stream()));
+    queue_.check(cudaMemsetAsync(reinterpret_cast<void *>(weights_.guests_at), 0,
+                                 weights_.guest_bytes, queue_.stream()));
+    RQ_TRY(queue_.finish(err));
+    return host_ ? host_->open(scratch_.host, pool_, to_host.progress(), err) : RQ_OK;
+}
+
+rq_status Backend::finish(rq_error *err)
+{
+    if (host_)
+        host_->settle();
     return queue_.finish(err);
 }
 
 } // namespace rq::cuda
 
-const rq_device rq_cuda_device = {"cuda", rq::cuda::probe, rq::cuda::footprint, rq::cuda::open};
+const rq_device rq_cuda_device = {"cuda", rq::cuda::probe, rq::cuda::footprint, rq::cuda::open,
+                                  true};

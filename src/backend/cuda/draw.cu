@@ -1,5 +1,5 @@
 /* Three kernels: one turns logits into values, one finds the least value that the filters keep, and
- * one adds the noise. Each block of the last sends its best token straight to the host. */
+ * one adds the noise. */
 #include "backend/cuda/draw.cuh"
 
 #include "backend/cuda/radix_select.cuh"
@@ -10,28 +10,16 @@ namespace
 {
 
 constexpr int THREADS = 256;
-constexpr int ROW_BLOCKS = 64;
-constexpr size_t BEST_BYTES = RQ_MAX_LOGIT_ROWS * ROW_BLOCKS * sizeof(uint64_t);
+constexpr size_t CANDIDATE_BYTES = RQ_MAX_LOGIT_ROWS * DRAW_BLOCKS * sizeof(uint64_t);
 
 /* Probabilities are counted in these parts, so that they can be summed as integers. */
 constexpr float CERTAINTY = 0x1p31F;
 
-/* An rq_draw whose lists are on the device. */
-struct Draw {
-    float temperature, top_p, min_p;
-    int top_k;
-    uint64_t key;
-    const rq_adjustment *adjustments;
-    const uint32_t *allowed;
-    int adjustment_count;
-    bool filtered;
-};
-
 struct Draws {
-    const float *logits;
+    Operand logits;
     float *values;
     uint32_t *floors;
-    uint64_t *best; /* [row][ROW_BLOCKS], on the host */
+    uint64_t *candidates; /* [row][DRAW_BLOCKS] */
     int vocab, pitch;
     Draw rows[RQ_MAX_LOGIT_ROWS];
 };
@@ -52,7 +40,7 @@ struct Share {
     int first, last;
 
     RQ_DEVICE explicit Share(int vocab)
-        : first(vocab * blockIdx.x / ROW_BLOCKS), last(vocab * (blockIdx.x + 1) / ROW_BLOCKS)
+        : first(vocab * blockIdx.x / DRAW_BLOCKS), last(vocab * (blockIdx.x + 1) / DRAW_BLOCKS)
     {
     }
 };
@@ -64,7 +52,7 @@ __global__ void __launch_bounds__(THREADS)
     turn.await();
     const Draw &d = all.rows[blockIdx.y];
     const Share share(all.vocab);
-    const float *logits = all.logits + static_cast<size_t>(blockIdx.y) * all.pitch;
+    const float *logits = all.logits.row<float>(blockIdx.y);
     const auto set = [&](int token, float logit) {
         const bool allowed = !d.allowed || d.allowed[token / 32] >> token % 32 & 1;
         all.values[static_cast<size_t>(blockIdx.y) * all.pitch + token] =
@@ -140,7 +128,6 @@ __global__ void __launch_bounds__(SELECT_THREADS)
         all.floors[blockIdx.x] = floor;
 }
 
-/* A candidate is its value's order key above its inverted id, so the largest is the winner. */
 __global__ void __launch_bounds__(THREADS)
     choose_kernel(Turn turn, const __grid_constant__ Draws all)
 {
@@ -170,42 +157,7 @@ __global__ void __launch_bounds__(THREADS)
         atomicMax(&best, mine);
     __syncthreads(); /* every warp has entered its best */
     if (threadIdx.x == 0)
-        all.best[blockIdx.y * ROW_BLOCKS + blockIdx.x] = best;
-}
-
-/* Describes as many of the draws as the lists have room for, at least one, and sends their lists.
- */
-int describe(Queue &queue, Draws &all, const DrawMemory &memory, uint8_t *pinned,
-             const rq_draw *draws, int count)
-{
-    size_t used = 0;
-    const auto list = [&](const void *from, size_t bytes) -> const void * {
-        if (!from || !bytes)
-            return nullptr;
-        memcpy(pinned + used, from, bytes);
-        used += bytes;
-        return memory.lists + used - bytes;
-    };
-    int rows = 0;
-    for (; rows < count; rows++) {
-        const rq_draw &d = draws[rows];
-        const size_t adjustment_bytes = d.adjustment_count * sizeof(rq_adjustment);
-        if (used + adjustment_bytes + mask_bytes(all.vocab) > list_bytes(all.vocab))
-            break;
-        const int top_k = d.top_k < all.vocab ? d.top_k : 0;
-        all.rows[rows] = {d.temperature,
-                          d.top_p,
-                          d.min_p,
-                          top_k,
-                          rq_draw_key(d.seed, d.position),
-                          static_cast<const rq_adjustment *>(list(d.adjustments, adjustment_bytes)),
-                          static_cast<const uint32_t *>(list(d.allowed, mask_bytes(all.vocab))),
-                          d.adjustment_count,
-                          d.temperature > 0 && (top_k > 0 || d.top_p < 1 || d.min_p > 0)};
-    }
-    if (used)
-        queue.copy(memory.lists, pinned, used);
-    return rows;
+        all.candidates[blockIdx.y * DRAW_BLOCKS + blockIdx.x] = best;
 }
 
 } // namespace
@@ -220,28 +172,70 @@ void DrawMemory::plan(Arena &arena, int vocabulary)
 
 size_t DrawMemory::pinned_bytes() const
 {
-    return BEST_BYTES + list_bytes(vocab);
+    return CANDIDATE_BYTES + list_bytes(vocab);
 }
 
-rq_status draw(Queue &queue, const DrawMemory &memory, uint8_t *pinned, const float *logits,
+Drawing::Drawing(Queue &queue, const DrawMemory &memory, uint8_t *pinned, const rq_draw *draws,
+                 int count)
+    : queue_(queue), memory_(memory), draws_(draws)
+{
+    const int vocab = memory.vocab;
+    size_t used = 0;
+    const auto list = [&](const void *from, size_t bytes) -> const void * {
+        if (!from || !bytes)
+            return nullptr;
+        memcpy(pinned + used, from, bytes);
+        used += bytes;
+        return memory.lists + used - bytes;
+    };
+    for (; count_ < count; count_++) {
+        const rq_draw &d = draws[count_];
+        const size_t adjustment_bytes = d.adjustment_count * sizeof(rq_adjustment);
+        if (used + adjustment_bytes + mask_bytes(vocab) > list_bytes(vocab))
+            break;
+        const int top_k = d.top_k < vocab ? d.top_k : 0;
+        rows_[count_] = {d.temperature,
+                         d.top_p,
+                         d.min_p,
+                         top_k,
+                         0,
+                         static_cast<const rq_adjustment *>(list(d.adjustments, adjustment_bytes)),
+                         static_cast<const uint32_t *>(list(d.allowed, mask_bytes(vocab))),
+                         d.adjustment_count,
+                         d.temperature > 0 && (top_k > 0 || d.top_p < 1 || d.min_p > 0)};
+    }
+    if (used)
+        queue.copy(memory.lists, pinned, used);
+}
+
+void Drawing::launch(Operand logits, int ahead, uint64_t *candidates) const
+{
+    Draws all = {logits,     memory_.values, memory_.floors,
+                 candidates, memory_.vocab,  logit_pitch(memory_.vocab)};
+    for (int i = 0; i < count_; i++) {
+        all.rows[i] = rows_[i];
+        all.rows[i].key = rq_draw_key(draws_[i].seed, draws_[i].position + ahead);
+    }
+    queue_.stage("draw", 1.0 * count_ * all.vocab * sizeof(float));
+    queue_.launch(values_kernel, {dim3(DRAW_BLOCKS, count_), THREADS}, all);
+    if (std::any_of(rows_, rows_ + count_, [](const Draw &d) { return d.filtered; }))
+        queue_.launch(floor_kernel, {count_, SELECT_THREADS}, all);
+    queue_.launch(choose_kernel, {dim3(DRAW_BLOCKS, count_), THREADS}, all);
+}
+
+/* The candidates go straight to the host, where they follow the lists. */
+rq_status draw(Queue &queue, const DrawMemory &memory, uint8_t *pinned, Operand logits,
                int32_t *tokens, const rq_draw *draws, int count, rq_error *err)
 {
-    const int pitch = logit_pitch(memory.vocab);
-    for (int done = 0, rows; done < count; done += rows) {
-        Draws all = {logits + static_cast<size_t>(done) * pitch, memory.values, memory.floors,
-                     reinterpret_cast<uint64_t *>(pinned),       memory.vocab,  pitch};
-        rows = describe(queue, all, memory, pinned + BEST_BYTES, draws + done, count - done);
-        queue.stage("draw", 1.0 * rows * memory.vocab * sizeof(float));
-        queue.launch(values_kernel, {dim3(ROW_BLOCKS, rows), THREADS}, all);
-        if (std::any_of(all.rows, all.rows + rows, [](const Draw &d) { return d.filtered; }))
-            queue.launch(floor_kernel, {rows, SELECT_THREADS}, all);
-        queue.launch(choose_kernel, {dim3(ROW_BLOCKS, rows), THREADS}, all);
+    uint64_t *candidates = reinterpret_cast<uint64_t *>(pinned + list_bytes(memory.vocab));
+    for (int done = 0; done < count;) {
+        const Drawing drawing(queue, memory, pinned, draws + done, count - done);
+        drawing.launch(logits.from_row(done), 0, candidates);
         queue.pause();
         RQ_TRY(queue.finish(err));
-        for (int i = 0; i < rows; i++) {
-            const uint64_t *candidates = all.best + i * ROW_BLOCKS;
-            tokens[done + i] =
-                static_cast<int32_t>(~*std::max_element(candidates, candidates + ROW_BLOCKS));
+        for (int i = 0; i < drawing.count(); i++) {
+            const uint64_t *row = candidates + i * DRAW_BLOCKS;
+            tokens[done++] = candidate_token(*std::max_element(row, row + DRAW_BLOCKS));
         }
     }
     return RQ_OK;

@@ -1,15 +1,12 @@
 /* A layer's operations, as launches of kernels. */
+#include <utility>
+
 #include "backend/cuda/backend.cuh"
 
 namespace rq::cuda
 {
 namespace
 {
-
-Product dense(const Matrix &weights, Operand input, Operand output)
-{
-    return {weights, {}, 0, input, output};
-}
 
 /* For the profile: how many experts' weights a product reads if picks are spread evenly. */
 double matrices_read(const Product &p, int rows)
@@ -36,22 +33,30 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
         queue_.side_by_side(products.count, [&](int i) {
             matmul(queue_, products.items[i], rows, weights_.books);
         });
-    } else if (held_) {
-        stream_two_stages(queue_, *held_, {products, queue_.next_turn()}, scratch_.barrier,
-                          weights_.books);
-        held_.reset();
-    } else if (leads) {
-        held_ = {products, queue_.next_turn()};
     } else {
-        stream_matvec(queue_, products, rows, weights_.books);
-        matvec(queue_, products, rows, weights_.books);
+        multiply_decode(products, rows, leads);
     }
 }
 
-/* A stage can wait for the next one's launch if nobody looks at its result in between. */
-bool Backend::can_pair() const
+/* A stage that leads can wait for the next one's launch, if nobody looks at its result in between.
+ */
+void Backend::multiply_decode(const Products &products, int rows, bool leads)
 {
-    return on_record_ && rows_ == 1;
+    const std::optional<Stage> before = std::exchange(held_, std::nullopt);
+    if (!streams_at_once(queue_, products, rows)) {
+        if (before)
+            stream_at_once(queue_, *before, rows, weights_.books);
+        stream_some(queue_, products, rows, weights_.books);
+        matvec(queue_, products, rows, weights_.books);
+        return;
+    }
+    const Stage stage = {products, queue_.next_turn()};
+    if (before)
+        stream_two_stages(queue_, *before, stage, rows, scratch_.barrier, weights_.books);
+    else if (leads && on_record_)
+        held_ = stage;
+    else
+        stream_at_once(queue_, stage, rows, weights_.books);
 }
 
 template <class Visit>
@@ -92,11 +97,14 @@ LayerState Backend::state(int layer) const
 void Backend::mix(int layer, rq_mix_site site, bool write_back)
 {
     const LayerWeights &w = weights_.layers[layer];
-    const Mixer mixers[] = {w.attention_mixer, w.expert_mixer, weights_.head_mixer, {}};
+    const Mixer head =
+        layer < network_.layer_count ? weights_.head_mixer : weights_.draft.head_mixer;
+    const Mixer mixers[] = {w.attention_mixer, w.expert_mixer, head, {}, w.attention_mixer};
+    const Operand input = site == RQ_MIX_MEMO ? memo() : act(RQ_ACT_INPUT);
     cuda::mix(queue_, {act(RQ_ACT_STREAMS).row<float>(0), act(RQ_ACT_CONTROLS).row<float>(0),
-                       scratch_.mix_sums, act(RQ_ACT_INPUT), act(RQ_ACT_OUTPUT), routed_output(),
-                       routed_parts_, write_back, mixers[site], rows_, shape_.width,
-                       shape_.sinkhorn_iterations, shape_.norm_eps, shape_.mix_eps});
+                       scratch_.mix_sums, input, act(RQ_ACT_OUTPUT), routed_output(), routed_parts_,
+                       write_back, mixers[site], rows_, shape_.width, shape_.sinkhorn_iterations,
+                       shape_.norm_eps, shape_.mix_eps});
 }
 
 void Backend::project(int layer)
@@ -187,7 +195,8 @@ void Backend::attend(int layer)
     if (path_ == Path::EXACT)
         attend_exact(queue_, args, rows_);
     else if (path_ == Path::DECODE)
-        attend_decode(queue_, args, rows_, reach_);
+        attend_decode(queue_, args, rows_,
+                      drafting_ ? RQ_WINDOW_SLOTS : Keys(reach_, ratio(layer), shape_.top_k).count);
     else
         for_each_span([&](Span span) { attend_prefill(queue_, args, span); });
     if (!decoding_)
@@ -196,18 +205,15 @@ void Backend::attend(int layer)
 
 void Backend::output_a(int layer)
 {
-    Products products;
-    const LayerWeights &w = weights_.layers[layer];
-    products.add(dense(w.out_a, act(RQ_ACT_HEADS), act(RQ_ACT_GROUPS)));
-    products.items[0].group_rows = shape_.group_rank;
-    multiply("output A", products, rows_, path_, can_pair());
+    Product p = dense(weights_.layers[layer].out_a, act(RQ_ACT_HEADS), act(RQ_ACT_GROUPS));
+    p.group_rows = shape_.group_rank;
+    multiply("output A", {p}, rows_, path_, true);
 }
 
 void Backend::output_b(int layer)
 {
-    Products products;
-    products.add(dense(weights_.layers[layer].out_b, act(RQ_ACT_GROUPS), act(RQ_ACT_OUTPUT)));
-    multiply("output B", products, rows_, path_);
+    const Product p = dense(weights_.layers[layer].out_b, act(RQ_ACT_GROUPS), act(RQ_ACT_OUTPUT));
+    multiply("output B", {p}, rows_, path_);
     routed_parts_ = 0;
 }
 
@@ -229,6 +235,7 @@ Product Backend::routed(const Matrix &weights, Operand input, Operand output,
     p.picks_per_row = shape_.experts_used;
     p.picks_per_input = picks_per_input;
     p.experts = shape_.experts;
+    p.grouped = path_ != Path::DECODE || should_group(rows_, shape_.experts_used, queue_.card());
     return p;
 }
 
@@ -241,24 +248,18 @@ void Backend::experts_up(int layer)
 
     const int bundle_size = path_ == Path::PREFILL ? matmul_bundle(up, rows_)
                             : path_ == Path::EXACT ? EXACT_BUNDLE
-                                                   : STREAM_BUNDLE;
+                            : up.grouped           ? STREAM_BUNDLE
+                                                   : 1;
     queue_.stage("routing");
-    cuda::route(queue_,
-                {scratch_.routing,
-                 act(RQ_ACT_ROUTER),
-                 w.router_bias,
-                 w.token_routes,
-                 w.origins,
-                 {scratch_.row_words},
-                 shape_.experts,
-                 shape_.experts_used,
-                 bundle_size,
-                 shape_.route_scale},
-                rows_);
-
-    Products products;
-    products.add(up);
-    multiply("experts up", products, rows_, path_, can_pair() && can_stream(up.weights, up.up));
+    RouteArgs args = {scratch_.routing, act(RQ_ACT_ROUTER),   w.router_bias,  w.token_routes,
+                      w.origins,        {scratch_.row_words}, shape_.experts, shape_.experts_used,
+                      bundle_size,      shape_.route_scale};
+    if (host_)
+        host_->count(args, layer);
+    cuda::route(queue_, args, rows_);
+    if (host_)
+        host_->before_up(layer, scratch_.routing, act(RQ_ACT_INPUT));
+    multiply("experts up", {up}, rows_, path_, true);
 }
 
 void Backend::experts_down(int layer)
@@ -269,7 +270,11 @@ void Backend::experts_down(int layer)
     Products products;
     products.add(down);
     products.add(dense(w.shared.down, act(RQ_ACT_SHARED_HIDDEN), act(RQ_ACT_OUTPUT)));
+    if (host_)
+        host_->before_down(layer);
     multiply("experts down", products, rows_, path_);
+    if (host_)
+        host_->after_down(layer, scratch_.routing, routed_output());
     routed_parts_ = shape_.experts_used;
 }
 

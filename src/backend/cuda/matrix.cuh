@@ -112,6 +112,7 @@ struct Product {
     /* Routed products only. A pick reads input row pick / picks_per_input, and writes row pick. */
     Routing routing;
     int picks_per_row, picks_per_input, experts;
+    bool grouped;  /* otherwise each pick is a bundle, in order */
     bool weighted; /* the output is multiplied by the pick's weight */
     bool settled;  /* the routing was made before the last product, so it can be read early */
 
@@ -164,7 +165,9 @@ struct Product {
     int max_bundles(int rows, int size) const
     {
         const int picks = rows * picks_per_row;
-        return routed() ? RQ_MIN(picks, experts + picks / size) : RQ_CEIL_DIV(rows, size);
+        if (!routed())
+            return RQ_CEIL_DIV(rows, size);
+        return grouped ? RQ_MIN(picks, experts + picks / size) : picks;
     }
 };
 

@@ -13,6 +13,17 @@ constexpr int MATMUL_BUNDLE = 128;
 constexpr int SHORT_BUNDLE = 32;
 constexpr int EXACT_BUNDLE = 8;
 
+/* Up to this many rows can be streamed in one launch: they are the tensor cores' columns. */
+constexpr int LONE_ROWS = 8;
+
+/* That launch needs a few SMs for each pick. With more picks, it pays to group them by expert. */
+inline bool should_group(int rows, int picks_per_row, const Card &card)
+{
+    constexpr double LEAST_PROCESSORS = 3.5;
+    return rows > 1 &&
+           (rows > LONE_ROWS || rows * picks_per_row * LEAST_PROCESSORS > card.processors);
+}
+
 /* matmul takes short bundles while most experts' picks fit in one. */
 inline int matmul_bundle(const Product &p, int rows)
 {
@@ -21,11 +32,19 @@ inline int matmul_bundle(const Product &p, int rows)
     return few ? SHORT_BUNDLE : MATMUL_BUNDLE;
 }
 
+inline Product dense(const Matrix &weights, Operand input, Operand output)
+{
+    return {weights, {}, 0, input, output};
+}
+
 /* Products that do not depend on one another. */
 constexpr int MAX_PRODUCTS = 7;
 struct Products {
     Product items[MAX_PRODUCTS];
     int count = 0;
+
+    Products() = default;
+    Products(const Product &only) : items{only}, count(1) {}
 
     void add(const Product &product) { items[count++] = product; }
     const Product *begin() const { return items; }
@@ -33,31 +52,38 @@ struct Products {
 };
 
 /* For decode, which is bound by reading the weights, there are two kernels. Inputs are F16_CHUNKS.
- * Each takes those of the products that suit it, and a row gets the same bits from either. */
+ * A row gets the same bits from either. */
 inline bool can_stream(const Matrix &weights, const Matrix &up)
 {
     return weights.codec != Codec::BLOCKS || !up.rows || up.type == weights.type;
 }
 
-inline bool is_streamed(const Product &p, int rows)
+inline bool takes_integers(const Matrix &weights)
 {
-    const Codec codec = p.weights.codec;
-    return can_stream(p.weights, p.up) &&
-           (rows == 1 || p.routed() || codec == Codec::IQ2 || codec == Codec::Q2K);
+    return weights.codec == Codec::IQ2 || weights.codec == Codec::Q2K;
 }
 
-void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books);
-void stream_matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books);
-
-/* One row through two stages in a single launch, so that the second's weights arrive while the
- * first ends. All the products are streamed. `barrier` is a word of device memory that began as 0.
- */
+/* A stage is at best one launch of the streaming kernel. */
 struct Stage {
     Products products;
     Turn turn;
 };
-void stream_two_stages(Queue &queue, const Stage &first, const Stage &second, unsigned *barrier,
-                       const rq_codebooks *books);
+bool streams_at_once(Queue &queue, const Products &products, int rows);
+void stream_at_once(Queue &queue, const Stage &stage, int rows, const rq_codebooks *books);
+
+/* Two such stages can even share one, so that the second's weights arrive while the first ends.
+ * `barrier` is a word of device memory that began as 0. */
+void stream_two_stages(Queue &queue, const Stage &first, const Stage &second, int rows,
+                       unsigned *barrier, const rq_codebooks *books);
+
+/* Otherwise some of its products are streamed, and `matvec` then takes the rest. */
+inline bool is_streamed(const Product &p, int rows)
+{
+    return can_stream(p.weights, p.up) && (rows == 1 || p.routed() || takes_integers(p.weights));
+}
+
+void stream_some(Queue &queue, const Products &products, int rows, const rq_codebooks *books);
+void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books);
 
 /* For prefill: bound by the tensor cores. Inputs are F16_PAIRS. */
 void matmul(Queue &queue, const Product &product, int rows, const rq_codebooks *books);

@@ -51,6 +51,8 @@ void Queue::open(int processors, int shared_bytes, bool profile)
         card_.overlaps = compiled->architecture >= 900;
     }
     cudaFreeHost(compiled);
+    if (check(cudaMallocHost(&misfit_, sizeof *misfit_)))
+        *misfit_ = 0;
     if (profile)
         check(cudaMalloc(&stamps_, MAX_STAGES * sizeof *stamps_));
 }
@@ -58,6 +60,7 @@ void Queue::open(int processors, int shared_bytes, bool profile)
 Queue::~Queue()
 {
     cudaFree(stamps_);
+    cudaFreeHost(misfit_);
     for (const Side &side : sides_) {
         cudaEventDestroy(side.event);
         cudaStreamDestroy(side.stream);
@@ -76,7 +79,11 @@ bool Queue::check(cudaError_t result)
 rq_status Queue::finish(rq_error *err)
 {
     if (check(cudaStreamSynchronize(stream_)))
-        return RQ_OK;
+        return *misfit_ ? rq_fail(err, RQ_ERR_UNSUPPORTED,
+                                  "some weights are not finite, or lie outside the range of the "
+                                  "GPU's 16-bit "
+                                  "products; check the file, or use --exact or --device cpu")
+                        : RQ_OK;
     if (failure_ == cudaErrorMemoryAllocation)
         return rq_fail(err, RQ_ERR_MEMORY,
                        "the GPU ran out of memory; close other programs that use it, or lower "

@@ -77,6 +77,8 @@ public:
     /* Keeps the first failure for `finish`. */
     bool check(cudaError_t result);
     rq_status finish(rq_error *err);
+    /* A word that a kernel sets if F16 cannot hold some weights, which `finish` then reports. */
+    int *misfit() const { return misfit_; }
 
     /* Whether the kernels that follow may overlap. */
     void set_overlap(bool wanted) { overlap_ = wanted && card_.overlaps; }
@@ -140,6 +142,7 @@ private:
     cudaStream_t target_ = nullptr; /* of the next launch */
     std::vector<Side> sides_;
     cudaError_t failure_ = cudaSuccess;
+    int *misfit_ = nullptr; /* pinned */
     bool overlap_ = false;
     std::vector<const void *> prepared_;
 

@@ -79,11 +79,13 @@ __global__ void __launch_bounds__(THREADS)
     const int pick = row * a.used + lane_id();
     a.routing.picks[pick] = expert;
     a.routing.weights[pick] = a.scale * score / total;
-    if (rows == 1) { /* nothing to group: each pick is a bundle */
+    if (a.counts)
+        atomicAdd(a.counts + expert, a.count_weight);
+    if (a.bundle_size == 1) { /* nothing to group */
         a.routing.order[pick] = pick;
         a.routing.bundles[pick] = {origins[expert], pick, 1};
         if (pick == 0)
-            *a.routing.bundle_count = a.used;
+            *a.routing.bundle_count = rows * a.used;
     }
 }
 
@@ -125,7 +127,7 @@ void route(Queue &queue, const RouteArgs &args, int rows)
 {
     const int block_rows = rows <= RQ_DECODE_ROWS ? 1 : BLOCK_ROWS;
     queue.launch(pick_kernel, {RQ_CEIL_DIV(rows, block_rows), THREADS}, args, rows, block_rows);
-    if (rows > 1)
+    if (args.bundle_size > 1)
         queue.launch(group_kernel, {1, 2 * THREADS}, args, rows * args.used);
 }
 

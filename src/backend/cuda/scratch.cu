@@ -56,9 +56,26 @@ Operand Scratch::operand(const rq_shape &shape, int ratio, rq_activation which, 
             format_of(which, path)};
 }
 
-void Scratch::plan(Arena &arena, const rq_shape &shape, const rq_backend_options &options,
+void DraftScratch::plan(Arena &arena, const rq_network &network, const rq_backend_options &options)
+{
+    const rq_draft_network &draft = network.draft;
+    if (!draft.kind)
+        return;
+    const bool mtp = draft.kind == RQ_DRAFTER_MTP;
+    const size_t spans = RQ_DECODE_ROWS / draft.block_size;
+    const size_t input_bytes =
+        static_cast<size_t>(options.max_rows) * network.shape.width * (options.exact ? 4 : 2);
+    features = arena.take<uint8_t>((mtp ? RQ_STREAMS : draft.tap_count) * input_bytes);
+    /* The token's features are used up before there is a memo. */
+    token_features = memo = arena.take<uint8_t>(input_bytes);
+    markov_terms = arena.take<float>(mtp ? 0 : spans * logit_pitch(network.shape.vocab));
+    candidates = arena.take<uint64_t>(spans * DRAW_BLOCKS);
+}
+
+void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_options &options,
                    int rope_tables)
 {
+    const rq_shape &shape = network.shape;
     const size_t rows = options.max_rows, picks = rows * shape.experts_used;
     const auto row_bytes = [&](rq_activation which, Path path) {
         return static_cast<size_t>(stride_of(shape, RQ_RATIO_INDEXED, which)) *
@@ -85,6 +102,8 @@ void Scratch::plan(Arena &arena, const rq_shape &shape, const rq_backend_options
     head_input = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * shape.width);
     logits = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * logit_pitch(shape.vocab));
     draw.plan(arena, shape.vocab);
+    draft.plan(arena, network, options);
+    host.plan(arena, network, options);
 
     /* Attention and the experts take turns, so they share the rest. */
     const size_t shared = arena.mark();

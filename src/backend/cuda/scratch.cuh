@@ -3,6 +3,7 @@
 
 #include "backend/cuda/arena.cuh"
 #include "backend/cuda/draw.cuh"
+#include "backend/cuda/host/experts.cuh"
 #include "backend/cuda/stages.cuh"
 
 namespace rq::cuda
@@ -10,6 +11,16 @@ namespace rq::cuda
 
 /* Which kernels a batch goes through, and so in which formats its activations are. */
 enum class Path { DECODE, PREFILL, EXACT };
+
+/* All null without a drafter. */
+struct DraftScratch {
+    void *features; /* DSpark: [rows][taps width]. MTP: [rows][4][width], of its state */
+    void *token_features, *memo; /* [rows][width] */
+    float *markov_terms;         /* [the spans of a batch][logit_pitch] */
+    uint64_t *candidates;        /* [the spans of a batch][DRAW_BLOCKS] */
+
+    void plan(Arena &arena, const rq_network &network, const rq_backend_options &options);
+};
 
 struct Scratch {
     void *activations[RQ_ACT_COUNT]; /* HEADS is QUERIES; OUTPUT is only the dense part of it */
@@ -29,8 +40,10 @@ struct Scratch {
     void *head_input;  /* [64][width] */
     float *logits;     /* [64][logit_pitch] */
     DrawMemory draw;
+    DraftScratch draft;
+    HostScratch host;
 
-    void plan(Arena &arena, const rq_shape &shape, const rq_backend_options &options,
+    void plan(Arena &arena, const rq_network &network, const rq_backend_options &options,
               int rope_tables);
 
     /* An activation of a layer with that ratio. A row of HIDDEN is one pick. */

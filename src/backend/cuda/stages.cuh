@@ -123,7 +123,7 @@ RQ_DEVICE float logit_factor(float squares, float norm_eps)
 }
 
 size_t attend_decode_scratch(int heads);
-void attend_decode(Queue &queue, const AttendArgs &args, int rows, int reach);
+void attend_decode(Queue &queue, const AttendArgs &args, int rows, int most_keys);
 size_t attend_prefill_scratch(int max_rows, int context);
 void attend_prefill(Queue &queue, const AttendArgs &args, Span span);
 void attend_exact(Queue &queue, const AttendArgs &args, int rows);
@@ -139,6 +139,8 @@ struct RouteArgs {
     Rows rows;
     int experts, used, bundle_size;
     float scale;
+    unsigned *counts; /* [experts]; each pick adds `count_weight`, unless it is null */
+    unsigned count_weight;
 };
 void route(Queue &queue, const RouteArgs &args, int rows);
 

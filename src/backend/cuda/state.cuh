@@ -14,6 +14,7 @@ struct alignas(16) RowInfo {
     int tail;
     int pages_at;      /* where its sequence's page numbers start in Rows::words */
     int before, after; /* rows of its span on either side */
+    rq_window window;
 };
 
 /* The batch on the device: a RowInfo for each row, followed by the spans' page numbers. */
@@ -97,6 +98,14 @@ struct Keys {
         count = window + (selected ? top_k : visible);
     }
 
+    /* A drafter's window is not the one that its position gives. */
+    RQ_DEVICE Keys(const RowInfo &info, const LayerState &state)
+        : Keys(info.position, state.ratio, state.top_k)
+    {
+        count += info.window.count - window;
+        window = info.window.count;
+    }
+
     /* Which compressed row is key i, for an i past the window. */
     RQ_DEVICE int compressed(const LayerState &state, int row, int i) const
     {
@@ -107,7 +116,7 @@ struct Keys {
     RQ_DEVICE const uint8_t *packed_row(const LayerState &state, int row, const RowInfo &info,
                                         int i) const
     {
-        return i < window ? state.window_row(row, info, info.position + 1 - window + i)
+        return i < window ? state.window_row(row, info, info.window.first + i)
                           : state.compressed_row(info, compressed(state, row, i));
     }
 };

@@ -31,13 +31,20 @@ size_t Backend::describe_rows(const rq_batch &batch)
 {
     RowInfo *info = reinterpret_cast<RowInfo *>(row_words_);
     int words = static_cast<int>(batch.rows * sizeof *info / sizeof(int)), row = 0;
+    drafting_ = rq_is_for_drafter(&batch) ? network_.draft.kind : RQ_DRAFTER_NONE;
     reach_ = 0;
     mean_position_ = 0;
     for (const rq_span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
         for (int i = 0; i < span->rows; i++, row++)
-            info[row] = {span->position + i, batch.tokens[row], span->tail, words, i,
-                         span->rows - 1 - i};
-        const int last = span->position + span->rows - 1, pages = last / RQ_PAGE_TOKENS + 1;
+            info[row] = {span->position + i,
+                         batch.tokens[row],
+                         span->tail,
+                         words,
+                         i,
+                         span->rows - 1 - i,
+                         rq_window_of(drafting_, span, span->position + i)};
+        const int last = span->position + span->rows - 1;
+        const int pages = drafting_ ? 0 : last / RQ_PAGE_TOKENS + 1;
         std::copy_n(span->pages, pages, row_words_ + words);
         words += pages;
         reach_ = std::max(reach_, last);
@@ -63,6 +70,8 @@ void Backend::look_up_embeddings()
 
 bool Backend::begin(const rq_batch *batch, int recipe)
 {
+    if (host_)
+        host_->review();
     batch_ = batch;
     rows_ = batch->rows;
     decoding_ = is_decode_step(*batch);
@@ -74,8 +83,12 @@ bool Backend::begin(const rq_batch *batch, int recipe)
     queue_.copy(scratch_.row_words, row_words_, describe_rows(*batch) * sizeof(int));
     queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
     look_up_embeddings();
-    if (decoding_)
+    if (drafting_) /* its stages see a window and no further */
+        reach_ = RQ_WINDOW;
+    else if (decoding_)
         reach_ = rounded_reach(reach_, shape_.top_k, options_.context);
+    if (host_)
+        host_->begin(rows_, recipe);
     on_record_ = decoding_ && recipe;
     return on_record_ && recordings_.begin(queue_, {recipe, rows_, reach_});
 }
@@ -104,6 +117,8 @@ void Backend::end()
         recordings_.end(queue_);
         queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
     }
+    if (host_)
+        host_->end();
 }
 
 /* Logits always come from the decode kernels, so they do not depend on how many are asked for. */
@@ -113,17 +128,15 @@ void Backend::head(const int32_t *rows, int count)
     const Operand input = {scratch_.head_input, shape_.width, input_format(path)};
     queue_.stage("head");
     gather_rows(queue_, input, act(RQ_ACT_INPUT), rows, count, shape_.width);
-    Products products;
-    products.add(
-        {weights_.head, {}, 0, input, {scratch_.logits, logit_pitch(shape_.vocab), Format::F32}});
-    multiply("head", products, count, path);
+    multiply("head", {dense(weights_.head, input, logit_rows())}, count, path);
     queue_.pause();
 }
 
 rq_status Backend::draw(int32_t *tokens, const rq_draw *draws, int count, rq_error *err)
 {
-    return cuda::draw(queue_, scratch_.draw, draw_pinned_, scratch_.logits, tokens, draws, count,
-                      err);
+    if (host_)
+        host_->settle();
+    return cuda::draw(queue_, scratch_.draw, draw_pinned_, logit_rows(), tokens, draws, count, err);
 }
 
 } // namespace rq::cuda

@@ -79,7 +79,7 @@ rq_status Backend::logits(float *out, int first, int count, rq_error *err)
     queue_.check(cudaMemcpy2DAsync(out, bytes, scratch_.logits + first * pitch,
                                    pitch * sizeof(float), bytes, count, cudaMemcpyDeviceToHost,
                                    queue_.stream()));
-    return queue_.finish(err);
+    return finish(err);
 }
 
 rq_status Backend::get(void *out, int layer, rq_activation which, rq_error *err)

@@ -4,9 +4,6 @@
  * the mapped file into pinned memory of its own and sends it on from there. The threads overlap one
  * another's waits, and the host never holds more than their pieces.
  */
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <atomic>
 
 #include "backend/cuda/weights.cuh"
@@ -18,22 +15,17 @@ namespace
 
 constexpr int FP8_BLOCK = 128; /* pieces start at multiples of it, and so at a row of scales */
 
+cudaError_t send(cudaStream_t stream, size_t to, const void *from, size_t bytes)
+{
+    return bytes ? cudaMemcpyAsync(reinterpret_cast<void *>(to), from, bytes,
+                                   cudaMemcpyHostToDevice, stream)
+                 : cudaSuccess;
+}
+
 struct Piece {
     const Upload *upload;
     int first_row, rows;
 };
-
-/* The piece's rows of its tensor. */
-rq_tensor slice(const Piece &piece)
-{
-    rq_tensor before = piece.upload->tensor, part = before;
-    before.rows = piece.first_row;
-    part.rows = piece.rows;
-    part.data += piece.first_row * rq_tensor_row_bytes(&part);
-    if (part.scales)
-        part.scales += rq_tensor_scale_bytes(&before);
-    return part;
-}
 
 std::vector<Piece> cut(const std::vector<Upload> &uploads)
 {
@@ -54,19 +46,11 @@ std::vector<Piece> cut(const std::vector<Upload> &uploads)
     return pieces;
 }
 
-/* One call maps a file's pages faster than a fault for each would. It is only a hint. */
-void copy_from_mapping(uint8_t *to, const uint8_t *from, size_t bytes)
-{
-    const size_t offset = reinterpret_cast<size_t>(from) % getpagesize();
-    madvise(const_cast<uint8_t *>(from - offset), offset + bytes, MADV_POPULATE_READ);
-    memcpy(to, from, bytes);
-}
-
 class Loader
 {
 public:
-    Loader(const std::vector<Upload> &uploads, uint8_t *scratch, rq_progress progress)
-        : pieces_(cut(uploads)), scratch_(scratch), progress_(progress)
+    Loader(const std::vector<Upload> &uploads, uint8_t *scratch, int *misfit, rq_progress progress)
+        : pieces_(cut(uploads)), scratch_(scratch), misfit_(misfit), progress_(progress)
     {
         for (const Upload &u : uploads)
             total_ += u.bytes;
@@ -77,10 +61,8 @@ public:
         const size_t lanes =
             std::min({static_cast<size_t>(rq_pool_threads(pool)), size_t{UPLOAD_THREADS},
                       RQ_CEIL_DIV(total_, UPLOAD_PIECE_BYTES)});
-        check(allocate(pinned_, lanes * UPLOAD_PIECE_BYTES + sizeof(int)));
+        check(allocate(pinned_, lanes * UPLOAD_PIECE_BYTES));
         if (failure_ == cudaSuccess) {
-            misfit_ = reinterpret_cast<int *>(pinned_.get() + lanes * UPLOAD_PIECE_BYTES);
-            *misfit_ = 0;
             rq_pool_for(
                 pool, lanes,
                 [](void *self, size_t lane, int worker) {
@@ -91,11 +73,6 @@ public:
         if (failure_ != cudaSuccess)
             return rq_fail(err, RQ_ERR_DEVICE, "copying the weights to the GPU failed: %s",
                            cudaGetErrorString(failure_));
-        if (*misfit_)
-            return rq_fail(
-                err, RQ_ERR_UNSUPPORTED,
-                "some weights are not finite, or lie outside the range of the GPU's 16-bit "
-                "products; check the file, or use --exact or --device cpu");
         report(total_);
         return RQ_OK;
     }
@@ -134,41 +111,17 @@ private:
         cudaStreamDestroy(lane.stream);
     }
 
-    void send(const Lane &lane, size_t to, const void *from, size_t bytes)
-    {
-        check(cudaMemcpyAsync(reinterpret_cast<void *>(to), from, bytes, cudaMemcpyHostToDevice,
-                              lane.stream));
-    }
-
     size_t send_matrix(const Lane &lane, const Piece &piece)
     {
         const Upload &u = *piece.upload;
-        const Matrix &m = u.matrix;
-        rq_tensor part = slice(piece);
-        const size_t code_bytes = part.rows * rq_tensor_row_bytes(&part),
-                     scale_bytes = rq_tensor_scale_bytes(&part);
-        const size_t scales_at = RQ_ROUND_UP(code_bytes, sizeof(float));
-        if (scales_at + scale_bytes > UPLOAD_PIECE_BYTES) {
+        const rq_tensor part = rq_tensor_rows(&u.tensor, piece.first_row, piece.rows);
+        if (rq_copied_bytes(&part) > UPLOAD_PIECE_BYTES) {
             check(cudaErrorInvalidValue);
             return 0;
         }
-        copy_from_mapping(lane.pinned, part.data, code_bytes);
-        if (scale_bytes)
-            copy_from_mapping(lane.pinned + scales_at, part.scales, scale_bytes);
-
-        if (m.codec == Codec::AS_FILED) {
-            send(lane, u.to + m.at + (part.data - u.tensor.data), lane.pinned, code_bytes);
-            send(lane, u.to + m.scales_at + (part.scales - u.tensor.scales),
-                 lane.pinned + scales_at, scale_bytes);
-        } else {
-            send(lane, reinterpret_cast<size_t>(lane.device), lane.pinned, scales_at + scale_bytes);
-            part.data = lane.device;
-            part.scales = lane.device + scales_at;
-            const size_t to =
-                u.to + m.at + static_cast<size_t>(piece.first_row / TILE_ROWS) * m.pitch;
-            check(pack(lane.stream, reinterpret_cast<uint8_t *>(to), part, m.codec, misfit_));
-        }
-        return code_bytes + scale_bytes;
+        check(send_rows(lane.stream, lane.device, u.to, u.matrix, piece.first_row,
+                        rq_copy_matrix(lane.pinned, &part, nullptr), misfit_));
+        return rq_tensor_bytes(&part);
     }
 
     /* These are a thousandth of the bytes, and go from pageable memory. */
@@ -184,27 +137,52 @@ private:
                 words[row * t.cols + col] =
                     static_cast<uint32_t>(rq_tensor_integer(&t, static_cast<int>(row), col));
         }
-        send(lane, u.to, u.kind == Upload::BYTES ? static_cast<const void *>(t.data) : words.data(),
-             u.bytes);
+        check(send(lane.stream, u.to,
+                   u.kind == Upload::BYTES ? static_cast<const void *>(t.data) : words.data(),
+                   u.bytes));
         return u.bytes;
     }
 
     const std::vector<Piece> pieces_;
     uint8_t *const scratch_;
+    int *const misfit_;
     const rq_progress progress_;
     size_t total_ = 0;
     PinnedMemory pinned_;
-    int *misfit_ = nullptr;
     std::atomic<size_t> next_{0}, done_{0};
     std::atomic<cudaError_t> failure_{cudaSuccess};
 };
 
 } // namespace
 
-rq_status upload(const std::vector<Upload> &uploads, uint8_t *scratch, rq_pool *pool,
+cudaError_t send_rows(cudaStream_t stream, uint8_t *landing, size_t origin, const Matrix &m,
+                      int first_row, rq_tensor rows, int *misfit)
+{
+    const size_t code_bytes = rows.rows * rq_tensor_row_bytes(&rows);
+    const size_t scale_bytes = rq_tensor_scale_bytes(&rows);
+    if (m.codec == Codec::AS_FILED) {
+        rq_tensor before = rows;
+        before.rows = first_row;
+        const cudaError_t result =
+            send(stream, origin + m.at + static_cast<size_t>(first_row) * m.pitch, rows.data,
+                 code_bytes);
+        return result ? result
+                      : send(stream, origin + m.scales_at + rq_tensor_scale_bytes(&before),
+                             rows.scales, scale_bytes);
+    }
+    const size_t scales_at = scale_bytes ? rows.scales - rows.data : code_bytes;
+    const cudaError_t result =
+        send(stream, reinterpret_cast<size_t>(landing), rows.data, scales_at + scale_bytes);
+    rows.data = landing;
+    rows.scales = landing + scales_at;
+    const size_t to = origin + m.at + static_cast<size_t>(first_row / TILE_ROWS) * m.pitch;
+    return result ? result : pack(stream, reinterpret_cast<uint8_t *>(to), rows, m.codec, misfit);
+}
+
+rq_status upload(const std::vector<Upload> &uploads, uint8_t *scratch, int *misfit, rq_pool *pool,
                  rq_progress progress, rq_error *err)
 {
-    return Loader(uploads, scratch, progress).run(pool, err);
+    return Loader(uploads, scratch, misfit, progress).run(pool, err);
 }
 
 } // namespace rq::cuda

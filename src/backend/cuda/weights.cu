@@ -13,7 +13,7 @@ public:
     {
     }
 
-    const void *bytes(const void *from, size_t size)
+    void *bytes(const void *from, size_t size)
     {
         rq_tensor source{};
         source.data = static_cast<const uint8_t *>(from);
@@ -26,12 +26,14 @@ public:
             add(Upload::FLOATS, tensor, sizeof(float) * std::max(values(tensor), at_least)));
     }
 
-    Matrix dense(const rq_tensor &tensor)
+    Matrix dense(const rq_tensor &tensor, Codec codec)
     {
-        const Matrix m = lay_out(arena_, tensor, codec_for(tensor.type));
+        const Matrix m = lay_out(arena_, tensor, codec);
         add_matrix(0, tensor, m);
         return m;
     }
+
+    Matrix dense(const rq_tensor &tensor) { return dense(tensor, codec_for(tensor.type)); }
 
     Mixer mixer(const rq_mixer &m)
     {
@@ -39,7 +41,8 @@ public:
                 floats(m.base, RQ_CONTROLS), floats(m.scale, 3), floats(m.norm)};
     }
 
-    LayerWeights layer(const rq_layer &layer, int experts)
+    /* The origins are filled in later, at the end of `host_origins`. */
+    LayerWeights layer(const rq_layer &layer, int experts, int resident, const rq_seating *seating)
     {
         LayerWeights l{};
         l.rope_table = rope_table(layer.rope_rates);
@@ -66,13 +69,24 @@ public:
 
         Arena within;
         l.routed = lay_out(within, layer.experts[0]);
-        for (int e = 0; e < experts; e++) {
-            w_.host_origins.push_back(arena_.take_bytes(within.size()));
-            add_expert(w_.host_origins.back(), layer.experts[e], l.routed);
-        }
-        l.origins = static_cast<const size_t *>(
+        l.resident = resident;
+        l.seat_bytes = within.size();
+        l.seats_at = arena_.take_bytes(resident * l.seat_bytes);
+        for (int seat = 0; seat < resident; seat++)
+            add_expert(l.seats_at + seat * l.seat_bytes,
+                       layer.experts[seating ? seating->expert_in[seat] : seat], l.routed);
+        w_.host_origins.resize(w_.host_origins.size() + experts);
+        l.origins = static_cast<size_t *>(
             bytes(&*(w_.host_origins.end() - experts), experts * sizeof(size_t)));
         return l;
+    }
+
+    DraftWeights draft(const rq_draft_network &d)
+    {
+        return {mixer(d.head_mixer),  dense(d.state),
+                dense(d.token),       dense(d.markov_in, Codec::AS_FILED),
+                dense(d.markov_out),  floats(d.state_norm),
+                floats(d.token_norm), floats(d.confidence)};
     }
 
 private:
@@ -81,12 +95,12 @@ private:
         return static_cast<size_t>(tensor.rows) * tensor.cols;
     }
 
-    const void *add(Upload::Kind kind, const rq_tensor &tensor, size_t size)
+    void *add(Upload::Kind kind, const rq_tensor &tensor, size_t size)
     {
         if (!tensor.data)
             return nullptr;
         w_.uploads.push_back({kind, arena_.take_bytes(size), size, tensor});
-        return reinterpret_cast<const void *>(w_.uploads.back().to);
+        return reinterpret_cast<void *>(w_.uploads.back().to);
     }
 
     Matrix lay_out(Arena &arena, const rq_tensor &tensor, Codec codec) const
@@ -155,20 +169,37 @@ private:
 
 } // namespace
 
-void Weights::plan(Arena &arena, const rq_network &network, bool exact)
+void Weights::plan(Arena &arena, const rq_network &network, const rq_backend_options &options,
+                   const rq_placement *placement)
 {
+    const int count = rq_layers_and_stages(&network), experts = network.shape.experts;
+    const auto seating = [&](int layer) { return placement ? &placement->layers[layer] : nullptr; };
     *this = {};
+    model_layers = network.layer_count;
     /* Reserved, because uploads point into it as it grows. */
-    host_origins.reserve(static_cast<size_t>(network.layer_count) * network.shape.experts);
-    Planner planner(*this, arena, exact);
-    for (int i = 0; i < network.layer_count; i++)
-        layers.push_back(planner.layer(network.layers[i], network.shape.experts));
+    host_origins.reserve(static_cast<size_t>(count) * experts);
+    Planner planner(*this, arena, options.exact);
+    for (int i = 0; i < count; i++)
+        layers.push_back(planner.layer(network.layers[i], experts,
+                                       rq_resident_seats(&network, options.experts.on_host, i),
+                                       seating(i)));
     head_mixer = planner.mixer(network.head_mixer);
     head = planner.dense(network.head);
+    draft = planner.draft(network.draft);
     books = static_cast<const rq_codebooks *>(planner.bytes(&rq_codebook_tables, sizeof *books));
     rope_rates = static_cast<const float *>(
         planner.bytes(host_rope_rates.data(), host_rope_rates.size() * sizeof(float)));
     rope_tables = static_cast<int>(host_rope_rates.size() / RQ_ROPE_PAIRS);
+
+    guests_at = arena.mark();
+    for (int i = 0; i < count; i++) {
+        for (int e = 0; e < experts; e++)
+            host_origins[i * experts + e] = origin(i, placement ? seating(i)->seat_of[e] : e);
+        if (layers[i].resident < experts)
+            guest_bytes =
+                std::max(guest_bytes, origin(i, experts - 1) + layers[i].seat_bytes - guests_at);
+    }
+    arena.take_bytes(guest_bytes);
 }
 
 } // namespace rq::cuda

@@ -30,11 +30,6 @@ __host__ __device__ constexpr int product_index(int i, int j)
     return i * (i + 1) / 2 + j;
 }
 
-RQ_DEVICE float sigmoid(float x)
-{
-    return __fdividef(1, 1 + __expf(-x));
-}
-
 RQ_DEVICE float4 scaled_add(float factor, float4 v, float4 sum)
 {
     return {fmaf(factor, v.x, sum.x), fmaf(factor, v.y, sum.y), fmaf(factor, v.z, sum.z),

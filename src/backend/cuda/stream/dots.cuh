@@ -1,4 +1,4 @@
-/* A streaming warp's arithmetic: its runs of weights against one or two input rows in shared
+/* A streaming warp's arithmetic: its runs of weights against a few input rows in shared
  * memory.
  *
  * There are two forms, each a struct that adds up one run a step at a time.
@@ -12,6 +12,7 @@ namespace rq::cuda::stream
 
 constexpr int WARPS = 16;
 constexpr int THREADS = WARPS * WARP;
+constexpr int TILE_PAIRS = TILE_ROWS / 2;
 constexpr int STEP_CHUNKS = STEP_COLS / GROUP_COLS;
 
 /* What one copy brings: a step if that is large and stands alone, otherwise a panel. */
@@ -30,13 +31,14 @@ struct HalfDots {
     float sums[4] = {};
 
     template <class Table>
-    RQ_DEVICE void add(const typename C::Raw &raw, const uint8_t *step, int row_bytes, Table table)
+    RQ_DEVICE void add(const typename C::Raw &raw, const uint8_t *step, int row_bytes, int rows,
+                       Table table)
     {
         const uint4 *mine =
             reinterpret_cast<const uint4 *>(step + (ROWS > 1 ? lane_id() / QUAD * row_bytes : 0));
 #pragma unroll
         for (int group = 0; group < LANE_GROUPS; group++) {
-            if (lane_id() < ROWS * QUAD)
+            if (lane_id() < rows * QUAD)
                 x[group] = mine[group * QUAD + lane_id() % QUAD];
             const Group w = C::expand(raw, group, table);
             mma(sums, w.fragments[0], x[group].x, x[group].y);
@@ -44,12 +46,18 @@ struct HalfDots {
         }
     }
 
-    /* The first lane of quad g gets weight rows 2g and 2g + 1, and the sums start again. */
-    RQ_DEVICE float2 take(int row)
+    /* Leaves the sums as [rows][TILE_PAIRS], and they start again. Lane t of quad g has weight
+     * rows 2g and 2g + 1 against input rows 2t and 2t + 1. */
+    RQ_DEVICE void take(float2 *out, int rows)
     {
-        const float2 result = {sums[row], sums[2 + row]};
-        sums[row] = sums[2 + row] = 0;
-        return result;
+#pragma unroll
+        for (int odd = 0; odd < RQ_MIN(ROWS, 2); odd++) {
+            const int row = lane_id() % QUAD * 2 + odd;
+            if (row < rows)
+                out[(ROWS > 2 ? row : odd) * TILE_PAIRS + lane_id() / QUAD] = {sums[odd],
+                                                                               sums[2 + odd]};
+            sums[odd] = sums[2 + odd] = 0;
+        }
     }
 };
 
@@ -94,7 +102,7 @@ struct IntegerDots {
                 __byte_perm(sum, second_sum, 0x5410)};
     }
 
-    RQ_DEVICE void add(const typename C::Raw &raw, const uint8_t *step, int row_bytes,
+    RQ_DEVICE void add(const typename C::Raw &raw, const uint8_t *step, int row_bytes, int,
                        uint32_t table)
     {
         const typename C::Integers w = C::integers(raw, table + lane_id() * sizeof(uint32_t));
@@ -111,11 +119,15 @@ struct IntegerDots {
         }
     }
 
-    RQ_DEVICE float2 take(int row)
+    RQ_DEVICE void take(float2 *out, int)
     {
-        const float2 result = {lanes_sum<QUAD>(sums[row][0]), lanes_sum<QUAD>(sums[row][1])};
-        sums[row][0] = sums[row][1] = 0;
-        return result;
+#pragma unroll
+        for (int row = 0; row < ROWS; row++) {
+            const float2 result = {lanes_sum<QUAD>(sums[row][0]), lanes_sum<QUAD>(sums[row][1])};
+            if (lane_id() % QUAD == 0)
+                out[row * TILE_PAIRS + lane_id() / QUAD] = result;
+            sums[row][0] = sums[row][1] = 0;
+        }
     }
 };
 

@@ -7,6 +7,13 @@ namespace rq::cuda::stream
 namespace
 {
 
+/* The rows that a task's sums have room for. Where that may be many, it is only those it has. */
+template <int ROWS>
+RQ_DEVICE int summed_rows(int count)
+{
+    return ROWS > STREAM_BUNDLE ? count : ROWS;
+}
+
 /* What it takes to write a task's results, kept in shared memory while the next task starts. ROWS
  * is the most rows in a bundle. */
 template <int ROWS>
@@ -24,7 +31,8 @@ struct Results {
 #pragma unroll
         for (int part = 0; part < MAX_SPLIT; part++)
             if (part < 1 << split_bits) {
-                const float2 v = sums[((matrix_tile << split_bits) + part) * ROWS * TILE_PAIRS];
+                const float2 v = sums[((matrix_tile << split_bits) + part) *
+                                      summed_rows<ROWS>(count) * TILE_PAIRS];
                 sum = {sum.x + v.x, sum.y + v.y};
             }
         return sum;
@@ -33,14 +41,15 @@ struct Results {
     RQ_DEVICE void write(const Layout &layout, const uint8_t *memory) const
     {
         __syncthreads(); /* every run's sums are there, and the input is used up */
+        const unsigned rows = summed_rows<ROWS>(count);
 #pragma unroll 1
-        for (unsigned i = threadIdx.x; i < RQ_ROUND_UP(pairs, TILE_PAIRS) * ROWS; i += THREADS) {
-            const int tile = i / (ROWS * TILE_PAIRS), row = i / TILE_PAIRS % ROWS;
+        for (unsigned i = threadIdx.x; i < RQ_ROUND_UP(pairs, TILE_PAIRS) * rows; i += THREADS) {
+            const int tile = i / TILE_PAIRS / rows, row = i / TILE_PAIRS % rows;
             const int pair = tile * TILE_PAIRS + i % TILE_PAIRS;
             if (row >= count || pair >= pairs)
                 continue;
-            const float2 *sums =
-                reinterpret_cast<const float2 *>(memory + layout.sums_at) + i % (ROWS * TILE_PAIRS);
+            const float2 *sums = reinterpret_cast<const float2 *>(memory + layout.sums_at) +
+                                 row * TILE_PAIRS + i % TILE_PAIRS;
             float2 v = total(sums, gated ? 2 * tile : tile);
             if (gated) {
                 const float2 up = total(sums, 2 * tile + 1);
@@ -137,27 +146,23 @@ struct Task {
         using D = Dots<C, COUNT>;
         const int row_bytes = layout.row_bytes;
         D dots;
-        float2 *sums = reinterpret_cast<float2 *>(memory + layout.sums_at) +
-                       warp_id() * ROWS * TILE_PAIRS + lane_id() / QUAD;
+        const int rows = summed_rows<COUNT>(count),
+                  run_sums = summed_rows<ROWS>(count) * TILE_PAIRS;
+        float2 *sums = reinterpret_cast<float2 *>(memory + layout.sums_at) + warp_id() * run_sums;
         const uint8_t *first_step =
             memory + layout.input_at + runs.first_panel * PANEL_STEPS * D::STEP_BYTES;
 #pragma unroll 1
-        for (int run = 0; run < runs.count; run++, sums += WARPS * ROWS * TILE_PAIRS) {
+        for (int run = 0; run < runs.count; run++, sums += WARPS * run_sums) {
             const uint8_t *step = first_step;
 #pragma unroll 1
             for (int unit = 0; unit < runs.units; unit++) {
                 const uint32_t weights = ring.take();
 #pragma unroll
                 for (int half = 0; half < UNIT_STEPS<C>; half++, step += D::STEP_BYTES)
-                    dots.add(C::load(weights, half), step, row_bytes, table);
+                    dots.add(C::load(weights, half), step, row_bytes, rows, table);
                 ring.release();
             }
-#pragma unroll
-            for (int row = 0; row < COUNT; row++) {
-                const float2 result = dots.take(row);
-                if (lane_id() % QUAD == 0)
-                    sums[row * TILE_PAIRS] = result;
-            }
+            dots.take(sums, rows);
         }
     }
 
@@ -179,16 +184,18 @@ struct Task {
             });
         with_codec(m.codec, [&](auto codec) {
             using C = decltype(codec);
-            /* Only on the tensor cores is a second row free. */
-            if (ROWS > 1 && C::INTEGERS && count == 1)
+            /* Only on the tensor cores are further rows free. The others take two in a crowd. */
+            if constexpr (!C::INTEGERS || ROWS == STREAM_BUNDLE)
+                if (!C::INTEGERS || count > 1)
+                    return multiply_as<C, ROWS>(ring, runs, layout, memory, shared_address(memory));
+            if constexpr (C::INTEGERS)
                 multiply_as<C, 1>(ring, runs, layout, memory, shared_address(memory));
-            else
-                multiply_as<C, ROWS>(ring, runs, layout, memory, shared_address(memory));
         });
     }
 
     /* The last thread fills it in. */
-    RQ_DEVICE void describe(Results<ROWS> &results, const int (&output_rows)[ROWS]) const
+    template <class OutputRow>
+    RQ_DEVICE void describe(Results<ROWS> &results, OutputRow output_row) const
     {
         const Product &p = job->product;
         if (threadIdx.x == THREADS - 1) {
@@ -204,8 +211,8 @@ struct Task {
                        p.limit};
 #pragma unroll
             for (int i = 0; i < ROWS; i++) {
-                results.output_rows[i] = output_rows[i];
-                results.factors[i] = tiles ? p.factor(output_rows[i]) : 0;
+                results.output_rows[i] = output_row(i);
+                results.factors[i] = tiles && i < count ? p.factor(output_row(i)) : 0;
             }
         }
         __syncwarp();
@@ -260,24 +267,26 @@ RQ_DEVICE void await_grid(unsigned *word, Meanwhile meanwhile)
 }
 
 /* The block's task in a stage. Without one it has no tiles. */
-RQ_DEVICE Task<1> lone_task(const LoneLaunch &launch, int stage)
+template <int ROWS>
+RQ_DEVICE Task<ROWS> lone_task(const LoneLaunch &launch, int stage)
 {
     int which = -1;
 #pragma unroll
     for (int i = LoneLaunch::MAX_JOBS - 1; i >= 0; i--)
         which = blockIdx.x < launch.last_blocks[stage][i] ? i : which;
     const Job &job = launch.jobs[max(which, 0)];
-    Task<1> task = Task<1>::numbered(job, which < 0 ? 0 : blockIdx.x - job.first_block);
+    Task<ROWS> task = Task<ROWS>::numbered(job, which < 0 ? 0 : blockIdx.x - job.first_block);
     task.tiles = which < 0 ? 0 : task.tiles;
+    task.count = ROWS > 1 ? job.bundle_rows : 1;
     return task;
 }
 
-template <bool BLOCKS>
+template <int ROWS, bool BLOCKS>
 __global__ void __launch_bounds__(THREADS, 2)
     lone_kernel(Turn turn, const __grid_constant__ LoneLaunch launch)
 {
     extern __shared__ __align__(CACHE_LINE) uint8_t memory[];
-    __shared__ Results<1> results[2];
+    __shared__ Results<ROWS> results[2];
     const int warp = uniform_warp_id();
     const Layout &layout = launch.layout;
     Ring ring = prepare<BLOCKS>(layout, memory, warp);
@@ -286,13 +295,14 @@ __global__ void __launch_bounds__(THREADS, 2)
     const int stages = launch.barrier ? 2 : 1;
 #pragma unroll 1
     for (int stage = 0; stage < stages; stage++) {
-        const Task<1> task = lone_task(launch, stage);
+        const Task<ROWS> task = lone_task<ROWS>(launch, stage);
         const Runs runs = task.runs(warp);
         const Job &job = *task.job;
         const Product &p = job.product;
-        /* With one row the picks are bundles of their own, in order. If they are still being made,
-         * it is the input that is known beforehand, and not the weights. */
+        const auto output_row = [&](int i) { return task.bundle + i; };
         const uint4 *input = task.input(task.bundle);
+        /* If the picks are still being made, it is the input that is known beforehand, and not the
+         * weights. */
         const bool routed = task.tiles && p.routed(), blind = stage == 0 && routed && !p.settled;
         if (blind) {
             task.stage(input, 0, layout, memory);
@@ -300,7 +310,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         }
         task.start(ring, runs, routed ? p.routing.bundles[task.bundle].origin : 0, job.eager);
         if (stage == 0) {
-            task.describe(results[0], {task.bundle});
+            task.describe(results[0], output_row);
             if (!blind) {
                 ring.trickle();
                 turn.await();
@@ -310,13 +320,16 @@ __global__ void __launch_bounds__(THREADS, 2)
             results[0].write(layout, memory);
             await_grid(launch.barrier, [&] {
                 ring.fill();
-                task.describe(results[1], {task.bundle});
+                task.describe(results[1], output_row);
             });
             launch.second_turn.note_start();
         }
-        if (task.tiles && !blind)
-            task.stage(input, 0, layout, memory);
-        task.multiply<BLOCKS>(ring, runs, layout, memory);
+        if (task.tiles && !blind) {
+#pragma unroll 1
+            for (int i = 0; i < task.count; i++)
+                task.stage(input + i * (p.input.stride / GROUP_COLS), i, layout, memory);
+        }
+        task.template multiply<BLOCKS>(ring, runs, layout, memory);
     }
     results[stages - 1].write(layout, memory);
 }
@@ -345,7 +358,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     task.count = __shfl_sync(ALL_LANES, bundle.count, 0);
     task.start(ring, runs, bundle.origin, job.slots);
     const int rows[] = {p.output_row(bundle, 0), p.output_row(bundle, task.count - 1)};
-    task.describe(results, rows);
+    task.describe(results, [&](int i) { return rows[i]; });
 #pragma unroll 1
     for (int i = 0; i < task.count; i++)
         task.stage(task.input(i ? rows[1] : rows[0]), i, launch.layout, memory);
@@ -357,8 +370,10 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 void launch_lone(Queue &queue, Turn turn, const LoneLaunch &launch, int blocks, size_t shared_bytes)
 {
-    queue.launch_as(turn, launch.layout.has_blocks ? lone_kernel<true> : lone_kernel<false>,
-                    {blocks, THREADS, shared_bytes}, launch);
+    const auto kernel = launch.rows > 1            ? lone_kernel<LONE_ROWS, false>
+                        : launch.layout.has_blocks ? lone_kernel<1, true>
+                                                   : lone_kernel<1, false>;
+    queue.launch_as(turn, kernel, {blocks, THREADS, shared_bytes}, launch);
 }
 
 void launch_crowd(Queue &queue, const CrowdLaunch &launch, int blocks, size_t shared_bytes)

@@ -13,8 +13,6 @@
 namespace rq::cuda::stream
 {
 
-constexpr int TILE_PAIRS = TILE_ROWS / 2;
-
 /* A product falls into *segments*, each with an input of its own: its bundles, or its groups. */
 struct Job {
     Product product;
@@ -22,6 +20,7 @@ struct Job {
     int groups, segment_tiles; /* a gate's tile and its `up` count as one */
     int task_tiles, segment_tasks;
     int first_block;
+    int bundles, bundle_rows; /* the most that there are */
     int panel_bytes, panel_units;
     int slots,
         eager; /* of a ring, and how many of them are in flight while it waits for its input */
@@ -38,11 +37,13 @@ struct Layout {
     const rq_codebooks *books;
 };
 
-/* With one row, each block has at most one task in each of one or two stages. */
+/* With a few rows, each block has at most one task in each of one or two stages. All the rows are a
+ * dense product's one bundle, and each pick of a routed one is a bundle of its own. */
 struct LoneLaunch {
     static constexpr int MAX_JOBS = MAX_PRODUCTS + 2;
 
     Layout layout;
+    int rows;
     unsigned *barrier; /* between the stages; null if there is only one */
     Turn second_turn;
     int last_blocks[2][MAX_JOBS]; /* one past each job's; 0 for the jobs of the other stage */

@@ -1,0 +1,83 @@
+/* The CPU's part in a step of a few rows, which needs no break in the step's graph.
+ *
+ * After a layer's routing, a kernel *asks*: if any pick is of an expert on the host, it writes the
+ * picks and their inputs into pinned memory, and then a new ticket. A thread on the host spins on
+ * that ticket, has the pool compute those picks, and writes the ticket back. Meanwhile the GPU runs
+ * all the picks. The host's get whatever lies in the guests' seats, which spares the products a
+ * special case and takes far less time than the CPU needs. A last kernel *collects*: it waits for
+ * the ticket, and overwrites those outputs. */
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "backend/cuda/arena.cuh"
+#include "backend/cuda/stages.cuh"
+
+namespace rq::cuda
+{
+
+/* In pinned memory. Each ticket has cache lines of its own, since the other side polls it. */
+struct Mailbox {
+    alignas(128) unsigned asked;
+    alignas(128) unsigned answered;
+    alignas(128) int layer, rows;
+    int32_t picks[RQ_DECODE_ROWS * RQ_MAX_EXPERTS_USED]; /* -1 for the GPU's */
+};
+
+/* A layer's picks, and how to tell the host's. */
+struct Picks {
+    Routing routing;
+    const size_t *origins;
+    size_t guests_at;
+    int layer, rows;
+
+    RQ_DEVICE bool on_host(int pick) const { return origins[routing.picks[pick]] >= guests_at; }
+};
+
+struct Exchange {
+    Mailbox *mailbox;
+    float *inputs, *outputs; /* pinned: [rows][width] and [picks][width] */
+    unsigned *ticket;        /* on the device: the last that was asked */
+    int width, used;
+};
+
+class Relay
+{
+public:
+    ~Relay();
+    /* `ticket` is a word of device memory that is 0. */
+    rq_status open(Queue &queue, rq_host_experts *experts, rq_pool *pool, const rq_shape &shape,
+                   unsigned *ticket, rq_error *err);
+
+    void ask(Queue &queue, const Picks &picks, Operand input) const;
+    /* `outputs` has a row for each pick. */
+    void collect(Queue &queue, const Picks &picks, Operand outputs) const;
+
+    /* Between these two the thread spins, and the pool is its own. */
+    void start();
+    void stop();
+
+    /* While it is stopped. */
+    uint64_t served() const { return served_; }
+
+private:
+    void serve();
+    void poll();
+
+    rq_host_experts *experts_ = nullptr;
+    rq_pool *pool_ = nullptr;
+    PinnedMemory pinned_;
+    Exchange exchange_{};
+    uint64_t served_ = 0;
+
+    std::thread thread_;
+    std::mutex mutex_; /* the thread holds it unless it sleeps */
+    std::condition_variable changed_;
+    std::atomic<bool> on_duty_{false};
+    bool closing_ = false;
+};
+
+} // namespace rq::cuda
