@@ -1,6 +1,5 @@
 /* `rorqual chat`: a conversation in the terminal. */
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -53,8 +52,6 @@ static bool read_message(rq_buffer *out, cli_line_editor *editor)
         out->data[out->size - 1] = '\n';
     }
     const bool interrupted = errno == EINTR;
-    if (isatty(STDIN_FILENO))
-        fputc('\n', stderr);
     if (interrupted)
         rq_buffer_truncate(out, 0);
     return interrupted || out->size;

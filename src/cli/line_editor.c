@@ -6,26 +6,44 @@
 #include <string.h>
 #include <unistd.h>
 
+/* Leaves the prompt's line when no line feed was typed, and keeps errno. */
+static bool end_without_line(void)
+{
+    const int cause = errno;
+    if (isatty(STDIN_FILENO))
+        fputc('\n', stderr);
+    errno = cause;
+    return false;
+}
+
 static bool read_plain(cli_line_editor *e)
 {
     if (isatty(STDIN_FILENO))
         fputs(e->prompt, stderr);
     clearerr(stdin);
     errno = 0;
-    return getline(&e->line, &e->capacity, stdin) >= 0;
+    return getline(&e->line, &e->capacity, stdin) >= 0 || end_without_line();
 }
 
 #ifdef RQ_WITH_LIBEDIT
 #include <histedit.h>
 #include <locale.h>
 
-enum { HISTORY_LINES = 1000 };
+enum { HISTORY_LINES = 1000, CTRL_C = 3 };
 
 static const char *prompt_of(EditLine *editor)
 {
     cli_line_editor *e;
     el_get(editor, EL_CLIENTDATA, &e);
     return e->prompt;
+}
+
+/* As a signal, Ctrl-C would be lost whenever it came between two of libedit's reads. As a key, it
+ * puts itself at the end of the line and enters it. */
+static void read_ctrl_c_as_a_key(EditLine *editor)
+{
+    el_set(editor, EL_SETTY, "-d", "intr=", "-intr", NULL); /* off now, and after a reset */
+    el_set(editor, EL_BIND, "-s", "^C", "^E^V^C^J", NULL);
 }
 
 static bool start_editor(cli_line_editor *e)
@@ -41,6 +59,7 @@ static bool start_editor(cli_line_editor *e)
     el_set(e->editor, EL_EDITOR, "emacs");
     el_set(e->editor, EL_SIGNAL, 1);
     el_set(e->editor, EL_HIST, history, e->history);
+    read_ctrl_c_as_a_key(e->editor);
     return true;
 }
 
@@ -52,6 +71,10 @@ static bool read_edited(cli_line_editor *e)
     const char *line = el_gets(e->editor, &count);
     if (!line) {
         errno = count < 0 ? errno : 0;
+        return end_without_line();
+    }
+    if (strchr(line, CTRL_C)) {
+        errno = EINTR;
         return false;
     }
     if (count > 1)
@@ -63,8 +86,10 @@ static bool read_edited(cli_line_editor *e)
 
 static void end_editor(cli_line_editor *e)
 {
-    if (e->editor)
+    if (e->editor) {
+        el_set(e->editor, EL_BIND, "-r", "^C", NULL); /* el_end would leak its text */
         el_end(e->editor);
+    }
     if (e->history)
         history_end(e->history);
 }

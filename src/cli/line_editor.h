@@ -15,7 +15,7 @@ typedef struct {
 } cli_line_editor;
 
 /* Returns the next line without its ending, valid until the next call. NULL at the end of input, or
- * with errno EINTR if a signal came. The prompt shows only on a terminal. */
+ * with errno EINTR after Ctrl-C. The prompt shows only on a terminal. */
 const char *cli_read_line(cli_line_editor *editor, const char *prompt);
 void cli_line_editor_close(cli_line_editor *editor);
 

@@ -102,11 +102,12 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_conversation(terminal):
         turns += counts(terminal.expect(COUNTS))
     assert turns[1][0] > turns[0][0] + 8 and turns[1][1] >= turns[0][0]
 
+
+def test_ctrl_c_drops_a_line_however_soon_it_follows_a_key(terminal):
     terminal.wait_for_prompt()
-    terminal.type("half a thought")
-    terminal.expect("thought")
-    terminal.type("\x03")
-    assert not counts(terminal.wait_for_prompt())
+    for _ in range(50):
+        terminal.type("half a thought\x03")
+        assert not counts(terminal.expect("half a thought") + terminal.wait_for_prompt())
     terminal.type("\x04")
     _, status = os.waitpid(terminal.pid, 0)
     terminal.pid = None
