@@ -114,11 +114,6 @@ INLINE void gather_pairs(words out[2], const void *table, words index)
     out[1] = vuzp2q_u32(early, late);
 }
 
-INLINE void gather_listed_pairs(words out[2], const void *table, const uint32_t lanes[LANES])
-{
-    gather_pairs(out, table, vld1q_u32(lanes));
-}
-
 INLINE void zip_words(words out[2], words a, words b)
 {
     out[0] = vzip1q_u32(a, b);

@@ -55,20 +55,17 @@ INLINE void apply_scale_nibbles(slab *out, source s, words pair)
 
 #if LANES == 16
 #include "backend/cpu/avx512/iq2_xxs.h"
+#elif LANES == 8
+#include "backend/cpu/avx2/iq2_xxs.h"
 #else
 #define IQ2_XXS_ORDER IN_ORDER
 
-/* An index is a whole byte, which costs less to read from the block than to take from a vector. */
 INLINE void unpack_iq2_xxs(slab *out, source s)
 {
-    UNROLLED (group, GROUPS) {
-        uint32_t index[LANES];
-        UNROLLED (lane, LANES)
-            index[lane] = s.block[2 + 8 * (lane + LANES * s.half) + group];
-        gather_listed_pairs(out->codes + 2 * group, rq_codebook_tables.iq2_xxs, index);
-    }
     words fields[2];
     run_word_pair(fields, s, 2);
+    UNROLLED (group, GROUPS)
+        look_up_group(out, group, rq_codebook_tables.iq2_xxs, byte_field(fields[0], group));
     apply_sign_word(out, s, fields[1], 0.125F);
 }
 #endif
