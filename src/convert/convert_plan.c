@@ -167,6 +167,8 @@ static rq_status plan_model(rq_conversion *c, rq_gguf_header *keys, const rq_rec
     rq_config_to_gguf(keys, &c->model->config, RQ_GGUF_ARCHITECTURE);
     RQ_TRY(put_common_keys(keys, c->model, recipe, spec->revision, err));
     RQ_TRY(put_chat_template(keys, c->model, spec->revision, err));
+    if (c->model->json) /* a GGUF's are inherited */
+        rq_sampling_to_gguf(keys, &c->model->sampling);
     put_method_keys(keys, spec);
     if (spec->fit_bytes) {
         const uint64_t parts = spec->part_bytes ? (uint64_t)weights->count : 1;

@@ -4,6 +4,7 @@
 
 #include "model/bind.h"
 #include "model/model.h"
+#include "model/sampling.h"
 
 /* The GGUF key in which a converted file records its chat revision. */
 #define RQ_REVISION_KEY "rorqual.chat_revision"
@@ -18,6 +19,7 @@ struct rq_model {
     rq_drafter *drafter; /* NULL until it is given one */
     char name[128];
     const char *revision;
+    rq_stated_sampling sampling;
 
     rq_path path; /* of the GGUF or the folder */
     rq_naming naming;

@@ -47,6 +47,7 @@ rq_status rq_model_load_gguf(rq_model *model, rq_error *err)
     model->read_vocabulary = gguf_vocabulary;
     RQ_TRY(rq_standardise_names(&model->catalog, model->naming, path, err));
     RQ_TRY(rq_config_from_gguf(&model->config, &model->gguf, &model->catalog, path, err));
+    RQ_TRY(rq_sampling_from_gguf(&model->sampling, &model->gguf, path, err));
 
     const char *file = basename(path);
     if (!rq_gguf_text(model->name, sizeof model->name, &model->gguf, "general.name") ||
@@ -118,6 +119,7 @@ static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
                        config.text);
     RQ_TRY(rq_json_read(&model->json, config.text, err));
     RQ_TRY(rq_config_from_json(&model->config, model->json, config.text, err));
+    RQ_TRY(rq_sampling_from_checkpoint(&model->sampling, folder.text, err));
     name_checkpoint(model);
     model->revision = checkpoint_revision(model);
     RQ_TRY(rq_checkpoint_open(&model->catalog, folder.text, err));
@@ -206,7 +208,8 @@ void rq_model_close(rq_model *model)
 
 bool rq_model_reads(const rq_model *model, const char *path)
 {
-    static const char *const texts[] = {"config.json", "tokenizer.json", RQ_CHECKPOINT_INDEX};
+    static const char *const texts[] = {"config.json", "tokenizer.json", RQ_GENERATION_CONFIG,
+                                        RQ_CHECKPOINT_INDEX};
     for (size_t i = 0; i < RQ_COUNT(texts); i++)
         if (rq_is_same_file(path, rq_path_format("%s/%s", model->path.text, texts[i]).text))
             return true;

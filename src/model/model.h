@@ -41,6 +41,18 @@ const char *rq_model_name(const rq_model *model);
 int rq_model_context(const rq_model *model);
 /* The chat format's revision as far as the files tell: "preview" or "0731". */
 const char *rq_model_chat_revision(const rq_model *model);
+
+/* Each means what the member of that name does in rq_sampling. */
+typedef struct {
+    float temperature;
+    int top_k;
+    float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+} rq_sampling_defaults;
+
+/* For a request that sets none: what generation_config.json or a GGUF's general.sampling keys say,
+ * and for the rest the value that changes nothing. */
+rq_sampling_defaults rq_model_sampling(const rq_model *model);
+
 /* Reads the vocabulary, which the caller frees. */
 rq_status rq_model_vocabulary(rq_vocabulary *out, const rq_model *model, rq_error *err);
 
