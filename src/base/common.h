@@ -25,6 +25,12 @@ typedef struct {
     void *user;
 } rq_progress;
 
+/* Takes a line for the user about something that is no failure of the call. `tell` may be NULL. */
+typedef struct {
+    void (*tell)(void *user, const char *message);
+    void *user;
+} rq_notices;
+
 /* SplitMix64's finaliser: a well-mixed function of a counter. */
 RQ_SHARED uint64_t rq_mix64(uint64_t x)
 {

@@ -2,6 +2,7 @@
 #ifndef RQ_BASE_ERROR_H
 #define RQ_BASE_ERROR_H
 
+#include "base/common.h"
 #include "rorqual.h"
 
 /* Fills *err, which may be NULL. */
@@ -12,6 +13,8 @@ void rq_error_set(rq_error *err, rq_status status, const char *format, ...)
 #define rq_fail(err, status, ...) (rq_error_set((err), (status), __VA_ARGS__), (status))
 
 #define rq_fail_memory(err) rq_fail((err), RQ_ERR_MEMORY, "out of memory")
+
+void rq_notify(rq_notices notices, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Returns from the calling function if `call` fails. For functions with nothing to release. */
 #define RQ_TRY(call)                                                                               \

@@ -141,6 +141,14 @@ rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_
     return spec.name ? rq_synthetic_open(out, &spec, err) : cli_open_model(out, options->path, err);
 }
 
+static void print_notice(void *user, const char *message)
+{
+    (void)user;
+    cli_notice("%s", message);
+}
+
+static const rq_notices PRINTED = {print_notice, NULL};
+
 static void tell_plan(const rq_plan *plan)
 {
     if (plan->notice[0])
@@ -216,7 +224,8 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
     }
     cli_bar bar;
     plan.options.progress = cli_bar_start(&bar, "Loading");
-    const rq_engine_config config = {draft.mode, options->draft_tokens, options->spill};
+    const rq_engine_config config = {draft.mode, options->draft_tokens, options->spill,
+                                     options->notices.tell ? options->notices : PRINTED};
     status = rq_engine_start(out, model, &plan, &config, err);
     cli_bar_end(&bar);
     return status;

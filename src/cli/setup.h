@@ -17,6 +17,7 @@ typedef struct {
     int draft_tokens;
     rq_spill_options spill;
     rq_synthetic_spec synthetic;
+    rq_notices notices; /* as in rq_engine_config; zero prints them with cli_notice() */
 } cli_model_options;
 
 /* -m, --device, -t, -c, --gpu-memory, --placement, --batch and --exact. */

@@ -27,6 +27,7 @@ struct rq_engine {
     pthread_cond_t changed;
     TAILQ_HEAD(, rq_job) submitted;
     rq_statistics statistics;
+    rq_error failure;
     bool closing;
 };
 
@@ -46,11 +47,12 @@ static bool receive(rq_engine *engine, bool busy)
     return open;
 }
 
-static void publish_statistics(rq_engine *engine)
+static void publish(rq_engine *engine)
 {
     const rq_statistics statistics = rq_scheduler_statistics(engine->scheduler);
     pthread_mutex_lock(&engine->lock);
     engine->statistics = statistics;
+    engine->failure = *rq_scheduler_failure(engine->scheduler);
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -59,7 +61,7 @@ static void *serve(void *user)
     rq_engine *engine = user;
     for (bool busy = false; receive(engine, busy);) {
         busy = rq_scheduler_step(engine->scheduler);
-        publish_statistics(engine);
+        publish(engine);
         rq_scheduler_conclude(engine->scheduler);
     }
     return NULL;
@@ -98,7 +100,8 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         .least_rows = (int)(plan->options.max_rows * rq_plan_host_share(plan, network)),
         .draft = config->draft,
         .draft_tokens = config->draft_tokens,
-        .cache = {plan->sizes, plan->options.pages, plan->options.tails, config->spill, 0},
+        .cache = {plan->sizes, plan->options.pages, plan->options.tails, config->spill,
+                  .notices = config->notices},
         .clock = {wall_clock, NULL},
     };
     RQ_TRY(settle_ram(&options.cache.spill.ram_bytes, plan, err));
@@ -123,7 +126,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
 
 static rq_status start_thread(rq_engine *engine, rq_error *err)
 {
-    publish_statistics(engine);
+    publish(engine);
     engine->started = pthread_create(&engine->thread, NULL, serve, engine) == 0;
     return engine->started ? RQ_OK : rq_fail(err, RQ_ERR_MEMORY, "cannot start a thread");
 }
@@ -194,9 +197,21 @@ rq_statistics rq_engine_statistics(rq_engine *engine)
     return statistics;
 }
 
+rq_status rq_engine_failure(rq_engine *engine, rq_error *err)
+{
+    pthread_mutex_lock(&engine->lock);
+    const rq_status status = engine->failure.status;
+    if (status != RQ_OK && err)
+        *err = engine->failure;
+    pthread_mutex_unlock(&engine->lock);
+    return status;
+}
+
 rq_status rq_engine_submit(rq_job **out, rq_engine *engine, const rq_request *request,
                            rq_error *err)
 {
+    *out = NULL;
+    RQ_TRY(rq_engine_failure(engine, err));
     RQ_TRY(rq_job_open(out, request, &engine->rules, rq_seconds(), err));
     pthread_mutex_lock(&engine->lock);
     TAILQ_INSERT_TAIL(&engine->submitted, *out, in_queue);

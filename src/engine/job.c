@@ -67,6 +67,7 @@ rq_status rq_job_open(rq_job **out, const rq_request *request, const rq_job_rule
     job->rules = *rules;
     job->count = job->usage.prompt_tokens = (int)request->prompt_length;
     job->limit = job->count + RQ_MIN(request->max_tokens, rules->context - job->count);
+    job->sequence.salt = request->cache_salt;
     job->submitted_at = now;
     sem_init(&job->done, 0, 0);
 

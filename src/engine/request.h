@@ -86,6 +86,8 @@ typedef struct {
     /* How many tokens open the prompt and are likely to open others, as rq_prompt gives it, or 0.
      * The state after them is saved, so that they are computed once. */
     size_t preamble;
+    /* From rq_cache_salt(), or 0. Only requests of one salt share anything that is cached. */
+    uint64_t cache_salt;
     int max_tokens; /* lowered to the room left. 0 only reads the prompt; INT_MAX sets no limit */
     bool ignore_eos;
     rq_sampling sampling;
@@ -124,6 +126,8 @@ typedef struct {
 } rq_statistics;
 
 uint64_t rq_random_seed(void);
+/* A client's text as a salt: never 0, and the same in every run. */
+uint64_t rq_cache_salt(const char *text, size_t size);
 rq_status rq_check_prompt_length(size_t length, int context, rq_error *err);
 
 #endif

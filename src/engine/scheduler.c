@@ -183,7 +183,8 @@ static admission try_to_start(rq_scheduler *s, rq_job *job)
 {
     rq_match match;
     do {
-        match = rq_prefix_cache_find(s->cache, job->tokens, rq_job_reusable(job));
+        match =
+            rq_prefix_cache_find(s->cache, job->sequence.salt, job->tokens, rq_job_reusable(job));
         for (int i = 0; i < s->running_count; i++)
             if (reads(s, s->running[i]) && rq_stops_share(s->running[i], job, match))
                 return HELD_BACK;
@@ -341,6 +342,11 @@ bool rq_scheduler_step(rq_scheduler *scheduler)
     retire_ended(s);
     const bool busy = s->running_count || s->totals.waiting;
     return rq_prefix_cache_work(s->cache, !busy && TAILQ_EMPTY(&s->ended)) || busy;
+}
+
+const rq_error *rq_scheduler_failure(const rq_scheduler *scheduler)
+{
+    return scheduler->failure;
 }
 
 rq_statistics rq_scheduler_statistics(const rq_scheduler *scheduler)

@@ -31,6 +31,8 @@ void rq_scheduler_add(rq_scheduler *scheduler, rq_job *job);
  * for rq_scheduler_conclude(), so that whoever hears of an end finds it in the statistics. */
 bool rq_scheduler_step(rq_scheduler *scheduler);
 rq_statistics rq_scheduler_statistics(const rq_scheduler *scheduler);
+/* The first failure that ends every job; its status is RQ_OK until then. */
+const rq_error *rq_scheduler_failure(const rq_scheduler *scheduler);
 void rq_scheduler_conclude(rq_scheduler *scheduler);
 
 #endif

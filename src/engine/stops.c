@@ -36,6 +36,8 @@ void rq_stops_plan(rq_job *job, rq_match match)
 
 bool rq_stops_share(rq_job *reader, const rq_job *waiting, rq_match match)
 {
+    if (reader->sequence.salt != waiting->sequence.salt)
+        return false;
     const int limit = RQ_MIN(reader->count, rq_job_reusable(waiting));
     const int common = rq_common_length(reader->tokens, waiting->tokens, limit);
     if (common <= reader->sequence.length || common - match.length < LEAST_GAIN)

@@ -75,6 +75,23 @@ static void test_a_prefix_outlives_a_restart_for_its_own_model(void **state)
     assert_int_equal(ask_after_restart("restart", 1), 1);
 }
 
+static void test_salts_stay_apart_across_a_restart(void **state)
+{
+    (void)state;
+    const uint64_t salts[] = {rq_cache_salt("one", 3), 0, rq_cache_salt("two", 3)};
+    for (size_t known = 0; known < RQ_COUNT(salts); known++) {
+        rig r;
+        open_in(&r, "salted", ROOMY, 0);
+        for (size_t i = 0; i <= known; i++) {
+            client c = {.request.cache_salt = salts[i]};
+            client_add(&c, 1, LENGTH);
+            assert_int_equal(client_ask(&c, &r, REPLY), i < known ? 1 : LENGTH);
+            client_free(&c);
+        }
+        rig_close(&r);
+    }
+}
+
 static void test_files_of_another_model_are_discarded(void **state)
 {
     (void)state;
@@ -94,7 +111,7 @@ static void test_two_processes_cannot_share_a_folder(void **state)
     rig r;
     open_in(&r, "locked", ROOMY, 0);
     const rq_path folder = scratch_path("locked");
-    const rq_prefix_cache_options options = {SCRIPT_SIZES, 4, 4, {0, folder.text, ROOMY}, 0};
+    const rq_prefix_cache_options options = {SCRIPT_SIZES, 4, 4, .spill = {0, folder.text, ROOMY}};
     rq_prefix_cache *second;
     rq_error err;
     assert_refused(rq_prefix_cache_open(&second, &r.be->base, &options, &err), &err, RQ_ERR_IO,
@@ -201,18 +218,19 @@ static void test_what_can_never_fit_is_not_written(void **state)
 }
 
 /* A limit on the size of files cuts a write short, just as a full disk does. */
-static void test_failing_writes_leave_nothing_behind(void **state)
+static void test_failing_writes_are_told_and_leave_nothing_behind(void **state)
 {
     (void)state;
     struct rlimit before;
     getrlimit(RLIMIT_FSIZE, &before);
-    signal(SIGXFSZ, SIG_IGN);
     rig r;
     open_in(&r, "no-space", ROOMY, 0);
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){PAGE_FILE / 2, before.rlim_max});
     ask(&r, 2, LENGTH);
     setrlimit(RLIMIT_FSIZE, &before);
-    assert_true(rig_statistics(&r).disk_failures > 0);
+    assert_true(rig_statistics(&r).disk_failures > 1);
+    assert_int_equal(r.notice_count, 1);
+    assert_non_null(strstr(r.notice, "no-space: File too large"));
     assert_int_equal(bytes_in("no-space") + rig_statistics(&r).disk_bytes, 0);
     assert_int_equal(ask(&r, 2, LENGTH), 1);
     ask(&r, 1, LENGTH);
@@ -291,13 +309,14 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_prefix_outlives_a_restart_for_its_own_model),
+        cmocka_unit_test(test_salts_stay_apart_across_a_restart),
         cmocka_unit_test(test_files_of_another_model_are_discarded),
         cmocka_unit_test(test_two_processes_cannot_share_a_folder),
         cmocka_unit_test(test_a_damaged_file_costs_one_recomputation),
         cmocka_unit_test(test_writing_grows_with_the_new_tokens),
         cmocka_unit_test(test_a_preamble_outlives_one_offs_on_a_full_disk),
         cmocka_unit_test(test_what_can_never_fit_is_not_written),
-        cmocka_unit_test(test_failing_writes_leave_nothing_behind),
+        cmocka_unit_test(test_failing_writes_are_told_and_leave_nothing_behind),
         cmocka_unit_test(test_a_stalled_disk_does_not_stall_decoding),
         cmocka_unit_test(test_a_kill_at_any_moment_leaves_a_sound_cache),
     };

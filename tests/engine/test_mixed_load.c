@@ -56,7 +56,8 @@ static void submit_something(world *w, client *c)
         c->tokens.count = below(w, context / 4);
     client_add(c, below(w, 3), below(w, 4) ? 1 + below(w, 40) : 1 + below(w, context));
     c->tokens.count = RQ_MIN(c->tokens.count, (size_t)context);
-    c->request = (rq_request){.preamble = below(w, 400), .prompt_logprobs = !below(w, 40)};
+    c->request = (rq_request){
+        .preamble = below(w, 400), .cache_salt = !below(w, 8), .prompt_logprobs = !below(w, 40)};
     client_submit(c, &w->rig, below(w, 4) ? below(w, 30) : below(w, 1200));
 }
 

@@ -200,6 +200,50 @@ static void test_requests_that_arrive_together_share_their_start(void **state)
     rig_close(&r);
 }
 
+/* The device holds one of them, so the others are in RAM. */
+static void test_requests_share_only_with_their_own_salt(void **state)
+{
+    (void)state;
+    rig r;
+    rig_open(&r, (rig_options){.streams = 1,
+                               .saved_tails = 2,
+                               .context = PREAMBLE + 2000,
+                               .pages = 45,
+                               .spill.ram_bytes = 1 << 20});
+    for (int i = 0; i < 6; i++) {
+        client c;
+        open_with_preamble(&c, i, true);
+        c.request.cache_salt = i % 3;
+        assert_int_equal(client_ask(&c, &r, REPLY), i < 3 ? PREAMBLE + 1000 : 1000);
+        client_free(&c);
+    }
+    assert_true(rig_statistics(&r).ram_bytes > 0);
+    rig_close(&r);
+}
+
+/* To be held back would tell a client what another is asking. */
+static void test_nor_do_they_wait_for_another_salt(void **state)
+{
+    (void)state;
+    rig r;
+    client clients[2];
+    rig_open(&r, (rig_options){0});
+    for (int i = 0; i < 2; i++) {
+        open_with_preamble(&clients[i], 0, true);
+        clients[i].request.cache_salt = i;
+        client_submit(&clients[i], &r, REPLY);
+    }
+    rig_step(&r);
+    assert_int_equal(rig_statistics(&r).running, 2);
+    rig_drain(&r);
+    for (int i = 0; i < 2; i++) {
+        client_collect(&clients[i]);
+        assert_int_equal(clients[i].usage.cached_tokens, 0);
+        client_free(&clients[i]);
+    }
+    rig_close(&r);
+}
+
 /* Three conversations take turns on a device that holds one. */
 static int cost_of_taking_turns(size_t ram_bytes)
 {
@@ -259,6 +303,8 @@ int main(void)
         cmocka_unit_test(test_a_preamble_is_computed_once_and_stored_once),
         cmocka_unit_test(test_an_unannounced_preamble_is_found_at_its_second_use),
         cmocka_unit_test(test_requests_that_arrive_together_share_their_start),
+        cmocka_unit_test(test_requests_share_only_with_their_own_salt),
+        cmocka_unit_test(test_nor_do_they_wait_for_another_salt),
         cmocka_unit_test(test_conversations_come_back_from_ram),
         cmocka_unit_test(test_a_short_request_sends_one_tail_to_ram),
     };

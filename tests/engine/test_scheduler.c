@@ -267,6 +267,7 @@ static void test_a_device_failure_ends_every_job(void **state)
     rig_step(&r);
     r.be->broken = true;
     rig_drain(&r);
+    assert_int_equal(rq_scheduler_failure(r.scheduler)->status, RQ_ERR_DEVICE);
     assert_string_equal(clients[2].job->error.message, "scripted failure");
     collect_all(&r, clients, 3, RQ_FINISH_ERROR);
     rig_close(&r);

@@ -1,5 +1,6 @@
 #include "support/rig.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,6 +9,13 @@ enum { MOST_STEPS = 1000000 };
 static double scripted_clock(void *be)
 {
     return ((const scripted_backend *)be)->now;
+}
+
+static void keep_notice(void *user, const char *message)
+{
+    rig *r = user;
+    r->notice_count++;
+    snprintf(r->notice, sizeof r->notice, "%s", message);
 }
 
 static int given_or(int given, int fallback)
@@ -36,7 +44,7 @@ void rig_open(rig *r, rig_options o)
         .least_rows = o.least_rows,
         .draft = o.drafts ? o.draft : RQ_DRAFT_NONE,
         .draft_tokens = o.draft_tokens,
-        .cache = {SCRIPT_SIZES, o.pages, tails, o.spill, o.key},
+        .cache = {SCRIPT_SIZES, o.pages, tails, o.spill, o.key, {keep_notice, r}},
         .clock = {scripted_clock, r->be},
     };
     rq_error err;

@@ -23,6 +23,8 @@ typedef struct {
     scripted_backend *be;
     rq_scheduler *scheduler;
     rq_job_rules rules;
+    int notice_count;
+    char notice[512]; /* the last */
 } rig;
 
 /* A conversation. Zero it, and append to its tokens; each reply is appended too. */

@@ -101,7 +101,7 @@ static void write_piece(rq_archive *archive, rq_piece *piece)
         node->id = rq_mix64(archive->next_id++) | 1;
     rq_cache_record record = {
         .id = node->id,
-        .parent = node->parent->id,
+        .parent = node->start ? node->parent->id : node->salt,
         .used_at = node->used_at,
         .part = piece->part,
         .start = node->start,
@@ -119,6 +119,18 @@ static void write_piece(rq_archive *archive, rq_piece *piece)
     archive->written_bytes += rq_cache_files_bytes(store->files, piece->part);
 }
 
+/* A full disk fails every write, and is told of once. */
+static void note_failed_write(rq_archive *archive)
+{
+    rq_error cause;
+    const int error = rq_cache_files_failure(archive->store->files, &cause);
+    if (error != archive->told_error)
+        rq_notify(archive->notices, "%s", cause.message);
+    archive->told_error = error;
+    archive->failures++;
+    give_up(archive->store);
+}
+
 static bool work(rq_archive *archive, int stride, bool wait)
 {
     rq_store *store = archive->store;
@@ -127,10 +139,8 @@ static bool work(rq_archive *archive, int stride, bool wait)
     const rq_writer_state writer = rq_cache_files_poll(store->files, wait);
     if (writer == RQ_WRITER_BUSY)
         return true;
-    if (writer == RQ_WRITER_FAILED) {
-        archive->failures++;
-        give_up(store);
-    }
+    if (writer == RQ_WRITER_FAILED)
+        note_failed_write(archive);
 
     rq_piece *piece = store->archiving ? next_piece(store->archiving) : NULL;
     if (piece && piece->tier != RQ_NOT_IN_MEMORY) {
@@ -139,6 +149,8 @@ static bool work(rq_archive *archive, int stride, bool wait)
     }
     if (piece)
         give_up(store);
+    else if (store->archiving)
+        archive->told_error = 0;
     store->archiving = NULL;
     rq_prefix *candidate = best_candidate(store, stride);
     archive->due = candidate != NULL;
@@ -193,7 +205,8 @@ static rq_prefix *adopt_page(const listing *l, const rq_cache_record *record)
     if (!parent || record->start % RQ_PAGE_TOKENS || record->start >= RQ_MAX_CONTEXT ||
         record->count < 1 || record->count > RQ_PAGE_TOKENS)
         return NULL;
-    rq_prefix *node = rq_tree_add(parent, record->tokens, record->count);
+    const uint64_t salt = record->start ? parent->salt : record->parent;
+    rq_prefix *node = rq_tree_add(parent, salt, record->tokens, record->count);
     if (node) {
         node->id = record->id;
         node->page.on_disk = true;
@@ -209,7 +222,7 @@ static rq_prefix *adopt_tail(const listing *l, const rq_cache_record *record)
         return NULL;
     for (const rq_prefix *above = node; above->parent; above = above->parent)
         memcpy(l->tokens + above->start, above->tokens, above->count * sizeof *l->tokens);
-    rq_prefix *fallback = rq_tree_find(tree, l->tokens, rq_prefix_end(node)).checkpoint;
+    rq_prefix *fallback = rq_tree_find(tree, node->salt, l->tokens, rq_prefix_end(node)).checkpoint;
     rq_tree_mark(tree, node, record->lowest, fallback);
     rq_store_archive(node);
     node->tail.on_disk = true;
@@ -246,9 +259,10 @@ static void rebuild_tree(const listing *l)
 }
 
 rq_status rq_archive_open(rq_archive *archive, rq_store *store, const char *directory, uint64_t key,
-                          size_t limit, rq_error *err)
+                          size_t limit, rq_notices notices, rq_error *err)
 {
-    *archive = (rq_archive){.store = store, .limit = limit, .next_id = rq_random_seed()};
+    *archive = (rq_archive){
+        .store = store, .limit = limit, .next_id = rq_random_seed(), .notices = notices};
     if (!directory)
         return RQ_OK;
     listing l = {.store = store};

@@ -10,11 +10,13 @@ typedef struct {
     bool due; /* a checkpoint may be waiting */
     uint64_t next_id;
     uint64_t written_bytes, failures;
+    rq_notices notices;
+    int told_error; /* the errno last told of, until a checkpoint is written whole; or 0 */
 } rq_archive;
 
 /* Opens the store's files, and builds its tree, which must be empty, from those that are sound. */
 rq_status rq_archive_open(rq_archive *archive, rq_store *store, const char *directory, uint64_t key,
-                          size_t limit, rq_error *err);
+                          size_t limit, rq_notices notices, rq_error *err);
 
 /* Hands the writer at most one piece, and returns whether there may be more to do. With `wait`, it
  * waits for the piece before. */

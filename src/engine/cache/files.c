@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +31,7 @@ typedef struct {
 _Static_assert(sizeof(file_image) == 1104, "a new layout needs a new FORMAT_VERSION");
 
 struct rq_cache_files {
+    rq_path directory;
     int folder;
     uint64_t key;
     rq_cache_sizes sizes;
@@ -39,6 +41,7 @@ struct rq_cache_files {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     rq_writer_state state;
+    int error; /* the errno of the last write, or 0 */
     bool started, closing;
 };
 
@@ -71,8 +74,20 @@ static uint64_t payload_checksum(const rq_cache_files *files, const file_image *
                        rq_cache_files_bytes(files, image->record.part) - sizeof *image);
 }
 
-/* A regular file is written short only when it can take no more. */
-static bool write_outbox(const rq_cache_files *files)
+/* These two return an errno, or 0. */
+
+static int write_all(int fd, const uint8_t *bytes, size_t size)
+{
+    for (size_t done = 0; done < size;) {
+        const ssize_t wrote = write(fd, bytes + done, size - done);
+        if (wrote < 0 && errno != EINTR)
+            return errno;
+        done += (size_t)RQ_MAX(wrote, 0);
+    }
+    return 0;
+}
+
+static int write_outbox(const rq_cache_files *files)
 {
     file_image *image = files->outbox;
     memcpy(image->magic, MAGIC, sizeof MAGIC);
@@ -84,14 +99,18 @@ static bool write_outbox(const rq_cache_files *files)
     const size_t size = rq_cache_files_bytes(files, image->record.part);
     const int fd = openat(files->folder, name.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     if (fd < 0)
-        return false;
-    const bool whole = write(fd, image, size) == (ssize_t)size;
-    return close(fd) == 0 && whole;
+        return errno;
+    const int error = write_all(fd, (const uint8_t *)image, size);
+    return close(fd) == 0 || error ? error : errno;
 }
 
 static void *run_writer(void *user)
 {
     rq_cache_files *files = user;
+    sigset_t blocked; /* past `ulimit -f`, a write then fails and the process lives */
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGXFSZ);
+    pthread_sigmask(SIG_BLOCK, &blocked, NULL);
     pthread_mutex_lock(&files->lock);
     while (files->state == RQ_WRITER_BUSY || !files->closing) {
         if (files->state != RQ_WRITER_BUSY) {
@@ -99,9 +118,10 @@ static void *run_writer(void *user)
             continue;
         }
         pthread_mutex_unlock(&files->lock);
-        const bool written = write_outbox(files);
+        const int error = write_outbox(files);
         pthread_mutex_lock(&files->lock);
-        files->state = written ? RQ_WRITER_IDLE : RQ_WRITER_FAILED;
+        files->error = error;
+        files->state = error ? RQ_WRITER_FAILED : RQ_WRITER_IDLE;
         pthread_cond_broadcast(&files->changed);
     }
     pthread_mutex_unlock(&files->lock);
@@ -118,6 +138,13 @@ rq_writer_state rq_cache_files_poll(rq_cache_files *files, bool wait)
         files->state = RQ_WRITER_IDLE;
     pthread_mutex_unlock(&files->lock);
     return state;
+}
+
+int rq_cache_files_failure(const rq_cache_files *files, rq_error *err)
+{
+    rq_error_set(err, RQ_ERR_IO, "cannot write to the disk cache in %s: %s", files->directory.text,
+                 strerror(files->error));
+    return files->error;
 }
 
 void *rq_cache_files_outbox(rq_cache_files *files)
@@ -264,6 +291,7 @@ rq_status rq_cache_files_open(rq_cache_files **out, const char *directory, uint6
     if (!*out)
         return rq_fail_memory(err);
     **out = (rq_cache_files){
+        .directory = rq_path_format("%s", directory),
         .folder = -1,
         .key = key,
         .sizes = sizes,

@@ -10,7 +10,7 @@ typedef struct rq_cache_files rq_cache_files;
 /* What a file says of itself. It is stored as it is, so it has no padding. */
 typedef struct {
     uint64_t id;     /* of the node */
-    uint64_t parent; /* the id of the page before, or 0 */
+    uint64_t parent; /* the id of the page before; for a first page, its salt */
     uint64_t used_at;
     int32_t part; /* an rq_cache_part */
     int32_t start, count;
@@ -44,6 +44,8 @@ typedef enum { RQ_WRITER_IDLE, RQ_WRITER_BUSY, RQ_WRITER_FAILED } rq_writer_stat
 
 /* A failure is reported once, and leaves the writer idle. */
 rq_writer_state rq_cache_files_poll(rq_cache_files *files, bool wait);
+/* Words the failure that was just reported, and returns its errno. */
+int rq_cache_files_failure(const rq_cache_files *files, rq_error *err);
 /* While the writer is idle: where to put a piece's bytes, and the call that writes them. */
 void *rq_cache_files_outbox(rq_cache_files *files);
 void rq_cache_files_write(rq_cache_files *files, const rq_cache_record *record);

@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "base/pool.h"
+#include "engine/request.h"
 #include "model/costs.h"
 
 enum { TENSORS_AT_ONCE = 1024 };
@@ -77,4 +78,10 @@ rq_status rq_cache_key(uint64_t *out, const rq_network *network, const rq_backen
     if (draft->kind)
         *out = XXH3_64bits_withSeed(draft->taps, draft->tap_count * sizeof *draft->taps, *out);
     return RQ_OK;
+}
+
+uint64_t rq_cache_salt(const char *text, size_t size)
+{
+    const uint64_t hash = XXH3_64bits(text, size);
+    return hash ? hash : 1;
 }

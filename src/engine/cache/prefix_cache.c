@@ -29,7 +29,7 @@ rq_status rq_prefix_cache_open(rq_prefix_cache **out, rq_backend *be,
                                      options->tails, spill->ram_bytes, err);
     if (status == RQ_OK)
         status = rq_archive_open(&cache->archive, &cache->store, spill->directory, options->key,
-                                 spill->disk_bytes, err);
+                                 spill->disk_bytes, options->notices, err);
     if (status == RQ_OK) {
         *out = cache;
         return RQ_OK;
@@ -48,9 +48,10 @@ void rq_prefix_cache_close(rq_prefix_cache *cache)
     free(cache);
 }
 
-rq_match rq_prefix_cache_find(const rq_prefix_cache *cache, const int32_t *tokens, int limit)
+rq_match rq_prefix_cache_find(const rq_prefix_cache *cache, uint64_t salt, const int32_t *tokens,
+                              int limit)
 {
-    return rq_tree_find(&cache->store.tree, tokens, limit);
+    return rq_tree_find(&cache->store.tree, salt, tokens, limit);
 }
 
 static int pages_for(int tokens)
@@ -159,8 +160,10 @@ static bool resume(rq_sequence *sequence, rq_prefix_cache *cache, rq_match match
 bool rq_sequence_begin(rq_sequence *sequence, rq_prefix_cache *cache, rq_match match, int length)
 {
     rq_store *store = &cache->store;
-    *sequence = (rq_sequence){
-        .pages = sequence->pages, .reserved = pages_for(length), .shared = &store->tree.root};
+    *sequence = (rq_sequence){.pages = sequence->pages,
+                              .salt = sequence->salt,
+                              .reserved = pages_for(length),
+                              .shared = &store->tree.root};
     cache->reserved += sequence->reserved;
     store->tree.clock++;
 
@@ -218,8 +221,8 @@ static int shared_pages(const rq_sequence *sequence)
 static bool share_full_pages(rq_sequence *sequence, rq_store *store, const int32_t *tokens)
 {
     for (int i = shared_pages(sequence); i < sequence->length / RQ_PAGE_TOKENS; i++) {
-        rq_prefix *node =
-            rq_tree_add(sequence->shared, tokens + i * RQ_PAGE_TOKENS, RQ_PAGE_TOKENS);
+        rq_prefix *node = rq_tree_add(sequence->shared, sequence->salt, tokens + i * RQ_PAGE_TOKENS,
+                                      RQ_PAGE_TOKENS);
         if (!node)
             return false;
         node->users = 1;
@@ -235,13 +238,14 @@ static rq_prefix *add_checkpoint(rq_sequence *sequence, rq_prefix_cache *cache,
                                  const int32_t *tokens, int tail, int page)
 {
     rq_store *store = &cache->store;
-    rq_prefix *fallback = rq_tree_find(&store->tree, tokens, sequence->length).checkpoint;
+    rq_prefix *fallback =
+        rq_tree_find(&store->tree, sequence->salt, tokens, sequence->length).checkpoint;
     if (!share_full_pages(sequence, store, tokens))
         return NULL;
     rq_prefix *node = sequence->shared;
     const int full = rq_prefix_end(node);
     if (sequence->length > full) {
-        node = rq_tree_add(node, tokens + full, sequence->length - full);
+        node = rq_tree_add(node, sequence->salt, tokens + full, sequence->length - full);
         if (!node)
             return NULL;
         rq_store_adopt(store, &node->page, page);
@@ -255,7 +259,8 @@ static rq_prefix *add_checkpoint(rq_sequence *sequence, rq_prefix_cache *cache,
 /* A checkpoint that already holds just this state, or NULL. */
 static rq_prefix *twin(const rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens)
 {
-    const rq_match match = rq_tree_find(&cache->store.tree, tokens, sequence->length);
+    const rq_match match =
+        rq_tree_find(&cache->store.tree, sequence->salt, tokens, sequence->length);
     if (match.length < sequence->length || rq_prefix_end(match.checkpoint) != sequence->length)
         return NULL;
     match.checkpoint->used_at = cache->store.tree.clock;
@@ -312,7 +317,7 @@ void rq_sequence_end(rq_sequence *sequence, rq_prefix_cache *cache, const int32_
         rq_store_give_back(store, RQ_PAGES, sequence->pages[i]);
     cache->reserved -= sequence->reserved;
     rq_store_unpin(store, sequence->shared);
-    *sequence = (rq_sequence){.pages = sequence->pages};
+    *sequence = (rq_sequence){.pages = sequence->pages, .salt = sequence->salt};
 }
 
 bool rq_prefix_cache_work(rq_prefix_cache *cache, bool idle)

@@ -14,12 +14,14 @@ typedef struct {
      * sequences run together. */
     int pages, tails;
     rq_spill_options spill;
-    uint64_t key; /* tells this model's files from any other's */
+    uint64_t key;       /* tells this model's files from any other's */
+    rq_notices notices; /* hears why a file could not be written */
 } rq_prefix_cache_options;
 
 /* A running sequence. Its first pages may be shared; it writes only to the others. */
 typedef struct {
     int32_t *pages; /* the owner's array, long enough for the whole sequence */
+    uint64_t salt;  /* the owner's too */
     int page_count;
     int tail;
     int length;   /* the tokens computed; the owner advances it */
@@ -36,7 +38,8 @@ rq_status rq_prefix_cache_open(rq_prefix_cache **out, rq_backend *be,
 void rq_prefix_cache_close(rq_prefix_cache *cache);
 
 /* Valid until the cache next changes. */
-rq_match rq_prefix_cache_find(const rq_prefix_cache *cache, const int32_t *tokens, int limit);
+rq_match rq_prefix_cache_find(const rq_prefix_cache *cache, uint64_t salt, const int32_t *tokens,
+                              int limit);
 /* Whether a sequence could begin from `match`, reach `length`, and leave `spare` pages. */
 bool rq_prefix_cache_has_room(const rq_prefix_cache *cache, rq_match match, int length, int spare);
 

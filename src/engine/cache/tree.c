@@ -43,10 +43,14 @@ static rq_prefix *skip_subtree(rq_prefix *node)
 }
 
 /* Siblings may hold the same tokens, computed by different sequences, so all are tried. */
-rq_match rq_tree_find(const rq_prefix_tree *tree, const int32_t *tokens, int limit)
+rq_match rq_tree_find(const rq_prefix_tree *tree, uint64_t salt, const int32_t *tokens, int limit)
 {
     rq_match best = {0};
     for (rq_prefix *node = LIST_FIRST(&tree->root.children); node;) {
+        if (node->salt != salt) {
+            node = skip_subtree(node);
+            continue;
+        }
         const int common = agreement(node, tokens, limit);
         const int missing = rq_prefix_end(node) - common;
         consider(&best, node, common);
@@ -64,12 +68,13 @@ rq_match rq_tree_find(const rq_prefix_tree *tree, const int32_t *tokens, int lim
     return best;
 }
 
-rq_prefix *rq_tree_add(rq_prefix *parent, const int32_t *tokens, int count)
+rq_prefix *rq_tree_add(rq_prefix *parent, uint64_t salt, const int32_t *tokens, int count)
 {
     rq_prefix *node = calloc(1, sizeof *node);
     if (!node)
         return NULL;
     node->parent = parent;
+    node->salt = salt;
     node->start = rq_prefix_end(parent);
     node->count = count;
     memcpy(node->tokens, tokens, count * sizeof *tokens);

@@ -27,6 +27,7 @@ struct rq_prefix {
     rq_prefix *parent; /* NULL for the root, which has no tokens */
     LIST_HEAD(, rq_prefix) children;
     LIST_ENTRY(rq_prefix) sibling;
+    uint64_t salt; /* that of the requests that may use it */
     int start, count;
     int32_t tokens[RQ_PAGE_TOKENS];
 
@@ -70,10 +71,10 @@ static inline int rq_prefix_end(const rq_prefix *node)
 int rq_common_length(const int32_t *a, const int32_t *b, int limit);
 
 /* The checkpoint that resumes furthest within the first `limit` of `tokens`. */
-rq_match rq_tree_find(const rq_prefix_tree *tree, const int32_t *tokens, int limit);
+rq_match rq_tree_find(const rq_prefix_tree *tree, uint64_t salt, const int32_t *tokens, int limit);
 
 /* A node whose pieces are nowhere yet; NULL if memory ran out. */
-rq_prefix *rq_tree_add(rq_prefix *parent, const int32_t *tokens, int count);
+rq_prefix *rq_tree_add(rq_prefix *parent, uint64_t salt, const int32_t *tokens, int count);
 /* Frees a node that has no children and is no checkpoint. */
 void rq_tree_remove(rq_prefix *node);
 
