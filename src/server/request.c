@@ -224,8 +224,11 @@ rq_role api_read_role(api_request *r, json_object *message)
 void api_add_tool(api_request *r, json_object *function, bool strict, api_tool_origin origin)
 {
     enum { MAX_NAME = 256 };
-    const rq_tool tool = {api_required_text(r, function, "name"), function,
-                          api_field(r, function, "parameters", json_type_object), strict};
+    const rq_tool tool = {.name = api_required_text(r, function, "name"),
+                          .function = function,
+                          .parameters = api_field(r, function, "parameters", json_type_object),
+                          .strict = strict,
+                          .free_text = origin.free_text};
     if (!tool.name.size || tool.name.size > MAX_NAME ||
         strcspn(tool.name.data, "\"\n") < tool.name.size)
         api_refuse(r, "tools", "a tool's name must have 1 to %d bytes, and no quote or line break",

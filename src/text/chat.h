@@ -38,11 +38,15 @@ typedef struct {
     const char *task;   /* user: a quick task ("action", "title"...) to answer in place of chat */
 } rq_message;
 
+#define RQ_FREE_TEXT "input"
+
 typedef struct {
     rq_string name;
     struct json_object *function;   /* the whole description, shown to the model as it is */
     struct json_object *parameters; /* the schema of the arguments, or NULL */
     bool strict;                    /* the arguments must fit `parameters` */
+    bool free_text;                 /* it takes one text, which is passed on as RQ_FREE_TEXT */
+    bool barred;                    /* shown to the model, but not to be called in this reply */
 } rq_tool;
 
 typedef enum { RQ_FORMAT_TEXT, RQ_FORMAT_JSON_OBJECT, RQ_FORMAT_JSON_SCHEMA } rq_format;
