@@ -12,8 +12,8 @@ rq_status cli_synth(int argc, char **argv, rq_error *err)
     cli_parser parser = {
         .usage = "PRESET:QUANT -o PATH [OPTIONS]",
         .about = "Writes a model of real shape with random weights, for timing and testing.\n"
-                 "Presets: flash, pro, tiny. Quants: q2, mxfp4, agentic-q2 and mixed give a GGUF;\n"
-                 "official gives a checkpoint folder.",
+                 "Presets: flash, pro, tiny. Quants: q2, mxfp4, agentic-q2, mixed and mixed-iq2\n"
+                 "give a GGUF; official gives a checkpoint folder.",
         .operand_name = "PRESET:QUANT",
         .operand = &spec.name,
     };

@@ -30,16 +30,32 @@ static const preset presets[] = {
      {1536, 256, 4, 256, 2, 128, 4, 32, 6, 2, 256, 20, 1e-6F, 1e-6F, 1.5F}},
 };
 
-/* Like unsloth's UD-IQ3_XXS, whose types change from layer to layer. */
+/* unsloth's files change types from layer to layer. In these likenesses the first four layers hold
+ * every type of every role. */
+#define UNSLOTH_COMMON_RULES \
+    {"*.ffn_gate_inp.*", RQ_BF16}, \
+    {"*_ape.*", RQ_F32}, {"*_fn.*", RQ_F32}, {"*.indexer.proj.*", RQ_F32}, \
+    {"*", RQ_Q8_0},
+
+/* Like UD-IQ3_XXS. */
 static const rq_type_rule mixed_rules[] = {
     {"blk.2.ffn_down_exps.*", RQ_MXFP4}, {"blk.42.ffn_down_exps.*", RQ_MXFP4},
     {"*_down_exps.*", RQ_IQ3_XXS},
     {"blk.3.*_exps.*", RQ_IQ3_S}, {"*[1468].ffn_*_exps.*", RQ_IQ3_XXS}, {"*_exps.*", RQ_IQ2_XS},
     {"*[02468].attn_q_a.*", RQ_Q6_K}, {"*[02468].ffn_*_shexp.*", RQ_Q6_K},
     {"token_embd.*", RQ_Q6_K}, {"output.*", RQ_Q6_K},
-    {"*.ffn_gate_inp.*", RQ_BF16},
-    {"*_ape.*", RQ_F32}, {"*_fn.*", RQ_F32}, {"*.indexer.proj.*", RQ_F32},
-    {"*", RQ_Q8_0},
+    UNSLOTH_COMMON_RULES
+};
+
+/* Like UD-IQ2_XXS, where a shared expert's gate and up can differ in type. */
+static const rq_type_rule mixed_iq2_rules[] = {
+    {"blk.2.ffn_down_exps.*", RQ_MXFP4}, {"blk.42.ffn_down_exps.*", RQ_MXFP4},
+    {"*_down_exps.*", RQ_IQ3_XXS},
+    {"blk.3.*_exps.*", RQ_IQ2_S}, {"blk.42.*_exps.*", RQ_IQ2_S}, {"*_exps.*", RQ_IQ2_XXS},
+    {"*[13579].ffn_up_shexp.*", RQ_Q6_K}, {"*[0347].ffn_down_shexp.*", RQ_Q6_K},
+    {"*_shexp.*", RQ_Q5_K}, {"*.attn_q_a.*", RQ_Q5_K},
+    {"token_embd.*", RQ_Q4_K}, {"output.*", RQ_Q4_K},
+    UNSLOTH_COMMON_RULES
 };
 // clang-format on
 
@@ -57,6 +73,8 @@ static void configure(rq_config *config, const preset *p, const rq_synthetic_spe
     config->hash_layers = RQ_MIN(p->hash_layers, config->layers);
     if (spec->experts)
         config->shape.experts = spec->experts;
+    if (spec->vocab)
+        config->shape.vocab = spec->vocab;
     const int fourth_ratio = RQ_RATIO_INDEXED + RQ_RATIO_DENSE - p->third_ratio;
     for (int i = 0; i < config->layers; i++) {
         config->ratios[i] = i < 2 ? p->first_ratios[i] : i % 2 ? fourth_ratio : p->third_ratio;
@@ -95,6 +113,8 @@ static const rq_type_rule *find_rules(const char *quant)
     const rq_recipe *recipe = rq_recipe_find(quant);
     if (recipe && recipe->rules->type != RQ_EXACT)
         return recipe->rules;
+    if (strcasecmp(quant, "mixed-iq2") == 0)
+        return mixed_iq2_rules;
     return strcasecmp(quant, "mixed") == 0 ? mixed_rules : NULL;
 }
 
@@ -140,7 +160,7 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
     if (!p || (!rules && strcasecmp(quant, "official") != 0))
         return rq_fail(err, RQ_ERR_ARGUMENT,
                        "'%s' is not PRESET:QUANT; the presets are flash, pro and tiny, and the "
-                       "quants q2, mxfp4, official, agentic-q2 and mixed",
+                       "quants q2, mxfp4, official, agentic-q2, mixed and mixed-iq2",
                        spec->name);
     if (spec->layers < 0 || spec->layers > RQ_MAX_LAYERS)
         return rq_fail(err, RQ_ERR_ARGUMENT, "a model has from 1 to %d layers", RQ_MAX_LAYERS);

@@ -6,9 +6,10 @@
 
 typedef struct {
     /* PRESET:QUANT. Presets: flash, pro, and tiny, which has the demo model's shape. Quants: q2,
-     * mxfp4, official, agentic-q2, mixed. */
+     * mxfp4, official, agentic-q2, mixed, mixed-iq2. */
     const char *name;
     int layers, experts;   /* 0 takes the preset's */
+    int vocab;             /* the same; it must have room for the bytes and the markers */
     bool skewed;           /* scored routing favours a fifth of the experts; otherwise it is even */
     const char *tokenizer; /* a tokenizer.json; NULL takes a stand-in with the chat markers */
     /* Experts, and each role's matrices in all layers, become overlapping windows into one pool,
