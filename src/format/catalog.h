@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
     rq_buffer records; /* of rq_record */
     rq_buffer files;   /* of rq_catalog_file */
+    bool headers_only; /* the tensors' data is absent, and reads as zeros */
 } rq_catalog;
 
 typedef struct {

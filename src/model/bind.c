@@ -106,6 +106,10 @@ static bool bind_scales(binder *b, rq_tensor *tensor, const char *weight_name, i
     char name[RQ_MAX_NAME];
     snprintf(name, sizeof name, "%.*s.scale", stem_length(weight_name), weight_name);
     const rq_record *record = rq_catalog_find(b->catalog, "%s", name);
+    if (!record && rq_catalog_find(b->catalog, "%s_scale_2", weight_name)) {
+        rq_problems_add(&b->problems, "NVFP4", "tensor %s is in NVIDIA's NVFP4", weight_name);
+        return false;
+    }
     if (!record)
         return refuse_missing(b, name);
     if (record->type != RQ_RECORD_BYTES && record->type != RQ_F32)
@@ -233,6 +237,8 @@ rq_status rq_bind_weights(const rq_weights *weights, const rq_shape *shape,
     for (int i = 0; i < weights->count; i++)
         (naming == RQ_NAMING_GGUF ? bind_gguf : bind_official)(&b, &weights->items[i]);
     RQ_TRY(rq_problems_report(&b.problems, path, err));
+    if (catalog->headers_only)
+        return RQ_OK;
     for (const rq_weight *w = weights->items; w < weights->items + weights->count; w++) {
         if (holds_integers(w))
             RQ_TRY(check_routes(w, shape->experts, path, err));

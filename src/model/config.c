@@ -227,12 +227,37 @@ static void restore_official_keys(json_object *json)
     add_if_absent(json, "num_hash_layers", routing ? json_object_new_int((int)hashed) : NULL);
 }
 
+/* SGLang's exports leave out two keys that it has defaults for. These are the released values. */
+static void restore_sglang_keys(json_object *json)
+{
+    enum { PRO_WIDTH = 7168 };
+    const bool pro = json_object_get_int(rq_json_get(json, "hidden_size")) == PRO_WIDTH;
+    add_if_absent(json, "rope_theta", json_object_new_int(10000));
+    add_if_absent(json, "routed_scaling_factor", json_object_new_double(pro ? 2.5 : 1.5));
+}
+
+/* NVIDIA's gives its method as fp8, and its exporters name the format under several keys. */
+static bool is_nvfp4(const json_object *json)
+{
+    json_object *quantisation = rq_json_get(json, "quantization_config");
+    const char *text = json_object_to_json_string(quantisation);
+    return text && strcasestr(text, "nvfp4");
+}
+
 rq_status rq_config_from_json(rq_config *out, json_object *json, const char *path, rq_error *err)
 {
     const char *architecture = rq_json_text(json, "model_type", "");
-    if (strcmp(architecture, "deepseek_v4") != 0)
+    const bool sglang = strcmp(architecture, "deepseek_ref") == 0;
+    if (!sglang && strcmp(architecture, "deepseek_v4") != 0)
         return refuse_architecture(architecture, "deepseek_v4", path, err);
+    if (is_nvfp4(json))
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "%s describes a model in NVIDIA's NVFP4, which Rorqual does not run; use "
+                       "DeepSeek's own checkpoint, whose experts have 4 bits too, or a GGUF",
+                       path);
     restore_official_keys(json);
+    if (sglang)
+        restore_sglang_keys(json);
     reader in = {.json = json, .config = out};
     const json_object *scaling = rq_json_get(json, "rope_scaling");
     expect_text(&in, "rope_scaling.type",

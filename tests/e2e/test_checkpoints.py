@@ -12,6 +12,7 @@ from checkpoint_files import (
     powers_of_two,
     read_checkpoint,
     read_config,
+    values,
     widened,
     write_checkpoint,
 )
@@ -133,6 +134,41 @@ def test_variants_are_the_same_model(storage, change, tensors, predictions, demo
     official = write_checkpoint(tmp_path / "official", storage(tensors), demo_model)
     variant = write_checkpoint(tmp_path / "variant", change(storage(tensors)), demo_model, config)
     assert predictions(variant) == predictions(official)
+
+
+def recast_to_fp8(tensors):
+    """FP4 experts as FP8 with 128 x 128 scales, which is exact while a tile's scales are close."""
+    codes = np.arange(127, dtype="u1")[None]
+    one = Stored("F32", np.ones((1, 1), "<f4"))
+    table = {"weight": Stored("F8_E4M3", np.pad(codes, ((0, 0), (0, 1)))), "scale": one}
+    levels, recast = values(table, "weight")[0, :127], dict(tensors)
+    for name in (name for name, stored in tensors.items() if stored.dtype == "I8"):
+        exact = values(tensors, name)
+        scale = np.exp2(np.ceil(np.log2(np.abs(exact).max() / 448))).astype("<f4")
+        array = np.searchsorted(levels, np.abs(exact) / scale) | np.signbit(exact) << 7
+        recast[name] = Stored("F8_E4M3", array.astype("u1"))
+        tiles = np.full((exact.shape[0] // 128, exact.shape[1] // 128), scale)
+        recast[name.removesuffix("weight") + "scale"] = Stored("F32", tiles)
+        assert np.array_equal(values(recast, name), exact)
+    return recast
+
+
+def test_sglangs_fp8_is_the_same_model(tensors, predictions, demo_model, tmp_path):
+    absent = ("rope_theta", "routed_scaling_factor", "rms_norm_eps", "swiglu_limit", "expert_dtype")
+    config = {key: value for key, value in read_config(demo_model).items() if key not in absent}
+    config["model_type"] = "deepseek_ref"
+    found = predictions(write_checkpoint(tmp_path, recast_to_fp8(tensors), demo_model, config))
+    # The weights are equal, but another type's kernel adds in another order.
+    assert np.allclose(found, predictions(demo_model), rtol=0, atol=1e-4)
+
+
+def test_nvfp4_is_known_by_its_tensors_too(rorqual, tensors, demo_model, tmp_path):
+    stem = "layers.0.ffn.experts.0.w1."
+    changed = {name: stored for name, stored in tensors.items() if name != stem + "scale"}
+    changed[stem + "weight_scale"] = Stored("F8_E4M3", np.zeros((256, 16), "u1"))
+    changed[stem + "weight_scale_2"] = Stored("F32", np.ones(1, "<f4"))
+    message = rorqual.refusal("info", "-m", write_checkpoint(tmp_path, changed, demo_model))
+    assert "NVIDIA's NVFP4" in message and "missing" not in message
 
 
 def test_windows_text_and_pairs_of_merges(rorqual, copy, demo_model):

@@ -69,6 +69,17 @@ static void settings_survive_both_spellings(void **state)
     rq_gguf_header_free(&header);
 }
 
+static void sglangs_config_gets_its_own_models_scale(void **state)
+{
+    (void)state;
+    rq_config config;
+    const char *const bare = "{\"model_type\": \"deepseek_ref\", \"routed_scaling_factor\": null,";
+    assert_ok(read_changed(&config, rq_path_format("%s \"hidden_size\": 4096}", bare).text), err);
+    assert_true(config.shape.route_scale == 1.5F);
+    assert_ok(read_changed(&config, rq_path_format("%s \"hidden_size\": 7168}", bare).text), err);
+    assert_true(config.shape.route_scale == 2.5F);
+}
+
 static void unsupported_settings_are_named(void **state)
 {
     (void)state;
@@ -86,6 +97,9 @@ static void unsupported_settings_are_named(void **state)
         {"{\"rope_scaling\": null}", "rope_scaling.factor is missing"},
         {"{\"scoring_func\": \"sigmoid\"}", "'sigmoid'"},
         {"{\"quantization_config\": {\"quant_method\": \"awq\"}}", "'awq'"},
+        {"{\"quantization_config\": {\"quant_method\": \"fp8\", \"moe_quant_algo\": \"NVFP4\"}}",
+         "NVIDIA's NVFP4"},
+        {"{\"routed_scaling_factor\": null}", "routed_scaling_factor is missing"},
         {"{\"hc_mult\": 2, \"index_topk\": null}", "index_topk is missing; hc_mult is 2, not 4"},
     };
     rq_config config;
@@ -98,6 +112,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_compressed_layers_use_yarn),
         cmocka_unit_test(settings_survive_both_spellings),
+        cmocka_unit_test(sglangs_config_gets_its_own_models_scale),
         cmocka_unit_test(unsupported_settings_are_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
