@@ -7,6 +7,7 @@
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/corpus.h"
+#include "cli/revision.h"
 #include "cli/setup.h"
 #include "cli/terminal.h"
 
@@ -129,6 +130,7 @@ static rq_status read_calibration(convert_options *o, const rq_model *model, rq_
 
 static rq_status convert(convert_options *o, const rq_model *model, rq_error *err)
 {
+    cli_chat_revision(o->spec.revision, model); /* for its notice */
     if (o->text.path)
         RQ_TRY(read_calibration(o, model, err));
     cli_bar bar;

@@ -7,15 +7,42 @@
 #include "cli/setup.h"
 #include "cli/terminal.h"
 #include "convert/importance.h"
+#include "format/safetensors.h"
+
+/* By its content: the weights of any model, whole or begun. Or by its name: a checkpoint's JSON. */
+static bool is_part_of_a_model(const char *path)
+{
+    static const char *const texts[] = {"*config.json", "tokenizer.json", RQ_CHECKPOINT_INDEX};
+    rq_mapping file;
+    if (rq_file_map(&file, path, NULL) != RQ_OK)
+        return false;
+    rq_gguf gguf = {0};
+    rq_catalog catalog = {0};
+    rq_gguf_parse(&gguf, &catalog, file, path, NULL); /* the keys are enough */
+    bool found = rq_gguf_find(&gguf, "general.architecture") || rq_gguf_find(&gguf, "split.no") ||
+                 rq_safetensors_header_size(file);
+    for (size_t i = 0; i < RQ_COUNT(texts); i++)
+        found |= rq_name_matches(texts[i], basename(path));
+    rq_catalog_free(&catalog);
+    rq_gguf_free(&gguf);
+    rq_file_unmap(&file);
+    return found;
+}
 
 static rq_status refuse_source(const char *path, const cli_corpus *text, const rq_model *model,
                                rq_error *err)
 {
     const rq_path names[] = {rq_path_format("%s", path), rq_path_format("%s.partial", path)};
-    for (size_t i = 0; i < RQ_COUNT(names); i++)
+    for (size_t i = 0; i < RQ_COUNT(names); i++) {
         if (rq_model_reads(model, names[i].text) || rq_is_same_file(names[i].text, text->path))
             return rq_fail(err, RQ_ERR_IO,
                            "writing %s would overwrite the source; name another output", path);
+        if (is_part_of_a_model(names[i].text))
+            return rq_fail(err, RQ_ERR_IO,
+                           "%s belongs to a model, and would be lost; -o names the importance "
+                           "matrix to write",
+                           names[i].text);
+    }
     return RQ_OK;
 }
 

@@ -9,6 +9,7 @@
 #include "convert/recipe.h"
 #include "convert/resume.h"
 #include "convert/writer.h"
+#include "model/revision.h"
 
 enum {
     QUANTIZATION_VERSION = 2,
@@ -83,7 +84,7 @@ static rq_status put_common_keys(rq_gguf_header *keys, const rq_model *model,
     rq_gguf_put_text(keys, "rorqual.source",
                      model->json ? model->name : basename(model->path.text));
     rq_gguf_put_text(keys, "rorqual.recipe", recipe->name);
-    rq_gguf_put_text(keys, RQ_REVISION_KEY, revision ? revision : model->revision);
+    rq_revision_to_gguf(keys, model, revision);
     rq_vocabulary vocabulary;
     RQ_TRY(rq_model_vocabulary(&vocabulary, model, err));
     if (model->json)

@@ -15,6 +15,8 @@ enum {
     STRING_PREFIX_BYTES = 8,
 };
 
+static const char CUT_SHORT[] = "its header runs past the end of the file";
+
 /* Once a read fails, `problem` says why and later reads give zeros. */
 typedef struct {
     const uint8_t *at, *end;
@@ -30,7 +32,7 @@ static void give_up(cursor *in, const char *problem)
 static bool has_room(cursor *in, uint64_t count, size_t each)
 {
     if (count > (size_t)(in->end - in->at) / each)
-        give_up(in, "its header runs past the end of the file");
+        give_up(in, CUT_SHORT);
     return !in->problem;
 }
 
@@ -172,6 +174,25 @@ static rq_status read_records(rq_catalog *catalog, cursor in, uint64_t count, rq
 bool rq_is_gguf(rq_mapping file)
 {
     return file.size >= 4 && memcmp(file.data, RQ_GGUF_MAGIC, 4) == 0;
+}
+
+bool rq_gguf_header_goes_on(rq_mapping start)
+{
+    if (!rq_is_gguf(start))
+        return false;
+    cursor in = {start.data + 4, start.data + start.size, NULL};
+    take32(&in);
+    const uint64_t records = take64(&in);
+    const uint64_t keys = take64(&in);
+    if (keys > MAX_KEYS || records > RQ_MAX_RECORDS)
+        return false;
+    for (uint64_t i = 0; i < keys && !in.problem; i++)
+        take_key(&in);
+    char name[RQ_MAX_NAME];
+    uint64_t offset = 0;
+    for (uint64_t i = 0; i < records && !in.problem; i++)
+        take_record(&in, name, &offset);
+    return in.problem == CUT_SHORT;
 }
 
 rq_status rq_gguf_parse(rq_gguf *out, rq_catalog *catalog, rq_mapping file, const char *path,

@@ -49,6 +49,8 @@ typedef struct {
 /* The bytes of one value; 0 for a string or an array. */
 size_t rq_gguf_type_size(rq_gguf_type type);
 bool rq_is_gguf(rq_mapping file);
+/* Whether these first bytes of a file are a GGUF header that is sound so far, but not whole. */
+bool rq_gguf_header_goes_on(rq_mapping start);
 
 /* Reads one file's keys, and adds its tensors to `catalog`. Free both even if it fails. */
 rq_status rq_gguf_parse(rq_gguf *out, rq_catalog *catalog, rq_mapping file, const char *path,

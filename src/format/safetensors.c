@@ -87,19 +87,27 @@ static rq_status add_entries(rq_catalog *catalog, json_object *header, rq_mappin
     return RQ_OK;
 }
 
+uint64_t rq_safetensors_header_size(rq_mapping start)
+{
+    const bool sound = start.size > SIZE_BYTES && rq_load64(start.data) <= MAX_HEADER_BYTES &&
+                       start.data[SIZE_BYTES] == '{';
+    return sound ? SIZE_BYTES + rq_load64(start.data) : 0;
+}
+
 rq_status rq_safetensors_parse(rq_catalog *catalog, rq_mapping file, const char *path,
                                const json_object *weight_map, const char *shard, rq_error *err)
 {
-    const uint64_t size = file.size > SIZE_BYTES ? rq_load64(file.data) : UINT64_MAX;
-    if (size > MAX_HEADER_BYTES || size > file.size - SIZE_BYTES || file.data[SIZE_BYTES] != '{')
+    const uint64_t size = rq_safetensors_header_size(file);
+    if (!size || size > file.size)
         return rq_fail(err, RQ_ERR_FORMAT,
                        "%s is truncated, or is not a safetensors file; download it again", path);
     json_object *header = NULL;
     rq_error cause;
-    if (rq_json_parse(&header, (const char *)file.data + SIZE_BYTES, size, "its header", &cause))
+    if (rq_json_parse(&header, (const char *)file.data + SIZE_BYTES, size - SIZE_BYTES,
+                      "its header", &cause))
         return rq_fail(err, RQ_ERR_FORMAT, "%s is damaged: %s; download it again", path,
                        cause.message);
-    const rq_mapping data = {file.data + SIZE_BYTES + size, file.size - SIZE_BYTES - size};
+    const rq_mapping data = {file.data + size, file.size - size};
     const rq_status status = add_entries(catalog, header, data, path, weight_map, shard, err);
     json_object_put(header);
     return status;

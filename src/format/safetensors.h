@@ -7,6 +7,9 @@
 
 #define RQ_CHECKPOINT_INDEX "model.safetensors.index.json"
 
+/* The bytes before the data, from a file's first nine; 0 if it is not a safetensors file. */
+uint64_t rq_safetensors_header_size(rq_mapping start);
+
 /* Adds one file's tensors to `catalog`. With an index's `weight_map`, only those that it places in
  * this file, which it calls `shard`. */
 rq_status rq_safetensors_parse(rq_catalog *catalog, rq_mapping file, const char *path,

@@ -4,7 +4,7 @@
 
 #include "format/safetensors.h"
 #include "hub/listing.h"
-#include "model/model.h"
+#include "model/names.h"
 
 #define PART_SUFFIX "-????\?-of-?????.gguf" /* the backslash breaks a trigraph */
 enum { MAX_LISTED_BYTES = 700 };

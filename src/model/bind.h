@@ -10,7 +10,8 @@ typedef enum { RQ_NAMING_GGUF, RQ_NAMING_OFFICIAL } rq_naming;
 rq_status rq_standardise_names(rq_catalog *catalog, rq_naming naming, const char *path,
                                rq_error *err);
 
-/* One message lists every kind of problem. Of the data, only the hash tables are read. */
+/* One message lists every kind of problem. Of the data, only the hash tables and the norms are
+ * read. */
 rq_status rq_bind_weights(const rq_weights *weights, const rq_shape *shape,
                           const rq_catalog *catalog, rq_naming naming, const char *path,
                           rq_error *err);

@@ -4,10 +4,8 @@
 
 #include "model/bind.h"
 #include "model/model.h"
+#include "model/names.h"
 #include "model/sampling.h"
-
-/* The GGUF key in which a converted file records its chat revision. */
-#define RQ_REVISION_KEY "rorqual.chat_revision"
 
 typedef struct rq_drafter rq_drafter;
 
@@ -18,7 +16,7 @@ struct rq_model {
     rq_weights weights;  /* they point into `network` */
     rq_drafter *drafter; /* NULL until it is given one */
     char name[128];
-    const char *revision;
+    const char *revision, *revision_hint;
     rq_stated_sampling sampling;
 
     rq_path path; /* of the GGUF or the folder */
@@ -33,6 +31,9 @@ struct rq_model {
 
 /* Whether `path` is one of the files that the model is read from. */
 bool rq_model_reads(const rq_model *model, const char *path);
+
+/* As far as its chat revision tells. */
+bool rq_model_is_after_preview(const rq_model *model);
 
 /* The rest of opening a GGUF, once `gguf` and `catalog` are read. */
 rq_status rq_model_load_gguf(rq_model *model, rq_error *err);

@@ -48,6 +48,19 @@ void rq_drafter_close(rq_drafter *drafter);
  * model's own checkpoint. Its kind is RQ_DRAFTER_NONE if a checkpoint has none. */
 rq_status rq_drafter_read(rq_drafter *out, const rq_model *model, const char *path, rq_error *err);
 
+/* A GGUF that is named as a drafter. */
+typedef struct {
+    rq_path path;
+    uint64_t size;
+    int rank;           /* lower is better */
+    bool beside;        /* or else a folder up */
+    bool other_release; /* than the model's, by their names */
+} rq_drafter_candidate;
+
+/* Fills `out` with those beside the model's GGUF, a folder up, or in a folder named dspark or mtp
+ * in either place: best first, and unopened. Returns their number. */
+size_t rq_list_drafters(rq_buffer *out, const rq_model *model, rq_drafter_kind wanted);
+
 /* Reads a checkpoint's own drafter, and lists what llama.cpp's file of it holds. */
 rq_status rq_drafter_export(rq_drafter *out, const rq_model *model, rq_error *err);
 /* The architecture and the settings of its GGUF. */

@@ -38,7 +38,8 @@ uint32_t rq_model_signature(const rq_tensor *final_norm)
 static rq_status check_signature(const reader *in, double signature)
 {
     const rq_tensor *norm = &in->model->network.head_mixer.norm;
-    if ((norm->type != RQ_F32 && norm->type != RQ_BF16) || signature == rq_model_signature(norm))
+    if (in->catalog->headers_only || (norm->type != RQ_F32 && norm->type != RQ_BF16) ||
+        signature == rq_model_signature(norm))
         return RQ_OK;
     return rq_fail(in->err, RQ_ERR_UNSUPPORTED,
                    "%s was made for another model than %s; use the drafter of the same release",
@@ -221,6 +222,7 @@ static stated dspark_settings(const reader *in)
 static rq_status read_gguf(reader *in)
 {
     rq_drafter *d = in->drafter;
+    d->catalog.headers_only = in->model->catalog.headers_only;
     RQ_TRY(rq_gguf_open(&d->gguf, &d->catalog, d->path.text, in->err));
     RQ_TRY(rq_standardise_names(&d->catalog, RQ_NAMING_GGUF, d->path.text, in->err));
     char architecture[64];

@@ -1,32 +1,12 @@
 #include "model/model.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "format/safetensors.h"
 #include "model/drafter.h"
-
-static const char REVISION_PREVIEW[] = "preview";
-static const char REVISION_0731[] = "0731";
-enum { DSPARK_STAGES = 3 };
-
-static bool matches(const char *pattern, const char *text)
-{
-    return fnmatch(pattern, text, FNM_CASEFOLD) == 0;
-}
-
-/* No key states the revision. Releases from 0731 on carry their date, and a ratio for each DSpark
- * stage; so does the preview with DSpark added, which says so in its name. */
-static const char *guess_revision(const rq_model *model, const char *place, size_t ratios)
-{
-    const rq_path names = rq_path_format("%s %s", model->name, place);
-    const bool dated = matches("*[-_ ]0731*", names.text) || matches("*[-_ ]0813*", names.text);
-    const bool dspark = ratios == (size_t)model->config.layers + DSPARK_STAGES;
-    return dated || (dspark && !matches("*-dspark*", names.text)) ? REVISION_0731
-                                                                  : REVISION_PREVIEW;
-}
+#include "model/revision.h"
 
 static rq_status lay_out_and_bind(rq_model *model, rq_error *err)
 {
@@ -53,13 +33,7 @@ rq_status rq_model_load_gguf(rq_model *model, rq_error *err)
     if (!rq_gguf_text(model->name, sizeof model->name, &model->gguf, "general.name") ||
         !model->name[0])
         rq_copy_printable(model->name, sizeof model->name, file, strlen(file));
-    char stated[16];
-    const rq_gguf_key *ratios =
-        rq_gguf_find(&model->gguf, RQ_GGUF_ARCHITECTURE ".attention.compress_ratios");
-    if (rq_gguf_text(stated, sizeof stated, &model->gguf, RQ_REVISION_KEY))
-        model->revision = strcmp(stated, REVISION_PREVIEW) == 0 ? REVISION_PREVIEW : REVISION_0731;
-    else
-        model->revision = guess_revision(model, path, ratios ? ratios->count : 0);
+    rq_find_revision(model);
     return lay_out_and_bind(model, err);
 }
 
@@ -85,26 +59,13 @@ static void name_checkpoint(rq_model *model)
     rq_path folder;
     if (!realpath(model->path.text, folder.text))
         folder = model->path;
-    const bool cached = matches("*/models--*--*/snapshots/*", folder.text);
+    const bool cached = rq_name_matches("*/models--*--*/snapshots/*", folder.text);
     if (cached)
         *strcasestr(strcasestr(folder.text, "/models--"), "/snapshots/") = '\0';
     const char *name = basename(folder.text);
     while (cached && strstr(name, "--"))
         name = strstr(name, "--") + 2;
     rq_copy_printable(model->name, sizeof model->name, name, strlen(name));
-}
-
-/* The chat encoder that comes with a checkpoint has a table of efforts from 0731 on. */
-static const char *checkpoint_revision(const rq_model *model)
-{
-    const rq_path path = rq_path_format("%s/encoding/encoding_dsv4.py", model->path.text);
-    rq_buffer encoder;
-    if (!rq_is_file(path.text) || rq_file_read_text(&encoder, path.text, NULL) != RQ_OK)
-        return guess_revision(model, "",
-                              rq_json_length(rq_json_get(model->json, "compress_ratios")));
-    const bool later = strstr(encoder.data, "REASONING_EFFORT_PROMPTS") != NULL;
-    rq_buffer_free(&encoder);
-    return later ? REVISION_0731 : REVISION_PREVIEW;
 }
 
 static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
@@ -121,22 +82,10 @@ static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
     RQ_TRY(rq_config_from_json(&model->config, model->json, config.text, err));
     RQ_TRY(rq_sampling_from_checkpoint(&model->sampling, folder.text, err));
     name_checkpoint(model);
-    model->revision = checkpoint_revision(model);
+    rq_find_revision(model);
     RQ_TRY(rq_checkpoint_open(&model->catalog, folder.text, err));
     RQ_TRY(rq_standardise_names(&model->catalog, model->naming, folder.text, err));
     return lay_out_and_bind(model, err);
-}
-
-bool rq_starts_gguf_model(const char *name)
-{
-    static const char *const others[] = {"mmproj*", "imatrix*", "*.imatrix.gguf"};
-    if (rq_drafter_kind_of_file(name))
-        return false;
-    for (size_t i = 0; i < RQ_COUNT(others); i++)
-        if (matches(others[i], name))
-            return false;
-    return matches("*-of-?????.gguf", name) ? matches("*-00001-of-*", name)
-                                            : matches("*.gguf", name);
 }
 
 /* A folder with no safetensors stands for the one GGUF model in it. */
@@ -149,10 +98,11 @@ static rq_status open_folder(rq_model *model, const char *folder, rq_error *err)
     bool shards = false;
     for (size_t at = 0; at < names.size; at += strlen(names.data + at) + 1) {
         const char *name = names.data + at;
-        shards |= matches("*.safetensors", name);
+        shards |= rq_name_matches("*.safetensors", name);
         if (rq_starts_gguf_model(name) && models++ == 0)
             gguf = rq_path_format("%s/%s", folder, name);
-        if (!models && matches("*-of-?????.gguf", name)) /* opening it names the missing part */
+        if (!models &&
+            rq_name_matches("*-of-?????.gguf", name)) /* opening it names the missing part */
             gguf = rq_path_format("%s/%s", folder, name);
     }
     rq_buffer_free(&names);
@@ -173,23 +123,34 @@ static rq_status open_path(rq_model *model, const char *path, rq_error *err)
     if (!rq_is_file(path))
         return rq_fail(err, RQ_ERR_IO,
                        "there is no model at %s; pass a GGUF file or a checkpoint folder", path);
-    if (matches("*.json", path) || matches("*.safetensors", path))
+    if (rq_name_matches("*.json", path) || rq_name_matches("*.safetensors", path))
         return open_checkpoint(model, rq_path_parent(path), err);
     return open_gguf(model, rq_path_format("%s", path), err);
 }
 
-rq_status rq_model_open(rq_model **out, const char *path, rq_error *err)
+static rq_status open_model(rq_model **out, const char *path, bool headers_only, rq_error *err)
 {
     *out = NULL;
     rq_model *model = calloc(1, sizeof *model);
     if (!model)
         return rq_fail_memory(err);
+    model->catalog.headers_only = headers_only;
     const rq_status status = open_path(model, path, err);
     if (status == RQ_OK)
         *out = model;
     else
         rq_model_close(model);
     return status;
+}
+
+rq_status rq_model_open(rq_model **out, const char *path, rq_error *err)
+{
+    return open_model(out, path, false, err);
+}
+
+rq_status rq_model_open_headers(rq_model **out, const char *path, rq_error *err)
+{
+    return open_model(out, path, true, err);
 }
 
 void rq_model_close(rq_model *model)
@@ -251,11 +212,6 @@ const char *rq_model_name(const rq_model *model)
 int rq_model_context(const rq_model *model)
 {
     return model->config.context;
-}
-
-const char *rq_model_chat_revision(const rq_model *model)
-{
-    return model->revision;
 }
 
 rq_status rq_model_vocabulary(rq_vocabulary *out, const rq_model *model, rq_error *err)

@@ -10,18 +10,14 @@ typedef struct rq_model rq_model;
 
 /* Maps the weights read-only, having checked every header. On failure *out is NULL. */
 rq_status rq_model_open(rq_model **out, const char *path, rq_error *err);
+/* The same for files that hold zeros in place of their weights: good to describe and to plan. */
+rq_status rq_model_open_headers(rq_model **out, const char *path, rq_error *err);
 void rq_model_close(rq_model *model);
 
-/* Whether a file of that name is a GGUF model or its first part, and not one of the drafters,
- * importance matrices and later parts that lie beside one. */
-bool rq_starts_gguf_model(const char *name);
-
-/* The kind of drafter that a GGUF of that name would hold. */
-rq_drafter_kind rq_drafter_kind_of_file(const char *name);
 /* "MTP" or "DSpark". */
 const char *rq_drafter_name(rq_drafter_kind kind);
 
-/* Gives the model the drafter at `path` or, if that is NULL, the one in its checkpoint or beside
+/* Gives the model the drafter at `path` or, if that is NULL, the one in its checkpoint or near
  * its GGUF. It gets none if there is none, or with `wanted` none of that kind. */
 rq_status rq_model_find_drafter(rq_model *model, const char *path, rq_drafter_kind wanted,
                                 rq_error *err);
@@ -41,6 +37,8 @@ const char *rq_model_name(const rq_model *model);
 int rq_model_context(const rq_model *model);
 /* The chat format's revision as far as the files tell: "preview" or "0731". */
 const char *rq_model_chat_revision(const rq_model *model);
+/* NULL if the files state it. Otherwise it is a guess, and this clause gives the grounds. */
+const char *rq_model_revision_hint(const rq_model *model);
 
 /* Each means what the member of that name does in rq_sampling. */
 typedef struct {

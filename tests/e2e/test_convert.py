@@ -102,7 +102,7 @@ def test_lossless_keeps_every_value(lossless, demo_model, divergence):
     assert divergence(lossless) < 1e-4  # so each has the right name
     assert key(lossless, "rorqual.recipe") == "lossless"
     assert key(lossless, "rorqual.source") == "tiny-v4"
-    assert key(lossless, "rorqual.chat_revision") == "preview"
+    assert key(lossless, "rorqual.chat_revision_guess") == "preview"
 
 
 def test_the_mtp_block_gets_a_file_of_its_own(rorqual, lossless, demo_model):
@@ -136,7 +136,7 @@ def test_dspark_gets_a_file_of_its_own(rorqual, demo_dspark, tmp_path):
     assert key(path, "dflash.target_layers") == [2, 3, 4]
     assert key(path, "dflash.hash_layer_count") == 0
     assert "dflash.embedding_length_out" not in gguf.GGUFReader(path).fields
-    assert key(tmp_path / "m.gguf", "rorqual.chat_revision") == "0731"
+    assert key(tmp_path / "m.gguf", "rorqual.chat_revision_guess") == "0731"
 
 
 def random_blocks(kind, count, random):
@@ -412,3 +412,29 @@ def test_bad_requests_are_named(rorqual, small, lossless, importance, tmp_path):
     assert "overwrite the source" in refusal(lossless, "--quant", "q2", output=tmp_path / "link")
     assert "overwrite the source" in refusal(small, "--quant", "q2", output=small / "config.json")
     assert [path.name for path in tmp_path.iterdir()] == ["link"]
+
+
+def test_imatrix_replaces_no_model(rorqual, small, lossless, importance, tmp_path):
+    other = shutil.copytree(small, tmp_path / "other")
+    rorqual("convert", small, "--quant", "lossless", "--split", "2M", "-o", other / "m.gguf")
+    (other / "begun.gguf.partial").write_bytes(lossless.read_bytes()[:1_000_000])
+    before = {path: path.read_bytes() for path in other.iterdir()}
+    arguments = ("imatrix", "-m", small, "-t", 1, "-f", importance.parent / "text.txt", "-o")
+    for path in before:
+        output = str(path).removesuffix(".partial")
+        assert "belongs to a model" in rorqual.refusal(*arguments, output)
+    assert {path: path.read_bytes() for path in other.iterdir()} == before
+    older = shutil.copy(importance, tmp_path / "i.gguf")
+    rorqual(*arguments, older)
+    assert older.read_bytes() != importance.read_bytes()
+
+
+def test_the_recommended_sampling_is_carried_over(rorqual, small, tmp_path):
+    source = shutil.copytree(small, tmp_path / "source")
+    (source / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 20}')
+    for path in (tmp_path / "a.gguf", tmp_path / "b.gguf"):
+        rorqual("convert", source, "--quant", "lossless", "-o", path)
+        source = path
+        fields = gguf.GGUFReader(path).fields
+        found = {name: field.contents() for name, field in fields.items() if "sampling" in name}
+        assert found == {"general.sampling.temp": 0.5, "general.sampling.top_k": 20}

@@ -1,9 +1,11 @@
 """Drafters as users meet them: in their files, from the commands, and in the server."""
 
 import json
+import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,7 +53,14 @@ def converted(rorqual, folders, tmp_path_factory):
     """A folder with m.gguf, and its drafters mtp-m.gguf and dspark-m.gguf."""
     folder = tmp_path_factory.mktemp("converted")
     for source in folders.values():
-        rorqual("convert", source, "--quant", "lossless", "-o", folder / "m.gguf")
+        rorqual(
+            "convert",
+            source,
+            "--quant=lossless",
+            "--chat-revision=preview",
+            "-o",
+            folder / "m.gguf",
+        )
     return folder
 
 
@@ -108,6 +117,42 @@ def test_the_drafter_beside_a_gguf_is_found(rorqual, converted, tmp_path, beside
         (folder / name).symlink_to(converted / f"{kind}-m.gguf")
     text = rorqual("info", "-m", folder, *ON_CPU, *arguments)
     assert re.findall(r"^  from +(.*)", text, re.MULTILINE) == [f"{folder}/{taken}"] * bool(taken)
+
+
+FLASH = "DeepSeek-V4-Flash"
+
+
+@pytest.mark.parametrize(
+    ("model", "drafters", "taken"),
+    [
+        ("Q2/m.gguf", ["dspark-a.gguf"], 0),
+        ("Q2/m.gguf", ["DSpark/dspark-a.gguf"], 0),
+        ("Q2/m.gguf", ["dspark/dspark-a.gguf", "dspark-b.gguf"], 1),
+        ("Q2/m.gguf", ["dspark-a.gguf", "Q2/dspark-b.gguf"], 1),
+        ("a/Q2/m.gguf", ["dspark-a.gguf", "a/Q4/dspark-a.gguf"], None),
+        ("m-0731.gguf", ["a-DSpark-support.gguf", "b-DSpark-support-0731.gguf"], 1),
+        ("m.gguf", ["a-DSpark-support-0731.gguf", "b-DSpark-support.gguf"], 1),
+        ("m-0731.gguf", ["dspark-a-0813.gguf"], None),
+        (f"{FLASH}-Q2.gguf", [f"{FLASH}-DSpark-support-0731.gguf"], None),
+        (f"{FLASH}-Q2-0731.gguf", [f"{FLASH}-DSpark-support.gguf"], None),
+        (f"{FLASH}-0731-GGUF/{FLASH}-Q2.gguf", [f"dspark-{FLASH}-0731.gguf"], 0),
+    ],
+)
+def test_the_nearest_drafter_of_the_same_release_is_taken(
+    rorqual, converted, tmp_path, model, drafters, taken
+):
+    root = tmp_path / "models"
+    targets = dict.fromkeys(drafters, converted / "dspark-m.gguf") | {model: converted / "m.gguf"}
+    for name, target in targets.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).symlink_to(target)
+    folder = (root / model).parent
+    for given in (root / model, (root / model).name):
+        done = rorqual.run("info", "-m", given, *ON_CPU, cwd=folder)
+        found = re.findall(r"^  from +(.*)", done.stdout, re.MULTILINE)
+        expected = [] if taken is None else [root / drafters[taken]]
+        assert [Path(os.path.normpath(folder / path)) for path in found] == expected
+        assert ("another model or release" in done.stderr) == (taken is None and "/" not in model)
 
 
 def test_auto_passes_over_a_drafter_that_does_not_suit(generate, converted, tmp_path):
