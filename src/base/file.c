@@ -15,6 +15,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/watch.h"
+
 /* A text file is a prompt, a corpus or a model's JSON; none comes near this. */
 #define MAX_TEXT_BYTES ((size_t)1 << 30)
 enum { READ_STEP = 1 << 16, MAX_LFS_POINTER_BYTES = 1024, HUGE_PAGE = 2 << 20 };
@@ -48,7 +50,7 @@ static rq_status map_descriptor(rq_mapping *out, int fd, const char *path, rq_er
     if (data == MAP_FAILED)
         return fail_errno(err, "map", path);
     *out = (rq_mapping){data, (size_t)info.st_size};
-    return refuse_lfs_pointer(out->data, out->size, path, err);
+    return rq_watch_begin(data, fd, &info, path, err);
 }
 
 rq_status rq_file_map(rq_mapping *out, const char *path, rq_error *err)
@@ -57,8 +59,11 @@ rq_status rq_file_map(rq_mapping *out, const char *path, rq_error *err)
     const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not block */
     if (fd < 0)
         return fail_errno(err, "open", path);
-    const rq_status status = map_descriptor(out, fd, path, err);
-    close(fd);
+    rq_status status = map_descriptor(out, fd, path, err);
+    if (status == RQ_OK && out->data)
+        status = refuse_lfs_pointer(out->data, out->size, path, err);
+    else
+        close(fd);
     if (status != RQ_OK)
         rq_file_unmap(out);
     return status;
@@ -66,8 +71,10 @@ rq_status rq_file_map(rq_mapping *out, const char *path, rq_error *err)
 
 void rq_file_unmap(rq_mapping *mapping)
 {
-    if (mapping->data)
+    if (mapping->data) {
+        rq_watch_end(mapping->data);
         munmap((void *)mapping->data, mapping->size);
+    }
     *mapping = (rq_mapping){0};
 }
 
@@ -245,6 +252,7 @@ rq_status rq_output_write(const rq_output *output, uint64_t offset, const void *
 
 rq_status rq_output_commit(rq_output *output, uint64_t size, rq_error *err)
 {
+    RQ_TRY(rq_watch_check_all(err));
     if (ftruncate(output->fd, (off_t)size) != 0 || fsync(output->fd) != 0 ||
         rename(output->partial.text, output->path.text) != 0)
         return fail_errno(err, "write", output->path.text);

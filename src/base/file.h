@@ -11,7 +11,8 @@ typedef struct {
     size_t size;
 } rq_mapping;
 
-/* Refuses a Git LFS pointer, which stands in for a file that was never downloaded. */
+/* Refuses a Git LFS pointer, which stands in for a file that was never downloaded. The file
+ * is watched until it is unmapped: see base/watch.h. */
 rq_status rq_file_map(rq_mapping *out, const char *path, rq_error *err);
 /* Accepts a zeroed mapping, and leaves one. */
 void rq_file_unmap(rq_mapping *mapping);
@@ -62,7 +63,8 @@ rq_status rq_output_open(rq_output *out, const char *path, bool resume, rq_error
 /* Several threads may write at once. */
 rq_status rq_output_write(const rq_output *output, uint64_t offset, const void *data, size_t size,
                           rq_error *err);
-/* Cuts or pads the file to `size`, flushes it and gives it its name. */
+/* Cuts or pads the file to `size`, flushes it and gives it its name. Fails if a mapped file, from
+ * which it may have been made, has changed. */
 rq_status rq_output_commit(rq_output *output, uint64_t size, rq_error *err);
 /* Ends every opened output, committed or not. `keep` leaves a partial file for a later resume. */
 void rq_output_close(rq_output *output, bool keep);
