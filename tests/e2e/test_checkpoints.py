@@ -157,9 +157,9 @@ def test_sglangs_fp8_is_the_same_model(tensors, predictions, demo_model, tmp_pat
     absent = ("rope_theta", "routed_scaling_factor", "rms_norm_eps", "swiglu_limit", "expert_dtype")
     config = {key: value for key, value in read_config(demo_model).items() if key not in absent}
     config["model_type"] = "deepseek_ref"
-    found = predictions(write_checkpoint(tmp_path, recast_to_fp8(tensors), demo_model, config))
-    # The weights are equal, but another type's kernel adds in another order.
-    assert np.allclose(found, predictions(demo_model), rtol=0, atol=1e-4)
+    recast = recast_to_fp8(tensors)
+    theirs = write_checkpoint(tmp_path / "theirs", recast, demo_model, config)
+    assert predictions(theirs) == predictions(write_checkpoint(tmp_path / "a", recast, demo_model))
 
 
 def test_nvfp4_is_known_by_its_tensors_too(rorqual, tensors, demo_model, tmp_path):
