@@ -41,6 +41,8 @@ typedef struct rq_job {
 
     rq_sequence sequence; /* while it runs */
     int stops[RQ_STOP_COUNT];
+    int last_stop;    /* the latest that it has passed, or where it began */
+    uint64_t arrival; /* counts the jobs before it */
     TAILQ_ENTRY(rq_job) in_queue;
 
     rq_usage usage;

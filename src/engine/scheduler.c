@@ -183,8 +183,8 @@ static admission try_to_start(rq_scheduler *s, rq_job *job)
 {
     rq_match match;
     do {
-        match =
-            rq_prefix_cache_find(s->cache, job->sequence.salt, job->tokens, rq_job_reusable(job));
+        match = rq_prefix_cache_find(s->cache, job->sequence.salt, job->tokens, job->count,
+                                     rq_job_reusable(job));
         for (int i = 0; i < s->running_count; i++)
             if (reads(s, s->running[i]) && rq_stops_share(s->running[i], job, match))
                 return HELD_BACK;

@@ -12,9 +12,8 @@ enum {
 };
 
 /* The state saved at the prompt's end reaches back over its last few tokens by itself. */
-static void add_stop(rq_job *job, rq_stop kind, int position, int least_gain)
+static void add_stop(rq_job *job, rq_stop kind, int position, int before, int least_gain)
 {
-    int before = job->sequence.saved;
     for (int i = 0; i < RQ_STOP_COUNT; i++)
         if (job->stops[i] <= position)
             before = RQ_MAX(before, job->stops[i]);
@@ -26,11 +25,15 @@ void rq_stops_plan(rq_job *job, rq_match match)
 {
     const int count = job->count;
     memset(job->stops, 0, sizeof job->stops);
+    job->last_stop = match.length;
+    if (match.checkpoint && rq_prefix_end(match.checkpoint) == match.length)
+        job->last_stop -= match.checkpoint->since_stop;
     if (job->usage.generated_tokens)
         return;
-    add_stop(job, RQ_STOP_PREAMBLE, (int)RQ_MIN(job->request.preamble, (size_t)count), LEAST_GAIN);
-    add_stop(job, RQ_STOP_FORK, match.common, RQ_MAX(LEAST_GAIN, count / FORK_SHARE));
-    add_stop(job, RQ_STOP_NEAR_END, count - NEAR_END,
+    add_stop(job, RQ_STOP_PREAMBLE, (int)RQ_MIN(job->request.preamble, (size_t)count),
+             job->last_stop, LEAST_GAIN);
+    add_stop(job, RQ_STOP_FORK, match.common, match.length, RQ_MAX(LEAST_GAIN, count / FORK_SHARE));
+    add_stop(job, RQ_STOP_NEAR_END, count - NEAR_END, job->last_stop,
              RQ_MAX(NEAR_END_GAIN, count / NEAR_END_SHARE));
 }
 
@@ -44,13 +47,13 @@ bool rq_stops_share(rq_job *reader, const rq_job *waiting, rq_match match)
         return false;
     const int planned = reader->stops[RQ_STOP_SIBLING];
     if (planned <= reader->sequence.length || common < planned)
-        add_stop(reader, RQ_STOP_SIBLING, common, LEAST_GAIN);
+        add_stop(reader, RQ_STOP_SIBLING, common, reader->sequence.saved, LEAST_GAIN);
     return true;
 }
 
 int rq_stops_rows(const rq_job *job)
 {
-    int end = job->count;
+    int end = job->count - 1;
     for (int i = 0; i < RQ_STOP_COUNT; i++)
         if (job->stops[i] > job->sequence.length)
             end = RQ_MIN(end, job->stops[i]);
@@ -60,10 +63,18 @@ int rq_stops_rows(const rq_job *job)
 void rq_stops_save(rq_job *job, rq_prefix_cache *cache)
 {
     const int length = job->sequence.length;
-    bool due = length == job->usage.prompt_tokens || length - job->sequence.saved >= INTERVAL;
+    const int prompt = job->usage.prompt_tokens;
+    bool stopped = length == prompt;
     for (int i = 0; i < RQ_STOP_COUNT; i++)
-        due |= length == job->stops[i];
-    if (due)
-        rq_sequence_save(&job->sequence, cache, job->tokens,
-                         length == job->stops[RQ_STOP_PREAMBLE]);
+        stopped |= length == job->stops[i];
+    if (stopped)
+        job->last_stop = length;
+    else if (length - job->sequence.saved < INTERVAL || length == prompt - 1)
+        return;
+    const rq_save_point point = {
+        .widely_shared = length == job->stops[RQ_STOP_PREAMBLE],
+        .ends_prompt = length == prompt,
+        .since_stop = length < prompt ? length - job->last_stop : 0,
+    };
+    rq_sequence_save(&job->sequence, cache, job->tokens, point);
 }

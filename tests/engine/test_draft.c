@@ -29,7 +29,7 @@ static outcome generate(script model, rq_draft_mode mode, int streams, double ro
         assert_int_equal(clients[i].usage.generated_tokens, 2000);
         client_free(&clients[i]);
     }
-    assert_int_equal(r.be->prefill_batches, streams > RQ_DECODE_ROWS / 2);
+    assert_int_equal(r.be->prefill_batches, 0);
     const outcome result = {r.be->now, rig_statistics(&r)};
     rig_close(&r);
     return result;
@@ -80,11 +80,11 @@ static void test_auto_gains_from_a_good_drafter(void **state)
 {
     (void)state;
     for (size_t i = 0; i < RQ_COUNT(DRAFTERS); i++) {
-        const script good = {.drafter = DRAFTERS[i], .skill = 85};
+        const script good = {.drafter = DRAFTERS[i], .skill = 90};
         const double chosen = speed_up(good, RQ_DRAFT_AUTO, 1, 0.2);
-        assert_true(chosen > 1.5);
+        assert_true(chosen > 1.6);
         assert_true(chosen > 0.95 * speed_up(good, RQ_DRAFT_MODEL, 1, 0.2));
-        assert_true(speed_up(good, RQ_DRAFT_AUTO, 8, 0.02) > 1.5);
+        assert_true(speed_up(good, RQ_DRAFT_AUTO, 8, 0.02) > 1.6);
     }
 }
 

@@ -275,17 +275,18 @@ static void test_conversations_come_back_from_ram(void **state)
     assert_int_equal(cost_of_taking_turns(1 << 20), 9 * (1 + TURN));
 }
 
-static void test_a_short_request_sends_one_tail_to_ram(void **state)
+/* Of the two states that a turn leaves, the one after its reply is soon of little use. */
+static void test_a_short_turn_sends_one_tail_to_ram(void **state)
 {
     (void)state;
     rig r;
-    rig_open(&r, (rig_options){.streams = 1, .saved_tails = 2, .spill.ram_bytes = 1 << 20});
+    rig_open(&r, (rig_options){.streams = 1, .saved_tails = 4, .spill.ram_bytes = 1 << 20});
+    client c = {0};
     for (int i = 0; i < 20; i++) {
-        client c = {0};
         client_add(&c, i, 100);
-        client_ask(&c, &r, 200);
-        client_free(&c);
+        client_ask(&c, &r, 100);
     }
+    client_free(&c);
     assert_in_range(rig_statistics(&r).ram_bytes / SCRIPT_SIZES.tail_bytes, 17, 20);
     rig_close(&r);
 }
@@ -306,7 +307,7 @@ int main(void)
         cmocka_unit_test(test_requests_share_only_with_their_own_salt),
         cmocka_unit_test(test_nor_do_they_wait_for_another_salt),
         cmocka_unit_test(test_conversations_come_back_from_ram),
-        cmocka_unit_test(test_a_short_request_sends_one_tail_to_ram),
+        cmocka_unit_test(test_a_short_turn_sends_one_tail_to_ram),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -30,7 +30,7 @@ static void test_streams_decode_together_and_the_rest_queue(void **state)
     assert_int_equal(rig_statistics(&r).waiting, 4);
     collect_all(&r, clients, 20, RQ_FINISH_LENGTH);
     assert_int_equal(r.be->most_spans, 16);
-    assert_int_equal(r.be->batches, 2 * 50);
+    assert_int_equal(r.be->batches, 2 * (1 + 50));
     assert_int_equal(rig_statistics(&r).generated_tokens, 20 * 50);
     rig_close(&r);
 }
@@ -72,10 +72,10 @@ static void test_a_lone_prompt_is_cut_no_more_than_needed(void **state)
     rig_open(&r, (rig_options){0});
     client_add(&c, 1, 4 * SCRIPT_MAX_ROWS);
     client_ask(&c, &r, 1);
-    assert_int_equal(r.be->batches, 4 + 1); /* the last is for the stop near its end */
+    assert_int_equal(r.be->prefill_batches, 4 + 1); /* the last is for the stop near its end */
     client_add(&c, 2, 512);
     client_ask(&c, &r, 1);
-    assert_int_equal(r.be->batches, 4 + 1 + 1);
+    assert_int_equal(r.be->prefill_batches, 4 + 1 + 1);
     client_free(&c);
     rig_close(&r);
 }

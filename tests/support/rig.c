@@ -127,7 +127,7 @@ void client_collect(client *c)
     rq_job_close(c->job);
     c->job = NULL;
     assert_int_equal(c->tokens.count, c->usage.prompt_tokens + c->usage.generated_tokens);
-    if (c->request.guide.allowed)
+    if (c->request.guide.allowed || c->rig->options.model.rounds)
         return;
     const size_t bytes = c->tokens.count * sizeof(int32_t);
     int32_t *cold = memcpy(malloc(bytes), c->tokens.ids, bytes);

@@ -52,7 +52,7 @@ rq_statistics rig_statistics(const rig *r);
 /* Appends `count` tokens that depend on `seed` alone. */
 void client_add(client *c, uint64_t seed, int count);
 void client_submit(client *c, rig *r, int max_tokens);
-/* For a job that is done: frees it, and checks the reply unless a guide bent it. */
+/* For a job that is done: frees it, and checks the reply unless a guide or rounding bent it. */
 void client_collect(client *c);
 /* Submits, drains and collects. Returns how many tokens of the prompt were computed. */
 int client_ask(client *c, rig *r, int max_tokens);

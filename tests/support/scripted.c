@@ -60,7 +60,8 @@ static uint64_t sum_pages(rq_backend *base, const rq_span *span)
     return sum;
 }
 
-static void run_span(scripted_backend *be, const rq_span *span, const int32_t *tokens, int row)
+static void run_span(scripted_backend *be, const rq_span *span, const int32_t *tokens, int row,
+                     int rounding)
 {
     uint64_t *ring = slot(&be->base, RQ_TAILS, span->tail);
     uint64_t sum = sum_pages(&be->base, span);
@@ -68,7 +69,8 @@ static void run_span(scripted_backend *be, const rq_span *span, const int32_t *t
         fail_msg("the tail and the pages disagree at position %d", span->position);
     for (int i = 0, position = span->position; i < span->rows; i++, position++) {
         uint64_t *page = slot(&be->base, RQ_PAGES, span->pages[position / RQ_PAGE_TOKENS]);
-        sum += page[position % RQ_PAGE_TOKENS] = term(tokens[row + i], position);
+        sum += page[position % RQ_PAGE_TOKENS] =
+            term(tokens[row + i], position) + (uint64_t)rounding * (row + i + 1);
         ring[position % RING] = sum;
         be->predictions[row + i] = predict(be->model, sum, tokens[row + i], position);
     }
@@ -118,11 +120,12 @@ static bool begin(rq_backend *base, const rq_batch *batch, int recipe)
     }
     assert_in_range(batch->rows, 1, SCRIPT_MAX_ROWS);
     bool prefill = batch->rows > RQ_DECODE_ROWS;
+    for (int i = 0; i < batch->span_count; i++)
+        prefill |= batch->spans[i].rows > RQ_DECODE_SPAN;
     int row = 0, single_rows = 0;
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        run_span(be, span, batch->tokens, row);
+        run_span(be, span, batch->tokens, row, prefill && be->model.rounds ? batch->rows : 0);
         row += span->rows;
-        prefill |= span->rows > RQ_DECODE_SPAN;
         single_rows += span->rows == 1;
     }
     assert_int_equal(row, batch->rows);

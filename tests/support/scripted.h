@@ -18,6 +18,8 @@ typedef struct {
     rq_drafter_kind drafter;
     int skill, skilled_from;
     int stall_every; /* about one batch in this many takes several times as long */
+    bool rounds; /* outside a decode step, a row's term depends on its place in the batch, and on
+                    the batch's size */
 } script;
 
 typedef struct {

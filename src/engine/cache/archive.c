@@ -108,6 +108,7 @@ static void write_piece(rq_archive *archive, rq_piece *piece)
         .count = node->count,
         .lowest = node->lowest,
         .uses = node->uses,
+        .since_stop = node->since_stop,
     };
     memcpy(record.tokens, node->tokens, sizeof record.tokens);
     rq_store_read(store, rq_cache_files_outbox(store->files), piece);
@@ -227,6 +228,7 @@ static rq_prefix *adopt_tail(const listing *l, const rq_cache_record *record)
     rq_store_archive(node);
     node->tail.on_disk = true;
     node->uses = record->uses;
+    node->since_stop = record->since_stop;
     node->used_at = record->used_at;
     tree->clock = RQ_MAX(tree->clock, record->used_at);
     return node;

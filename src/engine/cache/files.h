@@ -14,8 +14,7 @@ typedef struct {
     uint64_t used_at;
     int32_t part; /* an rq_cache_part */
     int32_t start, count;
-    int32_t lowest, uses;
-    int32_t reserved;
+    int32_t lowest, uses, since_stop;
     int32_t tokens[RQ_PAGE_TOKENS];
 } rq_cache_record;
 

@@ -48,9 +48,17 @@ void rq_prefix_cache_close(rq_prefix_cache *cache)
     free(cache);
 }
 
-rq_match rq_prefix_cache_find(const rq_prefix_cache *cache, uint64_t salt, const int32_t *tokens,
-                              int limit)
+static bool ends_at(rq_match match, int length)
 {
+    return match.length == length && rq_prefix_end(match.checkpoint) == length;
+}
+
+rq_match rq_prefix_cache_find(const rq_prefix_cache *cache, uint64_t salt, const int32_t *tokens,
+                              int count, int limit)
+{
+    const rq_match own = rq_tree_find(&cache->store.tree, salt, tokens, count);
+    if (ends_at(own, count) && limit >= RQ_MAX(own.checkpoint->lowest, 1))
+        return (rq_match){own.checkpoint, limit, limit};
     return rq_tree_find(&cache->store.tree, salt, tokens, limit);
 }
 
@@ -261,7 +269,7 @@ static rq_prefix *twin(const rq_sequence *sequence, rq_prefix_cache *cache, cons
 {
     const rq_match match =
         rq_tree_find(&cache->store.tree, sequence->salt, tokens, sequence->length);
-    if (match.length < sequence->length || rq_prefix_end(match.checkpoint) != sequence->length)
+    if (!ends_at(match, sequence->length))
         return NULL;
     match.checkpoint->used_at = cache->store.tree.clock;
     return match.checkpoint;
@@ -290,14 +298,18 @@ static rq_prefix *save_copy(rq_sequence *sequence, rq_prefix_cache *cache, const
 }
 
 void rq_sequence_save(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens,
-                      bool widely_shared)
+                      rq_save_point point)
 {
     rq_prefix *checkpoint = twin(sequence, cache, tokens);
     if (!checkpoint)
         checkpoint = save_copy(sequence, cache, tokens);
-    if (checkpoint && widely_shared)
-        checkpoint->uses = RQ_SHARED_USES;
     sequence->saved = sequence->length;
+    if (!checkpoint)
+        return;
+    if (point.widely_shared)
+        checkpoint->uses = RQ_SHARED_USES;
+    checkpoint->ends_prompt |= point.ends_prompt;
+    checkpoint->since_stop = point.since_stop;
 }
 
 void rq_sequence_end(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens)

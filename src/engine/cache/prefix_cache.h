@@ -32,14 +32,22 @@ typedef struct {
     rq_prefix *restoring; /* the last of those that may not be on the device yet, or NULL */
 } rq_sequence;
 
+/* What is known of a place where a sequence is saved. */
+typedef struct {
+    bool widely_shared; /* other conversations will want it */
+    bool ends_prompt;
+    int since_stop; /* tokens since the last of engine/stops.h, or since the sequence began */
+} rq_save_point;
+
 rq_status rq_prefix_cache_open(rq_prefix_cache **out, rq_backend *be,
                                const rq_prefix_cache_options *options, rq_error *err);
 /* First writes what it can to disk. No sequence may be running. */
 void rq_prefix_cache_close(rq_prefix_cache *cache);
 
-/* Valid until the cache next changes. */
+/* Where a sequence of `count` tokens can resume, at `limit` or before. A state saved for just these
+ * tokens is preferred to any other. Valid until the cache next changes. */
 rq_match rq_prefix_cache_find(const rq_prefix_cache *cache, uint64_t salt, const int32_t *tokens,
-                              int limit);
+                              int count, int limit);
 /* Whether a sequence could begin from `match`, reach `length`, and leave `spare` pages. */
 bool rq_prefix_cache_has_room(const rq_prefix_cache *cache, rq_match match, int length, int spare);
 
@@ -53,9 +61,9 @@ bool rq_sequence_restore(rq_sequence *sequence, rq_prefix_cache *cache);
 
 /* Gets the pages for `length` tokens; false if the pool has run out. */
 bool rq_sequence_extend(rq_sequence *sequence, rq_prefix_cache *cache, int length);
-/* Saves its state, if there is room. `widely_shared` says that other conversations will want it. */
+/* Saves its state, if there is room. */
 void rq_sequence_save(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens,
-                      bool widely_shared);
+                      rq_save_point point);
 /* Gives up its tail and pages, as a saved state unless `tokens` is NULL. */
 void rq_sequence_end(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens);
 

@@ -1,6 +1,7 @@
 #include "engine/cache/store.h"
 
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -193,9 +194,13 @@ void rq_store_tidy(rq_store *store, rq_prefix *node)
         node = drop_leaf(store, node);
 }
 
+/* The latest prompt's own state goes last, however long its reply: it may be sent again. */
 static double tail_worth(const rq_store *store, const rq_piece *tail)
 {
-    return rq_tree_worth(&store->tree, tail->owner, tail->owner->fallback);
+    const rq_prefix *checkpoint = tail->owner;
+    if (checkpoint->ends_prompt && checkpoint->used_at == store->tree.clock)
+        return INFINITY;
+    return rq_tree_worth(&store->tree, checkpoint, checkpoint->fallback);
 }
 
 /* Pages leave in the order of their last use, which puts leaves first; tails, by their worth. */
@@ -212,10 +217,11 @@ static rq_piece *next_to_leave(rq_store *store, rq_cache_part part, rq_tier tier
     return least;
 }
 
-/* A checkpoint that spares little, and whose sequence has gone on to a later one. */
+/* A checkpoint that spares little, and whose sequence has gone on to a later one. A prompt's own
+ * state is never minor: computed again from another, it would round differently. */
 static bool is_minor(const rq_store *store, const rq_prefix *checkpoint)
 {
-    if (checkpoint->uses >= RQ_SHARED_USES ||
+    if (checkpoint->uses >= RQ_SHARED_USES || checkpoint->ends_prompt ||
         rq_tree_gain(checkpoint, checkpoint->fallback) >= TAIL_MOVE_TOKENS)
         return false;
     const rq_prefix *later;

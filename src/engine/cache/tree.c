@@ -98,6 +98,8 @@ void rq_tree_mark(rq_prefix_tree *tree, rq_prefix *node, int lowest, rq_prefix *
     node->fallback = fallback;
     node->used_at = tree->clock;
     node->uses = 0;
+    node->since_stop = 0;
+    node->ends_prompt = false;
     node->declined = false;
     LIST_INSERT_HEAD(&tree->checkpoints, node, in_checkpoints);
 }

@@ -39,7 +39,9 @@ struct rq_prefix {
     /* For a checkpoint. */
     bool is_checkpoint;
     LIST_ENTRY(rq_prefix) in_checkpoints;
-    int lowest;          /* the tail's spare slots let it resume from here to the end */
+    int lowest;     /* the tail's spare slots let it resume from here to the end */
+    int since_stop; /* as in rq_save_point */
+    bool ends_prompt;
     rq_prefix *fallback; /* the checkpoint that would serve in its absence, or NULL */
     uint64_t used_at;    /* by the tree's clock */
     int uses;
