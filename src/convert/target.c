@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/watch.h"
 #include "convert/hash.h"
 
 typedef struct {
@@ -204,6 +205,7 @@ static rq_status flush(const rq_target *target, rq_error *err)
 
 rq_status rq_target_mark(const rq_target *target, int done, rq_error *err)
 {
+    RQ_TRY(rq_watch_check_all(err));
     RQ_TRY(flush(target, err));
     return write_bookmarks(target, done, err);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/watch.h"
 #include "format/safetensors.h"
 #include "model/drafter.h"
 #include "model/revision.h"
@@ -178,6 +179,24 @@ bool rq_model_reads(const rq_model *model, const char *path)
         if (rq_is_same_file(path, rq_catalog_file_at(&model->catalog, i)->path))
             return true;
     return false;
+}
+
+static rq_status check_files(const rq_catalog *catalog, rq_error *err)
+{
+    const rq_catalog_file *file;
+    for (size_t i = 0; (file = rq_catalog_file_at(catalog, i)); i++)
+        RQ_TRY(rq_watch_check(file->mapping.data, err));
+    return RQ_OK;
+}
+
+rq_status rq_model_check_files(const rq_model *model, rq_error *err)
+{
+    const rq_drafter *drafter = model->drafter;
+    RQ_TRY(check_files(&model->catalog, err));
+    if (!drafter)
+        return RQ_OK;
+    return check_files(drafter->checkpoint ? &drafter->checkpoint->catalog : &drafter->catalog,
+                       err);
 }
 
 static void release_files(const rq_catalog *catalog)

@@ -25,6 +25,10 @@ void rq_model_drop_drafter(rq_model *model);
 /* For a model that has one. Empty if it was made in memory. */
 const char *rq_model_drafter_path(const rq_model *model);
 
+/* Fails once a file of the model or its drafter has been written to or cut short: nothing computed
+ * since the last check that passed can then be trusted. Any thread may call. */
+rq_status rq_model_check_files(const rq_model *model, rq_error *err);
+
 /* Stops counting the files' pages as this process's memory, once a device has copied what it needs.
  * They can still be read. */
 void rq_model_release_files(const rq_model *model);
