@@ -1,6 +1,7 @@
 #include "base/json.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/file.h"
 
@@ -43,13 +44,9 @@ size_t rq_json_parsed_size(const char *text, size_t size)
     return bytes;
 }
 
-rq_status rq_json_parse(json_object **out, const char *text, size_t size, const char *what,
-                        rq_error *err)
+static rq_status parse(json_object **out, const char *text, size_t size, const char *what,
+                       rq_error *err)
 {
-    *out = NULL;
-    if (rq_json_parsed_size(text, size) > MAX_PARSED_BYTES)
-        return rq_fail(err, RQ_ERR_FORMAT,
-                       "%s has too many JSON values: they would take over 1 GiB", what);
     json_tokener *tokener = json_tokener_new_ex(RQ_JSON_MAX_DEPTH);
     if (!tokener)
         return rq_fail_memory(err);
@@ -69,6 +66,75 @@ rq_status rq_json_parse(json_object **out, const char *text, size_t size, const 
                    error == json_tokener_success ? "unexpected character"
                                                  : json_tokener_error_desc(error),
                    err);
+}
+
+/* json-c saturates an integer beyond 64 bits, but keeps the spelling of a double. So such an
+ * integer is given this exponent, which leaves its value as it is and marks it. */
+#define BIG_INTEGER_MARK "E+000"
+
+static bool is_big_integer(const char *number, size_t size)
+{
+    const char *limit = *number == '-' ? "-9223372036854775808" : "18446744073709551615";
+    for (size_t i = 1; i < size; i++)
+        if (number[i] < '0' || number[i] > '9')
+            return false;
+    return size != strlen(limit) ? size > strlen(limit) : memcmp(number, limit, size) > 0;
+}
+
+/* Copies `text`, which is JSON, with its big integers marked. Copies nothing if it has none. */
+static void mark_big_integers(rq_buffer *out, const char *text, size_t size)
+{
+    size_t copied = 0;
+    for (size_t at = 0, end; at < size; at = end) {
+        end = at + 1;
+        if (text[at] == '"' || text[at] == '\'') {
+            while (end < size && text[end] != text[at])
+                end += text[end] == '\\' ? 2 : 1;
+            end++;
+        } else if (text[at] == '-' || (text[at] >= '0' && text[at] <= '9')) {
+            while (end < size && strchr("0123456789+-.eE", text[end]))
+                end++;
+            if (is_big_integer(text + at, end - at)) {
+                rq_buffer_append(out, text + copied, end - copied);
+                rq_buffer_puts(out, BIG_INTEGER_MARK);
+                copied = end;
+            }
+        }
+    }
+    if (copied)
+        rq_buffer_append(out, text + copied, size - copied);
+}
+
+const char *rq_json_big_integer(size_t *size, const json_object *value)
+{
+    const char *text = json_object_is_type(value, json_type_double)
+                           ? json_object_get_userdata((json_object *)value)
+                           : NULL;
+    *size = text ? strspn(text, "-0123456789") : 0;
+    return text && !strcmp(text + *size, BIG_INTEGER_MARK) && is_big_integer(text, *size) ? text
+                                                                                          : NULL;
+}
+
+rq_status rq_json_parse(json_object **out, const char *text, size_t size, const char *what,
+                        rq_error *err)
+{
+    *out = NULL;
+    if (rq_json_parsed_size(text, size) > MAX_PARSED_BYTES)
+        return rq_fail(err, RQ_ERR_FORMAT,
+                       "%s has too many JSON values: they would take over 1 GiB", what);
+    /* First as it stands, so that an error gives the right column. */
+    RQ_TRY(parse(out, text, size, what, err));
+    rq_buffer marked = {0};
+    mark_big_integers(&marked, text, size);
+    rq_status status = RQ_OK;
+    if (marked.size || marked.failed) {
+        json_object_put(*out);
+        *out = NULL;
+        status =
+            marked.failed ? rq_fail_memory(err) : parse(out, marked.data, marked.size, what, err);
+    }
+    rq_buffer_free(&marked);
+    return status;
 }
 
 rq_status rq_json_read(json_object **out, const char *path, rq_error *err)
@@ -122,7 +188,7 @@ size_t rq_json_length(const json_object *value)
 bool rq_json_to_integer(int64_t *out, const json_object *value)
 {
     double number = 0;
-    if (!json_object_is_type(value, json_type_int) &&
+    if (!json_object_is_type(value, json_type_int) && !rq_json_big_integer(&(size_t){0}, value) &&
         !(rq_json_to_number(&number, value) && number == floor(number) && fabs(number) <= 0x1p53))
         return false;
     *out = json_object_get_int64(value);

@@ -31,8 +31,12 @@ const char *rq_json_text(const json_object *object, const char *key, const char 
 /* An array's length; 0 for anything else. */
 size_t rq_json_length(const json_object *value);
 
+/* An integer beyond 64 bits is held as a double. For one of those, its sign and digits as they were
+ * written, *size bytes with no NUL after them; else NULL. */
+const char *rq_json_big_integer(size_t *size, const json_object *value);
+
 /* Each stores the value and returns true if it has that type. An integer may be written as 4.0,
- * and a number must be finite. */
+ * and saturates; a number must be finite. */
 bool rq_json_to_integer(int64_t *out, const json_object *value);
 bool rq_json_to_number(double *out, const json_object *value);
 bool rq_json_to_bool(bool *out, const json_object *value);

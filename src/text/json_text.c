@@ -2,10 +2,20 @@
 
 #include <ctype.h>
 #include <float.h>
-#include <json-c/json.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+
+#include "base/json.h"
+
+rq_string rq_json_trimmed(rq_string text)
+{
+    while (text.size && rq_json_is_space(*text.data))
+        text = rq_string_after(text, 1);
+    while (text.size && rq_json_is_space(text.data[text.size - 1]))
+        text.size--;
+    return text;
+}
 
 char rq_json_escape_letter(uint8_t byte)
 {
@@ -128,6 +138,8 @@ rq_string rq_json_bytes(json_object *value)
 
 void rq_json_dump(rq_buffer *out, json_object *value)
 {
+    size_t digit_count;
+    const char *digits = rq_json_big_integer(&digit_count, value);
     switch (json_object_get_type(value)) {
     case json_type_null:
         rq_buffer_puts(out, "null");
@@ -142,7 +154,10 @@ void rq_json_dump(rq_buffer *out, json_object *value)
             rq_buffer_printf(out, "%llu", (unsigned long long)json_object_get_uint64(value));
         break;
     case json_type_double:
-        dump_double(out, json_object_get_double(value));
+        if (digits)
+            rq_buffer_append(out, digits, digit_count);
+        else
+            dump_double(out, json_object_get_double(value));
         break;
     case json_type_string:
         rq_json_quote(out, rq_json_bytes(value));

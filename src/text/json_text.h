@@ -9,6 +9,14 @@ struct json_object;
 
 #define RQ_JSON_SPACE " \t\n\r"
 
+static inline bool rq_json_is_space(char byte)
+{
+    return byte && strchr(RQ_JSON_SPACE, byte);
+}
+
+/* Without the white space at its ends. */
+rq_string rq_json_trimmed(rq_string text);
+
 /* The bytes of a string, NULs included; empty for any other value. */
 rq_string rq_json_bytes(struct json_object *value);
 
