@@ -1,7 +1,6 @@
 #include "text/chat.h"
 
 #include <json-c/json.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -140,11 +139,7 @@ static size_t put_preamble(writer *w)
             separator = BLANK_LINE;
         }
     }
-    bool carried = false;
-    for (size_t i = count; i < chat->message_count; i++)
-        carried |= chat->messages[i].carries_tools;
-    if (!carried)
-        put_tools_and_format(w);
+    put_tools_and_format(w);
     end_stretch(w);
     return count;
 }
@@ -216,8 +211,6 @@ static void put_user_turn(writer *w, const rq_message *messages, size_t count)
             put_between(w, RQ_LATE_SYSTEM_OPEN, message->content, RQ_LATE_SYSTEM_CLOSE);
         else
             put_text(w, message->content);
-        if (message->carries_tools)
-            put_tools_and_format(w);
     }
     free(results);
 }
@@ -270,20 +263,11 @@ static void put_calls(writer *w, const rq_message *message)
     remember_calls(w, message);
 }
 
-/* Opens the answer to the message before `index`. Returns whether reasoning comes next. */
-static bool put_opening(writer *w, size_t index, bool with_reasoning)
+/* Opens an assistant's turn, and returns `with_reasoning`. */
+static bool put_opening(writer *w, bool with_reasoning)
 {
-    const char *task = index ? w->chat->messages[index - 1].task : NULL;
-    if (!task || !strcmp(task, "action")) {
-        put_literal(w, RQ_ASSISTANT);
-        put_literal(w, with_reasoning ? RQ_THINK_OPEN : RQ_THINK_CLOSE);
-    }
-    if (task) {
-        char marker[64];
-        snprintf(marker, sizeof marker, RQ_TASK_OPEN "%s" RQ_TASK_CLOSE, task);
-        put_literal(w, marker);
-    }
-    return with_reasoning && !task;
+    put_literal(w, with_reasoning ? RQ_ASSISTANT RQ_THINK_OPEN : RQ_ASSISTANT RQ_THINK_CLOSE);
+    return with_reasoning;
 }
 
 /* Returns whether it stops inside the reasoning. Old reasoning is kept only when there are tools.
@@ -293,7 +277,7 @@ static bool put_assistant(writer *w, size_t index)
     const rq_chat *chat = w->chat;
     const rq_message *message = &chat->messages[index];
     const bool unfinished = chat->continues && index + 1 == chat->message_count;
-    if (put_opening(w, index, chat->thinking && (chat->tool_count || unfinished))) {
+    if (put_opening(w, chat->thinking && (chat->tool_count || unfinished))) {
         put_text(w, message->reasoning);
         if (unfinished && !message->content.size && !message->call_count)
             return true;
@@ -330,7 +314,7 @@ static bool put_turns(writer *w, size_t first)
             put_user_turn(w, message, count);
         }
     }
-    return chat->continues ? in_reasoning : put_opening(w, chat->message_count, chat->thinking);
+    return chat->continues ? in_reasoning : put_opening(w, chat->thinking);
 }
 
 rq_status rq_chat_encode(rq_prompt *out, const rq_tokenizer *tokenizer, const rq_chat *chat,

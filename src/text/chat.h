@@ -33,9 +33,7 @@ typedef struct {
     rq_string reasoning;  /* assistant */
     const rq_call *calls; /* assistant */
     size_t call_count;
-    rq_string call_id;  /* tool: the call that it answers */
-    bool carries_tools; /* user: tools and format follow this message, not the system text */
-    const char *task;   /* user: a quick task ("action", "title"...) to answer in place of chat */
+    rq_string call_id; /* tool: the call that it answers */
 } rq_message;
 
 #define RQ_FREE_TEXT "input"

@@ -80,8 +80,4 @@
     "## Response Format:\n\n"                                                                      \
     "Reply with JSON object ONLY."
 
-/* Around the name of a quick task. */
-#define RQ_TASK_OPEN "<｜"
-#define RQ_TASK_CLOSE "｜>"
-
 #endif

@@ -43,8 +43,8 @@ def test_a_short_chat(templates):
     )
 
 
-def test_prompts_equal_those_of_deepseeks_encoder(templates, outside_fixture):
-    cases = json.loads(outside_fixture("chat/prompts.json").read_text())
+def test_prompts_equal_those_of_deepseeks_encoder(templates, root):
+    cases = json.loads((root / "tests/data/prompts.json").read_text())
     cases = [case for case in cases if case["name"] not in ENGINES_WORK]
     assert len(cases) == 30
     for case in cases:

@@ -26,17 +26,17 @@ static void assert_spells(const rq_tokenizer *tokenizer, const rq_tokens *tokens
     rq_buffer_free(&got);
 }
 
-static void the_reference_encoder_agrees(void **state)
+/* `all_ids` may be NULL, to compare only the text. */
+static void assert_reference_prompts(const rq_tokenizer *tokenizer, json_object *all_ids)
 {
-    (void)state;
     api_service service;
-    open_service(&service, official_tokenizer());
-    json_object *cases = parsed_json_file(outside_fixture("chat/prompts.json"));
-    json_object *all_ids = parsed_json_file(outside_fixture("chat/prompt-ids.json"));
+    open_service(&service, tokenizer);
+    json_object *cases = parsed_json_file("tests/data/prompts.json");
     assert_int_equal(rq_json_length(cases), 34);
     for (size_t i = 0; i < 2 * rq_json_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i / 2);
-        json_object *ids = rq_json_get(json_object_array_get_idx(all_ids, i / 2), "ids");
+        json_object *ids =
+            all_ids ? rq_json_get(json_object_array_get_idx(all_ids, i / 2), "ids") : NULL;
         json_object *body = json_object_get(rq_json_get(entry, "request"));
         json_object_object_add(body, "think", json_object_get(rq_json_get(entry, "thinking")));
         rq_revision_parse(&service.defaults.revision,
@@ -45,8 +45,8 @@ static void the_reference_encoder_agrees(void **state)
         read_order(&order, &service, &API_CHAT, body);
         const rq_tokens *tokens = &order.prompts->tokens;
         assert_spells(service.tokenizer, tokens, rq_json_text(entry, "prompt", ""));
-        assert_int_equal(tokens->count, rq_json_length(ids));
-        for (size_t at = 0; at < tokens->count; at++)
+        assert_true(!all_ids || tokens->count == rq_json_length(ids));
+        for (size_t at = 0; at < rq_json_length(ids); at++)
             assert_int_equal(tokens->ids[at],
                              json_object_get_int(json_object_array_get_idx(ids, at)));
         api_order_free(&order);
@@ -56,8 +56,31 @@ static void the_reference_encoder_agrees(void **state)
     close_service(&service);
 }
 
-/* They are whole transcripts, and use two features that no protocol has: tasks, and a developer's
- * message that is a user's with the tools after it. */
+static void the_reference_encoder_agrees_on_text(void **state)
+{
+    (void)state;
+    assert_reference_prompts(demo_tokenizer(), NULL);
+}
+
+static void the_reference_encoder_agrees_on_ids(void **state)
+{
+    (void)state;
+    const rq_tokenizer *tokenizer = official_tokenizer();
+    assert_reference_prompts(tokenizer, parsed_json_file("tests/data/prompt-ids.json"));
+}
+
+/* Removes what runs from `first` to `last`, which must be there. */
+static void remove_between(rq_buffer *text, const char *first, const char *last)
+{
+    char *start = strstr(text->data, first);
+    assert_non_null(start);
+    const char *end = strstr(start, last) + strlen(last);
+    memmove(start, end, strlen(end) + 1);
+    rq_buffer_truncate(text, strlen(text->data));
+}
+
+/* They are whole transcripts. Two use what no protocol has, and that part is left out: the third
+ * puts its tools after a user's message, and the fourth has a quick task. */
 static void deepseeks_own_vectors_agree(void **state)
 {
     (void)state;
@@ -70,23 +93,17 @@ static void deepseeks_own_vectors_agree(void **state)
             json_object_object_add(body = json_object_new_object(), "messages", list);
         }
         json_object *list = rq_json_get(body, "messages");
-        if (number == 3)
-            json_object_object_add(
-                body, "tools",
-                json_object_get(rq_json_get(json_object_array_get_idx(list, 2), "tools")));
+        if (number == 3) {
+            json_object *message = json_object_array_get_idx(list, 2);
+            json_object_object_add(body, "tools", json_object_get(rq_json_get(message, "tools")));
+            json_object_object_add(message, "role", json_object_new_string("user"));
+        }
         api_request r;
         api_request_start(&r, body, &(api_defaults){.thinking = number != 4});
         API_CHAT.read(&r);
         api_request_end(&r);
         assert_int_equal(r.problem.status, 0);
         r.chat.continues = true;
-        rq_message *messages = (rq_message *)r.chat.messages;
-        for (size_t i = 0; i < r.chat.message_count; i++) {
-            messages[i].task = rq_json_text(json_object_array_get_idx(list, i), "task", NULL);
-            messages[i].carries_tools =
-                rq_json_get(json_object_array_get_idx(list, i), "tools") != NULL;
-            messages[i].role = messages[i].carries_tools ? RQ_ROLE_USER : messages[i].role;
-        }
         rq_error err;
         rq_prompt prompt;
         rq_buffer want;
@@ -99,7 +116,15 @@ static void deepseeks_own_vectors_agree(void **state)
                 outside_fixture(rq_path_format("chat/official/test_output_%d.txt", number).text),
                 &err),
             err);
-        assert_spells(tokenizer, &prompt.tokens, want.data);
+        rq_buffer got = text_of(tokenizer, &prompt.tokens);
+        if (number == 3) {
+            remove_between(&want, "\n\n" RQ_TOOLS_HEAD, RQ_TOOLS_TAIL);
+            remove_between(&got, "\n\n" RQ_TOOLS_HEAD, RQ_TOOLS_TAIL);
+        } else if (number == 4) {
+            remove_between(&want, "<｜action", "｜>");
+        }
+        assert_string_equal(got.data, want.data);
+        rq_buffer_free(&got);
         rq_buffer_free(&want);
         rq_tokens_free(&prompt.tokens);
         api_request_free(&r);
@@ -272,6 +297,25 @@ static void arguments_of_countless_values_are_left_as_text(void **state)
     rq_buffer_free(&want);
 }
 
+#define BIG "340282366920938463463374607431768211455"
+
+static void integers_beyond_64_bits_are_shown_as_sent(void **state)
+{
+    static const char WANT[] =
+        RQ_BOS TOOLS("{\"name\": \"f\", \"parameters\": {\"maximum\": " BIG "}}")
+            ANSWER CALLS(CALL("f", JSON_PARAM("n", "-" BIG))) RQ_EOS RQ_USER RESULT("") ANSWER;
+    assert_prompt(*state, &API_CHAT,
+                  "{'tools': [{'function': {'name': 'f', 'parameters': {'maximum': " BIG "}}}],"
+                  " 'messages': [{'role': 'assistant', 'tool_calls': [{'function': {'name': 'f',"
+                  " 'arguments': '{\\'n\\': -" BIG "}'}}]}, {'role': 'tool', 'content': ''}]}",
+                  WANT);
+    assert_prompt(*state, &API_MESSAGES,
+                  "{'tools': [{'name': 'f', 'input_schema': {'maximum': " BIG "}}], 'messages':"
+                  " [{'role': 'assistant', 'content': [{'type': 'tool_use', 'name': 'f', 'input':"
+                  " {'n': -" BIG "}}]}, {'role': 'user', 'content': [{'type': 'tool_result'}]}]}",
+                  WANT);
+}
+
 static void a_groups_long_name_is_copied_only_once(void **state)
 {
     rq_buffer body = {0};
@@ -332,7 +376,9 @@ int main(void)
     api_service service;
     open_service(&service, demo_tokenizer());
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_reference_encoder_agrees),
+        cmocka_unit_test(the_reference_encoder_agrees_on_text),
+        cmocka_unit_test(the_reference_encoder_agrees_on_ids),
+        cmocka_unit_test_prestate(integers_beyond_64_bits_are_shown_as_sent, &service),
         cmocka_unit_test(deepseeks_own_vectors_agree),
         cmocka_unit_test_prestate(all_protocols_give_one_prompt, &service),
         cmocka_unit_test_prestate(every_way_to_ask_for_thinking_is_heard, &service),

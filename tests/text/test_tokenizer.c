@@ -20,7 +20,7 @@ static void official_ids_match_the_reference(void **state)
 {
     (void)state;
     const rq_tokenizer *tokenizer = official_tokenizer();
-    json_object *cases = parsed_json_file(outside_fixture("chat/tokens.json"));
+    json_object *cases = parsed_json_file("tests/data/tokens.json");
     assert_int_equal(rq_json_length(cases), 28);
     for (size_t i = 0; i < 2 * rq_json_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i / 2);
