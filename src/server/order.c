@@ -45,6 +45,8 @@ static void encode_chat(api_order *order, const api_service *service)
     rq_error err;
     if (!api_check(&r->problem, rq_chat_encode(prompt, service->tokenizer, &r->chat, &err), &err))
         return;
+    if (r->chat.format != RQ_FORMAT_TEXT)
+        r->stop_count = 0; /* one could only break the JSON, which ends by itself */
     const size_t plain = prompt->tokens.count;
     api_check(
         &r->problem,

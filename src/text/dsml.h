@@ -1,21 +1,24 @@
-/* Finding tool calls, which the model writes in DSML markup, in a stream of text. */
+/* Finding tool calls, which the model writes in DSML markup, in a stream of text. Damaged markup is
+ * mended where it has only one reading. Otherwise the call is cut: it never ends. */
 #ifndef RQ_TEXT_DSML_H
 #define RQ_TEXT_DSML_H
 
+#include "text/arguments.h"
+#include "text/dsml_tags.h"
 #include "text/reply.h"
-
-/* Stands for the DSML control token in the stream. No UTF-8 text has this byte, so the same
- * spelling made of ordinary tokens is never taken for markup. */
-#define RQ_MARK "\xFF"
 
 enum { RQ_DSML_TAG_LIMIT = 512 };
 
 typedef enum {
     RQ_DSML_PROSE,
+    RQ_DSML_DEBRIS,  /* after tags in prose that begin no call, and only white space since */
     RQ_DSML_BETWEEN, /* after the wrapper's opening tag or a call, and only white space since */
+    RQ_DSML_DAMAGED, /* there, after a tag that may have been meant to begin a call */
     RQ_DSML_HEAD,    /* after an invoke tag without a wrapper, which may yet be mere talk */
     RQ_DSML_INVOKE,
+    RQ_DSML_CLOSING, /* in a call, after a closing tag that cannot be read */
     RQ_DSML_VALUE,
+    RQ_DSML_OBJECT, /* in a call, in JSON that stands in place of the parameters */
     RQ_DSML_CLOSED, /* over: the wrapper has closed */
     RQ_DSML_BROKEN, /* over: a call went wrong */
 } rq_dsml_place;
@@ -31,10 +34,13 @@ typedef struct {
     rq_dsml_place place;
     char tag[RQ_DSML_TAG_LIMIT]; /* the latest bytes, while they may be the start of a tag */
     size_t tag_size;
-    rq_buffer held;  /* what came before `tag`, and may yet turn out to be prose */
-    rq_buffer value; /* a JSON value so far; in RQ_DSML_HEAD, the tool's name */
-    bool string_value;
-    size_t calls, parameters, stray_bytes;
+    rq_buffer held;      /* what came before `tag`, and may yet turn out to be prose */
+    bool in_sentence;    /* the last line of the prose passed on is not blank */
+    bool shows_call;     /* a line of that prose starts with an invoke tag, so closing tags stay */
+    const rq_tool *tool; /* in RQ_DSML_HEAD */
+    bool self_closed;    /* the invoke tag ended in "/>", and nothing has belied that */
+    rq_arguments arguments;
+    size_t calls, blanks;
 } rq_dsml;
 
 /* Takes UTF-8, and RQ_MARK. */

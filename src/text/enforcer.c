@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "text/dsml.h"
+#include "text/dsml_tags.h"
 #include "text/grammar/schema.h"
 #include "text/literals.h"
 

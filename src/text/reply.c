@@ -145,8 +145,9 @@ static bool is_spelled_out(const rq_reply *reply, int32_t token)
         return true;
     if (reply->options.raw)
         return !is_marker(reply, token, RQ_MARKER_BOS) && !is_marker(reply, token, RQ_MARKER_PAD);
-    return reply->dsml.place == RQ_DSML_VALUE && (is_marker(reply, token, RQ_MARKER_THINK_OPEN) ||
-                                                  is_marker(reply, token, RQ_MARKER_THINK_CLOSE));
+    const bool in_value = reply->dsml.place == RQ_DSML_VALUE || reply->dsml.place == RQ_DSML_OBJECT;
+    return in_value && (is_marker(reply, token, RQ_MARKER_THINK_OPEN) ||
+                        is_marker(reply, token, RQ_MARKER_THINK_CLOSE));
 }
 
 static bool is_over(const rq_reply *reply)
@@ -190,6 +191,6 @@ rq_status rq_reply_finish(rq_reply_summary *out, rq_reply *reply, rq_error *err)
         out->state = state;
     const bool failed = reply->unfinished.failed || reply->characters.failed ||
                         reply->gathered.failed || reply->dsml.held.failed ||
-                        reply->dsml.value.failed;
+                        rq_arguments_failed(&reply->dsml.arguments);
     return failed ? rq_fail_memory(err) : RQ_OK;
 }

@@ -5,15 +5,20 @@
 
 #include <stdlib.h>
 
+#define EMPTY_CALL RQ_INVOKE_OPEN "f\"/>"
+
 static const char *const MARKUP[] = {
-    RQ_DSML,        RQ_THINK_CLOSE,  RQ_THINK_OPEN, RQ_EOS,         RQ_BOS, RQ_CALLS_OPEN,
-    RQ_CALLS_CLOSE, RQ_INVOKE_OPEN,  INVOKE("f"),   "\t",           "\n",   RQ_INVOKE_CLOSE,
-    RQ_PARAM_OPEN,  RQ_PARAM_STRING, RQ_PARAM_JSON, RQ_PARAM_CLOSE, "stop", "中",
+    RQ_DSML,        RQ_THINK_CLOSE,  RQ_THINK_OPEN,  RQ_EOS,          RQ_BOS,
+    RQ_CALLS_OPEN,  RQ_CALLS_CLOSE,  RQ_INVOKE_OPEN, INVOKE("f"),     "\t",
+    "\n",           RQ_INVOKE_CLOSE, RQ_PARAM_OPEN,  RQ_PARAM_STRING, RQ_PARAM_JSON,
+    RQ_PARAM_CLOSE, "stop",          "中",           EMPTY_CALL,      "</" RQ_DSML,
+    "<" RQ_DSML,    "arguments",     "input",        "{\"a\": 1}",    "<parameter name=\"",
+    "</parameter>",
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const rq_tool TOOL = {.name = {"f", 1}};
+    static rq_tool tool = {.name = {"f", 1}};
     static const rq_string STOPS[] = {{"stop", 4}, {"\n\n<", 3}, {"中中", 6}};
     static rq_tokens meanings[UINT8_MAX + 1], single_bytes[UINT8_MAX + 1];
     const rq_tokenizer *tokenizer = demo_tokenizer();
@@ -26,8 +31,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     if (!size)
         return 0;
+    if (!tool.parameters)
+        tool.parameters = requoted_json("{'properties': {'a': {}, 'b': {'type': 'string'}}}");
+    tool.free_text = data[0] & 8;
     const rq_reply_options options = {.in_reasoning = data[0] & 1,
-                                      .tools = &TOOL,
+                                      .tools = &tool,
                                       .tool_count = !(data[0] & 2),
                                       .stops = STOPS,
                                       .stop_count = data[0] & 4 ? RQ_COUNT(STOPS) : 0};

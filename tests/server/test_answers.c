@@ -62,15 +62,20 @@ static const struct {
 };
 enum { CHAT, MESSAGES, RESPONSES };
 
+static api_exchange *open_with_body(api_service *service, int protocol, json_object *body)
+{
+    api_problem problem;
+    api_exchange *x = api_exchange_open(service, PROTOCOLS[protocol].protocol, body, &problem);
+    if (!x)
+        fail_msg("%s", problem.message);
+    return x;
+}
+
 static api_exchange *open_exchange(api_service *service, int protocol, const char *settings)
 {
     rq_buffer body = {0};
     rq_buffer_printf(&body, "{%s, %s}", PROTOCOLS[protocol].request, settings);
-    api_problem problem;
-    api_exchange *x = api_exchange_open(service, PROTOCOLS[protocol].protocol,
-                                        requoted_json(body.data), &problem);
-    if (!x)
-        fail_msg("%s", problem.message);
+    api_exchange *x = open_with_body(service, protocol, requoted_json(body.data));
     rq_buffer_free(&body);
     return x;
 }
@@ -185,6 +190,181 @@ static void a_cut_call_cannot_be_taken_for_a_whole_one(void **state)
                    RQ_FINISH_STOP, CASES, RQ_COUNT(CASES));
 }
 
+static void a_stop_string_does_not_cut_enforced_json(void **state)
+{
+    static const expectation CASES[] = {
+        {CHAT,
+         "'think': false, 'stop': ['b', '}'], 'response_format': {'type': 'json_object'}",
+         {"'content':'{\\'abc\\': 1}'", "'finish_reason':'stop'"},
+         NULL},
+        {MESSAGES,
+         "'think': false, 'stop_sequences': ['b'], 'output_config': {'format': {'type': "
+         "'json_schema', 'schema': {}}}",
+         {"'text':'{\\'abc\\': 1}'", "'end_turn'"},
+         NULL},
+    };
+    assert_answers(*state, "{\"abc\": 1}" RQ_EOS, RQ_FINISH_STOP, CASES, RQ_COUNT(CASES));
+}
+
+/* What a client makes of a reply in any protocol. */
+typedef struct {
+    rq_buffer content;
+    rq_buffer calls; /* each is a name, a line feed, its arguments and a NUL */
+    bool cut;
+} heard;
+
+static json_object *at(json_object *value, const char *pointer)
+{
+    json_object *found = NULL;
+    json_pointer_get(value, pointer, &found);
+    return found;
+}
+
+static void hear_text(rq_buffer *out, json_object *text)
+{
+    rq_buffer_append(out, rq_json_bytes(text).data, rq_json_bytes(text).size);
+}
+
+static void hear_call(heard *h, json_object *name, json_object *arguments)
+{
+    if (name) {
+        rq_buffer_append(&h->calls, "", h->calls.size > 0);
+        rq_buffer_printf(&h->calls, "%s\n", json_object_get_string(name));
+    }
+    if (json_object_is_type(arguments, json_type_object))
+        rq_json_dump(&h->calls, arguments);
+    hear_text(&h->calls, arguments);
+}
+
+/* Takes a whole reply or one event. */
+static void hear(heard *h, json_object *value)
+{
+    const char *type = rq_json_text(value, "type", "");
+    json_object *message = at(value, "/choices/0/message");
+    message = message ? message : at(value, "/choices/0/delta");
+    hear_text(&h->content, rq_json_get(message, "content"));
+    json_object *const lists[] = {rq_json_get(message, "tool_calls"), at(value, "/content"),
+                                  at(value, "/output")};
+    for (size_t list = 0; list < RQ_COUNT(lists); list++) {
+        for (size_t i = 0; i < rq_json_length(lists[list]); i++) {
+            json_object *item = json_object_array_get_idx(lists[list], i);
+            item = list ? item : at(item, "/function");
+            hear_call(h, at(item, "/name"), at(item, list == MESSAGES ? "/input" : "/arguments"));
+            hear_text(&h->content, at(item, list == MESSAGES ? "/text" : "/content/0/text"));
+        }
+    }
+    hear_text(&h->content, at(value, "/delta/text"));
+    hear_call(h, at(value, "/content_block/name"), at(value, "/delta/partial_json"));
+    if (!strcmp(type, "response.output_item.added"))
+        hear_call(h, at(value, "/item/name"), NULL);
+    if (!strcmp(type, "response.function_call_arguments.delta"))
+        hear_call(h, NULL, at(value, "/delta"));
+    if (!strcmp(type, "response.output_text.delta"))
+        hear_text(&h->content, at(value, "/delta"));
+    h->cut |= rq_string_is(rq_json_bytes(at(value, "/choices/0/finish_reason")), "length") ||
+              rq_string_is(rq_json_bytes(at(value, "/stop_reason")), "max_tokens") ||
+              rq_string_is(rq_json_bytes(at(value, "/delta/stop_reason")), "max_tokens") ||
+              rq_string_is(rq_json_bytes(at(value, "/status")), "incomplete") ||
+              !strcmp(type, "response.incomplete");
+}
+
+/* `tools` are in the form of chat. */
+static json_object *body_with_tools(int protocol, json_object *tools, bool stream)
+{
+    rq_buffer text = {0};
+    rq_buffer_printf(&text, "{%s, 'think': false, 'stream': %s, 'tools': []}",
+                     PROTOCOLS[protocol].request, stream ? "true" : "false");
+    json_object *body = requoted_json(text.data);
+    rq_buffer_free(&text);
+    for (size_t i = 0; i < rq_json_length(tools); i++) {
+        json_object *given = json_object_array_get_idx(tools, i);
+        json_object *tool = protocol == CHAT       ? json_object_get(given)
+                            : protocol == MESSAGES ? json_object_new_object()
+                                                   : requoted_json("{'type': 'function'}");
+        if (protocol != CHAT) {
+            json_object_object_add(tool, "name", json_object_get(at(given, "/function/name")));
+            json_object_object_add(tool, protocol == MESSAGES ? "input_schema" : "parameters",
+                                   json_object_get(at(given, "/function/parameters")));
+        }
+        json_object_array_add(rq_json_get(body, "tools"), tool);
+    }
+    return body;
+}
+
+static heard hear_reply(api_exchange *x)
+{
+    heard h = {0};
+    api_answer *answer = api_exchange_answer(x);
+    for (bool more = true; more; rq_buffer_truncate(&answer->out, 0)) {
+        more = api_exchange_wait(x, -1);
+        char *rest = answer->out.data;
+        for (char *line; answer->out.size && (line = strtok_r(rest, "\n", &rest));) {
+            json_object *value = strchr(line, '{') ? parsed_json(strchr(line, '{')) : NULL;
+            hear(&h, value);
+            json_object_put(value);
+        }
+    }
+    return h;
+}
+
+static bool is_as_wanted(const heard *h, json_object *want)
+{
+    json_object *calls = rq_json_get(want, "calls");
+    size_t whole = 0;
+    bool right = !rq_string_compare(rq_json_trimmed(rq_string_in(&h->content)),
+                                    rq_json_bytes(rq_json_get(want, "content")));
+    for (size_t start = 0; start < h->calls.size; start += strlen(h->calls.data + start) + 1) {
+        const char *name = h->calls.data + start, *text = strchr(name, '\n') + 1;
+        json_object *arguments, *call = json_object_array_get_idx(calls, whole);
+        if (rq_json_parse(&arguments, text, strlen(text), "", NULL) != RQ_OK)
+            return right && h->cut && (rq_json_get(want, "cut") || rq_json_get(want, "or_cut"));
+        right &= call && json_object_equal(arguments, rq_json_get(call, "arguments")) &&
+                 rq_string_is((rq_string){name, (size_t)(text - 1 - name)},
+                              rq_json_text(call, "name", ""));
+        json_object_put(arguments);
+        whole++;
+    }
+    return right && ((h->cut && rq_json_get(want, "or_cut")) ||
+                     (h->cut == !!rq_json_get(want, "cut") && whole == rq_json_length(calls)));
+}
+
+static void broken_markup_never_gives_a_wrong_call(void **state)
+{
+    json_object *file = parsed_json_file("tests/data/replies.json");
+    json_object *cases = rq_json_get(file, "cases");
+    assert_int_equal(rq_json_length(cases), 19);
+    for (size_t i = 0; i < rq_json_length(cases); i++) {
+        json_object *want = json_object_array_get_idx(cases, i);
+        rq_buffer script = {0};
+        rq_buffer_printf(&script, "%s" RQ_EOS, rq_json_text(want, "output", ""));
+        for (int way = 0; way < 2 * (int)RQ_COUNT(PROTOCOLS); way++) {
+            api_exchange *x = open_with_body(
+                *state, way / 2, body_with_tools(way / 2, rq_json_get(file, "tools"), way % 2));
+            play(script.data, RQ_FINISH_STOP);
+            heard h = hear_reply(x);
+            api_exchange_close(x);
+            if (!is_as_wanted(&h, want))
+                fail_msg("%s, protocol %d, streamed %d: content \"%s\", cut %d, first call %s",
+                         rq_json_text(want, "name", ""), way / 2, way % 2,
+                         rq_string_in(&h.content).data, h.cut, rq_string_in(&h.calls).data);
+            rq_buffer_free(&h.content);
+            rq_buffer_free(&h.calls);
+        }
+        rq_buffer_free(&script);
+    }
+    json_object_put(file);
+}
+
+static void a_free_text_tools_argument_may_have_any_name(void **state)
+{
+    static const expectation CASES[] = {
+        {RESPONSES, WHOLE, {"'status':'completed'", "'custom_tool_call'", "'input':'x'"}, "diff"},
+        {RESPONSES, STREAM, {"'input':'x'", "response.completed"}, "diff"},
+    };
+    assert_answers(*state, RQ_THINK_CLOSE CALLS(CALL("patch", TEXT_PARAM("diff", "x"))),
+                   RQ_FINISH_STOP, CASES, RQ_COUNT(CASES));
+}
+
 static void endless_reasoning_is_not_passed_off_as_the_answer(void **state)
 {
     static const expectation CASES[] = {
@@ -264,6 +444,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(calls_that_end_the_reasoning_arrive_as_calls, &service),
         cmocka_unit_test_prestate(a_cut_call_cannot_be_taken_for_a_whole_one, &service),
+        cmocka_unit_test_prestate(a_stop_string_does_not_cut_enforced_json, &service),
+        cmocka_unit_test_prestate(broken_markup_never_gives_a_wrong_call, &service),
+        cmocka_unit_test_prestate(a_free_text_tools_argument_may_have_any_name, &service),
         cmocka_unit_test_prestate(endless_reasoning_is_not_passed_off_as_the_answer, &service),
         cmocka_unit_test_prestate(a_failure_in_mid_stream_is_an_event, &service),
         cmocka_unit_test_prestate(an_unstreamed_answer_cannot_grow_without_end, &service),

@@ -5,6 +5,10 @@
 
 #define LS CALL("shell", TEXT_PARAM("cmd", "ls"))
 #define LS_PARSED "call[shell] arguments[{\"cmd\": \"ls\"}] end[] "
+#define LS_UNCLOSED INVOKE("shell") TEXT_PARAM("cmd", "ls")
+#define LS_CUT "call[shell] arguments[{\"cmd\": \"ls\"] OPEN"
+#define EMPTY(name) RQ_INVOKE_OPEN name "\"/>"
+#define PUT_PARSED "call[put] arguments[{}] end[] "
 #define OLD_WRAPPER(slash) "<" slash RQ_DSML "function_calls>"
 #define REPLACEMENT "\uFFFD"
 
@@ -72,12 +76,39 @@ static void calls_survive_a_faulty_wrapper(void **state)
          "content[Ok.] " LS_PARSED "CALLS"},
         {LS "Done." RQ_EOS, LS_PARSED "content[\nDone.] CALLS"},
         {CALLS(CALL("other", "")), "call[other] arguments[{}] end[] CALLS"},
-        {CALLS(INVOKE("shell") "?" TEXT_PARAM("cmd", "ls") "<x" RQ_INVOKE_CLOSE),
-         LS_PARSED "CALLS"},
+        {"Ok.<" RQ_DSML "tool_call>\n" LS RQ_CALLS_CLOSE, "content[Ok.] " LS_PARSED "CALLS"},
+        {"Ok.\n\n<" RQ_DSML "tool_calls\n" LS RQ_EOS, "content[Ok.] " LS_PARSED "CALLS"},
+        {"Ok.\n\n<tool_calls>\n" LS "</tool_calls>" RQ_EOS, "content[Ok.] " LS_PARSED "CALLS"},
+        {"Ok.\n" RQ_CALLS_CLOSE CALLS(LS), "content[Ok.] " LS_PARSED "CALLS"},
+        {"See " RQ_PARAM_CLOSE CALLS(LS), "content[See " RQ_PARAM_CLOSE "] " LS_PARSED "CALLS"},
         {CALLS(CALL("shell", RQ_PARAM_OPEN "cmd" RQ_PARAM_STRING "ls</" RQ_DSML "\nparameter >")),
          LS_PARSED "CALLS"},
     };
     assert_all_parse(CASES, WITH_TOOLS);
+}
+
+static void markup_with_one_reading_is_mended(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        {CALLS(EMPTY("put") "\n" LS), PUT_PARSED LS_PARSED "CALLS"},
+        {CALLS(EMPTY("put") RQ_INVOKE_CLOSE EMPTY("put")), PUT_PARSED PUT_PARSED "CALLS"},
+        {RQ_CALLS_OPEN EMPTY("put") RQ_EOS, PUT_PARSED "CALLS"},
+        {"Ok.\n" EMPTY("put") RQ_EOS, "content[Ok.] " PUT_PARSED "CALLS"},
+        {EMPTY("put") "\nDone." RQ_EOS, PUT_PARSED "content[Done.] CALLS"},
+        {CALLS(EMPTY("shell") TEXT_PARAM("cmd", "ls") RQ_INVOKE_CLOSE), LS_PARSED "CALLS"},
+        {CALLS(LS_UNCLOSED "\n</invoke>\n" LS_UNCLOSED EMPTY("put")),
+         LS_PARSED LS_PARSED PUT_PARSED "CALLS"},
+        {CALLS(CALL("shell", RQ_PARAM_OPEN "cmd" RQ_PARAM_STRING "ls</" RQ_DSML "param>")),
+         LS_PARSED "CALLS"},
+        {"Ok.\n  " RQ_PARAM_CLOSE RQ_CALLS_CLOSE "\n\n</" RQ_DSML "inv" RQ_EOS,
+         "content[Ok.\n  ] ENDED"},
+        {"See " RQ_PARAM_CLOSE "\n" RQ_CALLS_CLOSE RQ_EOS, "content[See " RQ_PARAM_CLOSE "] ENDED"},
+    };
+    assert_all_parse(CASES, WITH_TOOLS);
+    assert_parses("Hm." RQ_CALLS_OPEN EMPTY("put") RQ_EOS, THINKING,
+                  "reasoning[Hm.] " PUT_PARSED "CALLS");
+    assert_parses("Hm." CALLS(LS_UNCLOSED) RQ_EOS, THINKING, "reasoning[Hm.] " LS_PARSED "CALLS");
 }
 
 static void a_cut_call_never_looks_whole(void **state)
@@ -86,8 +117,15 @@ static void a_cut_call_never_looks_whole(void **state)
     static const reply_case CASES[] = {
         {RQ_CALLS_OPEN LS INVOKE("shell") RQ_PARAM_OPEN "cmd" RQ_PARAM_STRING "rm -r bu" RQ_EOS,
          LS_PARSED "call[shell] arguments[{\"cmd\": \"rm -r bu] OPEN"},
-        {RQ_CALLS_OPEN INVOKE("shell") TEXT_PARAM("cmd", "ls") RQ_CALLS_CLOSE "more",
-         "call[shell] arguments[{\"cmd\": \"ls\"] OPEN"},
+        {RQ_CALLS_OPEN LS_UNCLOSED "\n</" RQ_DSML "inv>" RQ_EOS, LS_CUT},
+        {CALLS(LS_UNCLOSED " -l" RQ_INVOKE_CLOSE), LS_CUT},
+        {CALLS(LS_UNCLOSED "{\"a\": 1}" RQ_INVOKE_CLOSE), LS_CUT},
+        {CALLS(LS_UNCLOSED "</" RQ_DSML "inv>" TEXT_PARAM("a", "b") RQ_INVOKE_CLOSE), LS_CUT},
+        {CALLS(CALL("shell", "ls")), "call[shell] arguments[{] OPEN"},
+        {CALLS(CALL("shell", TEXT_PARAM("cmd", "echo " LS))),
+         "call[shell] arguments[{\"cmd\": \"echo ] OPEN"},
+        {CALLS(LS "<" RQ_DSML "invok name=\"put\">" RQ_INVOKE_CLOSE), LS_PARSED "OPEN"},
+        {CALLS(LS "<invoke name=\"put\">" RQ_INVOKE_CLOSE), LS_PARSED "OPEN"},
         {RQ_CALLS_OPEN INVOKE("put") RQ_PARAM_OPEN "n" RQ_PARAM_JSON "12",
          "call[put] arguments[{\"n\": ] OPEN"},
         {"Ok." RQ_CALLS_OPEN RQ_INVOKE_OPEN "she" RQ_EOS, "content[Ok.] OPEN"},
@@ -118,6 +156,10 @@ static void talk_of_markup_stays_text(void **state)
         "Then " INVOKE("shell") "names the tool",
         CALL("undeclared", TEXT_PARAM("a", "b")),
         CALLS(""),
+        "Write " EMPTY("put") " to end",
+        "It ends with " RQ_CALLS_CLOSE,
+        "So:\n" RQ_CALLS_CLOSE "\nends it",
+        "<invoke>\n</invoke>\n</tool_calls>",
     };
     for (size_t i = 0; i <= RQ_COUNT(TEXTS); i++) {
         const bool tools = i < RQ_COUNT(TEXTS);
@@ -156,6 +198,55 @@ static void values_keep_their_type_and_bytes(void **state)
             "{\"s\": \"" RQ_THINK_OPEN RQ_THINK_CLOSE RQ_CALLS_CLOSE "\"}"),
     };
     assert_all_parse(CASES, WITH_TOOLS);
+}
+
+static void assert_put_gives(rq_tool tool, const reply_case *cases, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        assert_parses(cases[i].completion, (rq_reply_options){.tools = &tool, .tool_count = 1},
+                      cases[i].parsed);
+    json_object_put(tool.parameters);
+}
+
+static void the_schema_settles_what_the_markup_leaves_open(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        PUT(RQ_PARAM_OPEN "s\">1" RQ_PARAM_CLOSE RQ_PARAM_OPEN
+                          "n\" string=\"int\">1" RQ_PARAM_CLOSE,
+            "{\"s\": \"1\", \"n\": 1}"),
+        PUT("{\"s\": \"</a>\"}", "{\"s\": \"</a>\"}"),
+        PUT(JSON_PARAM("input", " {\"n\": 1.50} "), "{\"n\": 1.50}"),
+        PUT(JSON_PARAM("arguments", "\"{\\\"n\\\": 1}\""), "{\"n\": 1}"),
+        PUT(TEXT_PARAM("arguments", "{}"), "{}"),
+        PUT(JSON_PARAM("input", "{\"x\": 1}"), "{\"input\": {\"x\": 1}}"),
+        PUT(TEXT_PARAM("s", "<parameter name=\"n\"/>"), "{\"s\": \"<parameter name=\\\"n\\\"/>\"}"),
+        PUT(TEXT_PARAM("input", "ls"), "{\"input\": \"ls\"}"),
+        PUT(JSON_PARAM("input", "{}") JSON_PARAM("n", "2"), "{\"input\": {}, \"n\": 2}"),
+        {CALLS(CALL("put", TEXT_PARAM("s", "a</parameter><parameter name=\"n\">1"))),
+         "call[put] arguments[{\"s\": \"a</parameter><parameter name=\\\"n\\\">1] OPEN"},
+    };
+    json_object *schema = requoted_json("{'$ref': '#/$defs/a', '$defs': {'a': {'properties': {'s': "
+                                        "{'type': 'string'}, 'n': {}}}}}");
+    assert_put_gives((rq_tool){.name = {"put", 3}, .parameters = schema}, CASES, RQ_COUNT(CASES));
+}
+
+static void a_free_text_tool_gets_its_one_string(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        PUT(TEXT_PARAM("patch", "+a"), "{\"input\": \"+a\"}"),
+        PUT(JSON_PARAM("input", "[1]"), "{\"input\": \"[1]\"}"),
+        PUT(JSON_PARAM("code", "\"a\""), "{\"input\": \"a\"}"),
+        PUT(TEXT_PARAM("arguments", "{}"), "{\"input\": \"{}\"}"),
+        PUT(JSON_PARAM("arguments", "{\"input\": \"a\"}"), "{\"input\": \"a\"}"),
+        PUT("", "{\"input\": \"\"}"),
+        {CALLS(CALL("put", TEXT_PARAM("a", "1") TEXT_PARAM("b", "2"))),
+         "call[put] arguments[{\"input\": \"1\"] OPEN"},
+    };
+    json_object *schema = requoted_json("{'properties': {'input': {'type': 'string'}}}");
+    assert_put_gives((rq_tool){.name = {"put", 3}, .parameters = schema, .free_text = true}, CASES,
+                     RQ_COUNT(CASES));
 }
 
 static void other_markers_are_hidden_unless_raw(void **state)
@@ -212,8 +303,8 @@ static void the_reference_parser_agrees(void **state)
         LS_PARSED "CALLS",
         "content[Ok.] " LS_PARSED "CALLS",
         "call[shell] arguments[{\"cmd\": \"a\", \"cmd\": \"b\"}] end[] CALLS"};
-    const rq_tokenizer *tokenizer = official_tokenizer();
-    json_object *cases = parsed_json_file(outside_fixture("chat/completions.json"));
+    const rq_tokenizer *tokenizer = demo_tokenizer();
+    json_object *cases = parsed_json_file("tests/data/completions.json");
     size_t refused = 0;
     for (size_t i = 0; i < rq_json_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i);
@@ -291,6 +382,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reasoning_ends_only_at_its_marker_or_with_calls),
         cmocka_unit_test(calls_survive_a_faulty_wrapper),
+        cmocka_unit_test(markup_with_one_reading_is_mended),
+        cmocka_unit_test(the_schema_settles_what_the_markup_leaves_open),
+        cmocka_unit_test(a_free_text_tool_gets_its_one_string),
         cmocka_unit_test(a_cut_call_never_looks_whole),
         cmocka_unit_test(a_call_that_rambles_ends_the_reply),
         cmocka_unit_test(talk_of_markup_stays_text),

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "text/dsml.h"
+#include "text/dsml_tags.h"
 #include "text/grammar/keywords.h"
 #include "text/grammar/pattern.h"
 #include "text/json_text.h"
