@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.22)
 project(rorqual VERSION 0.1.0 DESCRIPTION "DeepSeek-V4 inference on one GPU or CPU" LANGUAGES C)
 
 option(RORQUAL_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(RORQUAL_ALL_CARDS "Build for every supported GPU, not only for those in this machine" OFF)
+set(RORQUAL_CUDA_FORM "" CACHE STRING "80 or 90: the kernels of other cards, as code for Hopper")
 option(RORQUAL_LIBEDIT "Line editing in `chat`, if libedit is found" ON)
 option(RORQUAL_LIBCURL "Downloads, if libcurl is found" ON)
 option(RORQUAL_TESTS "Build the tests" ON)
@@ -19,7 +21,7 @@ pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET ${library_modules})
 # The library is compiled once, as rorqual_static. The back ends' files add to that target.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/base/*.c src/format/*.c src/backend/*.c src/model/*.c src/text/*.c src/engine/*.c
-  src/convert/*.c)
+  src/convert/*.c src/measure/*.c)
 add_library(rorqual_static STATIC ${library_sources})
 target_include_directories(rorqual_static PUBLIC include src)
 target_compile_definitions(rorqual_static PUBLIC RQ_VERSION="${PROJECT_VERSION}")

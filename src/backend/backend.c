@@ -1,33 +1,46 @@
 #include "backend/backend.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "backend/devices.h"
 
-static const rq_device *const DEVICES[] = {
+static rq_status find_gpu(const rq_device **out, rq_device_info *info, rq_error *err)
+{
 #ifdef RQ_WITH_CUDA
-    &rq_cuda_device,
+    *out = &rq_cuda_device;
+    return rq_cuda_device.probe(info, err);
+#else
+    (void)out, (void)info;
+    return rq_fail(err, RQ_ERR_DEVICE, "this build has no CUDA support, because " RQ_WHY_NO_CUDA);
 #endif
-    &rq_cpu_device,
-};
+}
 
 rq_status rq_device_find(const rq_device **out, rq_device_info *info, const char *name,
                          rq_error *err)
 {
-    const bool any = strcmp(name, "auto") == 0;
-    for (size_t i = 0; i < RQ_COUNT(DEVICES); i++) {
-        if (!any && strcmp(name, DEVICES[i]->name) != 0)
-            continue;
-        *out = DEVICES[i];
-        const rq_status status = DEVICES[i]->probe(info, err);
-        if (status == RQ_OK || !any || i + 1 == RQ_COUNT(DEVICES))
-            return status;
-    }
-    if (strcmp(name, "cuda") == 0)
-        return rq_fail(err, RQ_ERR_DEVICE,
-                       "this build has no CUDA support; use --device cpu, or install the CUDA "
-                       "toolkit and build again");
-    return rq_fail(err, RQ_ERR_ARGUMENT, "unknown device '%s'; choose auto, cpu or cuda", name);
+    const bool cpu = strcmp(name, "cpu") == 0, gpu = strcmp(name, "cuda") == 0;
+    if (!cpu && !gpu && strcmp(name, "auto") != 0)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "unknown device '%s'; choose auto, cpu or cuda", name);
+
+    rq_error why;
+    *info = (rq_device_info){0};
+    if (!cpu && find_gpu(out, info, &why) == RQ_OK)
+        return RQ_OK;
+    if (gpu)
+        return rq_fail(err, why.status, "no usable GPU: %s; or use --device cpu", why.message);
+    *out = &rq_cpu_device;
+    RQ_TRY(rq_cpu_device.probe(info, err));
+    if (!cpu)
+        snprintf(info->notice, sizeof info->notice, "running on the CPU: %.350s", why.message);
+    return RQ_OK;
+}
+
+rq_status rq_fail_not_finite(rq_error *err)
+{
+    return rq_fail(err, RQ_ERR_FORMAT,
+                   "the model computed a value that is not finite; if it does so with --exact too, "
+                   "its weights are damaged, and otherwise please report it");
 }
 
 int rq_activation_width(const rq_shape *shape, int ratio, rq_activation which)

@@ -235,7 +235,10 @@ typedef struct {
     rq_expert_options experts;
     /* CUDA: behave as a smaller card would, to test for one. 0 takes the device's own figure. */
     int processors, shared_memory;
+    bool unified;         /* as in rq_device_info */
     rq_progress progress; /* of loading, in bytes */
+    /* Hears what the user should know, but only loading can find out. It may be NULL. */
+    void (*notify)(const char *message);
 } rq_backend_options;
 
 typedef struct {
@@ -243,6 +246,9 @@ typedef struct {
     size_t free_bytes;  /* what a back end may take now */
     int preferred_rows; /* the batch size past which prefill gains little */
     size_t host_bytes;  /* beside a GPU, the host's free memory */
+    bool unified;       /* the GPU has no memory of its own: what it takes, the host loses */
+    char details[160];  /* for a bug report: the hardware, the driver, and the form of the code */
+    char notice[400];   /* what the user should know, such as why a GPU was passed over; or empty */
 } rq_device_info;
 
 /* The device memory that `open` takes, beside tails and pages. */
@@ -262,8 +268,12 @@ typedef struct {
     bool shares_experts; /* it can leave some on the host */
 } rq_device;
 
-/* Probes the device of that name; "auto" takes the first usable one, a GPU before the CPU. */
+/* Probes the device of that name. "auto" takes a GPU if it can, and otherwise the CPU, with the
+ * reason in its notice. */
 rq_status rq_device_find(const rq_device **out, rq_device_info *info, const char *name,
                          rq_error *err);
+
+/* What a back end reports in place of a result that NaN or infinity has gone into. */
+rq_status rq_fail_not_finite(rq_error *err);
 
 #endif

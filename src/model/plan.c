@@ -1,5 +1,7 @@
 #include "model/plan.h"
 
+#include <stdarg.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/units.h"
@@ -25,6 +27,8 @@ enum {
 static const double HOST_SPARE_SHARE = 0.5, HOST_SPARE_LEAST = 0x1p30, HOST_SPARE_MOST = 0x1p33;
 /* Beside experts that do not fit, it takes what they would use. */
 static const double SHARED_SPARE_SHARE = 0.125, SHARED_SPARE_MOST = 1.5 * 0x1p30;
+/* Of unified memory, what is left to cache the experts that the GPU has no room for. */
+static const double FILE_CACHE_SHARE = 0.125;
 
 typedef struct {
     rq_plan *plan;
@@ -41,6 +45,25 @@ size_t rq_plan_cache_bytes(const rq_plan *plan)
 {
     return plan->options.tails * plan->sizes.tail_bytes +
            plan->options.pages * plan->sizes.page_bytes;
+}
+
+size_t rq_plan_host_bytes(const rq_plan *plan)
+{
+    const size_t on_device =
+        plan->footprint.weights + plan->footprint.scratch + rq_plan_cache_bytes(plan);
+    return (plan->info.unified ? on_device : 0) +
+           (plan->options.experts.copied ? plan->footprint.host_experts : 0);
+}
+
+void rq_plan_note(rq_plan *plan, const char *format, ...)
+{
+    char text[sizeof plan->notice];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    const size_t used = strlen(plan->notice);
+    snprintf(plan->notice + used, sizeof plan->notice - used, used && *text ? "; %s" : "%s", text);
 }
 
 static int all_experts(const rq_network *network)
@@ -111,10 +134,10 @@ static size_t comfortable_budget(const planner *p)
     if (plan->options.experts.on_host)
         return working + (size_t)RQ_MIN((double)(plan->budget - working) * SHARED_SPARE_SHARE,
                                         SHARED_SPARE_MOST);
-    if (!plan->on_host)
+    if (!plan->on_host && !plan->info.unified)
         return plan->budget;
-    const double copied = (double)plan->footprint.weights;
-    const double weights = RQ_MAX(copied, rq_network_weigh(p->network).total_bytes);
+    const double mapped = plan->on_host ? rq_network_weigh(p->network).total_bytes : 0;
+    const double weights = RQ_MAX((double)plan->footprint.weights, mapped);
     const double spare = RQ_MAX((double)plan->budget - weights, 0.0) * HOST_SPARE_SHARE;
     const double pool = RQ_MIN(RQ_MAX(spare, HOST_SPARE_LEAST), HOST_SPARE_MOST);
     return RQ_MIN(working + (size_t)pool, plan->budget);
@@ -161,7 +184,7 @@ static rq_status refuse_model(const planner *p, size_t needed, rq_error *err)
 {
     const rq_plan *plan = p->plan;
     const bool shared = plan->options.experts.on_host;
-    const bool capped = plan->budget < plan->info.free_bytes;
+    const bool capped = plan->budget == p->request->gpu_memory;
     return rq_fail(
         err, RQ_ERR_MEMORY,
         "the model does not fit: %sit needs at least %s (%s of it weights), and %s %s %s; "
@@ -268,6 +291,9 @@ static rq_status fit_experts(const planner *p, bool *hopeless, rq_error *err)
 
     const rq_plan whole = *plan;
     plan->options.experts.on_host = all_experts(p->network);
+    if (plan->info.unified)
+        plan->budget =
+            RQ_MIN(plan->budget, (size_t)((1 - FILE_CACHE_SHARE) * (double)plan->info.free_bytes));
     *hopeless = false;
     const rq_status shared = fit(p, hopeless, err);
     if (status == RQ_OK && (shared != RQ_OK || is_cramped(p))) {
@@ -289,11 +315,12 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
         .device = device,
         .info = *info,
         .on_host = strcmp(device->name, "cpu") == 0,
-        .options = {.exact = request->exact, .threads = request->threads},
+        .options = {.exact = request->exact, .threads = request->threads, .unified = info->unified},
         .streams = RQ_MAX(request->streams, 1),
         .sizes = rq_cache_layout(NULL, p->network, request->exact),
         .budget = info->free_bytes,
     };
+    rq_plan_note(plan, "%s", info->notice);
     if (plan->streams > RQ_MAX_STREAMS)
         return rq_fail(err, RQ_ERR_ARGUMENT, "at most %d streams can run together", RQ_MAX_STREAMS);
     if (request->gpu_memory && !plan->on_host)
@@ -305,10 +332,11 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
 
     const double weights = plan->on_host ? rq_network_weigh(p->network).total_bytes : 0;
     if (!request->synthetic && weights > (double)plan->budget)
-        snprintf(plan->notice, sizeof plan->notice,
-                 "the weights (%s) exceed the free memory (%s), so they will be read from disk as "
-                 "they are needed, which is slow",
-                 rq_size(weights).text, rq_size(plan->budget).text);
+        rq_plan_note(
+            plan,
+            "the weights (%s) exceed the free memory (%s), so they will be read from disk as "
+            "they are needed, which is slow",
+            rq_size(weights).text, rq_size(plan->budget).text);
     return RQ_OK;
 }
 
@@ -336,10 +364,10 @@ rq_status rq_plan_make(rq_plan *out, const rq_network *network, const rq_plan_re
     const rq_plan gpu = *out;
     RQ_TRY(rq_device_find(&device, &info, "cpu", err));
     RQ_TRY(plan_on(&p, device, &info, &hopeless, err));
-    snprintf(out->notice, sizeof out->notice,
-             "the weights that the GPU must hold (%s) do not fit in %s on %s, so the model runs on "
-             "the CPU, far more "
-             "slowly; a smaller quantisation may fit",
-             rq_size(gpu.footprint.weights).text, rq_size(gpu.budget).text, gpu.info.name);
+    rq_plan_note(
+        out,
+        "the weights that the GPU must hold (%s) do not fit in %s on %s, so the model runs on "
+        "the CPU, far more slowly; a smaller quantisation may fit",
+        rq_size(gpu.footprint.weights).text, rq_size(gpu.budget).text, gpu.info.name);
     return RQ_OK;
 }

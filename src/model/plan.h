@@ -44,7 +44,7 @@ typedef struct {
     rq_footprint footprint;
     rq_cache_sizes sizes;
     size_t budget;    /* the device memory that the plan could use */
-    char notice[400]; /* what the user should know about the plan, or empty */
+    char notice[800]; /* what the user should know about the plan, or empty */
 } rq_plan;
 
 /* Reads no weights. What cannot fit is refused with RQ_ERR_MEMORY, and a remedy. */
@@ -59,5 +59,10 @@ rq_status rq_plan_for_device(rq_plan *out, const rq_device *device, const rq_dev
 double rq_plan_host_share(const rq_plan *plan, const rq_network *network);
 /* The bytes of all tails and pages. */
 size_t rq_plan_cache_bytes(const rq_plan *plan);
+/* What the plan takes of the host's memory: copies of experts, and all that a GPU with unified
+ * memory holds. */
+size_t rq_plan_host_bytes(const rq_plan *plan);
+/* Adds to the plan's notice. */
+void rq_plan_note(rq_plan *plan, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 #endif

@@ -1,6 +1,5 @@
 #include "model/plan_experts.h"
 
-#include <stdio.h>
 #include <strings.h>
 
 #include "base/units.h"
@@ -31,7 +30,9 @@ rq_status rq_plan_placement(rq_expert_options *experts, const rq_network *networ
 /* Copies are all or nothing: what stays in the file needs the rest of the memory as its cache. */
 rq_status rq_plan_host_memory(rq_plan *plan, const rq_plan_request *request, rq_error *err)
 {
-    const size_t bytes = plan->footprint.host_experts, free_bytes = plan->info.host_bytes;
+    const size_t bytes = plan->footprint.host_experts;
+    const size_t free_bytes =
+        plan->info.host_bytes - RQ_MIN(plan->info.host_bytes, rq_plan_host_bytes(plan));
     plan->options.experts.copied = bytes + RQ_MIN(HOST_RESERVE, bytes) <= free_bytes;
     if (plan->options.experts.copied)
         return RQ_OK;
@@ -41,8 +42,8 @@ rq_status rq_plan_host_memory(rq_plan *plan, const rq_plan_request *request, rq_
             "the synthetic model does not fit: it leaves %s of experts on the host, where %s "
             "are free; ask for fewer --layers or --experts",
             rq_size(bytes).text, rq_size(free_bytes).text);
-    snprintf(
-        plan->notice, sizeof plan->notice,
+    rq_plan_note(
+        plan,
         "the experts on the host (%s) do not fit in its free memory (%s), so they will be read "
         "from the file as they are needed, which is slow unless it is cached",
         rq_size(bytes).text, rq_size(free_bytes).text);

@@ -33,7 +33,8 @@ typedef struct {
 
 static outcome plan_for(const rq_device *device, size_t free_bytes, int context, const char *draft)
 {
-    const rq_device_info info = {"Some device", free_bytes, RQ_DECODE_ROWS, 100 * GIB};
+    const rq_device_info info = {"Some device", free_bytes, RQ_DECODE_ROWS,
+                                 .host_bytes = 100 * GIB};
     const rq_plan_request request = {.context = context};
     rq_draft_options options;
     rq_model *model;
@@ -108,7 +109,7 @@ static void test_so_must_one_that_sends_experts_to_the_host(void **state)
 static void test_only_weights_in_a_file_are_said_to_come_from_disk(void **state)
 {
     (void)state;
-    const rq_device_info info = {"Some host", 4 << 20, RQ_DECODE_ROWS, 0};
+    const rq_device_info info = {"Some host", 4 << 20, .preferred_rows = RQ_DECODE_ROWS};
     rq_plan_request request = {.context = 100};
     rq_model *model;
     rq_plan plan;

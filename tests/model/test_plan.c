@@ -48,7 +48,7 @@ static rq_status plan_with_host(rq_plan *plan, size_t free_bytes, size_t host_by
     static const rq_device GPUS[] = {
         {.name = "cuda", .footprint = footprint},
         {.name = "cuda", .footprint = footprint, .shares_experts = true}};
-    const rq_device_info info = {"Some GPU", free_bytes, PREFERRED_ROWS, host_bytes};
+    const rq_device_info info = {"Some GPU", free_bytes, PREFERRED_ROWS, .host_bytes = host_bytes};
     const rq_status status =
         rq_plan_for_device(plan, &GPUS[host_bytes > 0], &info, &NETWORK, &request, err);
     if (status == RQ_OK) {
@@ -177,6 +177,64 @@ static void test_experts_that_the_host_cannot_hold_stay_in_the_file(void **state
         RQ_ERR_MEMORY, "fewer --layers");
 }
 
+/* As on a DGX Spark, the GPU's free memory is the host's, less a reserve. */
+static rq_plan plan_unified(size_t memory, rq_plan_request request)
+{
+    static const rq_device GPU = {.name = "cuda", .footprint = footprint, .shares_experts = true};
+    const rq_device_info info = {"Some GPU", memory - 4 * GIB, PREFERRED_ROWS, memory,
+                                 .unified = true};
+    rq_plan plan;
+    rq_error err;
+    assert_ok(rq_plan_for_device(&plan, &GPU, &info, &NETWORK, &request, &err), err);
+    assert_true(plan.options.unified);
+    assert_true(rq_plan_host_bytes(&plan) >= plan.footprint.weights);
+    assert_true(rq_plan_host_bytes(&plan) <= info.free_bytes);
+    return plan;
+}
+
+static void test_unified_memory_is_counted_once(void **state)
+{
+    (void)state;
+    const rq_plan_request server = {.pool = RQ_POOL_LARGE, .streams = 8};
+    rq_plan plan = plan_unified(115 * GIB, server);
+    assert_int_equal(plan.options.experts.on_host, 0);
+    assert_string_equal(plan.notice, "");
+    assert_true(rq_plan_cache_bytes(&plan) <= 9 * GIB); /* other programs live there too */
+
+    plan = plan_unified(64 * GIB, server);
+    assert_true(plan.options.experts.on_host > 0 && !plan.options.experts.copied);
+    assert_true(rq_plan_host_bytes(&plan) < 53 * GIB); /* the rest caches the file */
+    assert_non_null(strstr(plan.notice, "read from the file"));
+
+    plan = plan_unified(115 * GIB, (rq_plan_request){.gpu_memory = 24 * GIB});
+    assert_true(plan.options.experts.copied);
+}
+
+static void test_the_cpu_is_never_taken_in_silence(void **state)
+{
+    (void)state;
+    const rq_device *device;
+    rq_device_info info;
+    rq_error err;
+    if (rq_device_find(&device, &info, "cuda", &err) == RQ_OK)
+        skip();
+    assert_ok(rq_device_find(&device, &info, "auto", NULL), err);
+    assert_string_equal(device->name, "cpu");
+    const char *reason = strstr(info.notice, ": ");
+    assert_true(reason && strlen(reason) > 10 && strstr(err.message, reason));
+
+    static const rq_device CPU = {.name = "cpu", .footprint = footprint};
+    info.free_bytes = 128 * GIB;
+    rq_plan plan;
+    rq_network alone = NETWORK;
+    alone.shape.experts = 0; /* which have no tensors to weigh */
+    assert_ok(rq_plan_for_device(&plan, &CPU, &info, &alone, &(rq_plan_request){0}, &err), err);
+    assert_string_equal(plan.notice, info.notice);
+
+    assert_ok(rq_device_find(&device, &info, "cpu", &err), err);
+    assert_string_equal(info.notice, "");
+}
+
 static void test_a_card_too_small_for_the_rest_is_refused(void **state)
 {
     (void)state;
@@ -231,6 +289,8 @@ int main(void)
         cmocka_unit_test(test_a_small_card_gets_as_many_experts_as_fit),
         cmocka_unit_test(test_experts_leave_only_for_a_useful_batch_or_context),
         cmocka_unit_test(test_experts_that_the_host_cannot_hold_stay_in_the_file),
+        cmocka_unit_test(test_unified_memory_is_counted_once),
+        cmocka_unit_test(test_the_cpu_is_never_taken_in_silence),
         cmocka_unit_test(test_a_card_too_small_for_the_rest_is_refused),
         cmocka_unit_test(test_only_a_moving_placement_remembers),
         cmocka_unit_test(test_the_cost_of_a_token_at_32k),

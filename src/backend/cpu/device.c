@@ -19,6 +19,8 @@ static rq_status probe(rq_device_info *out, rq_error *err)
     rq_host_describe(&host, "");
     *out = (rq_device_info){.free_bytes = host.free_bytes, .preferred_rows = PREFERRED_ROWS};
     snprintf(out->name, sizeof out->name, "CPU (%s)", rq_best_target()->name);
+    snprintf(out->details, sizeof out->details, "%d threads on %d NUMA node%s; %s kernels",
+             host.threads, host.node_count, host.node_count > 1 ? "s" : "", rq_best_target()->name);
     return RQ_OK;
 }
 

@@ -1,28 +1,16 @@
-/* Finding the GPU, opening a back end on it, and the C table in front of that. */
-#include <cstdio>
+/* Opening a back end on the GPU, and the C table in front of that. */
 #include <exception>
 
 #include "backend/cuda/backend.cuh"
 
 extern "C" {
 #include "backend/devices.h"
-#include "base/host.h"
 }
 
 namespace rq::cuda
 {
 namespace
 {
-
-constexpr int OLDEST_ARCHITECTURE = 8;
-
-/* Left to the driver, for kernels, their stacks and the recorded steps. */
-constexpr size_t DRIVER_BYTES = 512 << 20;
-
-/* Prefill reads every expert once a batch, so large batches pay; but their scratch is about 300 kB
- * a row, which a small card misses. */
-constexpr size_t LARGE_CARD_BYTES = size_t{40} << 30;
-constexpr int LARGE_CARD_ROWS = 8192, SMALL_CARD_ROWS = 4096;
 
 /* A method as an entry of the C table. No exception may pass it. */
 template <auto METHOD>
@@ -53,36 +41,6 @@ constexpr rq_backend_ops make_ops()
 }
 
 constexpr rq_backend_ops OPS = make_ops();
-
-rq_status probe(rq_device_info *out, rq_error *err)
-{
-    cudaDeviceProp properties{};
-    size_t free_bytes = 0, total_bytes = 0;
-    cudaError_t result = cudaGetDeviceProperties(&properties, 0);
-    if (result == cudaErrorInsufficientDriver)
-        return rq_fail(err, RQ_ERR_DEVICE,
-                       "no usable GPU: there is no NVIDIA driver for CUDA %d; install one, or use "
-                       "--device cpu",
-                       CUDART_VERSION / 1000);
-    if (result == cudaSuccess && properties.major < OLDEST_ARCHITECTURE)
-        return rq_fail(err, RQ_ERR_DEVICE,
-                       "no usable GPU: the %s has compute capability %d.%d, and %d.0 is needed; "
-                       "use --device cpu",
-                       properties.name, properties.major, properties.minor, OLDEST_ARCHITECTURE);
-    if (result == cudaSuccess)
-        result = cudaMemGetInfo(&free_bytes, &total_bytes);
-    if (result != cudaSuccess)
-        return rq_fail(err, RQ_ERR_DEVICE, "no usable GPU: %s; use --device cpu",
-                       cudaGetErrorString(result));
-    snprintf(out->name, sizeof out->name, "%.*s", static_cast<int>(sizeof out->name - 1),
-             properties.name);
-    out->free_bytes = free_bytes - std::min(free_bytes, DRIVER_BYTES);
-    rq_host host;
-    rq_host_describe(&host, "");
-    out->host_bytes = host.free_bytes;
-    out->preferred_rows = total_bytes >= LARGE_CARD_BYTES ? LARGE_CARD_ROWS : SMALL_CARD_ROWS;
-    return RQ_OK;
-}
 
 rq_footprint footprint(const rq_network *network, const rq_backend_options *options) noexcept
 {
@@ -157,7 +115,9 @@ Backend::~Backend()
 rq_status Backend::open(rq_error *err)
 {
     RQ_TRY(rq_pool_open(&pool_, options_.threads, err));
-    queue_.open(options_.processors, options_.shared_memory, options_.profile);
+    Card card;
+    RQ_TRY(describe_card(&card, options_, err));
+    queue_.open(card, options_.profile);
     queue_.check(cudaEventCreateWithFlags(&inputs_read_, cudaEventDisableTiming));
     if (options_.experts.on_host)
         RQ_TRY(host_.emplace(queue_, network_, options_, weights_).seat(err));

@@ -2,27 +2,12 @@
 
 #include <algorithm>
 
-#include "backend/cuda/tensor_core.cuh"
-
 namespace rq::cuda
 {
 namespace
 {
 
 constexpr size_t MAX_STAGES = 1 << 14;
-
-struct Compiled {
-    int architecture;
-    bool async_products;
-};
-
-/* The driver picks among the built variants, or compiles one, so the kernels must be asked. */
-__global__ void describe_kernel(Turn, Compiled *out)
-{
-#ifdef __CUDA_ARCH__
-    *out = {__CUDA_ARCH__, ASYNC_PRODUCTS};
-#endif
-}
 
 __global__ void stamp_kernel(Turn turn)
 {
@@ -31,26 +16,11 @@ __global__ void stamp_kernel(Turn turn)
 
 } // namespace
 
-void Queue::open(int processors, int shared_bytes, bool profile)
+void Queue::open(const Card &card, bool profile)
 {
+    card_ = card;
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
     target_ = stream_;
-    if (!processors)
-        check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, 0));
-    if (!shared_bytes)
-        check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
-    card_.processors = processors;
-    card_.shared_bytes = shared_bytes;
-
-    Compiled *compiled = nullptr;
-    if (!check(cudaMallocHost(&compiled, sizeof *compiled)))
-        return;
-    launch(describe_kernel, {1, 1}, compiled);
-    if (check(cudaStreamSynchronize(stream_))) {
-        card_.hopper = compiled->async_products;
-        card_.overlaps = compiled->architecture >= 900;
-    }
-    cudaFreeHost(compiled);
     if (check(cudaMallocHost(&misfit_, sizeof *misfit_)))
         *misfit_ = 0;
     if (profile)

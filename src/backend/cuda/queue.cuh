@@ -16,7 +16,7 @@
 
 #include <vector>
 
-#include "backend/cuda/common.cuh"
+#include "backend/cuda/probe.cuh"
 
 namespace rq::cuda
 {
@@ -57,18 +57,10 @@ struct Grid {
     size_t shared_bytes = 0;
 };
 
-/* What the kernels were compiled for and may use. */
-struct Card {
-    int processors;
-    size_t shared_bytes; /* that one block may ask for */
-    bool hopper;         /* the kernels have ASYNC_PRODUCTS */
-    bool overlaps;       /* the kernels have griddepcontrol */
-};
-
 class Queue
 {
 public:
-    void open(int processors, int shared_bytes, bool profile);
+    void open(const Card &card, bool profile);
     ~Queue();
 
     const Card &card() const { return card_; }
