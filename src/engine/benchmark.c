@@ -63,7 +63,7 @@ rq_status rq_benchmark_open(rq_benchmark **out, rq_backend *be, const rq_network
     };
     bench->weights = rq_network_weigh(&bench->alone);
     const rq_random_cache cache = {plan->streams, RQ_CEIL_DIV(depth, RQ_PAGE_TOKENS),
-                                   bench->page_stride, plan->options.exact};
+                                   bench->page_stride, plan->options.exact, false};
     const rq_status status = bench->pages && bench->tokens && bench->logits
                                  ? rq_random_cache_fill(be, network, &cache, err)
                                  : rq_fail_memory(err);

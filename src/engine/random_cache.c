@@ -12,7 +12,7 @@ enum {
 
 typedef struct {
     const rq_network *network;
-    bool exact;
+    bool exact, lifelike;
     rq_layer_cache *layers;
     rq_cache_sizes sizes;
     uint8_t *bytes; /* of a tail, then of each page */
@@ -24,11 +24,11 @@ static uint64_t next(filler *f)
     return rq_mix64(f->counter++);
 }
 
-/* Values between -1 and 1, as F32 or as its upper half, BF16. */
+/* Values between -1 and 1, as F32 or as its upper half, BF16, which holds them exactly. */
 static void fill_floats(filler *f, uint8_t *out, size_t count, size_t value_bytes)
 {
     for (size_t i = 0; i < count; i++) {
-        const float value = (float)(int32_t)next(f) * 0x1p-31F;
+        const float value = (float)(int8_t)next(f) * 0x1p-7F;
         memcpy(out + i * value_bytes, (const uint8_t *)(&value + 1) - value_bytes, value_bytes);
     }
 }
@@ -40,7 +40,7 @@ static void fill_rows(filler *f, uint8_t *row, int count)
         memset(row, 0, row_bytes);
         for (int i = 0; i < RQ_ROW_CODES; i++)
             row[i] = (next(f) & CODE_MASK) | CODE_BITS;
-        memset(row + RQ_ROW_SCALES_AT, SCALE_ONE, RQ_ROW_CODES / RQ_ROW_BLOCK);
+        memset(row + RQ_ROW_SCALES_AT, SCALE_ONE + f->lifelike, RQ_ROW_CODES / RQ_ROW_BLOCK);
         fill_floats(f, row + RQ_ROW_ROPE_AT, RQ_ROPE_DIM,
                     (row_bytes - RQ_ROW_ROPE_AT) / RQ_ROPE_DIM);
     }
@@ -65,25 +65,35 @@ static rq_status spread(const filler *f, rq_backend *be, rq_cache_range range, i
     return be->ops->finish(be, err);
 }
 
+/* All that lies between one layer's window and the next one's is F32. */
+static void fill_tail(filler *f)
+{
+    const int count = rq_layers_and_stages(f->network);
+    for (int i = 0; i < count; i++) {
+        const size_t start = f->layers[i].window + (size_t)RQ_WINDOW_SLOTS * rq_row_bytes(f->exact);
+        const size_t end = i + 1 < count ? f->layers[i + 1].window : f->sizes.tail_bytes;
+        fill_rows(f, f->bytes + f->layers[i].window, RQ_WINDOW_SLOTS);
+        fill_floats(f, f->bytes + start, (end - start) / sizeof(float), sizeof(float));
+    }
+}
+
 static rq_status fill(filler *f, rq_backend *be, const rq_random_cache *shape, rq_error *err)
 {
     const rq_layer *layers = f->network->layers;
     const int layer_count = f->network->layer_count;
 
-    fill_floats(f, f->bytes, f->sizes.tail_bytes / sizeof(float), sizeof(float));
-    for (int i = 0; i < rq_layers_and_stages(f->network); i++)
-        fill_rows(f, f->bytes + f->layers[i].window, RQ_WINDOW_SLOTS);
+    fill_tail(f);
     const rq_cache_range tail = {RQ_TAILS, 0, 0, f->sizes.tail_bytes};
     RQ_TRY(spread(f, be, tail, shape->streams, 1, err));
 
-    /* Pages repeat their attention rows. Index rows all differ, or scores would tie wholesale. */
-    for (int i = 0; i < layer_count; i++)
-        if (layers[i].ratio)
-            fill_rows(f, f->bytes + f->layers[i].rows, RQ_PAGE_TOKENS / layers[i].ratio);
+    /* Pages may repeat their attention rows. Index rows all differ, or scores would tie. */
     for (int page = 0; page < shape->pages; page++) {
-        for (int i = 0; i < layer_count; i++)
+        for (int i = 0; i < layer_count; i++) {
+            if (layers[i].ratio && (page == 0 || f->lifelike))
+                fill_rows(f, f->bytes + f->layers[i].rows, RQ_PAGE_TOKENS / layers[i].ratio);
             if (layers[i].ratio == RQ_RATIO_INDEXED)
                 fill_index_rows(f, f->bytes + f->layers[i].index_rows);
+        }
         const rq_cache_range range = {RQ_PAGES, page, 0, f->sizes.page_bytes};
         RQ_TRY(spread(f, be, range, shape->streams, shape->page_stride, err));
     }
@@ -93,7 +103,7 @@ static rq_status fill(filler *f, rq_backend *be, const rq_random_cache *shape, r
 rq_status rq_random_cache_fill(rq_backend *be, const rq_network *network,
                                const rq_random_cache *shape, rq_error *err)
 {
-    filler f = {.network = network, .exact = shape->exact};
+    filler f = {.network = network, .exact = shape->exact, .lifelike = shape->lifelike};
     f.layers = calloc(rq_layers_and_stages(network), sizeof *f.layers);
     f.sizes = rq_cache_layout(f.layers, network, shape->exact);
     f.bytes = malloc(RQ_MAX(f.sizes.tail_bytes, f.sizes.page_bytes));

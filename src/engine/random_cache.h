@@ -1,4 +1,4 @@
-/* A cache of valid random rows, to time a long context without computing one. */
+/* A cache of valid random rows, to time or check a long context without computing one. */
 #ifndef RQ_ENGINE_RANDOM_CACHE_H
 #define RQ_ENGINE_RANDOM_CACHE_H
 
@@ -8,7 +8,9 @@ typedef struct {
     int streams;     /* stream s has tail s */
     int pages;       /* how many to fill for each stream */
     int page_stride; /* stream s has the pages from s * page_stride */
-    bool exact;
+    bool exact;      /* how rows are stored; their values are the same either way */
+    /* Rows all differ, and are as large as computed ones, so it matters which are attended to. */
+    bool lifelike;
 } rq_random_cache;
 
 rq_status rq_random_cache_fill(rq_backend *be, const rq_network *network,

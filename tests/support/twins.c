@@ -51,7 +51,7 @@ void twins_close(twins *t)
 void twins_fill_cache(twins *t, int pages)
 {
     rq_error err;
-    const rq_random_cache shape = {t->options.tails, pages, pages, t->options.exact};
+    const rq_random_cache shape = {t->options.tails, pages, pages, t->options.exact, false};
     assert_ok(rq_random_cache_fill(t->twin, t->network, &shape, &err), err);
     assert_ok(rq_random_cache_fill(t->tested, t->network, &shape, &err), err);
 }
