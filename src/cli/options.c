@@ -118,6 +118,7 @@ static bool read_number(const cli_option *option, const char *text)
     return end > text && !*end && in_range(option, *option->number);
 }
 
+/* A bare 32 or 8192 is meant as gigabytes or megabytes, and only the user knows which. */
 static bool read_bytes(size_t *out, const char *text)
 {
     double value;
@@ -125,7 +126,9 @@ static bool read_bytes(size_t *out, const char *text)
     if (end == text || !(value >= 0 && value < 0x1p62))
         return false;
     *out = (size_t)value;
-    return !*end || strcasecmp(end, "B") == 0 || strcasecmp(end, "iB") == 0;
+    if (isalpha((uint8_t)end[-1]))
+        return !*end || strcasecmp(end, "B") == 0 || strcasecmp(end, "iB") == 0;
+    return *end ? strcasecmp(end, "B") == 0 : value == 0 || value >= KIBI * KIBI;
 }
 
 static bool read_seed(uint64_t *out, const char *text)
@@ -169,7 +172,7 @@ static const char *store(const cli_option *option, const char *text)
     else if (option->number && !read_number(option, text))
         return "a number";
     else if (option->bytes && !read_bytes(option->bytes, text))
-        return "a size such as 512M or 24G";
+        return "a size such as 512M or 24G, with its unit";
     else if (option->seed && !read_seed(option->seed, text))
         return "a whole number from 0 to 2^64-1";
     return NULL;
@@ -192,20 +195,77 @@ static int code_of(const cli_parser *parser, int index)
     return parser->options[index].letter ? parser->options[index].letter : FIRST_LONG_CODE + index;
 }
 
-static void take_operand(const cli_parser *parser, int argc, char **argv)
+static int index_of_code(const cli_parser *parser, int code)
 {
-    if (parser->operand && optind == argc)
-        refuse(argv[0], "%s is missing", parser->operand_name);
-    if (parser->operand)
-        *parser->operand = argv[optind++];
-    if (optind < argc)
-        refuse(argv[0], "unexpected argument '%s'", argv[optind]);
+    int index = parser->count - 1;
+    while (index >= 0 && code_of(parser, index) != code)
+        index--;
+    return index;
 }
 
-void cli_parse(const cli_parser *parser, int argc, char **argv)
+/* Whether `word` is --NAME or --NAME=VALUE. */
+static bool spells(const char *word, const char *name)
 {
+    const size_t size = strlen(name);
+    return !strncmp(word, "--", 2) && !strncmp(word + 2, name, size) && strchr("=", word[2 + size]);
+}
+
+/* getopt_long() would take --keep for --keep-alive, -fa for -f a, and -hf for -h -f. Each is an
+ * option of some other program, which must not pass for one of ours. */
+static bool is_spelled_out(const char *word, const cli_option *option)
+{
+    if (word[1] == '-')
+        return spells(word, option->name);
+    const char *rest = word + 2;
+    const size_t letters = strspn(rest, "abcdefghijklmnopqrstuvwxyz-");
+    return !*rest || (option->hint && (!islower((uint8_t)*rest) || !strchr("=", rest[letters])));
+}
+
+static bool has_hint(const cli_option *option, const char *hints)
+{
+    return option->hint && read_choice(&(int){0}, hints, option->hint);
+}
+
+/* As when a variable that should have held the value is empty. Text can be anything. */
+static bool swallows_an_option(const cli_parser *parser, const cli_option *option,
+                               const char *value)
+{
+    for (int i = 0; i < parser->count && !has_hint(option, "TEXT"); i++)
+        if (spells(value, parser->options[i].name))
+            return true;
+    return false;
+}
+
+/* `word` is what getopt_long() has just read. */
+static void take_option(cli_parser *parser, int code, const char *word, char **argv)
+{
+    const int index = index_of_code(parser, code == ':' || code == '?' ? optopt : code);
+    const cli_option *option = index < 0 ? NULL : &parser->options[index];
+    if (!option || !is_spelled_out(word, option)) /* what follows = may be a key */
+        refuse(argv[0], "unknown option '%.*s'", (int)strcspn(word, "="), word);
+    if (code == '?')
+        refuse(argv[0], "--%s takes no value", option->name);
+    if (code == ':' || (optarg == argv[optind - 1] && swallows_an_option(parser, option, optarg)))
+        refuse(argv[0], "%s needs a value", word);
+    if (parser->given[index] && !option->texts && has_hint(option, "TEXT|FILE|LIST|HOST"))
+        refuse(argv[0], "--%s is given twice, but takes one value", option->name);
+    parser->given[index] = true;
+    apply(option, optarg, argv[0]);
+}
+
+/* `place` counts the operands before this one. */
+static void take_operand(const cli_parser *parser, int place, const char *word, const char *command)
+{
+    if (!parser->operand || place > 0)
+        refuse(command, "unexpected argument '%s'", word);
+    *parser->operand = word;
+}
+
+void cli_parse(cli_parser *parser, int argc, char **argv)
+{
+    enum { OPERAND = 1 }; /* the "-" has getopt_long() return these, and keep the words in order */
     struct option names[CLI_MAX_OPTIONS + 2] = {{"help", no_argument, NULL, 'h'}};
-    char letters[2 * CLI_MAX_OPTIONS + 3] = ":h";
+    char letters[2 * CLI_MAX_OPTIONS + 4] = "-:h";
     char *letter = letters + strlen(letters);
     for (int i = 0; i < parser->count; i++) {
         const cli_option *option = &parser->options[i];
@@ -217,18 +277,32 @@ void cli_parse(const cli_parser *parser, int argc, char **argv)
             *letter++ = ':';
     }
 
-    for (int code; (code = getopt_long(argc, argv, letters, names, NULL)) != -1;) {
-        if (code == 'h')
-            show_help(parser, argv[0]);
-        if (code == ':')
-            refuse(argv[0], "%s needs a value", argv[optind - 1]);
-        if (code == '?' && optopt && strncmp(argv[optind - 1], "--", 2) != 0)
-            refuse(argv[0], "unknown option '-%c'", optopt);
-        if (code == '?')
-            refuse(argv[0], "unknown option '%s'", argv[optind - 1]);
-        for (int i = 0; i < parser->count; i++)
-            if (code == code_of(parser, i))
-                apply(&parser->options[i], optarg, argv[0]);
+    bool help = false;
+    int operands = 0;
+    while (optind < argc) {
+        const char *word = argv[optind];
+        const int code = getopt_long(argc, argv, letters, names, NULL);
+        if (code == -1)
+            break;
+        if (code == OPERAND)
+            take_operand(parser, operands++, word, argv[0]);
+        else if (!strcmp(word, "-h") || !strcmp(word, "--help"))
+            help = true; /* shown last, so that "-h HOST" is wrong usage and no success */
+        else
+            take_option(parser, code, word, argv);
     }
-    take_operand(parser, argc, argv);
+    while (optind < argc) /* after "--" */
+        take_operand(parser, operands++, argv[optind++], argv[0]);
+    if (help)
+        show_help(parser, argv[0]);
+    if (parser->operand && !operands)
+        refuse(argv[0], "%s is missing", parser->operand_name);
+}
+
+bool cli_was_given(const cli_parser *parser, const char *name)
+{
+    for (int i = 0; i < parser->count; i++)
+        if (!strcmp(parser->options[i].name, name))
+            return parser->given[i];
+    return false;
 }

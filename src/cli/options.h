@@ -19,7 +19,9 @@ typedef struct {
 typedef struct {
     const char *name; /* without the dashes */
     char letter;      /* 0 for none */
-    const char *hint; /* stands for the value in the help; NULL for a switch */
+    /* Stands for the value in the help; NULL for a switch. The last use of an option counts, but
+     * a second TEXT, FILE, LIST or HOST is refused, since the user meant both. */
+    const char *hint;
     const char *help;
 
     /* Exactly one of these receives the value. It is left alone if the option is absent. */
@@ -30,7 +32,7 @@ typedef struct {
     int *integer;           /* 32k is 32,768, and 1M is 1,048,576 */
     cli_integers *integers; /* separated by commas */
     float *number;
-    size_t *bytes; /* 24G, 1.5GiB, 512M: powers of 1,024 */
+    size_t *bytes; /* 24G, 1.5GiB, 512M: powers of 1,024. Under 1M it needs a unit */
     uint64_t *seed;
 
     double min, max; /* of an integer or a number; a `max` of 0 sets no upper limit */
@@ -44,6 +46,7 @@ typedef struct {
     const char **operand;
 
     cli_option options[CLI_MAX_OPTIONS];
+    bool given[CLI_MAX_OPTIONS];
     int count;
 } cli_parser;
 
@@ -52,6 +55,8 @@ void cli_add_options(cli_parser *parser, const cli_option *options, size_t count
 
 /* Returns only if the command should go on. After --help it exits with 0; after wrong usage, with
  * a message and 2. */
-void cli_parse(const cli_parser *parser, int argc, char **argv);
+void cli_parse(cli_parser *parser, int argc, char **argv);
+/* Whether the command line had the option of that name. */
+bool cli_was_given(const cli_parser *parser, const char *name);
 
 #endif
