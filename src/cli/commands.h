@@ -13,6 +13,7 @@ cli_command cli_chat;
 cli_command cli_serve;
 cli_command cli_score;
 cli_command cli_bench;
+cli_command cli_check;
 cli_command cli_info;
 cli_command cli_tokenize;
 cli_command cli_convert;

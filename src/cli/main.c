@@ -16,6 +16,7 @@ static const struct {
     {"serve", cli_serve, "Serve coding agents and other clients over HTTP"},
     {"score", cli_score, "Measure perplexity, or agreement with another model"},
     {"bench", cli_bench, "Measure speed"},
+    {"check", cli_check, "Check that this machine computes the right results"},
     {"info", cli_info, "Describe a model and its memory plan"},
     {"tokenize", cli_tokenize, "Turn text into token ids"},
     {"pull", cli_pull, "Download a model from Hugging Face"},
