@@ -8,25 +8,33 @@
 
 #include "base/units.h"
 #include "cli/commands.h"
+#include "cli/describe.h"
 #include "cli/environment.h"
-#include "cli/options.h"
 #include "cli/terminal.h"
-#include "hub/hub.h"
+#include "model/names.h"
 
 static const hub_request DEFAULTS = {.revision = "main", .patience = 30};
 
-#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
-enum { MAX_NAME = 200 };
+enum { MAX_NAME = 240 }; /* a note in the cache is named by it */
 
 static bool is_hub_name(const char *name)
 {
-    const char *slash = name + strspn(name, NAME_CHARACTERS);
+    const char *slash = name + strspn(name, HUB_NAME_CHARACTERS);
     if (slash == name || *slash != '/' || name[0] == '.' || slash[1] == '.' ||
         strlen(name) > MAX_NAME)
         return false;
-    const char *end = slash + 1 + strspn(slash + 1, NAME_CHARACTERS);
+    const char *end = slash + 1 + strspn(slash + 1, HUB_NAME_CHARACTERS);
     return end > slash + 1 &&
-           (!*end || (*end == ':' && !end[1 + strspn(end + 1, NAME_CHARACTERS)]));
+           (!*end || (*end == ':' && !end[1 + strspn(end + 1, HUB_NAME_CHARACTERS)]));
+}
+
+/* Without a colon, it may as well be a mistyped path: it is one if it looks like a file, or starts
+ * in a folder that exists. */
+static bool may_ask_the_hub(const char *name)
+{
+    return strchr(name, ':') ||
+           !(rq_is_folder(rq_path_parent(name).text) || rq_name_matches("*.gguf", name) ||
+             rq_name_matches("*.json", name) || rq_name_matches("*.safetensors", name));
 }
 
 #ifdef RQ_WITH_LIBCURL
@@ -45,34 +53,88 @@ static rq_path find_token(const char *home)
     return rq_path_format("%.*s", (int)strcspn(start, blanks), start);
 }
 
-static void announce(int files, uint64_t missing_bytes)
+/* A request, and all that it points to. */
+typedef struct {
+    hub_request request;
+    rq_path endpoint, token, cache, scratch;
+    cli_bar bar;
+} errand;
+
+static void on_notice(void *user, const char *text)
 {
-    cli_notice("downloading %s in %d file%s", rq_size((double)missing_bytes).text, files,
-               files == 1 ? "" : "s");
+    cli_bar_end(user);
+    cli_notice("%s", text);
+}
+
+static void on_offer(void *user, const char *name, uint64_t bytes)
+{
+    (void)user;
+    fprintf(stderr, "%10s  %s\n", rq_size((double)bytes).text, name);
+}
+
+static rq_progress on_begin(void *user, const char *activity)
+{
+    cli_bar_end(user);
+    return cli_bar_start(user, activity);
+}
+
+static void set_up(errand *e, hub_request request)
+{
+    const rq_path home =
+        cli_setting("HF_HOME", rq_path_format("%s/huggingface", cli_cache_folder().text));
+    *e = (errand){
+        .request = request,
+        .endpoint = cli_setting("HF_ENDPOINT", rq_path_format("https://huggingface.co")),
+        .token = find_token(home.text),
+        .cache = cli_setting("HF_HUB_CACHE", rq_path_format("%s/hub", home.text)),
+        .scratch = cli_setting("TMPDIR", rq_path_format("/tmp")),
+    };
+    char *endpoint = e->endpoint.text;
+    for (size_t size = strlen(endpoint); size && endpoint[size - 1] == '/'; size--)
+        endpoint[size - 1] = '\0';
+    e->request.endpoint = endpoint;
+    e->request.token = e->token.text[0] ? e->token.text : NULL;
+    e->request.cache = e->cache.text;
+    e->request.scratch = e->scratch.text;
+    e->request.listener = (hub_listener){on_notice, on_offer, on_begin, &e->bar};
+}
+
+static rq_status find_pulled(rq_path *out, hub_request request, rq_error *err)
+{
+    errand e;
+    set_up(&e, request);
+    return hub_find_pulled(out, &e.request, err);
 }
 
 static rq_status pull(rq_path *out, hub_request request, rq_error *err)
 {
-    const rq_path home =
-        cli_setting("HF_HOME", rq_path_format("%s/huggingface", cli_cache_folder().text));
-    const rq_path cache = cli_setting("HF_HUB_CACHE", rq_path_format("%s/hub", home.text));
-    const rq_path token = find_token(home.text);
-    rq_path endpoint = cli_setting("HF_ENDPOINT", rq_path_format("https://huggingface.co"));
-    for (size_t size = strlen(endpoint.text); size && endpoint.text[size - 1] == '/'; size--)
-        endpoint.text[size - 1] = '\0';
+    errand e;
+    set_up(&e, request);
+    const rq_status status = hub_pull(out, &e.request, err);
+    cli_bar_end(&e.bar);
+    return status;
+}
 
-    cli_bar bar;
-    request.endpoint = endpoint.text;
-    request.token = token.text[0] ? token.text : NULL;
-    request.cache = cache.text;
-    request.progress = cli_bar_start(&bar, "Downloading");
-    request.announce = announce;
-    const rq_status status = hub_pull(out, &request, err);
-    cli_bar_end(&bar);
+static rq_status look(hub_request request, const cli_model_options *options, rq_error *err)
+{
+    errand e;
+    hub_outline outline;
+    set_up(&e, request);
+    rq_status status = hub_look(&outline, &e.request, err);
+    if (status == RQ_OK)
+        status = cli_describe_outline(&outline, options, err);
+    hub_outline_close(&outline);
     return status;
 }
 
 #else
+
+static rq_status find_pulled(rq_path *out, hub_request request, rq_error *err)
+{
+    (void)request, (void)err;
+    *out = (rq_path){""};
+    return RQ_OK;
+}
 
 static rq_status pull(rq_path *out, hub_request request, rq_error *err)
 {
@@ -83,32 +145,73 @@ static rq_status pull(rq_path *out, hub_request request, rq_error *err)
                    request.name);
 }
 
+static rq_status look(hub_request request, const cli_model_options *options, rq_error *err)
+{
+    (void)options;
+    return pull(NULL, request, err);
+}
+
 #endif
+
+static hub_request request_for(const char *name)
+{
+    hub_request request = DEFAULTS;
+    request.name = name;
+    return request;
+}
+
+static bool is_name_and_no_path(const char *given)
+{
+    return is_hub_name(given) && access(given, F_OK) != 0;
+}
 
 rq_status cli_fetch_model(rq_path *out, const char *given, rq_error *err)
 {
-    *out = rq_path_format("%s", given);
-    if (!strchr(given, ':') || !is_hub_name(given) || access(given, F_OK) == 0)
+    *out = (rq_path){""};
+    if (is_name_and_no_path(given))
+        RQ_TRY(find_pulled(out, request_for(given), err));
+    if (out->text[0])
         return RQ_OK;
-    hub_request request = DEFAULTS;
-    request.name = given;
-    request.prefer_cached = true;
-    return pull(out, request, err);
+    *out = rq_path_format("%s", given);
+    if (!is_name_and_no_path(given) || !may_ask_the_hub(given))
+        return RQ_OK;
+    if (strchr(given, ':'))
+        return pull(out, request_for(given), err);
+    return rq_fail(err, RQ_ERR_IO,
+                   "there is no model at %s; if that is a repository, run `rorqual pull %s` first",
+                   given, given);
+}
+
+bool cli_is_unpulled(const char *given)
+{
+    rq_path found;
+    return is_name_and_no_path(given) && may_ask_the_hub(given) &&
+           find_pulled(&found, request_for(given), NULL) == RQ_OK && !found.text[0];
+}
+
+rq_status cli_describe_unpulled(const cli_model_options *options, rq_error *err)
+{
+    return look(request_for(options->path), options, err);
 }
 
 rq_status cli_pull(int argc, char **argv, rq_error *err)
 {
     hub_request request = DEFAULTS;
+    bool dry_run = false;
     cli_parser parser = {
         .usage = "OWNER/REPO[:QUANT] [OPTIONS]",
         .about =
-            "Downloads a model into Hugging Face's cache, and prints its path. QUANT is the end\n"
-            "of a GGUF's name, such as Q2_K, or `official` for a checkpoint. It reads\n"
-            "HF_TOKEN, HF_ENDPOINT, HF_HOME and HF_HUB_CACHE.",
+            "Downloads a model and its drafter into Hugging Face's cache, and prints its path.\n"
+            "Files that are there already are checked, and repaired. QUANT is the end of a\n"
+            "GGUF's name, such as Q2_K, or `official` for a checkpoint. It reads HF_TOKEN,\n"
+            "HF_ENDPOINT, HF_HOME and HF_HUB_CACHE.",
         .operand_name = "OWNER/REPO[:QUANT]",
         .operand = &request.name,
     };
     const cli_option table[] = {
+        {"dry-run", 0, NULL, "Fetch only the headers, and say whether the model would fit",
+         .on = &dry_run},
+        {"no-drafter", 0, NULL, "Do not fetch a GGUF's drafter", .on = &request.no_drafter},
         {"revision", 0, "NAME", "A branch, a tag or a commit (default: main)",
          .text = &request.revision},
         {"timeout", 0, "SECONDS", "Ask again after this much silence (default: 30)",
@@ -119,6 +222,8 @@ rq_status cli_pull(int argc, char **argv, rq_error *err)
     if (!is_hub_name(request.name))
         return rq_fail(err, RQ_ERR_ARGUMENT, "'%s' is not OWNER/REPO or OWNER/REPO:QUANT",
                        request.name);
+    if (dry_run)
+        return look(request, &(cli_model_options){0}, err);
     rq_path path;
     RQ_TRY(pull(&path, request, err));
     puts(path.text);

@@ -1,12 +1,16 @@
-/* A model named as OWNER/REPO:QUANT. */
+/* A model named as OWNER/REPO or OWNER/REPO:QUANT. A local path of that name comes first. */
 #ifndef RQ_CLI_PULL_H
 #define RQ_CLI_PULL_H
 
-#include "base/file.h"
+#include "cli/setup.h"
 
-/* If `given` has that form and is no local path, gives its path in the cache, downloading it the
- * first time. Otherwise gives it back. The colon is required, so that a mistyped path never reaches
- * the network. */
+/* Gives a name's path in the cache, and anything else back. It downloads only a name with a colon,
+ * so that a mistyped path never starts a download. */
 rq_status cli_fetch_model(rq_path *out, const char *given, rq_error *err);
+
+/* Whether `given` is a name that the cache does not hold. */
+bool cli_is_unpulled(const char *given);
+/* Describes the model of that name, `options->path`, from its headers. */
+rq_status cli_describe_unpulled(const cli_model_options *options, rq_error *err);
 
 #endif

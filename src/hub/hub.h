@@ -3,20 +3,48 @@
 #define RQ_HUB_HUB_H
 
 #include "base/file.h"
+#include "model/model.h"
+
+#define HUB_NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
+
+/* What the user is told on the way. */
+typedef struct {
+    void (*notice)(void *user, const char *text);
+    /* One of the models to choose from, by a name that picks it. An error follows the last. */
+    void (*offer)(void *user, const char *name, uint64_t bytes);
+    /* Starts a stretch of slow work, and ends the one before. */
+    rq_progress (*begin)(void *user, const char *activity);
+    void *user;
+} hub_listener;
 
 typedef struct {
-    const char *name;     /* OWNER/REPO or OWNER/REPO:QUANT, each of [-_.a-zA-Z0-9] */
+    const char *name;     /* OWNER/REPO or OWNER/REPO:QUANT, each of HUB_NAME_CHARACTERS */
     const char *revision; /* a branch, a tag or a commit */
     const char *endpoint; /* with no slash at its end */
     const char *token;    /* or NULL */
     const char *cache;    /* the folder that holds models--OWNER--REPO */
-    bool prefer_cached;   /* use no network if an earlier pull of the name is whole */
-    int patience;         /* seconds of silence after which a request is made again */
-    rq_progress progress; /* in bytes */
-    void (*announce)(int files, uint64_t missing_bytes); /* before any download */
+    const char *scratch;  /* a folder for temporary files */
+    bool no_drafter;
+    int patience; /* seconds of silence after which a request is made again */
+    hub_listener listener;
 } hub_request;
 
-/* Gives the path of the model: a GGUF, its first part, or a checkpoint folder. */
+/* The next two give the path of the model: a GGUF, its first part, or a checkpoint folder. */
+
+/* From an earlier pull, with no network. Empty if there was none. */
+rq_status hub_find_pulled(rq_path *out, const hub_request *request, rq_error *err);
+/* Downloads what is missing or damaged, unless the headers show a model that cannot run. */
 rq_status hub_pull(rq_path *out, const hub_request *request, rq_error *err);
+
+/* What a pull would leave, as temporary sparse files that hold only the headers. */
+typedef struct {
+    rq_model *model;
+    rq_path folder, root;   /* the temporary folder, and the repository's top within it */
+    uint64_t missing_bytes; /* what a pull would download */
+} hub_outline;
+
+/* Leaves the cache as it is. Close `out` even if this fails. */
+rq_status hub_look(hub_outline *out, const hub_request *request, rq_error *err);
+void hub_outline_close(hub_outline *outline);
 
 #endif

@@ -1,4 +1,4 @@
-#include "hub/listing.h"
+#include "hub/repository.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -10,12 +10,9 @@ enum { MAX_REPLY_BYTES = 32 << 20, MAX_PAGES = 100, MAX_FILES = 100000 };
 
 static rq_status collect(void *user, uint64_t at, const void *data, size_t size, rq_error *err)
 {
-    rq_buffer *body = user;
     if (at + size > MAX_REPLY_BYTES)
         return rq_fail(err, RQ_ERR_FORMAT, "the server's list of files is over 32 MiB a page");
-    rq_buffer_truncate(body, at);
-    rq_buffer_append(body, data, size);
-    return body->failed ? rq_fail_memory(err) : RQ_OK;
+    return hub_collect(user, at, data, size, err);
 }
 
 /* Replaces *url by that of the next page. */
@@ -58,7 +55,7 @@ static rq_status read_file(hub_file *out, const json_object *entry, rq_error *er
     return RQ_OK;
 }
 
-static rq_status add_page(hub_listing *out, const json_object *page, rq_error *err)
+static rq_status add_page(hub_repository *out, const json_object *page, rq_error *err)
 {
     const size_t most = out->count + rq_json_length(page);
     if (most > MAX_FILES)
@@ -75,30 +72,62 @@ static rq_status add_page(hub_listing *out, const json_object *page, rq_error *e
     return RQ_OK;
 }
 
-/* The commit is fixed first, so that an upload meanwhile cannot mix two versions. */
-rq_status hub_list(hub_listing *out, hub_client *client, const hub_request *request,
-                   const char *repository, rq_error *err)
+void hub_repository_name(hub_repository *out, const hub_request *request)
 {
-    const rq_path api = rq_path_format("%s/api/models/%s", request->endpoint, repository);
+    const char *name = request->name;
+    const int slash = (int)strcspn(name, "/");
+    const int colon = (int)strcspn(name, ":");
+    *out = (hub_repository){.request = request,
+                            .name = rq_path_format("%.*s", colon, name),
+                            .quant = name[colon] ? name + colon + 1 : ""};
+    out->folder = rq_path_format("%s/models--%.*s--%s", request->cache, slash, name,
+                                 out->name.text + slash + 1);
+}
+
+/* The commit is fixed first, so that an upload meanwhile cannot mix two versions. */
+rq_status hub_repository_list(hub_repository *repo, rq_error *err)
+{
+    const hub_request *request = repo->request;
+    if (!rq_path_is_inside(request->revision))
+        return rq_fail(err, RQ_ERR_ARGUMENT, "'%s' is not a revision", request->revision);
+    RQ_TRY(hub_client_open(&repo->client, request, err));
+    const rq_path api = rq_path_format("%s/api/models/%s", request->endpoint, repo->name.text);
     rq_path url =
         rq_path_format("%s/revision/%s", api.text, hub_escape(request->revision, "").text);
     json_object *reply = NULL;
-    RQ_TRY(get_json(&reply, client, &url, err));
-    const bool named = copy_digest(out->commit, rq_json_text(reply, "sha", ""), HUB_SHA1_DIGITS);
+    RQ_TRY(get_json(&reply, repo->client, &url, err));
+    const bool named = copy_digest(repo->commit, rq_json_text(reply, "sha", ""), HUB_SHA1_DIGITS);
     json_object_put(reply);
     if (!named)
         return rq_fail(err, RQ_ERR_FORMAT, "%s names no commit for %s; check HF_ENDPOINT",
-                       request->endpoint, repository);
+                       request->endpoint, repo->name.text);
 
-    url = rq_path_format("%s/tree/%s?recursive=true", api.text, out->commit);
+    url = rq_path_format("%s/tree/%s?recursive=true", api.text, repo->commit);
     for (int page = 0; url.text[0]; page++) {
         if (page == MAX_PAGES)
             return rq_fail(err, RQ_ERR_FORMAT, "the server's list of files has over %d pages",
                            MAX_PAGES);
-        RQ_TRY(get_json(&reply, client, &url, err));
-        const rq_status status = add_page(out, reply, err);
+        RQ_TRY(get_json(&reply, repo->client, &url, err));
+        const rq_status status = add_page(repo, reply, err);
         json_object_put(reply);
         RQ_TRY(status);
     }
     return RQ_OK;
+}
+
+void hub_repository_close(hub_repository *repo)
+{
+    hub_client_close(repo->client);
+    free(repo->files);
+}
+
+rq_status hub_get_file(const hub_repository *repo, const hub_file *file, hub_transfer *transfer,
+                       rq_error *err)
+{
+    const rq_path url =
+        rq_path_format("%s/%s/resolve/%s/%s", repo->request->endpoint, repo->name.text,
+                       repo->commit, hub_escape(file->path, "/").text);
+    transfer->name = file->path;
+    transfer->size = file->size;
+    return hub_get(repo->client, url.text, transfer, err);
 }

@@ -1,0 +1,164 @@
+#include "cli/describe.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/units.h"
+#include "cli/environment.h"
+#include "cli/terminal.h"
+#include "model/costs.h"
+
+#define FIELD "  %-14s"
+
+static int layers_of_ratio(const rq_network *network, int ratio)
+{
+    int count = 0;
+    for (int i = 0; i < network->layer_count; i++)
+        count += network->layers[i].ratio == ratio;
+    return count;
+}
+
+static void print_weights(const rq_network *network)
+{
+    const rq_weight_totals totals = rq_network_weigh(network);
+    const double active =
+        totals.values[RQ_USE_DENSE] + totals.values[RQ_USE_HEAD] +
+        totals.values[RQ_USE_EXPERT] * network->shape.experts_used / network->shape.experts;
+    printf(FIELD "%.0f million, %.0f million of them for each token\n", "parameters",
+           1e-6 * totals.total_values, 1e-6 * active);
+    printf(FIELD "%s, %.2f bits a parameter\n", "weights", rq_size(totals.total_bytes).text,
+           8 * totals.total_bytes / totals.total_values);
+    for (int type = 0; type < RQ_TYPE_LIMIT; type++)
+        if (totals.type_bytes[type] > 0)
+            printf("    %-12s%s\n", rq_type_describe(type)->name,
+                   rq_size(totals.type_bytes[type]).text);
+}
+
+static void print_model(const rq_model *model)
+{
+    const rq_network *network = rq_model_network_alone(model);
+    const rq_shape *shape = &network->shape;
+    printf("Model\n" FIELD "%s\n", "name", rq_model_name(model));
+    const char *hint = rq_model_revision_hint(model);
+    printf(FIELD "%s%s%s\n", "chat format", rq_model_chat_revision(model),
+           hint ? ", a guess: " : "", hint ? hint : "");
+    printf(FIELD "%d: %d with only a window, %d at ratio %d, %d at ratio %d\n", "layers",
+           network->layer_count, layers_of_ratio(network, 0),
+           layers_of_ratio(network, RQ_RATIO_INDEXED), RQ_RATIO_INDEXED,
+           layers_of_ratio(network, RQ_RATIO_DENSE), RQ_RATIO_DENSE);
+    printf(FIELD "%d, with %d heads\n", "width", shape->width, shape->heads);
+    printf(FIELD "%d of width %d, %d used\n", "experts", shape->experts, shape->expert_width,
+           shape->experts_used);
+    printf(FIELD "%d heads, selecting %d rows\n", "indexer", shape->index_heads, shape->top_k);
+    printf(FIELD "%d\n", "vocabulary", shape->vocab);
+    printf(FIELD "%d tokens\n", "made for", rq_model_context(model));
+    print_weights(network);
+}
+
+/* A path inside `root` is shown from there. */
+static void print_drafter(const rq_model *model, const char *root)
+{
+    const rq_network *network = rq_model_network(model);
+    const rq_draft_network *draft = &network->draft;
+    if (!draft->kind)
+        return;
+    printf("\nDrafter\n" FIELD "%s\n", "kind", rq_drafter_name(draft->kind));
+    const char *path = rq_model_drafter_path(model);
+    if (root && strncmp(path, root, strlen(root)) == 0)
+        path += strlen(root) + (path[strlen(root)] == '/');
+    if (path[0])
+        printf(FIELD "%s\n", "from", path);
+    printf(FIELD "%d\n" FIELD "%d\n", "stages", draft->stages, "tokens a pass", draft->block_size);
+    printf(FIELD "%s\n", "weights", rq_size(rq_drafter_bytes(network)).text);
+}
+
+static void print_experts(const rq_plan *plan, const rq_network *network)
+{
+    const rq_expert_options *experts = &plan->options.experts;
+    if (!experts->on_host)
+        return;
+    printf("\nExperts\n" FIELD "%d\n", "on the GPU",
+           rq_layers_and_stages(network) * network->shape.experts - experts->on_host);
+    printf(FIELD "%d (%.1f%%): %s, %s\n", "on the host", experts->on_host,
+           100 * rq_plan_host_share(plan, network), rq_size(plan->footprint.host_experts).text,
+           experts->copied ? "in memory" : "left in the file");
+    printf(FIELD "%s\n", "placement", experts->fixed ? "fixed" : "busy experts move to the GPU");
+    if (experts->counts.text[0])
+        printf(FIELD "%s\n", "counts", experts->counts.text);
+}
+
+static void print_plan(const rq_plan *plan)
+{
+    const rq_backend_options *options = &plan->options;
+    const rq_footprint taken = plan->footprint;
+    printf("\nMemory plan\n" FIELD "%s (%s)\n", "device", plan->device->name, plan->info.name);
+    printf(FIELD "%d tokens\n", "context", options->context);
+    printf(FIELD "%d\n", "streams", plan->streams);
+    printf(FIELD "%d rows\n", "batch", options->max_rows);
+    printf(FIELD "%s\n", "weights", taken.weights ? rq_size(taken.weights).text : "only mapped");
+    printf(FIELD "%s\n", "scratch", rq_size(taken.scratch).text);
+    printf(FIELD "%s: %d of %d tokens, %zu bytes a token\n", "pages",
+           rq_size((double)options->pages * plan->sizes.page_bytes).text, options->pages,
+           RQ_PAGE_TOKENS, RQ_CEIL_DIV(plan->sizes.page_bytes, RQ_PAGE_TOKENS));
+    printf(FIELD "%s: %d of %s\n", "tails",
+           rq_size((double)options->tails * plan->sizes.tail_bytes).text, options->tails,
+           rq_size(plan->sizes.tail_bytes).text);
+    printf(FIELD "%s of %s\n", "total",
+           rq_size(taken.weights + taken.scratch + rq_plan_cache_bytes(plan)).text,
+           rq_size(plan->budget).text);
+    if (plan->notice[0])
+        cli_notice("%s", plan->notice);
+}
+
+/* A plan also succeeds where weights would be read from disk all the time, which is no fit. */
+static void print_verdict(const rq_plan *plan, const rq_network *network)
+{
+    const rq_expert_options *experts = &plan->options.experts;
+    const bool paged = plan->on_host ? rq_network_weigh(network).total_bytes > (double)plan->budget
+                                     : experts->on_host && !experts->copied;
+    if (paged)
+        puts("\nIt does not fit this machine's free memory. It would run slowly, from the disk.");
+    else if (plan->on_host)
+        puts("\nIt fits this machine, and runs on the CPU.");
+    else if (experts->on_host)
+        printf("\nIt fits this machine, with %.0f%% of its experts on the host.\n",
+               100 * rq_plan_host_share(plan, network));
+    else
+        puts("\nIt fits this machine, and runs wholly on the GPU.");
+}
+
+/* `outline` is NULL for a model that is here. */
+static rq_status describe(rq_model *model, const hub_outline *outline,
+                          const cli_model_options *options, rq_error *err)
+{
+    rq_draft_options draft;
+    RQ_TRY(rq_draft_parse(&draft, options->draft, err));
+    print_model(model);
+    if (outline)
+        printf(FIELD "%s\n", "to download", rq_size((double)outline->missing_bytes).text);
+    fflush(stdout);
+
+    rq_plan plan;
+    rq_plan_request request = options->plan;
+    const rq_path folder = cli_own_cache_folder();
+    request.pool = request.streams ? RQ_POOL_LARGE : RQ_POOL_SMALL;
+    request.counts_folder = outline ? NULL : folder.text; /* they are filed by the weights */
+    request.model_context = rq_model_context(model);
+    RQ_TRY(cli_plan_quietly(&plan, model, &request, &draft, err));
+    print_drafter(model, outline ? outline->root.text : NULL);
+    print_plan(&plan);
+    print_experts(&plan, rq_model_network(model));
+    print_verdict(&plan, rq_model_network(model));
+    return RQ_OK;
+}
+
+rq_status cli_describe(rq_model *model, const cli_model_options *options, rq_error *err)
+{
+    return describe(model, NULL, options, err);
+}
+
+rq_status cli_describe_outline(const hub_outline *outline, const cli_model_options *options,
+                               rq_error *err)
+{
+    return describe(outline->model, outline, options, err);
+}
