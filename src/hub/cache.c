@@ -52,6 +52,14 @@ uint64_t hub_missing_bytes(const hub_repository *repo)
     return missing;
 }
 
+rq_status hub_check_room(const hub_repository *repo, rq_error *err)
+{
+    rq_path place = repo->folder; /* the cache may not exist yet */
+    while (strchr(place.text, '/') && !rq_is_folder(rq_path_parent(place.text).text))
+        place = rq_path_parent(place.text);
+    return rq_check_free_space(place.text, hub_missing_bytes(repo), err);
+}
+
 /* A file that was only cut short is carried on. Any other is unlinked and not written over, since
  * a server may have it mapped. */
 static rq_status discard_if_damaged(const hub_repository *repo, const hub_file *file,
@@ -166,7 +174,11 @@ static rq_status find_noted(rq_path *out, const hub_repository *repo, const char
             continue;
         several |= out->text[0] && !rq_is_same_file(out->text, model.text);
         *out = model;
-        rq_buffer_printf(&names, "\n  %s:%.*s", repo->name.text, (int)strcspn(note, "@"), note);
+        const rq_path quant = rq_path_format("%.*s", (int)strcspn(note, "@"), note);
+        if (strcmp(note, note_name(repo, quant.text).text) == 0)
+            rq_buffer_printf(&names, "\n  %s:%s", repo->name.text, quant.text);
+        else /* a name alone stands for the default revision */
+            rq_buffer_printf(&names, "\n  %s", model.text);
     }
     const rq_status status =
         several && !repo->quant[0]

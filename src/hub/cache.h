@@ -11,6 +11,8 @@ rq_path hub_blob_path(const hub_repository *repo, const hub_file *file);
 rq_path hub_held_path(const hub_repository *repo, const hub_file *file);
 /* What is left to download of the wanted files. */
 uint64_t hub_missing_bytes(const hub_repository *repo);
+/* Fails unless the cache's disk has room for that. */
+rq_status hub_check_room(const hub_repository *repo, rq_error *err);
 
 /* Takes the cache's copy away, with a notice, if its checksum is wrong. */
 rq_status hub_discard_damaged(const hub_repository *repo, const hub_file *file, rq_error *err);

@@ -235,6 +235,9 @@ rq_status hub_look(hub_outline *out, const hub_request *request, rq_error *err)
     hub_repository repo;
     hub_repository_name(&repo, request);
     const rq_status status = hub_outline_open(out, &repo, false, err);
+    rq_error no_room;
+    if (status == RQ_OK && hub_check_room(&repo, &no_room) != RQ_OK)
+        hub_notice(request, "%s", no_room.message);
     hub_repository_close(&repo);
     return status;
 }

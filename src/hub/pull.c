@@ -108,7 +108,7 @@ static rq_status prepare(puller *p, rq_error *err)
     hub_notice(repo->request, "downloading %s in %d file%s%s", rq_size((double)missing).text, files,
                files == 1 ? "" : "s", drafter_bytes ? drafter.text : "");
     RQ_TRY(rq_make_folder(rq_path_format("%s/blobs", repo->folder.text).text, err));
-    return rq_check_free_space(repo->folder.text, missing, err);
+    return hub_check_room(repo, err);
 }
 
 static rq_status download(rq_path *out, const hub_repository *repo, rq_error *err)

@@ -193,7 +193,9 @@ def test_block_types_score_as_their_values(tmp_path, keys, tensors, logprobs, de
     assert_close(logprobs(path, device), want, REDUCED_RANDOM if all_random else REDUCED)
 
 
-def test_the_official_vocabulary_inside_a_gguf(tmp_path, rorqual, keys, tensors, outside_fixture):
+def test_the_official_vocabulary_inside_a_gguf(
+    tmp_path, root, rorqual, keys, tensors, outside_fixture
+):
     official = outside_fixture("chat/official/tokenizer.json")
     vocabulary = files.vocabulary_keys(official)
     size = len(vocabulary["tokenizer.ggml.tokens"])
@@ -207,7 +209,7 @@ def test_the_official_vocabulary_inside_a_gguf(tmp_path, rorqual, keys, tensors,
     }
     path = files.write(tmp_path / "m.gguf", keys | vocabulary, tensors | wider)
     text = tmp_path / "cases.txt"
-    cases = json.loads(outside_fixture("chat/prompts.json").read_text())
+    cases = json.loads((root / "tests/data/prompts.json").read_text())
     text.write_text(TEXT + json.dumps(cases, ensure_ascii=False))
     want = Tokenizer.from_file(str(official)).encode(text.read_text()).ids
     assert rorqual.json("tokenize", "-m", path, "-f", text) == want

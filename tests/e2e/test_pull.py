@@ -136,6 +136,10 @@ def test_a_bare_name_is_the_one_model_that_was_pulled(rorqual, hub, weights):
     for quant in ("Q2_K", "Q4_K"):
         rorqual("pull", f"own/repo:{quant}", env=hub.env)
     assert "\n  own/repo:Q2_K\n  own/repo:Q4_K" in rorqual.refusal(*command, env=hub.env)
+    shutil.rmtree(hub.folder / ".rorqual")
+    for quant in ("Q2_K", "Q4_K"):
+        rorqual("pull", f"own/repo:{quant}", "--revision", "v1", env=hub.env)
+    assert f"\n  {hub.root}/m-Q4_K.gguf" in rorqual.refusal(*command, env=hub.env)
 
 
 @pytest.mark.parametrize("path", ["models/absent", "absent/m.gguf"])
@@ -173,6 +177,12 @@ def test_a_look_fetches_headers_and_keeps_nothing(rorqual, hub, made, drafter, f
 
     rorqual("pull", "own/repo", env=hub.env)
     assert facts(rorqual("info", "-m", "own/repo", *ON_CPU, env=hub.env)) == facts(seen)
+
+
+def test_a_look_tells_of_a_full_disk(rorqual, hub):
+    hub.lfs_changes = {"size": 15 << 40}
+    done = rorqual.run("pull", "own/repo", "--dry-run", env=hub.env)
+    assert done.returncode == 0 and "GB free" in done.stderr and not hub.home.exists()
 
 
 def test_what_cannot_run_is_refused_before_its_weights_come(rorqual, hub, made, weights):

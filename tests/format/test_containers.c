@@ -152,12 +152,45 @@ static void impossible_safetensors_headers_are_named(void **state)
     }
 }
 
+static bool goes_on(const char *data, size_t size)
+{
+    uint8_t *copy = malloc(size);
+    memcpy(copy, data, size);
+    const bool answer = rq_gguf_header_goes_on((rq_mapping){copy, size});
+    free(copy);
+    return answer;
+}
+
+static void a_headers_end_is_found_from_its_start(void **state)
+{
+    (void)state;
+    rq_buffer file = small_gguf();
+    /* The last record: its name, one dimension, its type and its offset. */
+    const char *name = memmem(file.data, file.size, "vector", strlen("vector"));
+    const size_t end = (size_t)(name - file.data) + strlen("vector") + 4 + 8 + 4 + 8;
+    for (size_t size = strlen(RQ_GGUF_MAGIC); size <= file.size; size++)
+        assert_int_equal(goes_on(file.data, size), size < end);
+
+    /* However it is damaged, more bytes never make a finished header unfinished. */
+    for (uint64_t seed = 0; seed < 2000; seed++) {
+        const uint64_t random = rq_mix64(seed);
+        char *byte = file.data + random % end;
+        const char sound = *byte;
+        *byte = (char)(random >> 32);
+        const size_t size = 4 + (random >> 40) % (file.size - 4);
+        assert_true(goes_on(file.data, size) || !goes_on(file.data, file.size));
+        *byte = sound;
+    }
+    rq_buffer_free(&file);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_gguf_reads_back),
         cmocka_unit_test(every_cut_is_refused_and_no_damage_escapes_the_file),
         cmocka_unit_test(impossible_gguf_headers_are_named),
+        cmocka_unit_test(a_headers_end_is_found_from_its_start),
         cmocka_unit_test(impossible_safetensors_headers_are_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
