@@ -45,16 +45,17 @@ static void keep_messages(conversation *c, size_t count)
 static bool read_message(rq_buffer *out, cli_line_editor *editor)
 {
     rq_buffer_truncate(out, 0);
-    for (const char *line; (line = cli_read_line(editor, out->size ? ". " : "> "));) {
+    for (const char *line; (line = cli_read_line(editor, out->size ? CLI_GOING_ON : "> "));) {
         rq_buffer_puts(out, line);
         if (!*line || out->failed || out->data[out->size - 1] != '\\')
             return true;
         out->data[out->size - 1] = '\n';
     }
+    out->failed |= errno == ENOMEM;
     const bool interrupted = errno == EINTR;
     if (interrupted)
         rq_buffer_truncate(out, 0);
-    return interrupted || out->size;
+    return interrupted || out->size || out->failed;
 }
 
 /* A message that cannot be answered is taken back, and the conversation goes on without it. What

@@ -2,7 +2,9 @@
 #ifndef RQ_CLI_LINE_EDITOR_H
 #define RQ_CLI_LINE_EDITOR_H
 
-#include "base/common.h"
+#include "base/buffer.h"
+
+#define CLI_GOING_ON ". " /* the prompt of a message's later lines */
 
 /* Zero it to start. */
 typedef struct {
@@ -11,11 +13,13 @@ typedef struct {
     const char *prompt;
     char *line;
     size_t capacity;
-    bool past_first_line;
+    rq_buffer text;
+    bool past_first_line, ended;
 } cli_line_editor;
 
-/* Returns the next line without its ending, valid until the next call. NULL at the end of input, or
- * with errno EINTR after Ctrl-C. The prompt shows only on a terminal. */
+/* Returns the next line without its ending, valid until the next call. At a terminal, lines that
+ * were pasted together are one. NULL at the end of input, or with errno EINTR after Ctrl-C. The
+ * prompt shows only on a terminal. */
 const char *cli_read_line(cli_line_editor *editor, const char *prompt);
 void cli_line_editor_close(cli_line_editor *editor);
 

@@ -1,23 +1,65 @@
 #include "cli/terminal.h"
 
 #include <stdarg.h>
-#include <stdio.h>
+#include <stdatomic.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "text/utf8.h"
 
-enum { BAR_CELLS = 30 };
+enum { BAR_CELLS = 30, LONGEST_TEXT = 1 << 14 /* of a format: several paths and a message */ };
 static const double BAR_DELAY = 0.3, BAR_PERIOD = 0.1; /* seconds */
 
 #define WIPE_LINE "\r\033[K"
+
+static atomic_bool bar_shown; /* a notice, from any thread, must wipe it first */
+
+static bool is_inert(int32_t code)
+{
+    enum { DELETE = 0x7F, LAST_CONTROL = 0x9F };
+    return code == '\t' || code == '\n' || (code >= ' ' && code < DELETE) || code > LAST_CONTROL;
+}
+
+bool cli_write(FILE *stream, const char *text, size_t size)
+{
+    size_t written = 0;
+    bool sound = true;
+    for (size_t at = isatty(fileno(stream)) ? 0 : size, length; at < size; at += length) {
+        int32_t code;
+        length = rq_utf8_read(&code, text + at, size - at);
+        if (is_inert(code))
+            continue;
+        sound &= fwrite(text + written, 1, at - written, stream) == at - written;
+        for (written = at; written < at + length; written++)
+            sound &= code == '\r' || fprintf(stream, "\\x%02X", (uint8_t)text[written]) > 0;
+    }
+    return fwrite(text + written, 1, size - written, stream) == size - written && sound;
+}
+
+__attribute__((format(printf, 2, 0))) static void write_formatted(FILE *stream, const char *format,
+                                                                  va_list args)
+{
+    char text[LONGEST_TEXT];
+    vsnprintf(text, sizeof text, format, args);
+    cli_write(stream, text, strlen(text));
+}
+
+void cli_printf(FILE *stream, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    write_formatted(stream, format, args);
+    va_end(args);
+}
 
 void cli_notice(const char *format, ...)
 {
     va_list args;
     va_start(args, format);
     flockfile(stderr);
-    fputs("rorqual: ", stderr);
-    vfprintf(stderr, format, args);
+    fputs(atomic_exchange(&bar_shown, false) ? WIPE_LINE "rorqual: " : "rorqual: ", stderr);
+    write_formatted(stderr, format, args);
     fputc('\n', stderr);
     funlockfile(stderr);
     va_end(args);
@@ -30,6 +72,7 @@ static void draw_bar(void *user, uint64_t done, uint64_t total)
     if (!done || done > total || now < bar->started + BAR_DELAY || now < bar->drawn + BAR_PERIOD)
         return;
     bar->drawn = now;
+    atomic_store(&bar_shown, true);
 
     const double share = (double)done / (double)total;
     char cells[BAR_CELLS + 1] = "";
@@ -48,7 +91,7 @@ rq_progress cli_bar_start(cli_bar *bar, const char *label)
 
 void cli_bar_end(cli_bar *bar)
 {
-    if (bar->drawn > 0)
+    if (bar->drawn > 0 && atomic_exchange(&bar_shown, false))
         fputs(WIPE_LINE, stderr);
     bar->drawn = 0;
 }

@@ -1,12 +1,21 @@
-/* What commands tell the user beside their results: all of it goes to standard error. */
+/* Writing for the user. What commands tell beside their results goes to standard error. */
 #ifndef RQ_CLI_TERMINAL_H
 #define RQ_CLI_TERMINAL_H
+
+#include <stdio.h>
 
 #include "base/common.h"
 
 enum { CLI_EXIT_OK = 0, CLI_EXIT_FAILURE = 1, CLI_EXIT_USAGE = 2, CLI_EXIT_INTERRUPTED = 130 };
 
-/* One line, after the program's name. */
+/* For any text that is not the program's own. A terminal would obey control characters, so there
+ * they are shown as \x1B is; tabs and line feeds pass, and carriage returns are left out. A pipe or
+ * a file gets the bytes as they are. False if the write failed. */
+bool cli_write(FILE *stream, const char *text, size_t size);
+/* The same, for a format that gives under 16 KB. */
+void cli_printf(FILE *stream, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* One line, after the program's name, written as by cli_write(). */
 void cli_notice(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* A progress bar. It shows only on a terminal, and only once a job has proved slow. */

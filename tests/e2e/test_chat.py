@@ -1,19 +1,15 @@
 """`rorqual chat`, from a pipe and at a terminal."""
 
 import os
-import pty
 import re
-import select
-import signal
 import termios
-import time
-from pathlib import Path
 
 import pytest
 
+from terminals import Terminal
+
 GREEDY = ("--temp", "0", "-t", "1")
 COUNTS = r"prompt (\d+) tokens \((\d+) cached\).*?reply (\d+) tokens"
-PATIENCE = 120  # seconds; only there to end a hang
 
 
 def counts(text):
@@ -51,45 +47,11 @@ def test_a_message_that_cannot_be_answered_is_taken_back(rorqual):
     assert b"/clear" in done.stderr and b"UTF-8" in done.stderr
 
 
-class Terminal:
-    """The program on a pseudo-terminal of its own."""
-
-    def __init__(self, command):
-        self.pid, self.fd = pty.fork()
-        if self.pid == 0:
-            os.execve(command[0], command, os.environ | {"TERM": "xterm"})
-        self.unread = b""
-
-    def type(self, keys):
-        os.write(self.fd, keys.encode())
-
-    def expect(self, pattern):
-        """All that is shown up to the end of the first match."""
-        while not (found := re.search(pattern.encode(), self.unread)):
-            assert select.select([self.fd], [], [], PATIENCE)[0], self.unread
-            self.unread += os.read(self.fd, 4096)
-        seen, self.unread = self.unread[: found.end()], self.unread[found.end() :]
-        return seen.decode(errors="replace")
-
-    def wait_for_prompt(self):
-        """Until it is blocked reading: a key pressed sooner would race with the line editor."""
-        seen = self.expect("> ")
-        deadline = time.monotonic() + PATIENCE
-        while Path(f"/proc/{self.pid}/stat").read_text().split()[2] != "S":
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        return seen
-
-
 @pytest.fixture
 def terminal(rorqual):
     # A negative penalty makes a reply go on for ever.
-    screen = Terminal([str(rorqual.path), "chat", "--frequency-penalty", "-100", *GREEDY])
-    yield screen
-    if screen.pid:
-        os.kill(screen.pid, signal.SIGKILL)
-        os.waitpid(screen.pid, 0)
-    os.close(screen.fd)
+    with Terminal(rorqual.path, "chat", "--frequency-penalty", "-100", *GREEDY) as screen:
+        yield screen
 
 
 def test_ctrl_c_stops_a_reply_and_keeps_the_conversation(terminal):
@@ -97,7 +59,7 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_conversation(terminal):
     for _ in range(2):
         terminal.wait_for_prompt()
         terminal.type("What is 47 + 38?\n")
-        terminal.expect(r"\?\r*\n.{8}")
+        terminal.expect(r"\?\r*\n(\033\[\?2004l)?[^\033]{8}")
         terminal.type("\x03")
         turns += counts(terminal.expect(COUNTS))
     assert turns[1][0] > turns[0][0] + 8 and turns[1][1] >= turns[0][0]
@@ -113,3 +75,27 @@ def test_ctrl_c_drops_a_line_however_soon_it_follows_a_key(terminal):
     terminal.pid = None
     assert status == 0
     assert termios.tcgetattr(terminal.fd)[3] & termios.ECHO
+
+
+CODE = "if a:\n\tb \\\n\n\t\té /exit"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        f"\033[200~{CODE}\033[201~\r",
+        f"\033[200~{CODE}\033[201~\r".replace("\n", "\r"),
+        f"\033[200~{CODE}\033[201~\r".replace("\n", "\r\n"),
+        f"{CODE}\r".replace("\n", "\r"),
+    ],
+    ids=["marked", "marked-cr", "marked-crlf", "unmarked"],
+)
+def test_a_paste_is_one_message_and_keeps_its_tabs(rorqual, tmp_path, keys):
+    """Its prompt is found, to the last token, in the cache that `run` left for the same text."""
+    options = ("-n", 1, "--cache-dir", tmp_path, *GREEDY)
+    ((length, _, _),) = counts(rorqual.run("run", "-p", CODE, *options).stderr)
+    with Terminal(rorqual.path, "chat", *options) as screen:
+        if "\033[?2004h" not in screen.wait_for_prompt() and "\033" in keys:
+            pytest.skip("built without libedit, so terminals are not asked to mark pastes")
+        screen.type(keys)
+        assert counts(screen.expect(COUNTS)) == [(length, length - 1, 1)]
