@@ -1,6 +1,7 @@
 #include "base/watch.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -141,4 +142,20 @@ rq_status rq_watch_check_all(rq_error *err)
         status = check(w, err);
     pthread_mutex_unlock(&lock);
     return status;
+}
+
+void rq_file_evict(const uint8_t *data, size_t size)
+{
+    pthread_mutex_lock(&lock);
+    const watch *w = find(data); /* it lasts as long as the caller's mapping */
+    pthread_mutex_unlock(&lock);
+    if (!w)
+        return;
+    const size_t page = (size_t)getpagesize(), offset = (size_t)(data - (const uint8_t *)w->data);
+    const size_t first = RQ_ROUND_UP(offset, page);
+    const size_t end = RQ_MIN(offset + size, (size_t)w->size) / page * page;
+    if (first >= end)
+        return;
+    madvise((uint8_t *)w->data + first, end - first, MADV_DONTNEED);
+    posix_fadvise(w->fd, (off_t)first, (off_t)(end - first), POSIX_FADV_DONTNEED);
 }

@@ -21,4 +21,8 @@ rq_status rq_watch_check(const void *data, rq_error *err);
 /* The same for every file that the process has mapped. */
 rq_status rq_watch_check_all(rq_error *err);
 
+/* Drops the pages that lie wholly within these bytes of a watched file from the process and, unless
+ * another maps them, from the system's cache. They stay readable. Does nothing for other memory. */
+void rq_file_evict(const uint8_t *data, size_t size);
+
 #endif

@@ -1,9 +1,12 @@
 /* Mapped files that change under their reader. */
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -73,6 +76,27 @@ static void test_names_and_permissions_may_change(void **state)
     rq_file_unmap(&file);
 }
 
+static void test_evicted_pages_leave_the_cache_and_stay_readable(void **state)
+{
+    (void)state;
+    static uint8_t other[SIZE], resident[SIZE];
+    rq_file_evict(memset(other, FILLING, SIZE), SIZE);
+    assert_int_equal(other[SIZE / 2], FILLING);
+
+    struct statfs disk;
+    assert_int_equal(statfs(scratch_path("").text, &disk), 0);
+    if (disk.f_type == TMPFS_MAGIC) /* its cache is the only copy */
+        skip();
+    rq_mapping file = map_new("evicted");
+    assert_memory_equal(file.data, other, SIZE);
+    rq_file_evict(file.data, SIZE);
+    assert_int_equal(mincore((void *)file.data, SIZE, resident), 0);
+    for (int page = 0; page < SIZE / getpagesize(); page++)
+        assert_false(resident[page] & 1);
+    assert_memory_equal(file.data, other, SIZE);
+    rq_file_unmap(&file);
+}
+
 static void leave(int number)
 {
     (void)number;
@@ -113,6 +137,7 @@ int main(void)
         cmocka_unit_test(test_a_write_is_noticed_and_nothing_is_committed),
         cmocka_unit_test(test_a_file_cut_short_reads_as_zeros),
         cmocka_unit_test(test_names_and_permissions_may_change),
+        cmocka_unit_test(test_evicted_pages_leave_the_cache_and_stay_readable),
         cmocka_unit_test(test_other_bus_errors_go_where_they_went),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
