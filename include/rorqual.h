@@ -28,7 +28,8 @@ typedef enum {
     RQ_ERR_CANCELLED = 8,
 } rq_status;
 
-/* Filled by a call that fails, with a message for the user. A caller may pass NULL instead. */
+/* Filled by a call that fails, and by no other, with a message for the user. A caller may pass NULL
+ * instead. */
 typedef struct {
     rq_status status;
     char message[1020];
@@ -39,6 +40,8 @@ RQ_API const char *rq_version(void);
 
 /* A loaded model. Any number of threads may generate with it at once. */
 typedef struct rq_engine rq_engine;
+
+#define RQ_NO_CACHE_RAM UINT64_MAX
 
 /* Zero, or NULL, takes the default. */
 typedef struct {
@@ -52,11 +55,13 @@ typedef struct {
     const char *draft;           /* "auto" (the default), "none", "lookup", "model" or a path */
     const char *cache_directory; /* keeps computed prefixes, and experts' counts, across runs */
     const char *placement;       /* of experts: "auto" (the default), "fixed" or a path */
+    uint64_t cache_ram;          /* bytes for prefixes that leave the GPU; default: up to 8 GiB */
+    uint64_t cache_disk;         /* the most bytes in `cache_directory`; default: 32 GiB */
 } rq_engine_options;
 
 #define RQ_ENGINE_OPTIONS_INIT                                                                     \
     {                                                                                              \
-        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL                       \
+        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL, 0, 0                 \
     }
 
 /* `path` is a GGUF file, its first part, or a checkpoint folder. `options` may be NULL. On failure
@@ -73,6 +78,8 @@ RQ_API int rq_engine_context(const rq_engine *engine);
 typedef bool (*rq_text_callback)(void *user, const char *text, size_t size);
 
 #define RQ_RANDOM_SEED UINT64_MAX
+/* For a sampling setting: what the model's files recommend, or else what changes nothing. */
+#define RQ_MODEL_DEFAULT (-0x40000000)
 
 typedef struct {
     size_t size;
@@ -89,8 +96,8 @@ typedef struct {
 
 #define RQ_GENERATE_OPTIONS_INIT                                                                   \
     {                                                                                              \
-        sizeof(rq_generate_options), 0, 1.0F, 0, 1.0F, 0.0F, false, RQ_RANDOM_SEED, NULL, NULL,    \
-            NULL                                                                                   \
+        sizeof(rq_generate_options), 0, RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,      \
+            RQ_MODEL_DEFAULT, false, RQ_RANDOM_SEED, NULL, NULL, NULL                              \
     }
 
 typedef enum {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "cli/revision.h"
 #include "cli/terminal.h"
 
 enum { LARGEST_PENALTY = 100 };
@@ -27,8 +28,9 @@ void cli_add_session_options(cli_parser *parser, cli_session *session)
     *session = (cli_session){
         .model.plan.pool = RQ_POOL_SMALL, .effort = "low", .generation.chat = &session->chat};
     rq_sampling *sampling = &session->generation.sampling;
-    *sampling = RQ_SAMPLING_DEFAULTS;
-    sampling->seed = rq_random_seed();
+    *sampling = (rq_sampling){RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,        RQ_MODEL_DEFAULT,
+                              RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,        RQ_MODEL_DEFAULT,
+                              RQ_MODEL_DEFAULT, .seed = rq_random_seed()};
     const cli_option table[] = {
         {"system", 0, "TEXT", "A system message", .text = &session->system},
         {"think", 0, NULL, "Reason before answering; the reasoning goes to standard error",
@@ -39,7 +41,7 @@ void cli_add_session_options(cli_parser *parser, cli_session *session)
          "The chat format (default: what the model's files say)", .text = &session->revision},
         {"max-tokens", 'n', "N", "Stop a reply after N tokens, reasoning included",
          .integer = &session->generation.max_tokens, .min = 1},
-        {"temp", 0, "T", "Temperature; 0 takes the likeliest token (default: 1)",
+        {"temp", 0, "T", "Temperature; 0 takes the likeliest token (default: the model's, or 1)",
          .number = &sampling->temperature, .max = LARGEST_PENALTY},
         {"top-k", 0, "K", "Draw from the K likeliest tokens", .integer = &sampling->top_k},
         {"top-p", 0, "P", "Draw from the likeliest tokens that together have probability P",
@@ -77,8 +79,11 @@ rq_status cli_session_start(cli_session *session, bool one_reply, rq_error *err)
     RQ_TRY(cli_start_engine(&session->engine, &session->model,
                             one_reply ? &session->generation : NULL, err));
     const rq_model *model = rq_engine_model(session->engine);
+    const bool matters = session->model.path && session->generation.chat;
     if (!session->revision)
-        RQ_TRY(rq_revision_parse(revision, rq_model_chat_revision(model), err));
+        RQ_TRY(rq_revision_parse(
+            revision, matters ? cli_chat_revision(NULL, model) : rq_model_chat_revision(model),
+            err));
     cli_notice("loaded %s in %.2f s", rq_model_name(model), rq_seconds() - start);
     const struct sigaction action = {.sa_handler = note_interrupt,
                                      .sa_flags = one_reply ? SA_RESETHAND : 0};
@@ -101,7 +106,7 @@ static bool show(display *d, FILE *stream, const char *text, size_t size)
         end_line(d);
     if (size)
         d->unended_line = text[size - 1] == '\n' ? NULL : stream;
-    return fwrite(text, 1, size, stream) == size && fflush(stream) == 0;
+    return cli_write(stream, text, size) && fflush(stream) == 0;
 }
 
 static bool show_answer(void *user, const char *text, size_t size)
@@ -146,7 +151,7 @@ static void report(const rq_outcome *outcome)
                  u->accepted_tokens, u->drafted_tokens, u->draft_rounds);
     if (outcome->finish == RQ_FINISH_CONTEXT)
         cli_notice("the context is full, so the reply is cut short; -c raises it");
-    /* The first token comes from the prompt's last batch, not from a decode step. */
+    /* The first token comes from the step that ends the prompt. */
     cli_notice(
         "prompt %d tokens (%d cached) in %.3f s, %.1f t/s; reply %d tokens in %.3f s, %.1f t/s%s",
         u->prompt_tokens, u->cached_tokens, u->prefill_seconds,

@@ -9,6 +9,7 @@
 #include "cli/environment.h"
 #include "cli/pull.h"
 #include "cli/terminal.h"
+#include "engine/startup.h"
 #include "model/guess.h"
 
 enum { MOST_THREADS = 1024, MOST_BATCH_ROWS = 1 << 16, MOST_POOL_TOKENS = 1 << 28 };
@@ -55,8 +56,7 @@ void cli_add_draft_option(cli_parser *parser, cli_model_options *options)
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options)
 {
     rq_spill_options *spill = &options->spill;
-    spill->ram_bytes = RQ_DEFAULT_RAM;
-    spill->disk_bytes = RQ_DEFAULT_DISK_BYTES;
+    *spill = RQ_SPILL_DEFAULTS;
     const cli_option table[] = {
         {"cache-tokens", 0, "N",
          "Tokens that all requests together may keep on the device (default: from free memory)",
@@ -141,54 +141,75 @@ rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_
     return spec.name ? rq_synthetic_open(out, &spec, err) : cli_open_model(out, options->path, err);
 }
 
-static void print_notice(void *user, const char *message)
+static void print_notice(const char *message)
 {
-    (void)user;
     cli_notice("%s", message);
 }
 
-static const rq_notices PRINTED = {print_notice, NULL};
+static void pass_notice(void *user, const char *message)
+{
+    (void)user;
+    print_notice(message);
+}
 
-static void tell_plan(const rq_plan *plan)
+/* The notice may explain a failure too, as when the CPU lacks room and a GPU was passed over. */
+static rq_status tell_plan(rq_status status, const rq_plan *plan)
 {
     if (plan->notice[0])
-        cli_notice("%s", plan->notice);
+        print_notice(plan->notice);
+    RQ_TRY(status);
     cli_notice("device %s (%s): context %d, cache %s, scratch %s", plan->device->name,
                plan->info.name, plan->options.context, rq_size(rq_plan_cache_bytes(plan)).text,
                rq_size(plan->footprint.scratch).text);
     if (plan->options.experts.on_host)
         cli_notice("%d experts (%s) stay on the host", plan->options.experts.on_host,
                    rq_size(plan->footprint.host_experts).text);
+    return RQ_OK;
+}
+
+static void tell_left_out(const rq_error *left_out)
+{
+    if (left_out->status != RQ_OK)
+        cli_notice("drafts come from lookup alone: %s", left_out->message);
+}
+
+static void tell_drafter(const rq_model *model)
+{
+    const rq_drafter_kind kind = rq_model_network(model)->draft.kind;
+    if (kind && rq_model_drafter_path(model)[0])
+        cli_notice("drafter %s, from %s", rq_drafter_name(kind), rq_model_drafter_path(model));
 }
 
 rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,
                         rq_error *err)
 {
-    RQ_TRY(rq_plan_make(out, network, request, err));
-    tell_plan(out);
-    return RQ_OK;
+    *out = (rq_plan){0};
+    return tell_plan(rq_plan_make(out, network, request, err), out);
 }
 
 rq_status cli_plan_quietly(rq_plan *out, rq_model *model, const rq_plan_request *request,
                            const rq_draft_options *options, rq_error *err)
 {
     rq_error left_out;
+    *out = (rq_plan){0};
     RQ_TRY(rq_plan_make(out, rq_model_network_alone(model), request, err));
     RQ_TRY(rq_draft_plan(out, &left_out, model, request, options, err));
-    if (left_out.status != RQ_OK)
-        cli_notice("drafts come from lookup alone: %s", left_out.message);
+    tell_left_out(&left_out);
     return RQ_OK;
 }
 
 rq_status cli_plan_with_drafts(rq_plan *out, rq_model *model, const rq_plan_request *request,
                                const rq_draft_options *options, rq_error *err)
 {
-    RQ_TRY(cli_plan_quietly(out, model, request, options, err));
-    tell_plan(out);
-    const rq_drafter_kind kind = rq_model_network(model)->draft.kind;
-    if (kind && rq_model_drafter_path(model)[0])
-        cli_notice("drafter %s, from %s", rq_drafter_name(kind), rq_model_drafter_path(model));
+    RQ_TRY(tell_plan(cli_plan_quietly(out, model, request, options, err), out));
+    tell_drafter(model);
     return RQ_OK;
+}
+
+static void show_loading(rq_backend_options *options, cli_bar *bar)
+{
+    options->progress = cli_bar_start(bar, "Loading");
+    options->notify = print_notice;
 }
 
 rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq_plan *plan,
@@ -196,7 +217,7 @@ rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq
 {
     cli_bar bar;
     rq_backend_options options = plan->options;
-    options.progress = cli_bar_start(&bar, "Loading");
+    show_loading(&options, &bar);
     const rq_status status = plan->device->open(out, network, &options, err);
     cli_bar_end(&bar);
     return status;
@@ -205,28 +226,30 @@ rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq
 rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
                            const rq_generation *first, rq_error *err)
 {
-    rq_model *model;
-    rq_draft_options draft;
-    *out = NULL;
-    RQ_TRY(rq_draft_parse(&draft, options->draft, err));
-    RQ_TRY(cli_open_model(&model, options->path, err));
-    rq_plan plan;
-    rq_plan_request request = options->plan;
     const rq_path folder = cli_own_cache_folder();
-    request.counts_folder = folder.text;
-    request.model_context = rq_model_context(model);
-    rq_status status = cli_plan_with_drafts(&plan, model, &request, &draft, err);
-    if (status == RQ_OK && first)
-        status = rq_generation_check(first, model, plan.options.context, err);
+    rq_engine_settings settings = {options->plan, options->draft, options->draft_tokens,
+                                   options->spill, options->notices};
+    settings.plan.counts_folder = folder.text;
+    if (!settings.notices.tell)
+        settings.notices.tell = pass_notice;
+    char path[PATH_MAX];
+    *out = NULL;
+    RQ_TRY(rq_draft_parse(&(rq_draft_options){0}, options->draft, err)); /* before a download */
+    RQ_TRY(cli_model_path(path, options->path, err));
+
+    rq_startup startup;
+    RQ_TRY(tell_plan(rq_startup_prepare(&startup, path, &settings, err), &startup.plan));
+    tell_left_out(&startup.left_out);
+    tell_drafter(startup.model);
+    const int context = startup.plan.options.context;
+    rq_status status = first ? rq_generation_check(first, startup.model, context, err) : RQ_OK;
     if (status != RQ_OK) {
-        rq_model_close(model);
+        rq_model_close(startup.model);
         return status;
     }
     cli_bar bar;
-    plan.options.progress = cli_bar_start(&bar, "Loading");
-    const rq_engine_config config = {draft.mode, options->draft_tokens, options->spill,
-                                     options->notices.tell ? options->notices : PRINTED};
-    status = rq_engine_start(out, model, &plan, &config, err);
+    show_loading(&startup.plan.options, &bar);
+    status = rq_engine_start(out, startup.model, &startup.plan, &startup.config, err);
     cli_bar_end(&bar);
     return status;
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/watch.h"
 #include "engine/logprobs.h"
 #include "engine/random_cache.h"
 #include "model/forward.h"
@@ -156,6 +157,7 @@ static rq_status run_census(census *out, rq_benchmark *bench, rq_error *err)
 
 static rq_status check_logits(rq_benchmark *bench, rq_error *err)
 {
+    RQ_TRY(rq_watch_check_all(err));
     for (int i = 0; i < bench->draw_count; i++) {
         RQ_TRY(bench->be->ops->logits(bench->be, bench->logits, i, 1, err));
         RQ_TRY(rq_log_softmax(bench->logits, bench->network->shape.vocab, err));

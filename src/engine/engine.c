@@ -77,11 +77,10 @@ static rq_status settle_ram(size_t *ram_bytes, const rq_plan *plan, rq_error *er
 {
     rq_host host;
     rq_host_describe(&host, "");
-    if (plan->options.experts.copied)
-        host.free_bytes -= RQ_MIN(host.free_bytes, plan->footprint.host_experts);
+    host.free_bytes -= RQ_MIN(host.free_bytes, rq_plan_host_bytes(plan));
+    const bool one_memory = plan->on_host || plan->info.unified;
     if (*ram_bytes == RQ_DEFAULT_RAM)
-        *ram_bytes =
-            plan->on_host ? 0 : RQ_MIN(host.free_bytes / DEFAULT_RAM_SHARE, DEFAULT_RAM_MOST);
+        *ram_bytes = one_memory ? 0 : RQ_MIN(host.free_bytes / DEFAULT_RAM_SHARE, DEFAULT_RAM_MOST);
     if (*ram_bytes > host.free_bytes)
         return rq_fail(err, RQ_ERR_MEMORY,
                        "the prefix cache cannot have %s of RAM: only %s is free; lower --cache-ram",
@@ -95,6 +94,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
     const rq_network *network = rq_model_network(engine->model);
     rq_scheduler_options options = {
         .network = network,
+        .model = engine->model,
         .streams = plan->streams,
         .max_rows = plan->options.max_rows,
         .least_rows = (int)(plan->options.max_rows * rq_plan_host_share(plan, network)),
@@ -117,7 +117,9 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         RQ_TRY(rq_cache_directory_make(config->spill.directory, err));
         RQ_TRY(rq_cache_key(&options.cache.key, network, &plan->options, err));
     }
-    RQ_TRY(plan->device->open(&engine->be, network, &plan->options, err));
+    const rq_status opened = plan->device->open(&engine->be, network, &plan->options, err);
+    RQ_TRY(rq_model_check_files(engine->model, err));
+    RQ_TRY(opened);
     if (plan->options.experts.on_host)
         rq_model_release_files(engine->model);
     options.be = engine->be;
@@ -204,7 +206,7 @@ rq_status rq_engine_failure(rq_engine *engine, rq_error *err)
     if (status != RQ_OK && err)
         *err = engine->failure;
     pthread_mutex_unlock(&engine->lock);
-    return status;
+    return status == RQ_OK ? rq_model_check_files(engine->model, err) : status;
 }
 
 rq_status rq_engine_submit(rq_job **out, rq_engine *engine, const rq_request *request,

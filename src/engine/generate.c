@@ -63,6 +63,23 @@ static void follow(rq_outcome *out, relay *r, rq_job *job, int32_t skipped)
     } while (out->finish == RQ_FINISH_NONE);
 }
 
+static float given_or(float given, float fallback)
+{
+    return given == RQ_MODEL_DEFAULT ? fallback : given;
+}
+
+static rq_sampling settle(rq_sampling s, rq_sampling_defaults model)
+{
+    s.temperature = given_or(s.temperature, model.temperature);
+    s.top_k = s.top_k == RQ_MODEL_DEFAULT ? model.top_k : s.top_k;
+    s.top_p = given_or(s.top_p, model.top_p);
+    s.min_p = given_or(s.min_p, model.min_p);
+    s.repetition_penalty = given_or(s.repetition_penalty, model.repetition_penalty);
+    s.presence_penalty = given_or(s.presence_penalty, model.presence_penalty);
+    s.frequency_penalty = given_or(s.frequency_penalty, model.frequency_penalty);
+    return s;
+}
+
 static rq_status relay_reply(rq_outcome *out, relay *r, rq_engine *engine, const rq_prompt *prompt,
                              rq_error *err)
 {
@@ -76,7 +93,7 @@ static rq_status relay_reply(rq_outcome *out, relay *r, rq_engine *engine, const
         .preamble = prompt->preamble,
         .max_tokens = g->max_tokens ? g->max_tokens : INT_MAX,
         .ignore_eos = g->ignore_eos,
-        .sampling = g->sampling,
+        .sampling = settle(g->sampling, rq_model_sampling(rq_engine_model(engine))),
         .listener = listen,
         .user = r,
     };

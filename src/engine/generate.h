@@ -11,7 +11,7 @@ typedef struct {
     rq_string text;
     int max_tokens; /* 0 sets no limit */
     bool ignore_eos;
-    rq_sampling sampling;
+    rq_sampling sampling; /* any setting may be RQ_MODEL_DEFAULT */
 
     rq_text_callback on_answer, on_reasoning;
     /* Called whenever there is news, or a signal has interrupted the wait for it. */

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/draft_options.h"
 #include "engine/generate.h"
+#include "engine/startup.h"
 
 const char *rq_version(void)
 {
@@ -41,42 +41,53 @@ static int find_name(const char *name, const char *const *names, size_t count)
     return -1;
 }
 
-rq_status rq_engine_open(rq_engine **out, const char *path, const rq_engine_options *options,
-                         rq_error *err)
+static rq_spill_options spill_of(const rq_engine_options *o)
+{
+    rq_spill_options spill = RQ_SPILL_DEFAULTS;
+    spill.directory = o->cache_directory;
+    if (o->cache_ram)
+        spill.ram_bytes = o->cache_ram == RQ_NO_CACHE_RAM ? 0 : o->cache_ram;
+    if (o->cache_disk)
+        spill.disk_bytes = o->cache_disk;
+    return spill;
+}
+
+static rq_status open_engine(rq_engine **out, const char *path, const rq_engine_options *options,
+                             rq_error *err)
 {
     rq_engine_options o = RQ_ENGINE_OPTIONS_INIT;
-    *out = NULL;
-    RQ_TRY(read_sized(&o, sizeof o, offsetof(rq_engine_options, placement), options, err));
-    rq_draft_options draft;
-    RQ_TRY(rq_draft_parse(&draft, o.draft, err));
+    RQ_TRY(read_sized(&o, sizeof o, offsetof(rq_engine_options, cache_ram), options, err));
     if (!path)
         return rq_fail(err, RQ_ERR_ARGUMENT, "the model's path is NULL");
     if (o.threads < 0 || o.context < 0 || o.streams < 0)
         return rq_fail(err, RQ_ERR_ARGUMENT, "threads, context and streams must not be negative");
 
-    rq_model *model;
-    RQ_TRY(rq_model_open(&model, path, err));
-    const rq_plan_request request = {
-        .device = o.device,
-        .threads = o.threads,
-        .exact = o.exact,
-        .gpu_memory = o.gpu_memory,
-        .context = o.context,
-        .model_context = rq_model_context(model),
-        .streams = o.streams,
-        .pool = o.streams > 1 ? RQ_POOL_LARGE : RQ_POOL_SMALL,
-        .placement = o.placement,
-        .counts_folder = o.cache_directory,
+    const rq_engine_settings settings = {
+        .plan = {.device = o.device,
+                 .threads = o.threads,
+                 .exact = o.exact,
+                 .gpu_memory = o.gpu_memory,
+                 .context = o.context,
+                 .streams = o.streams,
+                 .pool = o.streams > 1 ? RQ_POOL_LARGE : RQ_POOL_SMALL,
+                 .placement = o.placement,
+                 .counts_folder = o.cache_directory},
+        .draft = o.draft,
+        .spill = spill_of(&o),
     };
-    const rq_engine_config config = {.draft = draft.mode,
-                                     .spill = {0, o.cache_directory, RQ_DEFAULT_DISK_BYTES}};
-    rq_plan plan;
-    rq_status status = rq_plan_make(&plan, rq_model_network(model), &request, err);
-    if (status == RQ_OK)
-        status = rq_draft_plan(&plan, NULL, model, &request, &draft, err);
-    if (status == RQ_OK)
-        return rq_engine_start(out, model, &plan, &config, err);
-    rq_model_close(model);
+    rq_startup startup;
+    RQ_TRY(rq_startup_prepare(&startup, path, &settings, err));
+    return rq_engine_start(out, startup.model, &startup.plan, &startup.config, err);
+}
+
+rq_status rq_engine_open(rq_engine **out, const char *path, const rq_engine_options *options,
+                         rq_error *err)
+{
+    rq_error failure; /* something may fail on the way to a success, such as a GPU before the CPU */
+    *out = NULL;
+    const rq_status status = open_engine(out, path, options, &failure);
+    if (status != RQ_OK && err)
+        *err = failure;
     return status;
 }
 
@@ -101,7 +112,8 @@ static rq_status generate(rq_result *out, rq_engine *engine, rq_chat *chat, rq_s
         .chat = chat,
         .text = text,
         .max_tokens = o.max_tokens,
-        .sampling = {o.temperature, o.top_k, o.top_p, o.min_p, .repetition_penalty = 1,
+        .sampling = {o.temperature, o.top_k, o.top_p, o.min_p, RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,
+                     RQ_MODEL_DEFAULT,
                      .seed = o.seed == RQ_RANDOM_SEED ? rq_random_seed() : o.seed},
         .on_answer = o.on_answer,
         .on_reasoning = o.on_reasoning,

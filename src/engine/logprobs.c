@@ -2,14 +2,14 @@
 
 #include <math.h>
 
+#include "backend/backend.h"
+
 rq_status rq_log_softmax(float *row, int vocab, rq_error *err)
 {
     float largest = -INFINITY;
     for (int i = 0; i < vocab; i++) {
         if (!isfinite(row[i]))
-            return rq_fail(err, RQ_ERR_FORMAT,
-                           "the model gave a logit that is not finite; its weights may be damaged, "
-                           "so download them again");
+            return rq_fail_not_finite(err);
         largest = RQ_MAX(largest, row[i]);
     }
     double sum = 0;

@@ -110,9 +110,11 @@ typedef struct {
     size_t disk_bytes;
 } rq_spill_options;
 
-/* For `ram_bytes`: a share of the free memory beside a GPU, and none on the CPU. */
+/* For `ram_bytes`: a share of the free memory beside a GPU, and none on the CPU or where the
+ * two have one memory. */
 #define RQ_DEFAULT_RAM SIZE_MAX
 #define RQ_DEFAULT_DISK_BYTES ((size_t)32 << 30)
+#define RQ_SPILL_DEFAULTS ((rq_spill_options){RQ_DEFAULT_RAM, NULL, RQ_DEFAULT_DISK_BYTES})
 
 /* Totals since the start, but for the two counts of requests and those of pages. */
 typedef struct {

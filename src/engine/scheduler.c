@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/fairness.h"
 #include "engine/speculator.h"
 #include "engine/stops.h"
 
@@ -16,7 +17,7 @@ typedef TAILQ_HEAD(, rq_job) job_queue;
 struct rq_scheduler {
     rq_scheduler_options options;
     rq_prefix_cache *cache;
-    rq_error *failure; /* the back end's first: every job from then on ends with it */
+    rq_error *failure; /* the first of the back end or the model's files: it ends every job */
     rq_step step;
     rq_speculator speculator;
 
@@ -26,6 +27,7 @@ struct rq_scheduler {
     rq_job *restoring;  /* one of them, whose pages are still coming back; or NULL */
     bool admission_due; /* something has changed for the waiting jobs */
 
+    uint64_t arrivals;
     int pause_rows;
     double decode_credit; /* the seconds owed to decoding before the next prefill batch */
     rq_statistics totals;
@@ -45,8 +47,8 @@ rq_status rq_scheduler_open(rq_scheduler **out, const rq_scheduler_options *opti
     s->pause_rows = FIRST_PAUSE_ROWS;
     TAILQ_INIT(&s->waiting);
     TAILQ_INIT(&s->ended);
-    rq_status status = rq_step_init(&s->step, options->be, options->network, options->max_rows,
-                                    options->clock, err);
+    rq_status status = rq_step_init(&s->step, options->be, options->network, options->model,
+                                    options->max_rows, options->clock, err);
     rq_speculator_init(&s->speculator, &s->step, options->draft, options->draft_tokens);
     if (status == RQ_OK)
         status = rq_prefix_cache_open(&s->cache, options->be, &options->cache, err);
@@ -63,6 +65,8 @@ void rq_scheduler_close(rq_scheduler *scheduler)
 {
     if (!scheduler)
         return;
+    if (scheduler->cache && scheduler->options.model)
+        rq_model_check_files(scheduler->options.model, scheduler->failure);
     rq_prefix_cache_close(scheduler->cache);
     rq_step_free(&scheduler->step);
     free(scheduler);
@@ -70,6 +74,7 @@ void rq_scheduler_close(rq_scheduler *scheduler)
 
 void rq_scheduler_add(rq_scheduler *scheduler, rq_job *job)
 {
+    job->arrival = scheduler->arrivals++;
     TAILQ_INSERT_TAIL(&scheduler->waiting, job, in_queue);
     scheduler->totals.waiting++;
     scheduler->admission_due = true;
@@ -200,6 +205,16 @@ static admission try_to_start(rq_scheduler *s, rq_job *job)
     return STARTED;
 }
 
+/* A job that waits for pages lets much shorter ones pass, until all that came before it have ended.
+ */
+static bool lets_pass(const rq_scheduler *s, const rq_job *blocked, const rq_job *job)
+{
+    bool waits_anyway = false;
+    for (int i = 0; i < s->running_count; i++)
+        waits_anyway |= s->running[i]->arrival < blocked->arrival;
+    return waits_anyway && !blocked->started && job->count < blocked->count / 2;
+}
+
 /* In order of arrival. A job that is held back keeps its stream, and lets later ones pass. */
 static void admit(rq_scheduler *s)
 {
@@ -208,21 +223,33 @@ static void admit(rq_scheduler *s)
     if (!s->admission_due)
         return;
     int held = 0;
+    const rq_job *blocked = NULL;
     for (rq_job *job = TAILQ_FIRST(&s->waiting), *next; job; job = next) {
         if (s->restoring)
             return;
         if (s->running_count + held >= s->options.streams)
             break;
         next = TAILQ_NEXT(job, in_queue);
+        if (blocked && !lets_pass(s, blocked, job))
+            continue;
         const int running = s->running_count;
         const admission result = try_to_start(s, job);
-        if (result == NO_ROOM)
-            break;
+        if (result == NO_ROOM && !blocked)
+            blocked = job;
         if (result == STARTED && s->running_count == running)
             return; /* a file had failed, and it is back in the queue */
         held += result == HELD_BACK;
     }
     s->admission_due = false;
+}
+
+/* A result that is not finite may be due to one prompt, so it ends only the jobs of its batch. */
+static void fail(rq_scheduler *s, rq_job *job, const rq_error *err)
+{
+    job->finish = RQ_FINISH_ERROR;
+    job->error = *err;
+    if (err->status != RQ_ERR_FORMAT)
+        *s->failure = *err;
 }
 
 /* Runs the step that has been built, and returns the seconds that it took. */
@@ -231,7 +258,8 @@ static double run_step(rq_scheduler *s)
     const double start = now(s);
     rq_error err;
     if (rq_step_run(&s->step, &err) != RQ_OK) {
-        *s->failure = err;
+        for (int i = 0; i < s->step.batch.span_count; i++)
+            fail(s, s->step.entries[i].job, &err);
         return 0;
     }
     const double seconds = now(s) - start;
@@ -241,26 +269,30 @@ static double run_step(rq_scheduler *s)
     return seconds;
 }
 
-/* Short prompts go first, in up to half of the batch; the rest is given out oldest first. */
 static void prefill(rq_scheduler *s, int budget)
 {
-    int rows[RQ_DECODE_ROWS] = {0}, used = 0;
-    for (int i = 0; i < s->running_count; i++) {
-        const int wanted = reads(s, s->running[i]) ? rq_stops_rows(s->running[i]) : 0;
-        if (used + wanted <= budget / 2)
-            used += rows[i] = wanted;
-    }
-    rq_step_clear(&s->step);
+    rq_job *jobs[RQ_DECODE_ROWS];
+    rq_share shares[RQ_DECODE_ROWS];
+    int count = 0;
     for (int i = 0; i < s->running_count; i++) {
         rq_job *job = s->running[i];
-        if (reads(s, job) && !rows[i])
-            used += rows[i] = RQ_MIN(rq_stops_rows(job), budget - used);
-        if (!rows[i])
+        if (!reads(s, job))
             continue;
-        rq_sequence_extend(&job->sequence, s->cache, job->sequence.length + rows[i]); /* reserved */
-        rq_step_add(&s->step, job, rows[i], NULL);
+        jobs[count] = job;
+        shares[count++] = (rq_share){job->count - job->sequence.length, rq_stops_rows(job), 0};
+    }
+    rq_share_batch(shares, count, budget, s->options.least_rows);
+
+    rq_step_clear(&s->step);
+    for (int i = 0; i < count; i++) {
+        rq_sequence *sequence = &jobs[i]->sequence;
+        if (!shares[i].rows)
+            continue;
+        rq_sequence_extend(sequence, s->cache, sequence->length + shares[i].rows); /* reserved */
+        rq_step_add(&s->step, jobs[i], shares[i].rows, NULL);
     }
 
+    const int used = s->step.batch.rows;
     const double seconds = run_step(s);
     s->decode_credit = DECODE_SHARE * seconds;
     s->admission_due = true;
@@ -301,7 +333,8 @@ static void decode(rq_scheduler *s)
     const double start = now(s);
     rq_error err;
     if (rq_speculate(proposals, &s->speculator, jobs, count, &err) != RQ_OK) {
-        *s->failure = err;
+        for (int i = 0; i < count; i++)
+            fail(s, jobs[i], &err);
         return;
     }
 
@@ -313,7 +346,8 @@ static void decode(rq_scheduler *s)
     }
     const double seconds = run_step(s);
     s->decode_credit -= now(s) - start;
-    rq_draft_observe(&s->speculator.controller, count, s->step.batch.rows - count, seconds);
+    if (seconds > 0)
+        rq_draft_observe(&s->speculator.controller, count, s->step.batch.rows - count, seconds);
 }
 
 /* Decode rows never join a prefill batch: only a decode step gives a row the bits it gets alone. */

@@ -10,8 +10,9 @@ typedef struct rq_scheduler rq_scheduler;
 typedef struct {
     rq_backend *be;
     const rq_network *network;
-    int streams;  /* jobs that run together; at most RQ_DECODE_ROWS */
-    int max_rows; /* in a batch */
+    const rq_model *model; /* as in rq_step */
+    int streams;           /* jobs that run together; at most RQ_DECODE_ROWS */
+    int max_rows;          /* in a batch */
     /* Fewer would not make a prefill batch much quicker, as when it waits for experts from the
      * host. */
     int least_rows;

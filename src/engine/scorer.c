@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/watch.h"
 #include "engine/logprobs.h"
 #include "model/forward.h"
 
@@ -89,7 +90,9 @@ static rq_status score_runs(scorer *s, rq_error *err)
             rows = RQ_MAX(RQ_MIN(job->chunk, length - job->decode - position), 1);
             const rq_span span = {0, position, rows, s->pages};
             const int first = RQ_MAX(job->window / 2 - position, 0);
-            RQ_TRY(score_batch(s, start + position, span, first, err));
+            const rq_status status = score_batch(s, start + position, span, first, err);
+            RQ_TRY(rq_watch_check_all(err));
+            RQ_TRY(status);
             if (job->progress.report)
                 job->progress.report(job->progress.user, start + position + span.rows, job->count);
         }

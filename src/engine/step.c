@@ -5,12 +5,13 @@
 
 #include "model/forward.h"
 
-rq_status rq_step_init(rq_step *step, rq_backend *be, const rq_network *network, int max_rows,
-                       rq_clock clock, rq_error *err)
+rq_status rq_step_init(rq_step *step, rq_backend *be, const rq_network *network,
+                       const rq_model *model, int max_rows, rq_clock clock, rq_error *err)
 {
     *step = (rq_step){
         .be = be,
         .network = network,
+        .model = model,
         .clock = clock,
         .tokens = calloc(max_rows, sizeof *step->tokens),
         .logits = calloc(network->shape.vocab, sizeof *step->logits),
@@ -51,6 +52,11 @@ void rq_step_add(rq_step *step, rq_job *job, int rows, const rq_proposal *draft)
     }
 }
 
+static rq_status check_files(const rq_step *step, rq_error *err)
+{
+    return step->model ? rq_model_check_files(step->model, err) : RQ_OK;
+}
+
 /* Reports the log-probability of each prompt token that follows a row of the span. */
 static rq_status score_prompt(rq_step *step, const rq_step_entry *entry, const rq_span *span,
                               rq_error *err)
@@ -66,6 +72,8 @@ static rq_status score_prompt(rq_step *step, const rq_step_entry *entry, const r
         be->ops->head(be, rows, count);
         for (int i = 0; i < count && !job->finish; i++) {
             RQ_TRY(be->ops->logits(be, step->logits, i, 1, err));
+            if (i == 0)
+                RQ_TRY(check_files(step, err));
             rq_job_score_prompt(job, step->logits);
         }
     }
@@ -157,7 +165,9 @@ static rq_status hand_over_all(rq_step *step, double now, rq_error *err)
 
 rq_status rq_step_run(rq_step *step, rq_error *err)
 {
-    RQ_TRY(compute(step, err));
+    const rq_status status = compute(step, err);
+    RQ_TRY(check_files(step, err)); /* which would be the cause of any other failure */
+    RQ_TRY(status);
     const double now = step->clock.seconds(step->clock.user);
     for (int i = 0; i < step->batch.span_count; i++) {
         const rq_step_entry *entry = &step->entries[i];

@@ -4,6 +4,7 @@
 #define RQ_ENGINE_STEP_H
 
 #include "engine/job.h"
+#include "model/model.h"
 
 typedef struct {
     double (*seconds)(void *user);
@@ -20,6 +21,7 @@ typedef struct {
 typedef struct {
     rq_backend *be;
     const rq_network *network;
+    const rq_model *model; /* whose files are checked before any result is used; or NULL */
     rq_clock clock;
     int32_t *tokens; /* [max_rows] */
     float *logits;   /* [vocab] */
@@ -33,8 +35,8 @@ typedef struct {
 } rq_step;
 
 /* `step` is to be freed even if this fails. */
-rq_status rq_step_init(rq_step *step, rq_backend *be, const rq_network *network, int max_rows,
-                       rq_clock clock, rq_error *err);
+rq_status rq_step_init(rq_step *step, rq_backend *be, const rq_network *network,
+                       const rq_model *model, int max_rows, rq_clock clock, rq_error *err);
 void rq_step_free(rq_step *step);
 
 void rq_step_clear(rq_step *step);
@@ -42,7 +44,7 @@ void rq_step_clear(rq_step *step);
  * the pages for them all. */
 void rq_step_add(rq_step *step, rq_job *job, int rows, const rq_proposal *draft);
 /* Runs the batch, advances each job's sequence and tells its listener. Fails only if the back end
- * does. */
+ * does, or a file of the model has changed. */
 rq_status rq_step_run(rq_step *step, rq_error *err);
 
 #endif

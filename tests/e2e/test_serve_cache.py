@@ -180,3 +180,16 @@ def test_states_saved_far_past_the_window_score_as_a_cold_start(rorqual, prose, 
     for length, reply in warm.items():
         assert cached(reply) == length - 1
         assert best_scores(reply, 0) == pytest.approx(best_scores(cold, length), abs=FLOAT32_LIMIT)
+
+
+def test_a_seeded_request_repeats_from_the_cache(rorqual, device, prose, tmp_path):
+    body = {"seed": 5, "temperature": 1, "max_tokens": 16, "ignore_eos": True, "logprobs": 2}
+    bodies = [body | {"prompt": prose(60 * n, f"Seeded {n}")} for n in range(1, 6)]
+    rounds = []
+    for repeats in (2, 1):
+        with Server(rorqual, f"--device={device}", f"--cache-dir={tmp_path}") as server:
+            rounds += [[server.call("/v1/completions", b) for b in bodies] for _ in range(repeats)]
+    for cold, *warm in zip(*rounds, strict=True):
+        for reply in warm:
+            assert cached(reply) == reply["usage"]["prompt_tokens"] - 1
+            assert reply["choices"] == cold["choices"]

@@ -1,7 +1,9 @@
 /* rorqual.h, as a program would use it. */
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/buffer.h"
 #include "support/scratch.h"
@@ -151,20 +153,108 @@ static void test_structs_of_a_later_release(void **state)
                    RQ_ERR_ARGUMENT, "_INIT");
 }
 
-/* Its options ended before `placement`. */
+/* The options of 0.1.0 ended with `placement`. */
 static void test_a_program_from_the_first_release(void **state)
 {
     (void)state;
     rq_engine *engine;
     rq_error err;
-    rq_engine_options options = {
-        .size = sizeof options, .device = "cpu", .context = 100, .placement = "nonsense"};
+    rq_engine_options options = {.size = offsetof(rq_engine_options, placement),
+                                 .context = 100,
+                                 .cache_ram = (uint64_t)1 << 60};
     assert_refused(rq_engine_open(&engine, DEMO_MODEL, &options, &err), &err, RQ_ERR_ARGUMENT,
-                   "nonsense");
-    options.size = offsetof(rq_engine_options, placement);
+                   "_INIT");
+    options.size = sizeof options;
+    assert_refused(rq_engine_open(&engine, DEMO_MODEL, &options, &err), &err, RQ_ERR_MEMORY, "RAM");
+    options.size = offsetof(rq_engine_options, cache_ram);
     assert_ok(rq_engine_open(&engine, DEMO_MODEL, &options, &err), err);
     assert_int_equal(rq_engine_context(engine), 100);
     rq_engine_close(engine);
+}
+
+static void test_success_leaves_the_error_alone(void **state)
+{
+    (void)state;
+    static const rq_error UNTOUCHED = {RQ_OK, "untouched"};
+    rq_error err = UNTOUCHED;
+    rq_engine *engine;
+    rq_engine_options opening = RQ_ENGINE_OPTIONS_INIT;
+    rq_generate_options options = RQ_GENERATE_OPTIONS_INIT;
+    opening.context = 100;
+    options.max_tokens = 1;
+    assert_ok(rq_engine_open(&engine, DEMO_DSPARK, &opening, &err), err);
+    assert_ok(rq_generate_text(NULL, engine, "It", 2, &options, &err), err);
+    assert_ok(rq_generate_chat(NULL, engine, &(rq_turn){"user", "Hi"}, 1, &options, &err), err);
+    rq_engine_close(engine);
+    assert_memory_equal(&err, &UNTOUCHED, sizeof err);
+}
+
+/* Returns how much of a text is still cached after more than the device holds. */
+static int cached_after_others(uint64_t cache_ram)
+{
+    enum { OTHERS = 24 };
+    rq_engine_options opening = RQ_ENGINE_OPTIONS_INIT;
+    rq_generate_options options = RQ_GENERATE_OPTIONS_INIT;
+    rq_result result = RQ_RESULT_INIT;
+    opening.context = 100;
+    opening.threads = 1;
+    opening.cache_ram = cache_ram;
+    options.max_tokens = 1;
+    rq_engine *engine;
+    rq_error err;
+    assert_ok(rq_engine_open(&engine, DEMO_MODEL, &opening, &err), err);
+    for (int i = 0; i <= OTHERS; i++) {
+        const char text[] = {(char)('A' + i % OTHERS), '1', '-', '2', '-', '3'};
+        assert_ok(rq_generate_text(&result, engine, text, sizeof text, &options, &err), err);
+    }
+    rq_engine_close(engine);
+    return result.cached_tokens;
+}
+
+static void test_prefixes_come_back_from_ram(void **state)
+{
+    (void)state;
+    assert_int_equal(cached_after_others(RQ_NO_CACHE_RAM), 0);
+    assert_int_equal(cached_after_others(1 << 28), 5);
+}
+
+static void test_sampling_follows_the_model_unless_it_is_set(void **state)
+{
+    static const char *const FILES[] = {
+        "config.json", "tokenizer.json", "model.safetensors.index.json",
+        "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"};
+    static const char NARROW[] = "{\"top_k\": 1}", TEXT[] = "It is a truth";
+    const rq_path folder = scratch_path("narrow");
+    rq_error err;
+    assert_ok(rq_make_folder(folder.text, &err), err);
+    scratch_file("narrow/generation_config.json", NARROW, strlen(NARROW));
+    for (size_t i = 0; i < RQ_COUNT(FILES); i++) {
+        rq_path from;
+        assert_non_null(realpath(rq_path_format(DEMO_MODEL "/%s", FILES[i]).text, from.text));
+        assert_int_equal(symlink(from.text, rq_path_format("%s/%s", folder.text, FILES[i]).text),
+                         0);
+    }
+    rq_engine *engine;
+    const rq_engine_options opening = {.size = sizeof opening, .threads = 1, .context = 200};
+    assert_ok(rq_engine_open(&engine, folder.text, &opening, &err), err);
+
+    enum { GREEDY, UNSET, WIDENED, KINDS };
+    exchange e[KINDS] = {0};
+    for (int i = 0; i < KINDS; i++) {
+        rq_generate_options options = greedy(&e[i]);
+        options.max_tokens = 16;
+        options.seed = 1;
+        options.temperature = i == GREEDY ? 0 : RQ_MODEL_DEFAULT;
+        options.top_k = i == WIDENED ? 0 : options.top_k;
+        assert_ok(rq_generate_text(NULL, i == GREEDY ? *state : engine, TEXT, strlen(TEXT),
+                                   &options, &err),
+                  err);
+    }
+    rq_engine_close(engine);
+    assert_string_equal(e[UNSET].answer.data, e[GREEDY].answer.data);
+    assert_string_not_equal(e[WIDENED].answer.data, e[GREEDY].answer.data);
+    for (int i = 0; i < KINDS; i++)
+        release(&e[i]);
 }
 
 static void test_bad_input(void **state)
@@ -199,6 +289,9 @@ int main(void)
         cmocka_unit_test(test_threads_generate_at_once),
         cmocka_unit_test(test_structs_of_a_later_release),
         cmocka_unit_test(test_a_program_from_the_first_release),
+        cmocka_unit_test(test_success_leaves_the_error_alone),
+        cmocka_unit_test(test_prefixes_come_back_from_ram),
+        cmocka_unit_test(test_sampling_follows_the_model_unless_it_is_set),
         cmocka_unit_test(test_bad_input),
     };
     return cmocka_run_group_tests(tests, open_engine, close_engine);

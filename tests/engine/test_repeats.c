@@ -192,6 +192,23 @@ static void test_at_once_however_full_the_cache(void **state)
     }
 }
 
+/* The shorter one leaves a state just where the longer one resumes, but rounded otherwise. */
+static void test_after_the_same_prompt_less_a_token(void **state)
+{
+    (void)state;
+    client whole = {0}, shorter = {0};
+    rig r;
+    rig_open(&r, (rig_options){.model.rounds = true});
+    client_add(&whole, 1, 100);
+    client_add(&shorter, 1, 99);
+    client_ask(&whole, &r, REPLY);
+    client_ask(&shorter, &r, REPLY);
+    assert_client_repeats(&whole, &r);
+    client_free(&shorter);
+    client_free(&whole);
+    rig_close(&r);
+}
+
 static void test_after_others_and_after_a_restart(void **state)
 {
     (void)state;
@@ -272,6 +289,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_from_the_device_ram_and_disk),
         cmocka_unit_test(test_at_once_however_full_the_cache),
+        cmocka_unit_test(test_after_the_same_prompt_less_a_token),
         cmocka_unit_test(test_after_others_and_after_a_restart),
         cmocka_unit_test(test_from_any_state_on_its_way),
     };

@@ -265,11 +265,30 @@ static void test_a_device_failure_ends_every_job(void **state)
         client_submit(&clients[i], &r, 100);
     }
     rig_step(&r);
-    r.be->broken = true;
+    r.be->failure = RQ_ERR_DEVICE;
     rig_drain(&r);
     assert_int_equal(rq_scheduler_failure(r.scheduler)->status, RQ_ERR_DEVICE);
     assert_string_equal(clients[2].job->error.message, "scripted failure");
     collect_all(&r, clients, 3, RQ_FINISH_ERROR);
+    rig_close(&r);
+}
+
+static void test_a_result_that_is_not_finite_ends_only_its_batch(void **state)
+{
+    (void)state;
+    rig r;
+    client first = {0}, second = {0};
+    rig_open(&r, (rig_options){.streams = 1});
+    client_add(&first, 1, 300);
+    client_add(&second, 1, 300);
+    client_submit(&first, &r, 10);
+    client_submit(&second, &r, 10);
+    r.be->failure = rq_fail_not_finite(NULL);
+    rig_step(&r);
+    r.be->failure = RQ_OK;
+    collect_all(&r, &first, 1, RQ_FINISH_ERROR);
+    assert_int_equal(second.usage.cached_tokens, 0);
+    collect_all(&r, &second, 1, RQ_FINISH_LENGTH);
     rig_close(&r);
 }
 
@@ -322,6 +341,7 @@ int main(void)
         cmocka_unit_test(test_prompt_logprobs_are_computed_even_if_cached),
         cmocka_unit_test(test_a_guide_is_obeyed_with_drafts_and_a_short_mask),
         cmocka_unit_test(test_a_device_failure_ends_every_job),
+        cmocka_unit_test(test_a_result_that_is_not_finite_ends_only_its_batch),
         cmocka_unit_test(test_bad_requests_are_refused_by_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

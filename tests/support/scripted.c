@@ -153,8 +153,8 @@ static void head(rq_backend *base, const int32_t *rows, int count)
 
 static rq_status finish(rq_backend *base, rq_error *err)
 {
-    return ((scripted_backend *)base)->broken ? rq_fail(err, RQ_ERR_DEVICE, "scripted failure")
-                                              : RQ_OK;
+    const rq_status failure = ((scripted_backend *)base)->failure;
+    return failure ? rq_fail(err, failure, "scripted failure") : RQ_OK;
 }
 
 /* The script's token, or the next one that the mask allows. */

@@ -30,7 +30,7 @@ typedef struct {
     double draft_share;                /* of that, for a batch of the drafter's */
     double now;
     uint64_t clock_readings;
-    bool broken; /* every call that waits fails */
+    rq_status failure; /* what every call that waits returns */
 
     int batches, prefill_batches, most_spans;
     long rows;
