@@ -96,8 +96,8 @@ static void print_size(const rq_planned_file *file)
     while (rq_target_path(file->target, parts))
         parts++;
     const uint64_t bytes = rq_target_bytes(file->target);
-    printf("%s: %" PRIu64 " bytes (%s)", rq_target_path(file->target, 0), bytes,
-           rq_size((double)bytes).text);
+    cli_printf(stdout, "%s: %" PRIu64 " bytes (%s)", rq_target_path(file->target, 0), bytes,
+               rq_size((double)bytes).text);
     if (parts > 1)
         printf(" in %d parts", parts);
     putchar('\n');

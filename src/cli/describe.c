@@ -67,7 +67,7 @@ static void print_drafter(const rq_model *model, const char *root)
     if (root && strncmp(path, root, strlen(root)) == 0)
         path += strlen(root) + (path[strlen(root)] == '/');
     if (path[0])
-        printf(FIELD "%s\n", "from", path);
+        cli_printf(stdout, FIELD "%s\n", "from", path);
     printf(FIELD "%d\n" FIELD "%d\n", "stages", draft->stages, "tokens a pass", draft->block_size);
     printf(FIELD "%s\n", "weights", rq_size(rq_drafter_bytes(network)).text);
 }
@@ -84,7 +84,7 @@ static void print_experts(const rq_plan *plan, const rq_network *network)
            experts->copied ? "in memory" : "left in the file");
     printf(FIELD "%s\n", "placement", experts->fixed ? "fixed" : "busy experts move to the GPU");
     if (experts->counts.text[0])
-        printf(FIELD "%s\n", "counts", experts->counts.text);
+        cli_printf(stdout, FIELD "%s\n", "counts", experts->counts.text);
 }
 
 static void print_plan(const rq_plan *plan)

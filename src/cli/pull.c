@@ -226,6 +226,6 @@ rq_status cli_pull(int argc, char **argv, rq_error *err)
         return look(request, &(cli_model_options){0}, err);
     rq_path path;
     RQ_TRY(pull(&path, request, err));
-    puts(path.text);
+    cli_printf(stdout, "%s\n", path.text);
     return RQ_OK;
 }

@@ -72,6 +72,12 @@ def test_convert_keeps_a_guess_a_guess(rorqual, revision_of, small, tmp_path):
         assert convert() == revision_of(source) == revision
 
 
+def test_run_announces_a_guess(rorqual, small):
+    ask = ("run", "-m", small, "--device", "cpu", "-t", 1, "-p", "Hi", "-n", 1)
+    assert "guessing the chat revision preview" in rorqual.run(*ask).stderr
+    assert "guessing" not in rorqual.run(*ask, "--chat-revision", "0731").stderr
+
+
 def test_dsparks_ratios_outlive_a_conversion(rorqual, revision_of, tmp_path):
     rorqual("synth", "tiny:official", "--draft", "dspark", "-o", tmp_path / "a")
     options = ("--quant", "lossless", "--no-drafter")

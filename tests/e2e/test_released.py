@@ -54,6 +54,7 @@ def gibibytes(text):
     return sum(map(float, re.findall(r"^  weights +([\d.]+) GiB", text, re.MULTILINE)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count", "size", "drafter", "revision"),
     [

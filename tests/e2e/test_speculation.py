@@ -29,9 +29,9 @@ def folders(demo_model, demo_dspark):
 
 @pytest.fixture(scope="module")
 def generate(rorqual):
-    def run(*arguments):
+    def run(*arguments, prose=PROSE):
         """The text; the drafts accepted, the drafts checked and the rounds; and the notices."""
-        done = rorqual.run("run", *PROSE, *ON_CPU, *arguments)
+        done = rorqual.run("run", *prose, *ON_CPU, *arguments)
         assert done.returncode == 0, done.stderr
         counts = re.search(r"(\d+) of (\d+) drafts accepted in (\d+) rounds", done.stderr)
         return done.stdout, counts and tuple(map(int, counts.groups())), done.stderr
@@ -223,8 +223,9 @@ def test_a_checkpoint_with_a_broken_drafter_still_runs(rorqual, generate, demo_d
 def test_saved_states_keep_the_drafters_windows(generate, folders, tmp_path):
     """Each drafter, and none, has a folder of its own, and resumes as it ran cold."""
     runs = [("--draft", "none"), *(("--draft", folder) for folder in folders.values())]
+    prose = ("--raw", "-p", "word " * 150, "-n", 24, "--seed", 1)
     cold, warm = (
-        [generate("--exact", "--cache-dir", tmp_path, "-p", "word " * 150, *run) for run in runs]
+        [generate("--exact", "--cache-dir", tmp_path, *run, prose=prose) for run in runs]
         for _ in range(2)
     )
     assert len(list(tmp_path.iterdir())) == len(runs)
