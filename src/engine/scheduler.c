@@ -191,7 +191,7 @@ static admission try_to_start(rq_scheduler *s, rq_job *job)
         match = rq_prefix_cache_find(s->cache, job->sequence.salt, job->tokens, job->count,
                                      rq_job_reusable(job));
         for (int i = 0; i < s->running_count; i++)
-            if (reads(s, s->running[i]) && rq_stops_share(s->running[i], job, match))
+            if (!s->running[i]->finish && rq_stops_share(s->running[i], job, match))
                 return HELD_BACK;
         /* A page to spare for each of the others keeps it from being set aside at once. */
         if (!rq_prefix_cache_has_room(s->cache, match, job->count, s->running_count))
@@ -343,6 +343,7 @@ static void decode(rq_scheduler *s)
         if (!rq_sequence_extend(&jobs[i]->sequence, s->cache, jobs[i]->count + proposals[i].count))
             proposals[i].count = 0;
         rq_step_add(&s->step, jobs[i], 1, &proposals[i]);
+        s->admission_due |= !jobs[i]->usage.generated_tokens; /* some may wait for its state */
     }
     const double seconds = run_step(s);
     s->decode_credit -= now(s) - start;

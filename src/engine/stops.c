@@ -39,10 +39,14 @@ void rq_stops_plan(rq_job *job, rq_match match)
 
 bool rq_stops_share(rq_job *reader, const rq_job *waiting, rq_match match)
 {
-    if (reader->sequence.salt != waiting->sequence.salt)
+    if (reader->usage.generated_tokens || reader->sequence.salt != waiting->sequence.salt)
         return false;
     const int limit = RQ_MIN(reader->count, rq_job_reusable(waiting));
     const int common = rq_common_length(reader->tokens, waiting->tokens, limit);
+    if (common >= reader->count - RQ_SPARE_SLOTS) { /* the state at its end will serve */
+        const bool equal = waiting->count == reader->count && common == reader->count - 1;
+        return common - match.length >= (equal ? 1 : LEAST_GAIN);
+    }
     if (common <= reader->sequence.length || common - match.length < LEAST_GAIN)
         return false;
     const int planned = reader->stops[RQ_STOP_SIBLING];

@@ -12,7 +12,8 @@
 /* For a job whose sequence has just begun from `match`. */
 void rq_stops_plan(rq_job *job, rq_match match);
 /* If `reader` is yet to compute much that `waiting` needs beyond `match`, has it stop and save
- * where they part, and returns true: `waiting` should hold back until then. */
+ * where they part, and returns true: `waiting` should hold back until then. An equal
+ * prompt holds back however short it is, so that both go on from one state. */
 bool rq_stops_share(rq_job *reader, const rq_job *waiting, rq_match match);
 
 /* The most rows that the job's next span in a prefill batch may have. Its last token is left to a

@@ -200,6 +200,30 @@ static void test_requests_that_arrive_together_share_their_start(void **state)
     rig_close(&r);
 }
 
+/* However short: computed in other batches, their states would differ, and only one is kept. */
+static void test_equal_prompts_that_arrive_together_are_computed_once(void **state)
+{
+    (void)state;
+    enum { CLIENTS = 4 };
+    for (int length = 20; length <= 2000; length *= 10) {
+        rig r;
+        client clients[CLIENTS] = {0};
+        rig_open(&r, (rig_options){0});
+        for (int i = 0; i < CLIENTS; i++) {
+            client_add(&clients[i], 1, length);
+            client_submit(&clients[i], &r, REPLY);
+        }
+        rig_drain(&r);
+        assert_int_equal(r.be->rows, length - 1 + CLIENTS * REPLY);
+        assert_int_equal(r.be->most_spans, CLIENTS);
+        for (int i = 0; i < CLIENTS; i++) {
+            client_collect(&clients[i]);
+            client_free(&clients[i]);
+        }
+        rig_close(&r);
+    }
+}
+
 /* The device holds one of them, so the others are in RAM. */
 static void test_requests_share_only_with_their_own_salt(void **state)
 {
@@ -304,6 +328,7 @@ int main(void)
         cmocka_unit_test(test_a_preamble_is_computed_once_and_stored_once),
         cmocka_unit_test(test_an_unannounced_preamble_is_found_at_its_second_use),
         cmocka_unit_test(test_requests_that_arrive_together_share_their_start),
+        cmocka_unit_test(test_equal_prompts_that_arrive_together_are_computed_once),
         cmocka_unit_test(test_requests_share_only_with_their_own_salt),
         cmocka_unit_test(test_nor_do_they_wait_for_another_salt),
         cmocka_unit_test(test_conversations_come_back_from_ram),
