@@ -40,12 +40,16 @@ class ServerProcess:
         if status and not killed:
             raise SystemExit("".join(self.log[-100:]))
 
-    def open(self, path: str, body: Json | None = None) -> http.client.HTTPResponse:
-        """Closing the response closes the connection."""
+    def connect(self, path: str, body: Json | None = None) -> http.client.HTTPConnection:
+        """Sends a request, and does not wait for its response."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
         data = json.dumps(body) if body else None
         connection.request("POST" if body else "GET", path, data, {"Connection": "close"})
-        response = connection.getresponse()
+        return connection
+
+    def open(self, path: str, body: Json | None = None) -> http.client.HTTPResponse:
+        """Closing the response closes the connection."""
+        response = self.connect(path, body).getresponse()
         if response.status != 200:
             raise RuntimeError(f"{path} gave {response.status}: {response.read()!r}")
         return response
