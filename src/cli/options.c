@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "cli/terminal.h"
 
 enum { HELP_COLUMN = 28, HELP_WIDTH = 100, FIRST_LONG_CODE = 256, KIBI = 1024 };
@@ -61,12 +62,12 @@ static _Noreturn void show_help(const cli_parser *parser, const char *command)
 static _Noreturn __attribute__((format(printf, 2, 3))) void refuse(const char *command,
                                                                    const char *format, ...)
 {
+    char message[sizeof((rq_error){0}.message)];
     va_list args;
     va_start(args, format);
-    fputs("rorqual: ", stderr);
-    vfprintf(stderr, format, args);
-    fprintf(stderr, "; see 'rorqual %s --help'\n", command);
+    vsnprintf(message, sizeof message, format, args);
     va_end(args);
+    cli_notice("%s; see 'rorqual %s --help'", message, command);
     exit(CLI_EXIT_USAGE);
 }
 

@@ -1,5 +1,5 @@
 /* `rorqual serve`: the HTTP server. */
-#include <errno.h>
+#include <poll.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "cli/commands.h"
+#include "cli/revision.h"
 #include "cli/setup.h"
 #include "cli/terminal.h"
 #include "server/server.h"
@@ -24,7 +25,7 @@ typedef struct {
     server_options server;
     api_defaults defaults;
     const char *name, *effort, *revision;
-    cli_texts origins;
+    cli_texts keys, key_files, host_names, origins;
     int queue, timeout, grace;
     float beat;
 } serve_options;
@@ -38,9 +39,9 @@ static void note_stop(int signal_number)
     sem_post(&stop_signals);
 }
 
-static void log_line(const char *line)
+static void log_notice(void *log, const char *message)
 {
-    cli_notice("%s", line);
+    server_log_line(log, "%s", message);
 }
 
 static void parse(serve_options *o, int argc, char **argv)
@@ -50,8 +51,17 @@ static void parse(serve_options *o, int argc, char **argv)
          .text = &o->server.host},
         {"port", 0, "PORT", "Its port; 0 takes a free one (default: 8080)",
          .integer = &o->server.port, .max = UINT16_MAX},
-        {"api-key", 0, "KEY", "Clients must send this (default: $RORQUAL_API_KEY, or none)",
-         .text = &o->server.api_key},
+        {"api-key", 0, "KEY",
+         "A key that clients may send; may be repeated (default: $RORQUAL_API_KEY, or none)",
+         .texts = &o->keys},
+        {"api-key-file", 0, "FILE", "A file with such a key on each line; may be repeated",
+         .texts = &o->key_files},
+        {"allow-no-key", 0, NULL,
+         "Listen on another address than loopback with no key, open to all who can reach it",
+         .on = &o->server.allow_no_key},
+        {"allow-host", 0, "NAME",
+         "With no key, answer to this Host name too, or * for any; may be repeated",
+         .texts = &o->host_names},
         {"cors", 0, "ORIGIN",
          "Let web pages of this origin, or * for any, call the server; may be repeated",
          .texts = &o->origins},
@@ -61,7 +71,9 @@ static void parse(serve_options *o, int argc, char **argv)
          .integer = &o->model.plan.streams, .min = 1, .max = RQ_MAX_STREAMS},
         {"queue", 0, "N", "Requests that may wait; more get 429 (default: 256)",
          .integer = &o->queue, .max = MOST_QUEUED},
-        {"think", 0, NULL, "Reason before answering, unless a request says otherwise (the default)",
+        {"think", 0, NULL,
+         "Reason before answering, unless a request says otherwise (the default, except on "
+         "/v1/messages)",
          .on = &o->defaults.thinking},
         {"no-think", 0, NULL, "Answer at once, unless a request says otherwise",
          .off = &o->defaults.thinking},
@@ -87,6 +99,9 @@ static void parse(serve_options *o, int argc, char **argv)
     cli_add_model_options(&parser, &o->model);
     cli_add_cache_options(&parser, &o->model);
     cli_parse(&parser, argc, argv);
+    o->defaults.messages_thinking = cli_was_given(&parser, "think");
+    o->server.host_names = o->host_names.values;
+    o->server.host_name_count = (size_t)o->host_names.count;
     o->server.origins = o->origins.values;
     o->server.origin_count = (size_t)o->origins.count;
     o->server.max_requests = o->model.plan.streams + o->queue;
@@ -94,35 +109,75 @@ static void parse(serve_options *o, int argc, char **argv)
     o->server.timeout_seconds = o->timeout;
 }
 
-/* A connection takes two files, which the usual soft limit has no room for. */
-static void allow_many_files(void)
+/* Each --api-key is then wiped from argv, which is what `ps` shows to every user. */
+static rq_status take_keys(serve_options *o, rq_error *err)
 {
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    server_keys *keys = &o->server.keys;
+    for (int i = 0; i < o->keys.count; i++) {
+        const rq_string key = rq_string_of(o->keys.values[i]);
+        RQ_TRY(server_keys_add(keys, key, "--api-key", err));
+        memset((char *)key.data, 0, key.size);
+    }
+    for (int i = 0; i < o->key_files.count; i++)
+        RQ_TRY(server_keys_read(keys, o->key_files.values[i], err));
+    const char *inherited = getenv("RORQUAL_API_KEY");
+    if (inherited && !keys->text.size)
+        RQ_TRY(server_keys_add(keys, rq_string_of(inherited), "RORQUAL_API_KEY", err));
+    return RQ_OK;
 }
 
-/* A second signal ends the grace. */
-static void run_until_stopped(server *s, int grace)
+/* The usual soft limit has no room for all the connections. */
+static void allow_many_files(void)
 {
-    enum { PAUSE_MICROSECONDS = 10000 };
-    while (sem_wait(&stop_signals) != 0 && errno == EINTR)
+    enum {
+        OWN_FILES = 128,
+        NEEDED = SERVER_FILES_PER_CONNECTION * SERVER_MAX_CONNECTIONS + OWN_FILES
+    };
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) != 0)
+        return;
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    if (files.rlim_max < NEEDED)
+        cli_notice("warning: only %d files may be open, and each request takes %d; raise the limit "
+                   "to %d with ulimit -n",
+                   (int)files.rlim_max, SERVER_FILES_PER_CONNECTION, NEEDED);
+}
+
+static bool is_told_to_stop(long nanoseconds)
+{
+    enum { SECOND = 1000000000 };
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    end.tv_sec += (end.tv_nsec + nanoseconds) / SECOND;
+    end.tv_nsec = (end.tv_nsec + nanoseconds) % SECOND;
+    return sem_timedwait(&stop_signals, &end) == 0;
+}
+
+/* Until a signal, or the engine's failure, which only a new process can mend. Open requests then
+ * have the grace to end, which a further signal cuts short. */
+static rq_status run_until_stopped(server *s, rq_engine *engine, const serve_options *o,
+                                   rq_error *err)
+{
+    enum { WATCH_NANOSECONDS = 500000000, DRAIN_NANOSECONDS = 10000000 };
+    while (!is_told_to_stop(WATCH_NANOSECONDS) && rq_engine_failure(engine, NULL) == RQ_OK)
         continue;
-    cli_notice("stopping, with %d requests open", server_drain(s));
-    const double end = rq_seconds() + grace;
-    while (server_drain(s) && rq_seconds() < end && sem_trywait(&stop_signals) != 0)
-        usleep(PAUSE_MICROSECONDS);
+    server_log_line(o->server.log, "stopping, with %d requests open", server_drain(s));
+    const double end = rq_seconds() + o->grace;
+    while (server_drain(s) && rq_seconds() < end && !is_told_to_stop(DRAIN_NANOSECONDS))
+        continue;
+    /* Whatever its own status, it is no wrong usage. */
+    return rq_engine_failure(engine, err) == RQ_OK ? RQ_OK : RQ_ERR_DEVICE;
 }
 
 static rq_status serve(rq_engine **engine, server *s, serve_options *o, rq_error *err)
 {
     cli_notice("listening on %s", server_url(s));
-    if (!server_is_local(s) && !o->server.api_key)
-        cli_notice("warning: anyone who can reach this address can use the model; set --api-key");
+    o->model.notices = (rq_notices){log_notice, o->server.log};
     RQ_TRY(cli_start_engine(engine, &o->model, NULL, err));
     const rq_model *model = rq_engine_model(*engine);
     const char *name = o->name ? o->name : rq_model_name(model);
-    const char *revision = o->revision ? o->revision : rq_model_chat_revision(model);
+    const char *revision = o->revision || o->model.path ? cli_chat_revision(o->revision, model)
+                                                        : rq_model_chat_revision(model);
     RQ_TRY(rq_revision_parse(&o->defaults.revision, revision, err));
 
     sem_init(&stop_signals, 0, 0);
@@ -130,20 +185,41 @@ static rq_status serve(rq_engine **engine, server *s, serve_options *o, rq_error
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     RQ_TRY(server_serve(s, *engine, name, &o->defaults, err));
-    cli_notice("ready: %s, chat revision %s, context %d, %d requests at a time", name, revision,
-               rq_engine_context(*engine), o->model.plan.streams);
-    run_until_stopped(s, o->grace);
-    return RQ_OK;
+    server_log_line(o->server.log, "ready: %s, chat revision %s, context %d, %d requests at a time",
+                    name, revision, rq_engine_context(*engine), o->model.plan.streams);
+    return run_until_stopped(s, *engine, o, err);
+}
+
+/* The message of a failure comes last, and must not keep the process from ending. */
+static void give_up_unread_errors(void)
+{
+    if (poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, 0) == 0)
+        close(STDERR_FILENO);
+}
+
+static rq_status open_and_serve(serve_options *o, rq_error *err)
+{
+    RQ_TRY(take_keys(o, err));
+    RQ_TRY(rq_effort_parse(&o->defaults.effort, o->effort, err));
+    if (o->revision)
+        RQ_TRY(rq_revision_parse(&o->defaults.revision, o->revision, err));
+    allow_many_files();
+    signal(SIGPIPE, SIG_IGN); /* a log that nobody reads any more is no reason to stop */
+    RQ_TRY(server_log_open(&o->server.log, STDERR_FILENO, err));
+    server *s;
+    RQ_TRY(server_open(&s, &o->server, err));
+    rq_engine *engine = NULL;
+    const rq_status status = serve(&engine, s, o, err);
+    server_close(s);
+    rq_engine_close(engine);
+    return status;
 }
 
 rq_status cli_serve(int argc, char **argv, rq_error *err)
 {
     serve_options o = {
         .model.plan = {.streams = DEFAULT_STREAMS, .pool = RQ_POOL_LARGE},
-        .server = {.host = "127.0.0.1",
-                   .port = DEFAULT_PORT,
-                   .api_key = getenv("RORQUAL_API_KEY"),
-                   .log = log_line},
+        .server = {.host = "127.0.0.1", .port = DEFAULT_PORT},
         .defaults = {.thinking = true, .reasoning_budget = RQ_NO_BUDGET},
         .effort = "low",
         .queue = DEFAULT_QUEUE,
@@ -152,21 +228,10 @@ rq_status cli_serve(int argc, char **argv, rq_error *err)
         .beat = 5,
     };
     parse(&o, argc, argv);
-    RQ_TRY(rq_effort_parse(&o.defaults.effort, o.effort, err));
-    if (o.revision)
-        RQ_TRY(rq_revision_parse(&o.defaults.revision, o.revision, err));
-    if (o.server.api_key && !*o.server.api_key)
-        return rq_fail(
-            err, RQ_ERR_ARGUMENT,
-            "the API key is empty; give one, or drop --api-key and unset RORQUAL_API_KEY");
-
-    allow_many_files();
-    signal(SIGPIPE, SIG_IGN); /* a log that nobody reads any more is no reason to stop */
-    server *s;
-    RQ_TRY(server_open(&s, &o.server, err));
-    rq_engine *engine = NULL;
-    const rq_status status = serve(&engine, s, &o, err);
-    server_close(s);
-    rq_engine_close(engine);
+    const rq_status status = open_and_serve(&o, err);
+    server_log_close(o.server.log);
+    server_keys_free(&o.server.keys);
+    if (status != RQ_OK)
+        give_up_unread_errors();
     return status;
 }

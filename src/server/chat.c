@@ -1,7 +1,9 @@
 /* OpenAI's /v1/chat/completions. */
+#include "server/content.h"
 #include "server/openai.h"
 #include "server/settings.h"
 #include "server/template.h"
+#include "server/tools.h"
 #include "text/json_text.h"
 #include "text/literals.h"
 
@@ -23,67 +25,118 @@ static bool read_tagged_reasoning(api_request *r, rq_string content)
     return true;
 }
 
+/* `holder` has the "function", or the "custom" call of a free-text tool. */
+static void read_call(api_request *r, json_object *holder, const char *key)
+{
+    json_object *custom = api_field(r, holder, "custom", json_type_object);
+    json_object *call = custom ? custom : api_field(r, holder, key, json_type_object);
+    json_object *parsed = rq_json_member(call, "arguments", json_type_object);
+    api_add_call(r, api_text(r, holder, "id"), api_required_text(r, call, "name"),
+                 custom   ? api_free_text_arguments(r, rq_json_get(custom, "input"))
+                 : parsed ? api_keep_as_text(r, parsed)
+                          : api_text(r, call, "arguments"));
+}
+
+/* Gateways send the same reasoning back under several names, so only the first that has any counts.
+ * The lists are LiteLLM's and OpenRouter's. */
+static void read_reasoning(api_request *r, json_object *message)
+{
+    static const char *const TEXTS[] = {"reasoning_content", "reasoning", "thinking"};
+    static const char *const LISTS[][2] = {{"thinking_blocks", "thinking"},
+                                           {"reasoning_details", "text"}};
+    for (size_t i = 0; i < RQ_COUNT(TEXTS) && !r->has_reasoning; i++)
+        api_add_reasoning(r, api_text(r, message, TEXTS[i]));
+    for (size_t i = 0; i < RQ_COUNT(LISTS) && !r->has_reasoning; i++) {
+        json_object *list = api_field(r, message, LISTS[i][0], json_type_array);
+        for (size_t at = 0; at < rq_json_length(list); at++)
+            api_add_reasoning(r, api_text(r, api_item_at(r, list, at, LISTS[i][0]), LISTS[i][1]));
+    }
+}
+
 static void read_assistant(api_request *r, json_object *message)
 {
     json_object *content = rq_json_get(message, "content");
-    rq_string reasoning = api_text(r, message, "reasoning_content");
-    if (!reasoning.data)
-        reasoning = api_text(r, message, "reasoning");
-    if (reasoning.data)
-        api_add_reasoning(r, reasoning);
-    if (reasoning.data || !read_tagged_reasoning(r, rq_json_bytes(content)))
+    if (json_object_is_type(content, json_type_string)) {
+        read_reasoning(r, message);
+        if (r->has_reasoning || !read_tagged_reasoning(r, rq_json_bytes(content)))
+            api_add_content(r, content);
+    } else {
         api_add_content(r, content);
+        read_reasoning(r, message);
+    }
+    if (api_text(r, message, "refusal").size)
+        api_add_text(r, api_text(r, message, "refusal"));
 
     json_object *calls = api_field(r, message, "tool_calls", json_type_array);
-    for (size_t i = 0; i < rq_json_length(calls); i++) {
-        json_object *call = api_item_at(r, calls, i, "tool_calls");
-        json_object *function = api_field(r, call, "function", json_type_object);
-        json_object *parsed = rq_json_member(function, "arguments", json_type_object);
-        api_add_call(r, api_text(r, call, "id"), api_required_text(r, function, "name"),
-                     parsed ? api_keep_as_text(r, parsed) : api_text(r, function, "arguments"));
-    }
+    if (rq_json_length(calls) && !api_in_message(r, RQ_ROLE_ASSISTANT))
+        api_add_message(r, RQ_ROLE_ASSISTANT, (rq_string){0});
+    for (size_t i = 0; i < rq_json_length(calls); i++)
+        read_call(r, api_item_at(r, calls, i, "tool_calls"), "function");
+    if (!rq_json_length(calls) && rq_json_get(rq_json_get(message, "function_call"), "name"))
+        read_call(r, message, "function_call");
     api_read_flag(r, &r->chat.continues, message, "prefix");
 }
 
-static void read_tools(api_request *r)
+static void read_tools(api_request *r, json_object *holder)
 {
-    json_object *tools = api_field(r, r->body, "tools", json_type_array);
+    json_object *tools = api_field(r, holder, "tools", json_type_array);
     for (size_t i = 0; i < rq_json_length(tools); i++) {
-        json_object *function =
-            api_field(r, api_item_at(r, tools, i, "tools"), "function", json_type_object);
+        json_object *tool = api_item_at(r, tools, i, "tools");
+        json_object *function = api_field(r, tool, "function", json_type_object);
+        json_object *custom = api_field(r, tool, "custom", json_type_object);
         bool strict = false;
+        api_read_flag(r, &strict, tool, "strict");
         api_read_flag(r, &strict, function, "strict");
         if (function)
             api_add_tool(r, function, strict, (api_tool_origin){0});
+        else if (custom)
+            api_add_flat_tool(r, custom, NULL, (api_tool_origin){.free_text = true},
+                              (rq_string){0});
         else
-            api_refuse(r, "tools", "item %zu of \"tools\" must have a \"function\"", i);
+            api_refuse(r, "tools", "item %zu of \"tools\" must have a \"function\" or a \"custom\"",
+                       i);
     }
+}
+
+static void read_message(api_request *r, json_object *message)
+{
+    const rq_role role = api_read_role(r, message);
+    json_object *content = rq_json_get(message, "content");
+    r->chat.continues = false;
+    read_tools(r, message); /* where DeepSeek's own encoder takes them */
+    if (role == RQ_ROLE_TOOL) {
+        api_add_result(r, api_text(r, message, "tool_call_id"), message, content);
+        return;
+    }
+    api_add_message(r, role, (rq_string){0});
+    if (role == RQ_ROLE_ASSISTANT)
+        read_assistant(r, message);
+    else
+        api_add_content(r, content);
 }
 
 static void read_request(api_request *r)
 {
-    api_refuse_fields(r, (const char *const[]){"functions", "audio", NULL});
+    api_refuse_fields(
+        r, (const char *const[]){"functions", "audio", "web_search_options", "echo", NULL});
     api_read_generation(r);
-    api_read_thinking(r);
+    api_read_thinking(r, API_OPENAI);
+    read_tools(r, r->body);
+    api_add_system_text(r);
     json_object *messages = api_field(r, r->body, "messages", json_type_array);
-    for (size_t i = 0; i < rq_json_length(messages); i++) {
-        json_object *message = api_item_at(r, messages, i, "messages");
-        const rq_role role = api_read_role(r, message);
-        api_add_message(r, role, api_text(r, message, "tool_call_id"));
-        r->chat.continues = false;
-        if (role == RQ_ROLE_ASSISTANT)
-            read_assistant(r, message);
-        else
-            api_add_content(r, rq_json_get(message, "content"));
-    }
+    if (!rq_json_length(messages))
+        api_refuse(r, "messages", "the request has no messages");
+    for (size_t i = 0; i < rq_json_length(messages); i++)
+        read_message(r, api_item_at(r, messages, i, "messages"));
     api_read_flag(r, &r->chat.continues, r->chat.continues ? NULL : r->body,
                   "continue_final_message");
-    read_tools(r);
+    bool opens_reply = true;
+    api_read_flag(r, &opens_reply, r->body, "add_generation_prompt");
+    if (!opens_reply && !r->chat.continues)
+        api_refuse(r, "add_generation_prompt",
+                   "\"add_generation_prompt\" may be false only with \"continue_final_message\"");
     api_read_tool_choice(r);
-
-    json_object *format = api_field(r, r->body, "response_format", json_type_object);
-    json_object *named_schema = api_field(r, format, "json_schema", json_type_object);
-    api_read_format(r, format, named_schema ? named_schema : format);
+    api_read_format(r);
 
     bool logprobs = false;
     int top = 0;
@@ -129,7 +182,7 @@ static void write_choice_end(api_answer *a)
         write_scores(a, false);
         api_write(&a->out, "],'reasoning_content':[");
         write_scores(a, true);
-        api_write(&a->out, "]}");
+        api_write(&a->out, "],'refusal':null}");
         a->scores_written = api_score_count(a);
     } else {
         api_write(&a->out, ",'logprobs':null");
@@ -137,20 +190,39 @@ static void write_choice_end(api_answer *a)
     api_write(&a->out, ",'finish_reason':%s}]", openai_finish_reason(a));
 }
 
+static bool is_free_text(const api_answer *a, const api_item *item)
+{
+    const api_tool_origin *origin = api_find_origin(a->request, rq_string_in(&item->name));
+    return item->kind == RQ_PART_CALL && origin && origin->free_text;
+}
+
+static void write_call(api_answer *a, const api_item *call)
+{
+    const rq_string name = rq_string_in(&call->name), arguments = rq_string_in(&call->text);
+    api_write(&a->out, "{'id':'call_%r',", call->id);
+    if (is_free_text(a, call)) {
+        api_write(&a->out, "'type':'custom','custom':{'name':%S,'input':", name);
+        api_write_free_text(&a->out, arguments);
+    } else {
+        api_write(&a->out, "'type':'function','function':{'name':%S,'arguments':%S", name,
+                  arguments);
+    }
+    api_write(&a->out, "}}");
+}
+
 static void write_whole(api_answer *a)
 {
     bool has_content = false;
     int calls = 0;
     openai_write_head(a, ID_PREFIX, "chat.completion");
-    api_write(&a->out, "{'index':0,'message':{'role':'assistant'");
+    api_write(&a->out, "{'index':0,'message':{'role':'assistant','refusal':null");
     for (int i = 0; i < api_item_count(a); i++) {
         const api_item *item = api_item_number(a, i);
         has_content |= item->kind == RQ_PART_CONTENT;
-        if (item->kind == RQ_PART_CALL && !item->cut)
-            api_write(&a->out,
-                      "%r{'id':'call_%r','type':'function','function':{'name':%S,'arguments':%S}}",
-                      calls++ ? "," : ",\"tool_calls\":[", item->id, rq_string_in(&item->name),
-                      rq_string_in(&item->text));
+        if (item->kind == RQ_PART_CALL && !item->cut) {
+            api_write(&a->out, calls++ ? "," : ",'tool_calls':[");
+            write_call(a, item);
+        }
     }
     api_write(&a->out, "%r,'content':", calls ? "]" : "");
     if (calls && !has_content)
@@ -186,24 +258,41 @@ static void begin(api_answer *a)
     write_chunk(a, "{'role':'assistant','content':''}");
 }
 
+/* OpenAI's schema allows a streamed call no type but "function", so a custom one goes without. */
 static void open_item(api_answer *a, const api_item *item)
 {
     if (item->kind == RQ_PART_CALL)
-        write_chunk(a,
-                    "{'tool_calls':[{'index':%d,'id':'call_%r','type':'function','function':{'name'"
-                    ":%S,'arguments':''}}]}",
-                    a->call_count - 1, item->id, rq_string_in(&item->name));
+        write_chunk(
+            a,
+            is_free_text(a, item)
+                ? "{'tool_calls':[{'index':%d,'id':'call_%r','custom':{'name':%S,'input':''}}]}"
+                : "{'tool_calls':[{'index':%d,'id':'call_%r','type':'function','function':{'name':%"
+                  "S,'arguments':''}}]}",
+            a->call_count - 1, item->id, rq_string_in(&item->name));
 }
 
 static void add_text(api_answer *a, const api_item *item, rq_string text)
 {
-    if (item->kind == RQ_PART_CALL)
-        write_chunk(a, "{'tool_calls':[{'index':%d,'function':{'arguments':%S}}]}",
-                    a->call_count - 1, text);
-    else
+    if (item->kind != RQ_PART_CALL)
         write_chunk(a,
                     item->kind == RQ_PART_REASONING ? "{'reasoning_content':%S}" : "{'content':%S}",
                     text);
+    else if (!is_free_text(a, item))
+        write_chunk(a, "{'tool_calls':[{'index':%d,'function':{'arguments':%S}}]}",
+                    a->call_count - 1, text);
+}
+
+/* A free-text call's input is known once its arguments are whole. */
+static void close_item(api_answer *a, const api_item *item)
+{
+    if (item->cut || !is_free_text(a, item))
+        return;
+    rq_buffer input = {0};
+    api_write_free_text(&input, rq_string_in(&item->text));
+    write_chunk(a, "{'tool_calls':[{'index':%d,'custom':{'input':%r}}]}", a->call_count - 1,
+                rq_string_in(&input).data);
+    a->out.failed |= input.failed;
+    rq_buffer_free(&input);
 }
 
 static void beat(api_answer *a)
@@ -222,6 +311,7 @@ const api_protocol API_CHAT = {
     .write_whole = write_whole,
     .begin = begin,
     .open_item = open_item,
+    .close_item = close_item,
     .add_text = add_text,
     .end_choice = end_choice,
     .beat = beat,

@@ -20,7 +20,7 @@ static void read_request(api_request *r)
     if (rq_json_length(r->prompts) > MAX_PROMPTS)
         api_refuse(r, "prompt", "one request takes up to %d prompts", MAX_PROMPTS);
 
-    api_refuse_fields(r, (const char *const[]){"suffix", NULL});
+    api_refuse_fields(r, (const char *const[]){"suffix", "tools", NULL});
     json_object *format = rq_json_get(r->body, "response_format");
     if (format && !api_is_type(format, "text"))
         api_refuse(r, "response_format", "\"response_format\" is enforced only on the chat routes");

@@ -1,5 +1,6 @@
 #include "server/exchange.h"
 
+#include <errno.h>
 #include <math.h>
 #include <poll.h>
 #include <pthread.h>
@@ -18,7 +19,8 @@ struct api_exchange {
     api_service *service;
     api_order order;
     api_answer answer;
-    double written; /* when the stream last said anything */
+    double written;   /* when the stream last said anything */
+    bool half_closed; /* the client sends no more, and may have left */
     bool over;
 
     /* The engine's thread has these from submission until it posts the end. */
@@ -148,12 +150,16 @@ static void submit(api_exchange *x, size_t choice)
                                       .sink = post_part,
                                       .user = x};
     const bool scored = r->top_logprobs != API_NO_LOGPROBS;
+    rq_sampling sampling = r->sampling;
+    if (choice) /* or equal prompts would get equal samples */
+        sampling.seed = rq_mix64(rq_mix64(sampling.seed) ^ choice);
     const rq_request request = {.prompt = prompt->tokens.ids,
                                 .prompt_length = prompt->tokens.count,
                                 .preamble = prompt->preamble,
+                                .cache_salt = r->cache_salt,
                                 .max_tokens = r->max_tokens,
                                 .ignore_eos = r->ignore_eos,
-                                .sampling = r->sampling,
+                                .sampling = sampling,
                                 .guide = x->order.enforcer ? rq_enforcer_guide(x->order.enforcer)
                                                            : (rq_guide){0},
                                 .logprobs = scored,
@@ -218,7 +224,14 @@ static void start(api_exchange *x, const api_protocol *protocol, json_object *bo
     api_request *r = &x->order.request;
     if (!api_order_read(&x->order, service, protocol, body) || !check_lengths(x))
         return;
-    if (service->jobs++ >= service->max_jobs || x->wake_fd < 0) {
+    x->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (x->wake_fd < 0) {
+        api_fail(&r->problem, HTTP_UNAVAILABLE, NULL,
+                 "the server is out of file descriptors (%s); raise its limit with ulimit -n",
+                 strerror(errno));
+        return;
+    }
+    if (service->jobs++ >= service->max_jobs) {
         service->jobs--;
         api_fail(&r->problem, HTTP_TOO_MANY, NULL,
                  "the server has %d requests already; try again soon", service->max_jobs);
@@ -246,7 +259,7 @@ api_exchange *api_exchange_open(api_service *service, const api_protocol *protoc
         return NULL;
     }
     x->service = service;
-    x->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    x->wake_fd = -1;
     pthread_mutex_init(&x->lock, NULL);
     start(x, protocol, body);
     *problem = x->order.request.problem;
@@ -325,32 +338,35 @@ static void end_choice(api_exchange *x)
     }
 }
 
-/* Returns false if a stream's time to be silent has passed. */
+/* Returns false if it is time for a beat. */
 static bool await_news(api_exchange *x, int socket)
 {
     api_request *r = &x->order.request;
     enum { WAKE, CLIENT, ABORT };
     struct pollfd watched[] = {[WAKE] = {x->wake_fd, POLLIN, 0},
-                               [CLIENT] = {socket, POLLRDHUP, 0},
+                               [CLIENT] = {socket, x->half_closed ? 0 : POLLRDHUP, 0},
                                [ABORT] = {x->service->abort_fd, POLLIN, 0}};
     const double left = x->written + x->service->beat_seconds - rq_seconds();
-    if (r->stream && left <= 0)
+    const bool beats = r->stream || x->half_closed;
+    if (beats && left <= 0)
         return false;
-    poll(watched, RQ_COUNT(watched), r->stream ? (int)ceil(1e3 * left) : -1);
+    poll(watched, RQ_COUNT(watched), beats ? (int)ceil(1e3 * left) : -1);
     eventfd_read(x->wake_fd, &(eventfd_t){0});
-    if (watched[CLIENT].revents)
+    if (watched[CLIENT].revents & ~POLLRDHUP)
         api_fail(&r->problem, HTTP_CLIENT_LEFT, NULL, "the client closed the connection");
+    x->half_closed |= watched[CLIENT].revents != 0;
     if (watched[ABORT].revents)
         api_fail(&r->problem, HTTP_UNAVAILABLE, NULL, "the server is shutting down");
-    return true;
+    return !watched[CLIENT].revents;
 }
 
 bool api_exchange_wait(api_exchange *x, int socket)
 {
     api_answer *a = &x->answer;
     api_request *r = &x->order.request;
-    while (!x->over && !(r->stream && a->out.size)) {
-        if (!await_news(x, socket))
+    for (bool beat = false; !x->over && !beat && !(r->stream && a->out.size);) {
+        beat = !await_news(x, socket);
+        if (beat && r->stream)
             a->protocol->beat(a);
         if (!r->problem.status && read_mailbox(x))
             end_choice(x);

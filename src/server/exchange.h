@@ -20,7 +20,11 @@ void api_exchange_close(api_exchange *x);
 api_answer *api_exchange_answer(api_exchange *x);
 
 /* Waits until a stream has more in `out`, and returns true; or until the exchange is over, with all
- * of it written or with a problem. It is over at once if the peer of `socket` leaves. */
+ * of it written or with a problem. It is over at once if `socket` is reset.
+ *
+ * A client that has left looks like one that has only finished sending, until it is sent something.
+ * So from then on an unstreamed request has beats too: true, for the caller to send some padding.
+ */
 bool api_exchange_wait(api_exchange *x, int socket);
 const api_problem *api_exchange_problem(const api_exchange *x);
 

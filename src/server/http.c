@@ -72,8 +72,8 @@ static api_family family_of(const http_request *h)
     return server_header(h->connection, "anthropic-version") ? API_ANTHROPIC : API_OPENAI;
 }
 
-/* Sends `out` and takes it over; or, if the request has a problem, sends that. */
-static enum MHD_Result respond_with(http_request *h, int status, rq_buffer *out)
+/* If the request has a problem, that takes the place of `out`. */
+static void settle_body(http_request *h, rq_buffer *out)
 {
     if (out->failed)
         api_fail_memory(&h->problem);
@@ -83,6 +83,12 @@ static enum MHD_Result respond_with(http_request *h, int status, rq_buffer *out)
     }
     h->held += out->size;
     h->state->held_bytes += out->size;
+}
+
+/* Sends `out` and takes it over; or, if the request has a problem, sends that. */
+static enum MHD_Result respond_with(http_request *h, int status, rq_buffer *out)
+{
+    settle_body(h, out);
     struct MHD_Response *response =
         MHD_create_response_from_buffer(out->size, out->data, MHD_RESPMEM_MUST_FREE);
     if (!response)
@@ -110,6 +116,17 @@ static bool wait_for_answer(http_request *h)
     return more;
 }
 
+static ssize_t take_block(http_request *h, char *block, size_t capacity)
+{
+    const rq_buffer *out = &api_exchange_answer(h->exchange)->out;
+    if (out->failed || h->sent == out->size)
+        return out->failed ? MHD_CONTENT_READER_END_WITH_ERROR : MHD_CONTENT_READER_END_OF_STREAM;
+    const size_t size = RQ_MIN(capacity, out->size - h->sent);
+    memcpy(block, out->data + h->sent, size);
+    h->sent += size;
+    return (ssize_t)size;
+}
+
 static ssize_t read_stream(void *user, uint64_t position, char *block, size_t capacity)
 {
     (void)position;
@@ -120,24 +137,57 @@ static ssize_t read_stream(void *user, uint64_t position, char *block, size_t ca
         h->sent = 0;
         h->streaming = h->streaming && wait_for_answer(h);
     }
-    if (out->failed || !out->size)
-        return out->failed ? MHD_CONTENT_READER_END_WITH_ERROR : MHD_CONTENT_READER_END_OF_STREAM;
-    const size_t size = RQ_MIN(capacity, out->size - h->sent);
-    memcpy(block, out->data + h->sent, size);
-    h->sent += size;
-    return (ssize_t)size;
+    return take_block(h, block, capacity);
+}
+
+/* A line feed for each beat, which JSON allows before a value, and then the whole answer. */
+static ssize_t read_padded(void *user, uint64_t position, char *block, size_t capacity)
+{
+    http_request *h = user;
+    if (h->streaming && (!position || wait_for_answer(h))) {
+        *block = '\n';
+        return 1;
+    }
+    if (h->streaming)
+        settle_body(h, &api_exchange_answer(h->exchange)->out);
+    h->streaming = false;
+    return take_block(h, block, capacity);
+}
+
+/* For a client that has closed its side. The body ends with the connection, so it needs no chunks.
+ */
+static enum MHD_Result respond_early(http_request *h)
+{
+    h->streaming = true;
+    struct MHD_Response *response =
+        MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_padded, h, NULL);
+    if (response)
+        MHD_set_response_options(response, MHD_RF_HTTP_VERSION_1_0_ONLY, MHD_RO_END);
+    return respond(h, HTTP_OK, response, NULL);
+}
+
+/* It overrules any other problem. The cause may name files, so it is not for callers with no key.
+ */
+static void check_engine(http_request *h)
+{
+    rq_error err;
+    if (rq_engine_failure(h->state->service.engine, &err) == RQ_OK)
+        return;
+    h->problem = (api_problem){0};
+    api_fail(&h->problem, HTTP_UNAVAILABLE, NULL, "the engine has failed: %s",
+             h->route->is_open ? "see the server's log" : err.message);
 }
 
 static enum MHD_Result generate(http_request *h, json_object *body)
 {
     h->exchange = api_exchange_open(&h->state->service, h->route->protocol, body, &h->problem);
-    if (!h->exchange)
+    if (!h->exchange) {
+        check_engine(h);
         return refuse(h);
-    api_answer *answer = api_exchange_answer(h->exchange);
-    if (!answer->request->stream) {
-        wait_for_answer(h);
-        return respond_with(h, HTTP_OK, &answer->out);
     }
+    api_answer *answer = api_exchange_answer(h->exchange);
+    if (!answer->request->stream)
+        return wait_for_answer(h) ? respond_early(h) : respond_with(h, HTTP_OK, &answer->out);
     h->streaming = true;
     struct MHD_Response *response =
         MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream, h, NULL);
@@ -222,6 +272,11 @@ static void check_head(http_request *h, const char *path, const char *method)
     api_problem *problem = &h->problem;
     const char *length = server_header(h->connection, "Content-Length");
     check_size(h, length ? strtoull(length, NULL, 10) : 0);
+    if (!server_accepts_host(options, h->connection))
+        api_fail(problem, HTTP_FORBIDDEN, NULL,
+                 "a server with no API key does not answer to the Host \"%.100s\"; start it with "
+                 "--allow-host NAME, or with a key",
+                 server_header(h->connection, "Host"));
     if (!server_accepts_origin(options, h->connection))
         api_fail(problem, HTTP_FORBIDDEN, NULL,
                  "web pages of this origin may not call the server; start it with --cors ORIGIN");
@@ -239,6 +294,8 @@ static void check_head(http_request *h, const char *path, const char *method)
     else if (strcmp(strcmp(method, "HEAD") ? method : "GET", h->route->method) != 0)
         api_fail(problem, HTTP_BAD_METHOD, NULL, "%s takes %s", h->route->path, h->route->method);
     const server_phase phase = h->state->phase;
+    if (phase != SERVER_LOADING && h->state->service.engine && !problem->status)
+        check_engine(h);
     if (phase != SERVER_READY)
         api_fail(problem, HTTP_UNAVAILABLE, NULL,
                  phase == SERVER_LOADING ? "the model is loading" : "the server is shutting down");
@@ -299,10 +356,10 @@ static void log_request(const http_request *h, int status)
         if (u->decode_seconds > 0)
             rq_buffer_printf(&line, " at %.1f t/s", (u->generated_tokens - 1) / u->decode_seconds);
     }
-    if (status == HTTP_FAILED)
+    if (status >= HTTP_FAILED)
         rq_buffer_printf(&line, ": %s", h->problem.message);
     if (!line.failed)
-        h->state->options.log(line.data);
+        server_log_line(h->state->options.log, "%s", line.data);
     rq_buffer_free(&line);
 }
 

@@ -1,66 +1,28 @@
 /* Anthropic's /v1/messages. */
 #include "server/answer.h"
+#include "server/content.h"
 #include "server/settings.h"
 #include "server/template.h"
+#include "server/tools.h"
 
 /* Clients hand a signature back unread, and want one to be there. */
 #define SIGNATURE "rorqual"
 
-static void read_assistant(api_request *r, json_object *blocks)
-{
-    for (size_t i = 0; i < rq_json_length(blocks); i++) {
-        json_object *block = api_item_at(r, blocks, i, "content");
-        if (api_is_type(block, "text"))
-            api_add_part(r, block);
-        else if (api_is_type(block, "thinking"))
-            api_add_reasoning(r, api_text(r, block, "thinking"));
-        else if (api_is_type(block, "tool_use"))
-            api_add_call(r, api_text(r, block, "id"), api_required_text(r, block, "name"),
-                         api_keep_as_text(r, rq_json_get(block, "input")));
-    }
-}
-
-/* Each result is a message of its own, and so is each run of other blocks. */
-static void read_blocks(api_request *r, json_object *blocks, rq_role role)
-{
-    for (size_t i = 0; i < rq_json_length(blocks); i++) {
-        json_object *block = api_item_at(r, blocks, i, "content");
-        if (api_is_type(block, "tool_result")) {
-            api_add_message(r, RQ_ROLE_TOOL, api_text(r, block, "tool_use_id"));
-            api_add_content(r, rq_json_get(block, "content"));
-            continue;
-        }
-        if (!i || !api_in_message(r, role))
-            api_add_message(r, role, (rq_string){0});
-        api_add_part(r, block);
-    }
-}
-
 static void read_request(api_request *r)
 {
+    api_refuse_fields(r, (const char *const[]){"mcp_servers", "container", NULL});
     api_read_generation(r);
-    api_read_thinking(r);
-    if (rq_json_get(r->body, "system")) {
-        api_add_message(r, RQ_ROLE_SYSTEM, (rq_string){0});
-        api_add_content(r, rq_json_get(r->body, "system"));
-    }
+    api_read_thinking(r, API_ANTHROPIC);
+    api_add_system_text(r);
     json_object *messages = api_field(r, r->body, "messages", json_type_array);
     if (!rq_json_length(messages))
         api_refuse(r, "messages", "the request has no messages");
     for (size_t i = 0; i < rq_json_length(messages); i++) {
         json_object *message = api_item_at(r, messages, i, "messages");
-        json_object *content = rq_json_get(message, "content");
-        const rq_role role = api_read_role(r, message);
-        r->chat.continues = role == RQ_ROLE_ASSISTANT;
-        if (role == RQ_ROLE_ASSISTANT || !rq_json_length(content))
-            api_add_message(r, role, (rq_string){0});
-        if (!rq_json_length(content))
-            api_add_content(r, content);
-        else if (role == RQ_ROLE_ASSISTANT)
-            read_assistant(r, content);
-        else
-            read_blocks(r, content, role);
+        api_add_message(r, api_read_role(r, message), (rq_string){0});
+        api_add_content(r, rq_json_get(message, "content"));
     }
+    r->chat.continues = api_in_message(r, RQ_ROLE_ASSISTANT);
 
     /* A tool with a type of its own is one that Anthropic's servers would run or describe. */
     json_object *tools = api_field(r, r->body, "tools", json_type_array);
@@ -68,14 +30,10 @@ static void read_request(api_request *r)
         json_object *tool = api_item_at(r, tools, i, "tools");
         if (!rq_json_get(tool, "type") || api_is_type(tool, "custom"))
             api_add_flat_tool(r, tool, api_field(r, tool, "input_schema", json_type_object),
-                              (api_tool_origin){0});
+                              (api_tool_origin){0}, (rq_string){0});
     }
     api_read_tool_choice(r);
-    json_object *format =
-        api_field(r, rq_json_get(r->body, "output_config"), "format", json_type_object);
-    if (!format)
-        format = api_field(r, r->body, "output_format", json_type_object);
-    api_read_format(r, format, format);
+    api_read_format(r);
 }
 
 static void write_ending(api_answer *a)

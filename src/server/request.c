@@ -3,15 +3,15 @@
 #include <limits.h>
 
 #include "text/json_text.h"
-#include "text/literals.h"
 
 void api_request_start(api_request *r, json_object *body, const api_defaults *defaults)
 {
     *r = (api_request){
         .body = body,
+        .defaults = defaults,
         .made = json_object_new_array(),
         .max_tokens = INT_MAX,
-        .sampling = RQ_SAMPLING_DEFAULTS,
+        .sampling = defaults->sampling,
         .top_logprobs = API_NO_LOGPROBS,
         .chat = {.thinking = defaults->thinking,
                  .effort = defaults->effort,
@@ -88,6 +88,12 @@ bool api_is_type(json_object *object, const char *type)
     return !strcmp(rq_json_text(object, "type", ""), type);
 }
 
+bool api_type_ends(json_object *object, const char *ending)
+{
+    const char *type = rq_json_text(object, "type", "");
+    return strlen(type) >= strlen(ending) && !strcmp(type + strlen(type) - strlen(ending), ending);
+}
+
 json_object *api_item_at(api_request *r, json_object *array, size_t index, const char *key)
 {
     json_object *item = json_object_array_get_idx(array, index);
@@ -105,20 +111,19 @@ json_object *api_keep(api_request *r, json_object *value)
     return NULL;
 }
 
-/* Frees `text`. */
-static rq_string keep_text(api_request *r, rq_buffer *text)
+json_object *api_keep_text(api_request *r, rq_buffer *text)
 {
     json_object *kept =
         text->failed ? NULL : json_object_new_string_len(rq_string_in(text).data, (int)text->size);
     rq_buffer_free(text);
-    return rq_json_bytes(api_keep(r, kept));
+    return api_keep(r, kept);
 }
 
 rq_string api_keep_as_text(api_request *r, json_object *value)
 {
     rq_buffer text = {0};
     rq_json_dump(&text, value);
-    return keep_text(r, &text);
+    return rq_json_bytes(api_keep_text(r, &text));
 }
 
 static rq_message *latest_message(const api_request *r)
@@ -131,6 +136,12 @@ void api_add_message(api_request *r, rq_role role, rq_string call_id)
     rq_buffer_append(&r->messages, &(rq_message){.role = role, .call_id = call_id},
                      sizeof(rq_message));
     r->has_content = r->has_reasoning = false;
+}
+
+void api_drop_empty_message(api_request *r)
+{
+    if (latest_message(r) && !r->has_content && !r->has_reasoning && !latest_message(r)->call_count)
+        rq_buffer_truncate(&r->messages, r->messages.size - sizeof(rq_message));
 }
 
 bool api_in_message(const api_request *r, rq_role role)
@@ -165,7 +176,7 @@ void api_add_text(api_request *r, rq_string text)
 
 void api_add_reasoning(api_request *r, rq_string text)
 {
-    if (latest_message(r))
+    if (latest_message(r) && text.size)
         join(&r->reasonings, &latest_message(r)->reasoning, &r->has_reasoning, text);
 }
 
@@ -174,34 +185,6 @@ void api_add_call(api_request *r, rq_string id, rq_string name, rq_string argume
     rq_buffer_append(&r->calls, &(rq_call){id, name, arguments}, sizeof(rq_call));
     if (latest_message(r))
         latest_message(r)->call_count++;
-}
-
-/* What the model cannot see is named, not refused: a 400 would come back on every later turn. */
-void api_add_part(api_request *r, json_object *part)
-{
-    const char *type = rq_json_text(part, "type", "text");
-    json_object *source = rq_json_get(part, "source");
-    if (!strcmp(type, "text") || !strcmp(type, "input_text") || !strcmp(type, "output_text"))
-        api_add_text(r, api_required_text(r, part, "text"));
-    else if (!strcmp(type, "refusal"))
-        api_add_text(r, api_text(r, part, "refusal"));
-    else if (!strcmp(type, "tool_reference"))
-        api_add_text(r, api_text(r, part, "tool_name"));
-    else if (!strcmp(type, "document") && api_is_type(source, "text"))
-        api_add_text(r, api_text(r, source, "data"));
-    else
-        api_add_text(r, rq_string_of(strstr(type, "image") ? RQ_UNSUPPORTED_IMAGE
-                                                           : "[Unsupported Attachment]"));
-}
-
-void api_add_content(api_request *r, json_object *content)
-{
-    if (json_object_is_type(content, json_type_string))
-        api_add_text(r, rq_json_bytes(content));
-    else if (content && !json_object_is_type(content, json_type_array))
-        api_refuse(r, "content", "content must be a string or a list of parts");
-    for (size_t i = 0; i < rq_json_length(content); i++)
-        api_add_part(r, api_item_at(r, content, i, "content"));
 }
 
 rq_role api_read_role(api_request *r, json_object *message)
@@ -219,50 +202,6 @@ rq_role api_read_role(api_request *r, json_object *message)
     api_refuse(r, "role", "unknown role \"%.40s\": use system, developer, user, assistant or tool",
                name.data);
     return RQ_ROLE_USER;
-}
-
-void api_add_tool(api_request *r, json_object *function, bool strict, api_tool_origin origin)
-{
-    enum { MAX_NAME = 256 };
-    const rq_tool tool = {.name = api_required_text(r, function, "name"),
-                          .function = function,
-                          .parameters = api_field(r, function, "parameters", json_type_object),
-                          .strict = strict,
-                          .free_text = origin.free_text};
-    if (!tool.name.size || tool.name.size > MAX_NAME ||
-        strcspn(tool.name.data, "\"\n") < tool.name.size)
-        api_refuse(r, "tools", "a tool's name must have 1 to %d bytes, and no quote or line break",
-                   MAX_NAME);
-    rq_buffer_append(&r->tools, &tool, sizeof tool);
-    rq_buffer_append(&r->origins, &origin, sizeof origin);
-}
-
-rq_string api_flat_name(api_request *r, rq_string group, rq_string name)
-{
-    if (!group.size)
-        return name;
-    rq_buffer flat = {0};
-    rq_buffer_printf(&flat, "%s__%s", group.data, name.data);
-    return keep_text(r, &flat);
-}
-
-void api_add_flat_tool(api_request *r, json_object *tool, json_object *parameters,
-                       api_tool_origin origin)
-{
-    json_object *function = api_keep(r, json_object_new_object());
-    json_object *description = rq_json_get(tool, "description");
-    if (!function)
-        return;
-    origin.name = api_required_text(r, tool, "name");
-    json_object_object_add(
-        function, "name", json_object_new_string(api_flat_name(r, origin.group, origin.name).data));
-    if (description)
-        json_object_object_add(function, "description", json_object_get(description));
-    if (parameters)
-        json_object_object_add(function, "parameters", json_object_get(parameters));
-    bool strict = false;
-    api_read_flag(r, &strict, tool, "strict");
-    api_add_tool(r, function, strict, origin);
 }
 
 static const rq_tool *find_tool(const api_request *r, rq_string name)
@@ -310,7 +249,7 @@ void api_request_end(api_request *r)
     r->sampling.bias_count = r->biases.size / sizeof(rq_bias);
     r->chat.tools = (const rq_tool *)r->tools.data;
     r->chat.tool_count = r->tools_off ? 0 : r->tools.size / sizeof(rq_tool);
-    if (r->chat.tool_count && !rq_json_get(r->body, "top_p"))
+    if (r->chat.tool_count && r->sampling.top_p == 1 && !rq_json_get(r->body, "top_p"))
         r->sampling.top_p = TOP_P_WITH_TOOLS;
     if (r->forced_tool.data && !(r->demands.only_tool = find_tool(r, r->forced_tool)))
         api_refuse(r, "tool_choice",

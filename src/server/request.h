@@ -11,7 +11,9 @@
 
 /* What the server's owner chose for requests that do not say. */
 typedef struct {
+    rq_sampling sampling;
     bool thinking;
+    bool messages_thinking; /* on Anthropic's route, whose clients expect none unless they ask */
     rq_effort effort;
     rq_revision revision;
     int reasoning_budget; /* or RQ_NO_BUDGET */
@@ -27,6 +29,7 @@ enum { API_MAX_STOPS = 64, API_NO_LOGPROBS = -1 };
 
 typedef struct {
     json_object *body;
+    const api_defaults *defaults;
     json_object *made; /* an array that owns values made while reading */
     api_problem problem;
 
@@ -35,6 +38,7 @@ typedef struct {
     int max_tokens;
     bool ignore_eos;
     rq_sampling sampling;
+    uint64_t cache_salt;
     int top_logprobs; /* or API_NO_LOGPROBS */
     rq_string stops[API_MAX_STOPS];
     size_t stop_count;
@@ -49,12 +53,13 @@ typedef struct {
 
     /* What the members above point into, once reading has ended. Texts lie end to end. */
     rq_buffer messages, calls, tools, origins, biases, contents, reasonings;
-    bool has_content, has_reasoning; /* the latest message */
+    bool has_content, has_reasoning;               /* the latest message */
+    json_object *tools_by_name, *free_text_schema; /* in `made`, or NULL until they are needed */
     bool tools_off;
     rq_string forced_tool;
 } api_request;
 
-/* Takes over `body`, an object. */
+/* Takes over `body`, an object. `defaults` must last until reading has ended. */
 void api_request_start(api_request *r, json_object *body, const api_defaults *defaults);
 void api_request_end(api_request *r);
 void api_request_free(api_request *r);
@@ -75,10 +80,14 @@ void api_read_number(api_request *r, float *out, json_object *object, const char
                      double max);
 /* Whether the member "type" is that string. */
 bool api_is_type(json_object *object, const char *type);
+/* Whether it is a string that ends so. */
+bool api_type_ends(json_object *object, const char *ending);
 /* Item `index` of the array `key`, which must be an object. */
 json_object *api_item_at(api_request *r, json_object *array, size_t index, const char *key);
 /* Gives `value` to the request, and returns it. */
 json_object *api_keep(api_request *r, json_object *value);
+/* Frees `text`, and returns it as a string that the request owns. */
+json_object *api_keep_text(api_request *r, rq_buffer *text);
 /* The JSON text of `value`, which lasts as long as the request. */
 rq_string api_keep_as_text(api_request *r, json_object *value);
 
@@ -86,24 +95,16 @@ rq_string api_keep_as_text(api_request *r, json_object *value);
  */
 
 void api_add_message(api_request *r, rq_role role, rq_string call_id);
+/* Takes the latest message back if nothing has joined it. Another must be added next. */
+void api_drop_empty_message(api_request *r);
 /* The latest message's role is `role`. */
 bool api_in_message(const api_request *r, rq_role role);
 void api_add_text(api_request *r, rq_string text);
 void api_add_reasoning(api_request *r, rq_string text);
 void api_add_call(api_request *r, rq_string id, rq_string name, rq_string arguments);
-/* A string, or a list of parts in any of the protocols' forms. */
-void api_add_content(api_request *r, json_object *content);
-void api_add_part(api_request *r, json_object *part);
 rq_role api_read_role(api_request *r, json_object *message);
 
-/* `function` has "name", and maybe "parameters". */
-void api_add_tool(api_request *r, json_object *function, bool strict, api_tool_origin origin);
-/* The same for a tool in another form: shows the model its name, description and parameters. */
-void api_add_flat_tool(api_request *r, json_object *tool, json_object *parameters,
-                       api_tool_origin origin);
-/* The name that the model sees. */
-rq_string api_flat_name(api_request *r, rq_string group, rq_string name);
-/* NULL if the model called a tool that is not declared. */
+/* Once reading has ended. NULL if no tool has that name, as the model sees it. */
 const api_tool_origin *api_find_origin(const api_request *r, rq_string flat_name);
 
 #endif

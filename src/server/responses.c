@@ -1,115 +1,9 @@
 /* OpenAI's /v1/responses, without stored state. */
 #include "server/answer.h"
-#include "server/settings.h"
+#include "server/responses_input.h"
 #include "server/template.h"
+#include "server/tools.h"
 #include "text/json_text.h"
-
-/* The one argument of a tool that takes free text. */
-#define FREE_TEXT "input"
-
-/* Neighbouring reasoning, messages and calls of the assistant are one turn. */
-static void enter_assistant(api_request *r)
-{
-    if (!api_in_message(r, RQ_ROLE_ASSISTANT))
-        api_add_message(r, RQ_ROLE_ASSISTANT, (rq_string){0});
-}
-
-static void read_reasoning(api_request *r, json_object *item)
-{
-    const char *key = rq_json_length(rq_json_get(item, "content")) ? "content" : "summary";
-    json_object *parts = api_field(r, item, key, json_type_array);
-    enter_assistant(r);
-    for (size_t i = 0; i < rq_json_length(parts); i++)
-        api_add_reasoning(r, api_text(r, api_item_at(r, parts, i, key), "text"));
-}
-
-static void read_call(api_request *r, json_object *item, bool free_text)
-{
-    json_object *wrapped = free_text ? api_keep(r, json_object_new_object()) : NULL;
-    if (wrapped)
-        json_object_object_add(wrapped, FREE_TEXT, json_object_get(rq_json_get(item, "input")));
-    enter_assistant(r);
-    api_add_call(
-        r, api_text(r, item, "call_id"),
-        api_flat_name(r, api_text(r, item, "namespace"), api_required_text(r, item, "name")),
-        free_text ? api_keep_as_text(r, wrapped) : api_text(r, item, "arguments"));
-}
-
-/* Items of tools that OpenAI's servers run are dropped, as those tools are. */
-static void read_item(api_request *r, json_object *item)
-{
-    if (api_is_type(item, "reasoning")) {
-        read_reasoning(r, item);
-    } else if (api_is_type(item, "function_call") || api_is_type(item, "custom_tool_call")) {
-        read_call(r, item, api_is_type(item, "custom_tool_call"));
-    } else if (api_is_type(item, "function_call_output") ||
-               api_is_type(item, "custom_tool_call_output")) {
-        api_add_message(r, RQ_ROLE_TOOL, api_text(r, item, "call_id"));
-        api_add_content(r, rq_json_get(item, "output"));
-    } else if (api_is_type(item, "message") || !rq_json_get(item, "type")) {
-        const rq_role role = api_read_role(r, item);
-        if (role == RQ_ROLE_ASSISTANT)
-            enter_assistant(r);
-        else
-            api_add_message(r, role, (rq_string){0});
-        api_add_content(r, rq_json_get(item, "content"));
-    } else if (api_is_type(item, "item_reference")) {
-        api_refuse(
-            r, "input",
-            "this server stores no items to refer to; set \"store\" to false and send them whole");
-    }
-}
-
-static json_object *free_text_schema(api_request *r)
-{
-    return api_keep(r, json_tokener_parse("{\"type\": \"object\", \"properties\": {\"" FREE_TEXT
-                                          "\": {\"type\": \"string\"}},"
-                                          " \"required\": [\"" FREE_TEXT "\"]}"));
-}
-
-static void read_tools(api_request *r, json_object *holder, rq_string group)
-{
-    json_object *tools = api_field(r, holder, "tools", json_type_array);
-    /* Each tool copies its group's name, so one that is refused as too long must end the loop. */
-    for (size_t i = 0; i < rq_json_length(tools) && !r->problem.status; i++) {
-        json_object *tool = api_item_at(r, tools, i, "tools");
-        const api_tool_origin origin = {.group = group, .free_text = api_is_type(tool, "custom")};
-        if (api_is_type(tool, "function") || origin.free_text)
-            api_add_flat_tool(
-                r, tool, origin.free_text ? free_text_schema(r) : rq_json_get(tool, "parameters"),
-                origin);
-        else if (api_is_type(tool, "namespace") && !group.data)
-            read_tools(r, tool, api_required_text(r, tool, "name"));
-    }
-}
-
-static void read_request(api_request *r)
-{
-    if (rq_json_get(r->body, "previous_response_id"))
-        api_refuse(r, "previous_response_id",
-                   "\"previous_response_id\" is not supported: this server stores no responses, so "
-                   "send the whole history as \"input\"");
-    api_refuse_fields(
-        r, (const char *const[]){"conversation", "background", "prompt", "top_logprobs", NULL});
-    api_read_generation(r);
-    api_read_thinking(r);
-    api_add_message(r, RQ_ROLE_SYSTEM, (rq_string){0});
-    api_add_text(r, api_text(r, r->body, "instructions"));
-    json_object *input = rq_json_get(r->body, "input");
-    if (json_object_is_type(input, json_type_string)) {
-        api_add_message(r, RQ_ROLE_USER, (rq_string){0});
-        api_add_content(r, input);
-    } else if (!rq_json_length(input)) {
-        api_refuse(r, "input", "\"input\" must be a string or a list of items");
-    }
-    for (size_t i = 0; i < rq_json_length(input); i++)
-        read_item(r, api_item_at(r, input, i, "input"));
-    read_tools(r, r->body, (rq_string){0});
-    api_read_tool_choice(r);
-    json_object *format =
-        api_field(r, api_field(r, r->body, "text", json_type_object), "format", json_type_object);
-    api_read_format(r, format, format);
-}
 
 static const char *const ID_PREFIXES[] = {
     [RQ_PART_REASONING] = "rs_", [RQ_PART_CONTENT] = "msg_", [RQ_PART_CALL] = "fc_"};
@@ -130,20 +24,49 @@ static void write_call(api_answer *a, const api_item *call)
         api_write(&a->out, "'type':'function_call','arguments':%S}", rq_string_in(&call->text));
         return;
     }
-    json_object *arguments;
-    rq_json_parse(&arguments, call->text.data, call->text.size, "", NULL);
-    api_write(&a->out, "'type':'custom_tool_call','input':%S}",
-              rq_json_bytes(rq_json_get(arguments, FREE_TEXT)));
-    json_object_put(arguments);
+    api_write(&a->out, "'type':'custom_tool_call','input':");
+    api_write_free_text(&a->out, rq_string_in(&call->text));
+    api_write(&a->out, "}");
 }
 
-static void write_text_part(api_answer *a, const api_item *item)
+/* Where an item's text stands. A client that asks for a summary of the reasoning shows only that,
+ * so it gets a copy there. */
+typedef enum { OUTPUT_TEXT, REASONING_TEXT, SUMMARY_TEXT } text_place;
+
+static const struct {
+    const char *part;         /* a template that takes the text */
+    const char *index;        /* the member of its events that numbers the part */
+    const char *events[2][2]; /* of the part and of its text; before it is done, and once it is */
+} PLACES[] = {
+    [OUTPUT_TEXT] = {"{'type':'output_text','text':%S,'annotations':[],'logprobs':[]}",
+                     "content_index",
+                     {{"response.content_part.added", "response.content_part.done"},
+                      {"response.output_text.delta", "response.output_text.done"}}},
+    [REASONING_TEXT] = {"{'type':'reasoning_text','text':%S}",
+                        "content_index",
+                        {{"response.content_part.added", "response.content_part.done"},
+                         {"response.reasoning_text.delta", "response.reasoning_text.done"}}},
+    [SUMMARY_TEXT] =
+        {"{'type':'summary_text','text':%S}",
+         "summary_index",
+         {{"response.reasoning_summary_part.added", "response.reasoning_summary_part.done"},
+          {"response.reasoning_summary_text.delta", "response.reasoning_summary_text.done"}}},
+};
+
+static text_place first_place(const api_item *item)
 {
-    api_write(&a->out, "{'type':'output_text','text':%S,'annotations':[],'logprobs':[]}",
-              rq_string_in(&item->text));
+    return item->kind == RQ_PART_CONTENT ? OUTPUT_TEXT : REASONING_TEXT;
 }
 
-/* A client that asks for a summary of the reasoning shows only that, so it gets a copy there. */
+static text_place last_place(const api_answer *a, const api_item *item)
+{
+    json_object *reasoning = rq_json_get(a->request->body, "reasoning");
+    const char *summary =
+        rq_json_text(reasoning, "summary", rq_json_text(reasoning, "generate_summary", "none"));
+    return item->kind == RQ_PART_REASONING && strcmp(summary, "none") != 0 ? SUMMARY_TEXT
+                                                                           : first_place(item);
+}
+
 static void write_item(api_answer *a, const api_item *item, bool done)
 {
     const rq_string text = rq_string_in(&item->text);
@@ -155,16 +78,14 @@ static void write_item(api_answer *a, const api_item *item, bool done)
     }
     if (item->kind == RQ_PART_CONTENT) {
         api_write(&a->out, "'type':'message','role':'assistant','content':[");
-        if (done)
-            write_text_part(a, item);
     } else {
         api_write(&a->out, "'type':'reasoning','summary':[");
-        if (done && rq_json_get(rq_json_get(a->request->body, "reasoning"), "summary"))
-            api_write(&a->out, "{'type':'summary_text','text':%S}", text);
-        api_write(&a->out,
-                  done ? "],'content':[{'type':'reasoning_text','text':%S}" : "],'content':[",
-                  text);
+        if (done && last_place(a, item) == SUMMARY_TEXT)
+            api_write(&a->out, PLACES[SUMMARY_TEXT].part, text);
+        api_write(&a->out, "],'content':[");
     }
+    if (done)
+        api_write(&a->out, PLACES[first_place(item)].part, text);
     api_write(&a->out, "]}");
 }
 
@@ -175,24 +96,28 @@ static const char *status_of(const api_answer *a)
                                        : "completed";
 }
 
-/* A setting as the client sent it, or else `absent`, which is a template. */
-static void echo_setting(api_answer *a, const char *key, const char *absent)
+/* Settings as the client sent them. They can be megabytes, so a `brief` response has none. */
+static void echo_settings(api_answer *a, bool brief)
 {
-    json_object *value = rq_json_get(a->request->body, key);
-    api_write(&a->out, ",%s:", key);
-    api_write(&a->out, value ? "%j" : absent, value);
+    static const char *const SETTINGS[][2] = {
+        {"instructions", "null"}, {"metadata", "{}"}, {"tools", "[]"}, {"tool_choice", "'auto'"}};
+    const api_request *r = a->request;
+    for (size_t i = 0; i < RQ_COUNT(SETTINGS); i++) {
+        json_object *value = brief ? NULL : rq_json_get(r->body, SETTINGS[i][0]);
+        api_write(&a->out, ",%s:", SETTINGS[i][0]);
+        api_write(&a->out, value ? "%j" : SETTINGS[i][1], value);
+    }
+    rq_buffer_printf(&a->out, ",\"temperature\":%g,\"top_p\":%g", r->sampling.temperature,
+                     r->sampling.top_p);
+    api_write(&a->out, ",'store':false,'parallel_tool_calls':%b", !r->single_call);
 }
 
-static void write_response(api_answer *a, const api_problem *problem)
+static void write_response(api_answer *a, const api_problem *problem, bool brief)
 {
     const rq_usage *u = &a->usage;
-    api_write(&a->out,
-              "{'id':'resp_%r','object':'response','created_at':%u,'model':%S,'status':%s,'store':"
-              "false,'parallel_tool_calls':%b",
-              a->id, a->created, a->model, problem ? "failed" : status_of(a),
-              !a->request->single_call);
-    echo_setting(a, "tool_choice", "'auto'");
-    echo_setting(a, "tools", "[]");
+    api_write(&a->out, "{'id':'resp_%r','object':'response','created_at':%u,'model':%S,'status':%s",
+              a->id, a->created, a->model, problem ? "failed" : status_of(a));
+    echo_settings(a, brief);
     api_write(&a->out, a->ending >= API_LENGTH
                            ? ",'incomplete_details':{'reason':'max_output_tokens'}"
                            : ",'incomplete_details':null");
@@ -202,7 +127,7 @@ static void write_response(api_answer *a, const api_problem *problem)
     else
         api_write(&a->out, ",'error':null,'output':[");
     if (a->ending == API_UNFINISHED) {
-        api_write(&a->out, "],'usage':null}");
+        api_write(&a->out, "]}");
         return;
     }
     for (int i = 0; i < api_item_count(a); i++) {
@@ -211,17 +136,18 @@ static void write_response(api_answer *a, const api_problem *problem)
             write_item(a, api_item_number(a, i), true);
         }
     }
-    api_write(
-        &a->out,
-        "],'usage':{'input_tokens':%d,'input_tokens_details':{'cached_tokens':%d},"
-        "'output_tokens':%d,'output_tokens_details':{'reasoning_tokens':%d},'total_tokens':%d}}",
-        u->prompt_tokens, u->cached_tokens, u->generated_tokens, a->reasoning_tokens,
-        u->prompt_tokens + u->generated_tokens);
+    api_write(&a->out,
+              "],'usage':{'input_tokens':%d,"
+              "'input_tokens_details':{'cached_tokens':%d,'cache_write_tokens':0},"
+              "'output_tokens':%d,'output_tokens_details':{'reasoning_tokens':%d},"
+              "'total_tokens':%d}}",
+              u->prompt_tokens, u->cached_tokens, u->generated_tokens, a->reasoning_tokens,
+              u->prompt_tokens + u->generated_tokens);
 }
 
 static void write_whole(api_answer *a)
 {
-    write_response(a, NULL);
+    write_response(a, NULL, false);
 }
 
 /* `item` may be NULL. */
@@ -232,8 +158,6 @@ static void open_event(api_answer *a, const char *type, const api_item *item)
     if (item)
         api_write(&a->out, "'output_index':%d,'item_id':'%r%r',", item->index,
                   ID_PREFIXES[item->kind], item->id);
-    if (item && item->kind != RQ_PART_CALL)
-        api_write(&a->out, "'content_index':0,");
 }
 
 static void close_event(api_answer *a)
@@ -242,11 +166,11 @@ static void close_event(api_answer *a)
     api_end_event(a);
 }
 
-static void response_event(api_answer *a, const char *type, const api_problem *problem)
+static void response_event(api_answer *a, const char *type, const api_problem *problem, bool brief)
 {
     open_event(a, type, NULL);
     api_write(&a->out, "'response':");
-    write_response(a, problem);
+    write_response(a, problem, brief);
     close_event(a);
 }
 
@@ -258,57 +182,74 @@ static void item_event(api_answer *a, const api_item *item, bool done)
     close_event(a);
 }
 
-static void part_event(api_answer *a, const api_item *item, bool done)
+static void part_events(api_answer *a, const api_item *item, bool done)
 {
-    if (item->kind != RQ_PART_CONTENT)
-        return;
-    open_event(a, done ? "response.content_part.done" : "response.content_part.added", item);
-    api_write(&a->out, "'part':");
-    write_text_part(a, item);
-    close_event(a);
+    for (text_place place = first_place(item); place <= last_place(a, item); place++) {
+        open_event(a, PLACES[place].events[0][done], item);
+        api_write(&a->out, "%s:0,'part':", PLACES[place].index);
+        api_write(&a->out, PLACES[place].part, rq_string_in(&item->text));
+        close_event(a);
+    }
 }
 
-/* A free-text call has none: its input is known once its arguments are whole. */
-static void text_event(api_answer *a, const api_item *item, rq_string text, bool done)
+static void text_events(api_answer *a, const api_item *item, rq_string text, bool done)
 {
-    static const char *const TYPES[][2] = {
-        [RQ_PART_REASONING] = {"response.reasoning_text.delta", "response.reasoning_text.done"},
-        [RQ_PART_CONTENT] = {"response.output_text.delta", "response.output_text.done"},
-        [RQ_PART_CALL] = {"response.function_call_arguments.delta",
-                          "response.function_call_arguments.done"},
-    };
-    const bool call = item->kind == RQ_PART_CALL;
-    if (call && origin_of(a, item).free_text)
+    for (text_place place = first_place(item); place <= last_place(a, item); place++) {
+        open_event(a, PLACES[place].events[1][done], item);
+        api_write(&a->out, "%s:0,%s:%S", PLACES[place].index, done ? "text" : "delta", text);
+        if (place == OUTPUT_TEXT)
+            api_write(&a->out, ",'logprobs':[]");
+        close_event(a);
+    }
+}
+
+/* A free-text call's input is known once its arguments are whole, so it comes as one delta. */
+static void end_call(api_answer *a, const api_item *call)
+{
+    const api_tool_origin origin = origin_of(a, call);
+    if (!origin.free_text) {
+        open_event(a, "response.function_call_arguments.done", call);
+        api_write(&a->out, "'name':%S,'arguments':%S", origin.name, rq_string_in(&call->text));
+        close_event(a);
         return;
-    open_event(a, TYPES[item->kind][done], item);
-    if (item->kind == RQ_PART_CONTENT)
-        api_write(&a->out, "'logprobs':[],");
-    if (call && done)
-        api_write(&a->out, "'name':%S,", origin_of(a, item).name);
-    api_write(&a->out, "%s:%S", !done ? "delta" : call ? "arguments" : "text", text);
-    close_event(a);
+    }
+    static const char *const EVENTS[][2] = {{"response.custom_tool_call_input.delta", "delta"},
+                                            {"response.custom_tool_call_input.done", "input"}};
+    for (size_t i = 0; i < RQ_COUNT(EVENTS); i++) {
+        open_event(a, EVENTS[i][0], call);
+        api_write(&a->out, "%s:", EVENTS[i][1]);
+        api_write_free_text(&a->out, rq_string_in(&call->text));
+        close_event(a);
+    }
 }
 
 static void beat(api_answer *a)
 {
-    response_event(a, "response.in_progress", NULL);
+    response_event(a, "response.in_progress", NULL, true);
 }
 
 static void begin(api_answer *a)
 {
-    response_event(a, "response.created", NULL);
-    beat(a);
+    response_event(a, "response.created", NULL, false);
+    response_event(a, "response.in_progress", NULL, false);
 }
 
 static void open_item(api_answer *a, const api_item *item)
 {
     item_event(a, item, false);
-    part_event(a, item, false);
+    if (item->kind != RQ_PART_CALL)
+        part_events(a, item, false);
 }
 
 static void add_text(api_answer *a, const api_item *item, rq_string text)
 {
-    text_event(a, item, text, false);
+    if (item->kind != RQ_PART_CALL) {
+        text_events(a, item, text, false);
+    } else if (!origin_of(a, item).free_text) {
+        open_event(a, "response.function_call_arguments.delta", item);
+        api_write(&a->out, "'delta':%S", text);
+        close_event(a);
+    }
 }
 
 /* Codex runs whatever call is done, so one that is cut off never is. */
@@ -316,23 +257,28 @@ static void close_item(api_answer *a, const api_item *item)
 {
     if (item->cut)
         return;
-    text_event(a, item, rq_string_in(&item->text), true);
-    part_event(a, item, true);
+    if (item->kind == RQ_PART_CALL) {
+        end_call(a, item);
+    } else {
+        text_events(a, item, rq_string_in(&item->text), true);
+        part_events(a, item, true);
+    }
     item_event(a, item, true);
 }
 
 static void end_choice(api_answer *a)
 {
-    response_event(a, a->ending >= API_LENGTH ? "response.incomplete" : "response.completed", NULL);
+    response_event(a, a->ending >= API_LENGTH ? "response.incomplete" : "response.completed", NULL,
+                   false);
 }
 
 static void fail(api_answer *a, const api_problem *problem)
 {
-    response_event(a, "response.failed", problem);
+    response_event(a, "response.failed", problem, false);
 }
 
 const api_protocol API_RESPONSES = {
-    .read = read_request,
+    .read = responses_read_request,
     .write_whole = write_whole,
     .begin = begin,
     .open_item = open_item,

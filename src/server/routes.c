@@ -32,7 +32,8 @@ static void model(rq_buffer *out, api_problem *problem, const api_service *servi
     api_write(
         out,
         "{'id':%s,'object':'model','type':'model','display_name':%s,'created':%u,'created_at':%s,"
-        "'owned_by':'rorqual','max_input_tokens':%u,'context_length':%u,'max_model_len':%u}",
+        "'lifecycle':'active','owned_by':'rorqual','max_input_tokens':%u,'context_length':%u,'max_"
+        "model_len':%u}",
         service->name, service->name, service->started, date, context, context, context);
 }
 
@@ -66,6 +67,12 @@ static void tokenize(rq_buffer *out, api_problem *problem, const api_service *se
                      json_object *body)
 {
     const char *key = rq_json_get(body, "content") ? "content" : "prompt"; /* llama.cpp's, vLLM's */
+    bool pieces = false, markers = true;
+    rq_json_to_bool(&pieces, rq_json_get(body, "with_pieces"));
+    rq_json_to_bool(&markers, rq_json_get(body, "parse_special"));
+    if (pieces || !markers)
+        api_fail(problem, HTTP_BAD_REQUEST, NULL, "\"%s\" is not supported; leave it out",
+                 pieces ? "with_pieces" : "parse_special");
     rq_tokens tokens = {0};
     api_read_tokens(&tokens, problem, service->tokenizer, rq_json_get(body, key), key);
     api_write(out, "{'count':%u,'tokens':[", (uint64_t)tokens.count);
@@ -143,11 +150,24 @@ static const api_route ROUTES[] = {
     {"POST", "/apply-template", .answer = apply_template},
 };
 
+/* Drops what a client's base URL may add: DeepSeek's /anthropic and /beta, /v1, and slashes. */
+static rq_string without_base(const char *path)
+{
+    rq_string rest = rq_string_of(path);
+    while (rq_string_take(&rest, "/") || rq_string_take(&rest, "v1/") ||
+           rq_string_take(&rest, "anthropic/") || rq_string_take(&rest, "beta/"))
+        continue;
+    return rest;
+}
+
 const api_route *api_find_route(const char *path)
 {
+    const rq_string asked = without_base(path);
     for (size_t i = 0; i < RQ_COUNT(ROUTES); i++) {
-        const size_t length = strlen(ROUTES[i].path);
-        if (!strncmp(path, ROUTES[i].path, length) && (!path[length] || path[length - 1] == '/'))
+        const char *own = without_base(ROUTES[i].path).data;
+        rq_string rest = asked;
+        if (rq_string_take(&rest, own) &&
+            (!rest.size || rq_string_is(rest, "/") || own[strlen(own) - 1] == '/'))
             return &ROUTES[i];
     }
     return NULL;

@@ -8,6 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "server/access.h"
 #include "server/http.h"
 
 /* Holds a request's headers, and is how much is read at a time. */
@@ -20,7 +21,6 @@ struct server {
     struct MHD_Daemon *daemon;
     rq_lexicon *lexicon;
     char url[NI_MAXHOST + NI_MAXSERV + sizeof "http://[]:"];
-    bool is_local;
 };
 
 static void describe_address(server *s, int listener)
@@ -33,7 +33,6 @@ static void describe_address(server *s, int listener)
                 NI_NUMERICHOST | NI_NUMERICSERV);
     snprintf(s->url, sizeof s->url,
              address.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
-    s->is_local = !strncmp(host, "127.", strlen("127.")) || !strcmp(host, "::1");
 }
 
 /* -1 on failure, with errno set. */
@@ -52,6 +51,13 @@ static int listen_at(const struct addrinfo *address)
     return -1;
 }
 
+static bool is_open_door(const server_options *options, const struct addrinfo *address)
+{
+    char host[NI_MAXHOST] = "";
+    getnameinfo(address->ai_addr, address->ai_addrlen, host, sizeof host, NULL, 0, NI_NUMERICHOST);
+    return !server_is_loopback(host) && !options->keys.text.size && !options->allow_no_key;
+}
+
 static rq_status open_listener(int *out, const server_options *options, rq_error *err)
 {
     char port[NI_MAXSERV];
@@ -63,9 +69,15 @@ static rq_status open_listener(int *out, const server_options *options, rq_error
         return rq_fail(err, RQ_ERR_IO,
                        "cannot listen on %s: %s; give --host an address of this machine",
                        options->host, gai_strerror(failure));
-    *out = listen_at(addresses);
+    const bool open_door = is_open_door(options, addresses);
+    *out = open_door ? -1 : listen_at(addresses);
     const int cause = errno;
     freeaddrinfo(addresses);
+    if (open_door)
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "anyone who can reach %s could use the model; give --api-key or "
+                       "--api-key-file, or --allow-no-key if that is meant",
+                       options->host);
     if (*out < 0)
         return rq_fail(err, RQ_ERR_IO,
                        "cannot listen on %s, port %s: %s; choose another --port or --host",
@@ -118,9 +130,16 @@ const char *server_url(const server *s)
     return s->url;
 }
 
-bool server_is_local(const server *s)
+static rq_sampling sampling_of(const rq_model *model)
 {
-    return s->is_local;
+    const rq_sampling_defaults own = rq_model_sampling(model);
+    return (rq_sampling){.temperature = own.temperature,
+                         .top_k = own.top_k,
+                         .top_p = own.top_p,
+                         .min_p = own.min_p,
+                         .repetition_penalty = own.repetition_penalty,
+                         .presence_penalty = own.presence_penalty,
+                         .frequency_penalty = own.frequency_penalty};
 }
 
 rq_status server_serve(server *s, rq_engine *engine, const char *name, const api_defaults *defaults,
@@ -135,6 +154,7 @@ rq_status server_serve(server *s, rq_engine *engine, const char *name, const api
     service->context = (size_t)rq_engine_context(engine);
     service->started = (uint64_t)time(NULL);
     service->defaults = *defaults;
+    service->defaults.sampling = sampling_of(rq_engine_model(engine));
     service->beat_seconds = s->state.options.beat_seconds;
     service->max_jobs = s->state.options.max_requests;
     service->max_answer = MAX_ANSWER_BYTES;

@@ -6,7 +6,18 @@
 
 #include "text/json_text.h"
 
-enum { MAX_STOP_BYTES = 256, MAX_BIASES = 1024, MAX_BIAS = 100, MAX_FACTOR = 100 };
+enum {
+    MAX_STOP_BYTES = 256,
+    MAX_BIASES = 1024,
+    MAX_BIAS = 100,
+    MAX_FACTOR = 100,
+    MAX_MODEL_BYTES = 256
+};
+
+static void refuse_field(api_request *r, const char *key)
+{
+    api_refuse(r, key, "\"%s\" is not supported; leave it out", key);
+}
 
 void api_refuse_fields(api_request *r, const char *const *keys)
 {
@@ -14,7 +25,7 @@ void api_refuse_fields(api_request *r, const char *const *keys)
         json_object *value = rq_json_get(r->body, *keys);
         if (json_object_get_boolean(value) || rq_json_length(value) ||
             json_object_is_type(value, json_type_object))
-            api_refuse(r, *keys, "\"%s\" is not supported; leave it out", *keys);
+            refuse_field(r, *keys);
     }
 }
 
@@ -81,29 +92,71 @@ static void read_sampling(api_request *r)
                          : json_object_get_uint64(given);
 }
 
+/* Other servers' fields that would change the answer. Front ends send many of them with every
+ * request, at the value that changes nothing. */
+static void refuse_unsupported(api_request *r)
+{
+    // clang-format off
+    static const char *const OFF_WHEN_EMPTY[] = {
+        /* constraints */
+        "grammar", "json_schema", "regex", "ebnf", "structured_outputs", "structural_tag",
+        "guided_json", "guided_regex", "guided_choice", "guided_grammar", "allowed_token_ids",
+        "bad_words",
+        /* stopping */
+        "min_tokens", "min_new_tokens", "stop_token_ids", "stop_regex", "no_stop_trim",
+        "include_stop_str_in_output",
+        /* samplers */
+        "use_beam_search", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range",
+        "top_a", "no_repeat_ngram_size", "logits_processors", "custom_logit_processor",
+        /* another prompt, model or reply */
+        "chat_template", "documents", "prompt_embeds", "lora", "lora_path", "n_probs",
+        "prompt_logprobs", NULL};
+    // clang-format on
+    static const struct {
+        const char *key;
+        double least, most;
+    } OFF_WITHIN[] = {{"typical_p", 1, 1},    {"tfs_z", 1, 1},  {"length_penalty", 1, 1},
+                      {"top_n_sigma", -1, 0}, {"n_cmpl", 1, 1}, {"truncate_prompt_tokens", 0, 0}};
+    api_refuse_fields(r, OFF_WHEN_EMPTY);
+    for (size_t i = 0; i < RQ_COUNT(OFF_WITHIN); i++) {
+        double value;
+        if (rq_json_to_number(&value, rq_json_get(r->body, OFF_WITHIN[i].key)) &&
+            (value < OFF_WITHIN[i].least || value > OFF_WITHIN[i].most))
+            refuse_field(r, OFF_WITHIN[i].key);
+    }
+}
+
+/* From the weakest say to the strongest. -1 is no limit, as is -2 in llama.cpp's and Ollama's. */
+static void read_limit(api_request *r)
+{
+    static const char *const KEYS[] = {"num_predict",          "n_predict",  "max_tokens_to_sample",
+                                       "max_new_tokens",       "max_tokens", "max_output_tokens",
+                                       "max_completion_tokens"};
+    int limit = -1;
+    for (size_t i = 0; i < RQ_COUNT(KEYS); i++) {
+        int64_t value;
+        if (rq_json_to_integer(&value, rq_json_get(r->body, KEYS[i])) &&
+            (value == -1 || (value == -2 && strstr(KEYS[i], "predict"))))
+            r->max_tokens = INT_MAX;
+        else
+            api_read_integer(r, &limit, r->body, KEYS[i], r->prompts ? 0 : 1, INT_MAX);
+    }
+    r->max_tokens = limit < 0 ? r->max_tokens : limit;
+}
+
 void api_read_generation(api_request *r)
 {
-    static const char *const UNSUPPORTED[] = {"grammar",
-                                              "json_schema",
-                                              "guided_json",
-                                              "guided_regex",
-                                              "guided_choice",
-                                              "guided_grammar",
-                                              "structured_outputs",
-                                              "stop_token_ids",
-                                              "min_tokens",
-                                              "use_beam_search",
-                                              NULL};
-    static const char *const LIMITS[] = {"max_tokens", "max_output_tokens",
-                                         "max_completion_tokens"};
-    api_refuse_fields(r, UNSUPPORTED);
+    refuse_unsupported(r);
     r->model = api_text(r, r->body, "model");
+    if (r->model.size > MAX_MODEL_BYTES) /* every event of a stream repeats it */
+        r->model = (rq_string){0};
     api_read_flag(r, &r->stream, r->body, "stream");
     api_read_flag(r, &r->stream_usage, api_field(r, r->body, "stream_options", json_type_object),
                   "include_usage");
     api_read_flag(r, &r->ignore_eos, r->body, "ignore_eos");
-    for (size_t i = 0; i < RQ_COUNT(LIMITS); i++)
-        api_read_integer(r, &r->max_tokens, r->body, LIMITS[i], r->prompts ? 0 : 1, INT_MAX);
+    read_limit(r);
+    const rq_string salt = api_text(r, r->body, "cache_salt");
+    r->cache_salt = salt.size ? rq_cache_salt(salt.data, salt.size) : 0;
     int choices = 1;
     api_read_integer(r, &choices, r->body, "n", 1, INT_MAX);
     api_read_integer(r, &choices, choices == 1 ? r->body : NULL, "best_of", 1, INT_MAX);
@@ -126,67 +179,85 @@ static void read_effort(api_request *r, json_object *object, const char *key)
         api_refuse(r, key, "%s", err.message);
 }
 
+static void read_switch(api_request *r, json_object *thinking)
+{
+    if (rq_json_to_bool(&r->chat.thinking, thinking) || !thinking)
+        return;
+    if (json_object_is_type(thinking, json_type_object) && !rq_json_get(thinking, "type"))
+        return;
+    r->chat.thinking = api_is_type(thinking, "enabled") || api_is_type(thinking, "adaptive") ||
+                       api_is_type(thinking, "between_tools");
+    if (!r->chat.thinking && !api_is_type(thinking, "disabled"))
+        api_refuse(r, "thinking", "the type of \"thinking\" must be enabled, adaptive or disabled");
+}
+
 /* From the weakest say to the strongest. */
-void api_read_thinking(api_request *r)
+void api_read_thinking(api_request *r, api_family family)
 {
     json_object *template = api_field(r, r->body, "chat_template_kwargs", json_type_object);
-    json_object *thinking = api_field(r, r->body, "thinking", json_type_object);
-    read_effort(r, template, "reasoning_effort");
-    read_effort(r, api_field(r, r->body, "reasoning", json_type_object), "effort");
+    json_object *reasoning = api_field(r, r->body, "reasoning", json_type_object);
+    json_object *thinking = rq_json_get(r->body, "thinking");
     read_effort(r, api_field(r, r->body, "output_config", json_type_object), "effort");
+    if (family == API_ANTHROPIC) /* whose effort is no switch */
+        r->chat.thinking &= r->defaults->messages_thinking;
+    read_effort(r, template, "reasoning_effort");
+    read_effort(r, reasoning, "effort");
     read_effort(r, r->body, "reasoning_effort");
 
     if (rq_string_is(r->model, "deepseek-chat"))
         r->chat.thinking = false;
+    const rq_string mode = api_text(r, template, "thinking_mode");
+    if (mode.data)
+        r->chat.thinking = rq_string_is(mode, "thinking");
+    api_read_flag(r, &r->chat.thinking, reasoning, "enabled");
+    api_read_flag(r, &r->chat.thinking, r->body, "enable_thinking");
     api_read_flag(r, &r->chat.thinking, r->body, "think");
     api_read_flag(r, &r->chat.thinking, template, "enable_thinking");
     api_read_flag(r, &r->chat.thinking, template, "thinking");
-    if (api_text(r, thinking, "type").data) {
-        r->chat.thinking = api_is_type(thinking, "enabled") || api_is_type(thinking, "adaptive");
-        if (!r->chat.thinking && !api_is_type(thinking, "disabled"))
-            api_refuse(r, "thinking",
-                       "the type of \"thinking\" must be enabled, adaptive or disabled");
-    }
+    read_switch(r, thinking);
 
     int *budget = &r->demands.reasoning_budget;
+    api_read_integer(r, budget, reasoning, "max_tokens", RQ_NO_BUDGET, INT_MAX);
+    api_read_integer(r, budget, template, "thinking_budget", RQ_NO_BUDGET, INT_MAX);
+    api_read_integer(r, budget, r->body, "thinking_budget", RQ_NO_BUDGET, INT_MAX);
     api_read_integer(r, budget, r->body, "thinking_token_budget", RQ_NO_BUDGET, INT_MAX);
     api_read_integer(r, budget, r->body, "thinking_budget_tokens", RQ_NO_BUDGET, INT_MAX);
     api_read_integer(r, budget, thinking, "budget_tokens", RQ_NO_BUDGET, INT_MAX);
 }
 
-void api_read_tool_choice(api_request *r)
+/* The model is shown the schema alone, so what the client says of it goes inside. */
+static void describe_schema(api_request *r, json_object *schema, rq_string description)
 {
-    json_object *choice = rq_json_get(r->body, "tool_choice");
-    const char *word = json_object_is_type(choice, json_type_string)
-                           ? json_object_get_string(choice)
-                           : rq_json_text(choice, "type", choice ? "" : "auto");
-    const bool named =
-        !strcmp(word, "function") || !strcmp(word, "tool") || !strcmp(word, "custom");
-    r->tools_off = !strcmp(word, "none");
-    r->demands.must_call = named || !strcmp(word, "required") || !strcmp(word, "any");
-    if (named) {
-        json_object *holder = rq_json_get(choice, word) ? rq_json_get(choice, word) : choice;
-        r->forced_tool = api_flat_name(r, api_text(r, holder, "namespace"),
-                                       api_required_text(r, holder, "name"));
-    }
-    if (!r->tools_off && !r->demands.must_call && strcmp(word, "auto") != 0)
-        api_refuse(r, "tool_choice",
-                   "\"tool_choice\" must be auto, none, required, or one function");
-
-    bool parallel = true;
-    api_read_flag(r, &parallel, r->body, "parallel_tool_calls");
-    r->single_call = !parallel;
-    api_read_flag(r, &r->single_call, choice, "disable_parallel_tool_use");
+    const rq_string own = rq_json_bytes(rq_json_get(schema, "description"));
+    if (!description.size || !json_object_is_type(schema, json_type_object) ||
+        !rq_string_compare(description, own))
+        return;
+    rq_buffer text = {0};
+    rq_buffer_append(&text, description.data, description.size);
+    rq_buffer_puts(&text, own.size ? "\n\n" : "");
+    rq_buffer_append(&text, own.data, own.size);
+    json_object_object_add(schema, "description", json_object_get(api_keep_text(r, &text)));
 }
 
-void api_read_format(api_request *r, json_object *format, json_object *schema_holder)
+void api_read_format(api_request *r)
 {
-    r->chat.schema = rq_json_get(schema_holder, "schema");
-    if (!format || api_is_type(format, "text"))
+    json_object *const places[] = {
+        api_field(r, r->body, "response_format", json_type_object),
+        api_field(r, rq_json_get(r->body, "text"), "format", json_type_object),
+        api_field(r, rq_json_get(r->body, "output_config"), "format", json_type_object),
+        api_field(r, r->body, "output_format", json_type_object)};
+    json_object *format = NULL;
+    for (size_t i = 0; i < RQ_COUNT(places) && !format; i++)
+        format = api_is_type(places[i], "text") ? NULL : places[i];
+    if (!format)
         return;
-    const bool object = api_is_type(format, "json_object");
+    json_object *named = api_field(r, format, "json_schema", json_type_object);
+    json_object *holder = named ? named : format;
+    r->chat.schema = rq_json_get(holder, "schema");
     r->chat.format = r->chat.schema ? RQ_FORMAT_JSON_SCHEMA : RQ_FORMAT_JSON_OBJECT;
-    if (!object && !(r->chat.schema && api_is_type(format, "json_schema")))
+    describe_schema(r, r->chat.schema, api_text(r, holder, "description"));
+    if (!api_is_type(format, "json_object") &&
+        !(r->chat.schema && api_is_type(format, "json_schema")))
         api_refuse(r, "response_format",
                    "the format's type must be text, json_object, or json_schema with a \"schema\"");
 }

@@ -6,13 +6,12 @@
 
 enum { API_MAX_TOP_LOGPROBS = 20 };
 
-/* The model's name, streaming, the output limit, stop strings and sampling. */
+/* The model's name, streaming, the output limit, stop strings, sampling and the cache's salt. */
 void api_read_generation(api_request *r);
 /* The switch, the effort and the budget. */
-void api_read_thinking(api_request *r);
-void api_read_tool_choice(api_request *r);
-/* `format` has "type". The schema is in `schema_holder`. */
-void api_read_format(api_request *r, json_object *format, json_object *schema_holder);
+void api_read_thinking(api_request *r, api_family family);
+/* JSON, with or without a schema. */
+void api_read_format(api_request *r);
 /* Refuses each of `keys`, a list that ends with NULL, unless it is absent or asks for nothing. */
 void api_refuse_fields(api_request *r, const char *const *keys);
 

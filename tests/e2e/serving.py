@@ -42,9 +42,10 @@ def events(response):
 
 
 class Server:
-    """On a free port of the loopback address. Leaving the `with` block checks a clean exit."""
+    """On a free port of the loopback address. Leaving the `with` block checks the exit status."""
 
-    def __init__(self, rorqual, *arguments, **options):
+    def __init__(self, rorqual, *arguments, exit_status=0, **options):
+        self.exit_status = exit_status
         command = [rorqual.path, "serve", "--port=0", "--device=cpu", "-t1", "-c8192", *arguments]
         self.process = subprocess.Popen(
             list(map(str, command)), stderr=subprocess.PIPE, text=True, **options
@@ -78,10 +79,18 @@ class Server:
         self.process.terminate()
         status = self.process.wait(PATIENCE)
         self.reader.join()
-        assert status == 0, "".join(self.log)
+        assert status == self.exit_status, "".join(self.log)
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE)
+
+    def send(self, path, body):
+        """A socket on which the request has been sent."""
+        data = json.dumps(body).encode()
+        client = self.connect()
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        client.sendall(head.encode() + data)
+        return client
 
     def open(self, path, body=None, headers=None, method=None):
         """The response, unread. Closing it closes the connection."""
@@ -96,6 +105,11 @@ class Server:
             answer = json.load(response)
         assert response.status == status, answer
         return answer
+
+    def stream(self, path, body):
+        with self.open(path, body | {"stream": True}) as response:
+            assert response.status == 200, response.read()
+            return list(events(response))
 
     def chat(self, messages, **settings):
         """Greedy and without thinking, unless told otherwise."""

@@ -42,6 +42,7 @@ def test_an_agent_loop_computes_little_but_what_is_new(server, prose):
             "tools": tools,
             "temperature": 0,
             "max_tokens": 70,
+            "thinking": {"type": "adaptive"},
         }
         return server.call("/v1/messages", body)
 
@@ -115,7 +116,8 @@ def test_a_client_that_leaves_keeps_what_was_read(rorqual, prose):
         with server.connect() as client:
             data = json.dumps(body).encode()
             client.sendall(
-                f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+                f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\n".encode()
+                + f"Content-Length: {len(data)}\r\n\r\n".encode()
                 + data
             )
             wait_until(lambda: server.metrics()["pages_used"] > 1)

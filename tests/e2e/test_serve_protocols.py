@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from serving import CHAT, TOOLS, WEATHER, Server, events, user
+from serving import CHAT, TOOLS, WEATHER, Server, events, user, wait_until
 
 QUESTION = "What is the weather in Paris for the next 3 days?"
 ARGUMENTS = {"city": "Paris", "days": 3}
@@ -56,6 +56,7 @@ def test_a_streamed_tool_loop_over_chat_completions(openai_client):
 def test_a_streamed_tool_loop_over_messages(anthropic_client):
     settings = {
         "model": "any",
+        "thinking": {"type": "adaptive"},
         "tools": [{"name": "get_weather", "input_schema": WEATHER["parameters"]}],
     }
 
@@ -135,6 +136,7 @@ def test_stop_strings_span_tokens_and_spare_the_reasoning(server):
     body = {
         "messages": [user("What is 47 + 38?")],
         "temperature": 0,
+        "thinking": {"type": "enabled"},
         "stop_sequences": ["8 = 8", "Ones"],
     }
     reply = server.call("/v1/messages?beta=true", body)
@@ -147,6 +149,92 @@ def test_a_seed_repeats_a_reply(server):
         return server.call("/v1/completions", {"prompt": "She", "seed": seed})["choices"][0]["text"]
 
     assert continuation(1) == continuation(1) != continuation(2)
+
+
+def test_equal_prompts_in_a_list_get_their_own_samples(server):
+    def texts(**settings):
+        reply = server.call("/v1/completions", {"prompt": ["She"] * 4} | settings)
+        return [choice["text"] for choice in reply["choices"]]
+
+    seeded = texts(seed=1)
+    assert len(set(seeded)) == 4 and texts(seed=1) == seeded
+    assert texts(seed=1, prompt="She") == seeded[:1]
+    assert not set(texts(seed=2)) & set(seeded)
+    assert len(set(texts())) > 1
+
+
+def test_messages_think_only_when_asked(rorqual, anthropic_client):
+    body = {"model": "any", "max_tokens": 200, "messages": [user("What is 47 + 38?")]}
+    for settings in [{}, {"output_config": {"effort": "high"}}]:
+        reply = anthropic_client.messages.create(**body, **settings, extra_body={"temperature": 0})
+        assert reply.content[0].text == "47 + 38 = 85."
+    with Server(rorqual, "--think") as server:
+        assert server.call("/v1/messages", body)["content"][0]["type"] == "thinking"
+
+
+@pytest.mark.parametrize("base", ["", "/beta", "/v1/", "/anthropic/v1", "/v1/v1"])
+def test_every_route_is_found_under_any_base_url(server, base):
+    body = {"messages": [user("Hi")], "input": "Hi", "prompt": None, "max_tokens": 1}
+    assert server.call(f"{base}/chat/completions", body)["object"] == "chat.completion"
+    assert server.call(f"{base}/completions/", body | {"prompt": "a"})["choices"]
+    assert server.call(f"{base}/responses", body)["object"] == "response"
+    assert server.call(f"{base}/messages", body)["type"] == "message"
+    assert server.call(f"{base}/messages/count_tokens", body)["input_tokens"]
+    assert server.call(f"{base}/models/")["data"] == [server.call(f"{base}/models/a/b")]
+    server.call(f"{base}/modelsx", status=404)
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses"])
+def test_a_custom_tool_gets_its_text(server, path):
+    tool = {"name": "get_weather", "description": "Get the weather for a city."}
+    tool = {"type": "custom"} | ({"custom": tool} if path == CHAT else tool)
+    question = [user("What is the weather in Oslo?")]
+    body = {"messages": question, "input": question, "tools": [tool], "tool_choice": tool}
+    body |= {"temperature": 0, "think": False, "max_tokens": 200}
+    reply, heard = server.call(path, body), server.stream(path, body)
+    if path == CHAT:
+        (call,) = reply["choices"][0]["message"]["tool_calls"]
+        assert call["type"] == "custom"
+        assert call["custom"] == {"name": "get_weather", "input": "Oslo"}
+        calls = [
+            call for event in heard for call in event["choices"][0]["delta"].get("tool_calls", [])
+        ]
+        pieces = [call["custom"]["input"] for call in calls]
+    else:
+        assert reply["output"][0]["input"] == "Oslo"
+        pieces = [event["delta"] for event in heard if "delta" in event]
+    assert "".join(pieces) == "Oslo"
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses", "/v1/completions"])
+def test_a_salt_keeps_caches_apart(server, path):
+    text = f"{path} " + "It is a truth that she said. " * 40
+    key = {"/v1/responses": "input", "/v1/completions": "prompt"}.get(path)
+
+    def cached(**salt):
+        body = ({key: text} if key else {"messages": [user(text)]}) | {"max_tokens": 1} | salt
+        before = server.metrics()["cached_tokens_total"]
+        server.call(path, body)
+        wait_until(lambda: server.metrics()["requests_running"] == 0)
+        return server.metrics()["cached_tokens_total"] - before
+
+    assert cached(cache_salt="Anne") == cached(cache_salt="Emma") == 0
+    assert cached() < 100 < cached(cache_salt="Anne")
+
+
+def test_the_models_own_sampling_is_the_default(rorqual, demo_model, tmp_path):
+    model = shutil.copytree(demo_model, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"temperature": 1.5, "top_k": 1, "top_p": 0.5}')
+    with Server(rorqual, "-m", model) as server:
+
+        def texts(**settings):
+            reply = server.call("/v1/completions", {"prompt": ["She"] * 3, "seed": 1} | settings)
+            return {choice["text"] for choice in reply["choices"]}
+
+        assert texts() == texts(temperature=0) and len(texts(top_k=0, top_p=1)) == 3
+        body = {"input": "Hi", "max_tokens": 1, "tools": [{"type": "function"} | WEATHER]}
+        reply = server.call("/v1/responses", body)
+        assert (reply["temperature"], reply["top_p"]) == (1.5, 0.5)
 
 
 def test_echoed_scores_are_what_an_evaluation_harness_reads(server, rorqual):

@@ -1,6 +1,6 @@
 /* Reading requests and compiling their schemas. The first byte picks the protocol, or makes the
- * rest a bare schema. What is accepted then guides a walk, which must never be left without a
- * token. */
+ * rest a bare schema, or a path with its body on the next line. What is accepted then guides a
+ * walk, which must never be left without a token, and is answered. */
 #include "support/service.h"
 
 #include <stdlib.h>
@@ -37,29 +37,79 @@ static void walk(const api_order *order, const rq_tokenizer *tokenizer, uint64_t
     rq_buffer_free(&text);
 }
 
+/* With a part of each kind. A reply echoes some of its request, and must be JSON all the same. */
+static void answer(const api_order *order, const api_service *service, const api_protocol *protocol)
+{
+    const api_request *r = &order->request;
+    api_answer a = {.protocol = protocol,
+                    .request = r,
+                    .tokenizer = service->tokenizer,
+                    .model = r->model,
+                    .choice_count = 1};
+    api_answer_begin(&a);
+    api_answer_add(&a, RQ_PART_REASONING, rq_string_of("a"));
+    api_answer_add(&a, RQ_PART_CONTENT, rq_string_of("b"));
+    if (r->chat.tool_count) {
+        api_answer_add(&a, RQ_PART_CALL, r->chat.tools->name);
+        api_answer_add(&a, RQ_PART_ARGUMENTS, rq_string_of("{\"" RQ_FREE_TEXT "\": \"c\"}"));
+        api_answer_add(&a, RQ_PART_CALL_END, rq_string_of(""));
+    }
+    api_answer_end_choice(&a, API_END_OF_TURN);
+    json_object *reply = NULL;
+    if (!r->stream && rq_json_parse(&reply, a.out.data, a.out.size, "", NULL) != RQ_OK)
+        abort();
+    json_object_put(reply);
+    api_answer_free(&a);
+}
+
+static void call_route(const api_service *service, rq_string text)
+{
+    char *path = strndup(text.data, text.size);
+    const size_t length = strcspn(path, "\n");
+    path[length] = 0;
+    const api_route *route = api_find_route(path);
+    free(path);
+    api_problem problem = {0};
+    json_object *body = route && route->answer && !strcmp(route->method, "POST")
+                            ? api_parse_body(&problem, rq_string_after(text, length))
+                            : NULL;
+    rq_buffer out = {0};
+    if (body)
+        route->answer(&out, &problem, service, body);
+    rq_buffer_free(&out);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
+    enum { SCHEMA = 4, ROUTE, KINDS };
     static const api_protocol *const PROTOCOLS[] = {&API_CHAT, &API_COMPLETIONS, &API_MESSAGES,
-                                                    &API_RESPONSES, &API_CHAT};
+                                                    &API_RESPONSES, [SCHEMA] = &API_CHAT};
     static api_service service;
     if (!service.tokenizer)
         open_service(&service, demo_tokenizer());
     if (!size)
         return 0;
-    const size_t kind = (data[0] - (size_t)'0') % RQ_COUNT(PROTOCOLS);
-    json_object *body =
-        api_parse_body(&(api_problem){0}, (rq_string){(const char *)data + 1, size - 1});
+    const size_t kind = (data[0] - (size_t)'0') % KINDS;
+    const rq_string text = {(const char *)data + 1, size - 1};
+    if (kind == ROUTE) {
+        call_route(&service, text);
+        return 0;
+    }
+    json_object *body = api_parse_body(&(api_problem){0}, text);
     if (!body)
         return 0;
-    if (kind == RQ_COUNT(PROTOCOLS) - 1) {
+    if (kind == SCHEMA) {
         json_object *schema = body;
         body = requoted_json(
             "{'messages': [{'role': 'user'}], 'response_format': {'type': 'json_schema'}}");
         json_object_object_add(rq_json_get(body, "response_format"), "schema", schema);
     }
     api_order order;
-    if (api_order_read(&order, &service, PROTOCOLS[kind], body) && order.enforcer)
-        walk(&order, service.tokenizer, size << 32);
+    if (api_order_read(&order, &service, PROTOCOLS[kind], body)) {
+        if (order.enforcer)
+            walk(&order, service.tokenizer, size << 32);
+        answer(&order, &service, PROTOCOLS[kind]);
+    }
     api_order_free(&order);
     return 0;
 }

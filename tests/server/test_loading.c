@@ -7,23 +7,15 @@
 
 #include "server/server.h"
 
-static void ignore_line(const char *line)
-{
-    (void)line;
-}
-
 static void health_is_503_while_the_model_loads(void **state)
 {
     (void)state;
     static const char REQUEST[] = "GET /health HTTP/1.0\r\n\r\n";
     rq_error err;
     server *s;
-    assert_ok(server_open(
-                  &s,
-                  &(server_options){.host = "127.0.0.1", .timeout_seconds = 60, .log = ignore_line},
-                  &err),
-              err);
-    assert_true(server_is_local(s));
+    server_options options = {.host = "127.0.0.1", .timeout_seconds = 60};
+    assert_ok(server_log_open(&options.log, -1, &err), err);
+    assert_ok(server_open(&s, &options, &err), err);
     const struct sockaddr_in address = {
         .sin_family = AF_INET,
         .sin_addr.s_addr = htonl(INADDR_LOOPBACK),
@@ -38,6 +30,7 @@ static void health_is_503_while_the_model_loads(void **state)
     assert_non_null(strstr(response, "the model is loading"));
     close(client);
     server_close(s);
+    server_log_close(options.log);
 }
 
 int main(void)

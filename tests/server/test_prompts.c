@@ -191,7 +191,7 @@ static void all_protocols_give_one_prompt(void **state)
         "{'role': 'user', 'content': [{'type': 'tool_result', 'tool_use_id': '2', 'content': "
         "[{'type': 'tool_reference',"
         " 'tool_name': 'two'}]}, {'type': 'tool_result', 'tool_use_id': '1', 'content': 'one', "
-        "'is_error': true}]},"
+        "'is_error': false}]},"
         "{'role': 'system', 'content': [{'type': 'text', 'text': 'late'}]}]}",
         WANT);
     assert_prompt(*state, &API_RESPONSES,
