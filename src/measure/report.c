@@ -3,11 +3,16 @@
 #include <math.h>
 #include <sys/utsname.h>
 
-#include "base/host.h"
 #include "base/units.h"
 #include "model/costs.h"
 
 #define FIELD "  %-16s"
+
+static void print_limit(rq_buffer *out, const char *option, int value)
+{
+    if (value)
+        rq_buffer_printf(out, FIELD "%d\n", option, value);
+}
 
 void rq_report_machine(rq_buffer *out, const rq_plan *plan)
 {
@@ -15,25 +20,21 @@ void rq_report_machine(rq_buffer *out, const rq_plan *plan)
     rq_buffer_printf(out, "Rorqual %s, held to the CPU's exact mode\n", rq_version());
     rq_buffer_printf(out, FIELD "%s%s\n", "device", plan->info.name,
                      options->exact ? ", in exact mode" : "");
-    if (plan->info.details[0])
+    if (!plan->on_host)
         rq_buffer_printf(out, FIELD "%s\n", "", plan->info.details);
     if (plan->info.notice[0])
         rq_buffer_printf(out, FIELD "%s\n", "note", plan->info.notice);
-    if (options->processors && !plan->on_host)
-        rq_buffer_printf(out, FIELD "%d\n", "--processors", options->processors);
-    if (options->shared_memory && !plan->on_host)
-        rq_buffer_printf(out, FIELD "%d\n", "--shared-memory", options->shared_memory);
 
-    rq_host host;
-    rq_host_describe(&host, "");
     struct utsname system = {0};
     uname(&system);
     const rq_device *cpu;
-    rq_device_info info = {0};
-    rq_device_find(&cpu, &info, "cpu", NULL);
-    rq_buffer_printf(out, FIELD "%s %s, %s, %d threads, %s free\n", "host", system.sysname,
-                     system.machine, info.name, options->threads ? options->threads : host.threads,
-                     rq_size((double)host.free_bytes).text);
+    rq_device_info host = {0};
+    rq_device_find(&cpu, &host, "cpu", NULL);
+    rq_buffer_printf(out, FIELD "%s %s; %s; %s free\n", "host", system.sysname, system.machine,
+                     host.details, rq_size((double)host.free_bytes).text);
+    print_limit(out, "--threads", options->threads);
+    print_limit(out, "--processors", plan->on_host ? 0 : options->processors);
+    print_limit(out, "--shared-memory", plan->on_host ? 0 : options->shared_memory);
 }
 
 void rq_report_model(rq_buffer *out, const char *title, const rq_model *model, const rq_plan *plan)
