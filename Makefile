@@ -5,7 +5,7 @@
 #   make test       the C and Python tests
 #   make lint       the formatters' and linters' verdict; `make format` rewrites
 #   make install    under PREFIX, and DESTDIR if set
-#   make package    a tarball and a .deb, in build/
+#   make package    a tarball and a .deb for every supported GPU, in build/
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -16,13 +16,19 @@ CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 
 REQUIRE = packaging/require.sh
-CONFIGURE = CMAKE_GENERATOR=Ninja cmake -S . -B "$(BUILD)" --log-level=WARNING $(CMAKE_FLAGS)
+CONFIGURE = CMAKE_GENERATOR=Ninja cmake -S . -B "$(BUILD)" --log-level=WARNING \
+    -UCMAKE_CUDA_ARCHITECTURES $(CMAKE_FLAGS)
 COMPILE = cmake --build "$(BUILD)" --parallel $(JOBS)
 PYTHON_READY = $(VENV)/.requirements
+ARM64 = $(BUILD)/arm64
+SYSROOT = $(ARM64)/sysroot
 C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all run test test-neon test-reference lint format install package clean
+.PHONY: all run test test-arm64 test-reference lint format install package clean
 .NOTPARALLEL:
+
+# With no card the build is for all of them, at minutes each. Tests then run none, so one will do.
+test test-reference lint: export CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo 90a-real)
 
 all:
 	@$(REQUIRE) build
@@ -39,13 +45,22 @@ test: $(PYTHON_READY)
 	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error
 	"$(VENV)/bin/pytest" --rorqual="$(BUILD)/rorqual" $(PYTEST_FLAGS)
 
-# The NEON kernels against their twins, under an emulator.
-test-neon:
-	@$(REQUIRE) build neon
-	@cmake -G Ninja -S tests/cpu/cross -B "$(BUILD)/neon" --log-level=WARNING \
-	    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc
-	@cmake --build "$(BUILD)/neon" --parallel $(JOBS)
-	qemu-aarch64 "$(BUILD)/neon/test_kernels" 'NEON *'
+# The whole program, built for Arm. An emulator is hundreds of times slower, so it runs only the
+# kernels' checks, the shorter goldens and one answer.
+test-arm64: $(SYSROOT)/.unpacked
+	@$(REQUIRE) build arm64
+	@cmake -G Ninja -S . -B "$(ARM64)" --log-level=WARNING --no-warn-unused-cli \
+	    --toolchain cmake/arm64.cmake -DCMAKE_SYSROOT="$(abspath $(SYSROOT))" \
+	    -DRORQUAL_CUDA=OFF $(CMAKE_FLAGS)
+	@cmake --build "$(ARM64)" --parallel $(JOBS) --target rorqual test_kernels test_short_goldens
+	ctest --test-dir "$(ARM64)" --parallel $(JOBS) --output-on-failure --no-tests=error \
+	    -R '^test_(kernels|short_goldens)$$'
+	qemu-aarch64 -L "$(SYSROOT)" "$(ARM64)/rorqual" run -p "What is 47 + 38?" --temp 0 --no-think \
+	    | grep -F "47 + 38 = 85."
+
+$(SYSROOT)/.unpacked: packaging/arm64-sysroot.sh packaging/require.sh
+	packaging/arm64-sysroot.sh "$(SYSROOT)"
+	@touch "$@"
 
 # The PyTorch reference's own tests, apart because PyTorch is a download of gigabytes.
 test-reference: all $(PYTHON_READY)
@@ -72,9 +87,11 @@ format: $(PYTHON_READY)
 install: all
 	cmake --install "$(BUILD)" --prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))"
 
-package: all
+package:
+	@$(MAKE) --no-print-directory all BUILD="$(BUILD)/package" \
+	    CMAKE_FLAGS='-DRORQUAL_ALL_CARDS=ON $(CMAKE_FLAGS)'
 	@$(REQUIRE) package
-	cd "$(BUILD)" && cpack
+	cpack --config "$(BUILD)/package/CPackConfig.cmake" -B "$(abspath $(BUILD))"
 
 clean:
 	rm -rf "$(BUILD)"

@@ -18,9 +18,9 @@ build   libedit-dev          library libedit    optional
 build   libcurl4-openssl-dev library libcurl    optional
 build   nettle-dev           library nettle     optional
 test    libcmocka-dev        library cmocka
-neon    gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc
-neon    libc6-dev-arm64-cross file    /usr/aarch64-linux-gnu/lib/libc.a
-neon    qemu-user            command qemu-aarch64
+arm64   gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc
+arm64   libc6-dev-arm64-cross file    /usr/aarch64-linux-gnu/lib/libc.a
+arm64   qemu-user            command qemu-aarch64
 python  python3-venv         python  ensurepip
 lint    clang-format         command clang-format
 lint    clang-tidy           command clang-tidy
