@@ -165,6 +165,8 @@ static const char *store(const cli_option *option, const char *text)
         option->texts->values[option->texts->count++] = text;
     else if (option->choice && !read_choice(option->choice, option->hint, text))
         return option->hint;
+    else if (option->integer && !strcmp(option->hint, "SECONDS") && strpbrk(text, "kKmMgGtT"))
+        return "a whole number of seconds"; /* 5m is no five million */
     else if (option->integer && !read_integers(option->integer, &count, 1, option, text))
         return "a whole number";
     else if (option->integers && !read_integers(option->integers->values, &option->integers->count,

@@ -45,8 +45,8 @@ static bool decode_base64(rq_buffer *out, rq_string text)
     for (size_t i = 0; i < text.size && text.data[i] != '='; i++) {
         if (text.data[i] == '\r' || text.data[i] == '\n')
             continue;
-        const char *digit = memchr(DIGITS, text.data[i], strlen(DIGITS));
-        if (!digit)
+        const char *digit = strchr(DIGITS, text.data[i]);
+        if (!digit || !*digit)
             return false;
         bits = bits << 6 | (uint32_t)(digit - DIGITS);
         count += 6;

@@ -85,8 +85,8 @@ static void read_sampling(api_request *r)
 
     json_object *given = rq_json_get(r->body, "seed");
     int64_t seed = -1; /* llama.cpp's clients ask for a random one so */
-    if (given && !rq_json_to_integer(&seed, given))
-        api_refuse(r, "seed", "\"seed\" must be an integer");
+    if (given && (!rq_json_to_integer(&seed, given) || rq_json_big_integer(&(size_t){0}, given)))
+        api_refuse(r, "seed", "\"seed\" must be an integer that fits in 64 bits");
     s->seed = seed == -1 ? rq_random_seed()
               : seed < 0 ? (uint64_t)seed
                          : json_object_get_uint64(given);

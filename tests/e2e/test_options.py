@@ -30,6 +30,7 @@ import pytest
         ("info --gpu-memory 23.5", "with its unit"),
         ("convert a --fit 72", "with its unit"),
         ("convert a --split 48iB", "with its unit"),
+        ("serve --timeout 5m", "a whole number of seconds"),
         ("pull a b", "unexpected argument 'b'"),
         ("convert", "is missing"),
     ],

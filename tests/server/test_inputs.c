@@ -80,6 +80,7 @@ static void what_would_change_the_answer_is_refused_by_name(void **state)
         const char *settings, *field;
     } CASES[] = {
         {NULL, "'max_tokens': -2", "max_tokens"},
+        {NULL, "'seed': 18446744073709551616", "seed"},
         {NULL, "'cache_salt': 5", "cache_salt"},
         {NULL, "'typical_p': 0.9", "typical_p"},
         {NULL, "'mirostat': 2", "mirostat"},
@@ -117,11 +118,11 @@ static void what_would_change_the_answer_is_refused_by_name(void **state)
 static void values_that_change_nothing_are_taken(void **state)
 {
     api_order order;
-    read_with(
-        &order, *state, &API_CHAT,
-        "'typical_p': 1.0, 'tfs_z': 1, 'top_n_sigma': -1, 'mirostat': 0, 'dry_multiplier': 0.0,"
-        " 'xtc_probability': 0, 'dynatemp_range': 0, 'grammar': '', 'lora': [], 'n_probs': 0,"
-        " 'samplers': ['top_k'], 'add_generation_prompt': true, 'cache_salt': null");
+    read_with(&order, *state, &API_CHAT,
+              "'seed': 18446744073709551615, 'typical_p': 1.0, 'tfs_z': 1, 'top_n_sigma': -1, "
+              "'mirostat': 0, 'dry_multiplier': 0.0,"
+              " 'xtc_probability': 0, 'dynatemp_range': 0, 'grammar': '', 'lora': [], 'n_probs': 0,"
+              " 'samplers': ['top_k'], 'add_generation_prompt': true, 'cache_salt': null");
     assert_int_equal(order.request.problem.status, 0);
     api_order_free(&order);
 }
