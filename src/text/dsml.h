@@ -7,8 +7,6 @@
 #include "text/dsml_tags.h"
 #include "text/reply.h"
 
-enum { RQ_DSML_TAG_LIMIT = 512 };
-
 typedef enum {
     RQ_DSML_PROSE,
     RQ_DSML_DEBRIS,  /* after tags in prose that begin no call, and only white space since */
@@ -32,7 +30,7 @@ typedef struct {
     bool in_reasoning; /* where calls are only quoted, unless the reply ends with them */
 
     rq_dsml_place place;
-    char tag[RQ_DSML_TAG_LIMIT]; /* the latest bytes, while they may be the start of a tag */
+    char tag[RQ_TAG_LIMIT]; /* the latest bytes, while they may be the start of a tag */
     size_t tag_size;
     rq_buffer held;      /* what came before `tag`, and may yet turn out to be prose */
     bool in_sentence;    /* the last line of the prose passed on is not blank */

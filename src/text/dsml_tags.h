@@ -8,6 +8,9 @@
  * spelling made of ordinary tokens is never taken for markup. */
 #define RQ_MARK "\xFF"
 
+/* A longer tag is not recognised. So a name of RQ_TAG_MAX_NAME characters, however wide, fits. */
+enum { RQ_TAG_LIMIT = 512, RQ_TAG_MAX_NAME = 112 };
+
 /* Bits, so that they form sets. */
 typedef enum {
     RQ_TAG_CALLS = 1 << 0,

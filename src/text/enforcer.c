@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "text/dsml_tags.h"
+#include "text/grammar/distinct.h"
 #include "text/grammar/schema.h"
 #include "text/literals.h"
 
@@ -17,6 +18,7 @@ struct rq_enforcer {
     bool has_grammar, stuck;
     rq_grammar grammar;
     rq_automaton automaton;
+    rq_distinct *distinct; /* NULL unless the grammar needs it */
     rq_state state;
     /* How a forced call opens, in the tokens that the model is used to and would not pick unless
      * it meant to call. */
@@ -29,10 +31,10 @@ struct rq_enforcer {
 
 #define MARKED_CALLS_OPEN "<" RQ_MARK "tool_calls>\n"
 
-static bool has_strict_tool(const rq_chat *chat)
+static bool restricts_calls(const rq_chat *chat)
 {
     for (size_t i = 0; i < chat->tool_count; i++)
-        if (chat->tools[i].strict)
+        if (chat->tools[i].strict || chat->tools[i].barred)
             return true;
     return false;
 }
@@ -47,31 +49,74 @@ static void name_the_tool(rq_error *err, rq_string name)
                  name.data, cause.message);
 }
 
-/* From the wrapper's opening tag to the end. */
-static rq_place calls(rq_schema_compiler *compiler, const rq_chat *chat, rq_demands demands)
+static rq_status fits_nothing(rq_error *err)
 {
-    rq_grammar *g = compiler->grammar;
+    return rq_fail(err, RQ_ERR_ARGUMENT,
+                   "no value fits the schema: its keywords contradict each other, or it requires "
+                   "itself without end");
+}
+
+static bool may_call(const rq_tool *tool, rq_demands demands)
+{
+    return !tool->barred && (!demands.only_tool || tool == demands.only_tool);
+}
+
+/* From the wrapper's opening tag to the end. Each tool's arguments are left as a junction, and they
+ * lie in a row from *arguments on. */
+static rq_place calls(rq_place *arguments, rq_grammar *g, const rq_chat *chat, rq_demands demands)
+{
     const rq_place after = rq_grammar_junction(g);
     const rq_place close = rq_grammar_text(g, "</" RQ_MARK "invoke>\n", after);
+    *arguments = (rq_place)rq_grammar_size(g);
+    for (size_t i = 0; i < chat->tool_count; i++)
+        rq_grammar_junction(g);
     rq_place named = RQ_NEVER;
-    for (size_t i = 0; i < chat->tool_count && compiler->status == RQ_OK; i++) {
-        const rq_tool *tool = &chat->tools[i];
-        if (demands.only_tool && tool != demands.only_tool)
+    for (size_t i = 0; i < chat->tool_count && !g->full; i++) {
+        if (!may_call(&chat->tools[i], demands))
             continue;
-        json_object *schema = tool->strict || demands.must_call ? tool->parameters : NULL;
-        const rq_place arguments =
-            rq_grammar_call(g, rq_schema_compile(compiler, schema, RQ_FORM_ARGUMENTS), close);
-        named = rq_grammar_either(
-            g, named,
-            rq_grammar_bytes(g, tool->name, rq_grammar_text(g, RQ_INVOKE_NAME_END, arguments)));
-        if (compiler->status != RQ_OK)
-            name_the_tool(compiler->err, tool->name);
+        const rq_place rest = rq_grammar_text(g, RQ_INVOKE_NAME_END,
+                                              rq_grammar_call(g, *arguments + (rq_place)i, close));
+        named = rq_grammar_either(g, named, rq_grammar_bytes(g, chat->tools[i].name, rest));
     }
     const rq_place invoke = rq_grammar_text(g, "<" RQ_MARK "invoke name=\"", named);
     rq_grammar_join(g, after, rq_grammar_text(g, "</" RQ_MARK "tool_calls>", RQ_RETURN));
     if (!demands.only_tool)
         rq_grammar_join(g, after, invoke);
     return rq_grammar_text(g, MARKED_CALLS_OPEN, invoke);
+}
+
+static void join_strict_arguments(rq_compiler *compiler, const rq_chat *chat, rq_demands demands,
+                                  rq_place arguments)
+{
+    for (size_t i = 0; i < chat->tool_count && compiler->status == RQ_OK; i++) {
+        const rq_tool *tool = &chat->tools[i];
+        if (!tool->strict || !may_call(tool, demands))
+            continue;
+        const rq_place rule = rq_schema_compile(compiler, tool->parameters, RQ_FORM_ARGUMENTS);
+        rq_grammar_join(compiler->grammar, arguments + (rq_place)i, rule);
+        if (rule == RQ_NEVER && compiler->status == RQ_OK)
+            compiler->status = fits_nothing(compiler->err);
+        if (compiler->status != RQ_OK)
+            name_the_tool(compiler->err, tool->name);
+    }
+}
+
+/* These come last and take what room is left. Joining an empty junction takes none. */
+static void join_other_arguments(rq_compiler *compiler, const rq_chat *chat, rq_demands demands,
+                                 rq_place arguments)
+{
+    const rq_place anything = rq_schema_compile(compiler, NULL, RQ_FORM_ARGUMENTS);
+    for (size_t i = 0; i < chat->tool_count && compiler->status == RQ_OK; i++) {
+        const rq_tool *tool = &chat->tools[i];
+        if (tool->strict || !may_call(tool, demands))
+            continue;
+        const rq_place rule =
+            demands.must_call
+                ? rq_schema_compile_leniently(compiler, tool->parameters, RQ_FORM_ARGUMENTS)
+                : RQ_NEVER;
+        rq_grammar_join(compiler->grammar, arguments + (rq_place)i,
+                        rule == RQ_NEVER ? anything : rule);
+    }
 }
 
 static rq_place any_text(rq_grammar *g, rq_place next)
@@ -84,36 +129,53 @@ static rq_place any_text(rq_grammar *g, rq_place next)
 }
 
 /* Everything after the reasoning. */
-static rq_place answer(rq_schema_compiler *compiler, const rq_chat *chat, rq_demands demands)
+static rq_place answer(rq_compiler *compiler, const rq_chat *chat, rq_demands demands)
 {
     rq_grammar *g = compiler->grammar;
-    const rq_place called = chat->tool_count ? calls(compiler, chat, demands) : RQ_NEVER;
-    if (demands.must_call)
-        return rq_grammar_text(g, "\n\n", called);
-    if (chat->format == RQ_FORMAT_TEXT)
-        return any_text(g, rq_grammar_either(g, RQ_RETURN, called));
-    const rq_place json = chat->format == RQ_FORMAT_JSON_SCHEMA
-                              ? rq_schema_compile(compiler, chat->schema, RQ_FORM_JSON)
-                              : rq_schema_compile(compiler, NULL, RQ_FORM_OBJECT);
-    return rq_grammar_either(g, json, rq_grammar_text(g, "\n\n", called));
+    rq_place arguments = RQ_NEVER;
+    const rq_place called = chat->tool_count ? calls(&arguments, g, chat, demands) : RQ_NEVER;
+    rq_place start = rq_grammar_text(g, "\n\n", called);
+    if (!demands.must_call && chat->format == RQ_FORMAT_TEXT) {
+        start = any_text(g, rq_grammar_either(g, RQ_RETURN, called));
+    } else if (!demands.must_call) {
+        const rq_place json = chat->format == RQ_FORMAT_JSON_SCHEMA
+                                  ? rq_schema_compile(compiler, chat->schema, RQ_FORM_JSON)
+                                  : rq_schema_compile(compiler, NULL, RQ_FORM_OBJECT);
+        if (json == RQ_NEVER && compiler->status == RQ_OK)
+            compiler->status = fits_nothing(compiler->err);
+        start = rq_grammar_either(g, json, start);
+    }
+    if (called != RQ_NEVER) {
+        join_strict_arguments(compiler, chat, demands, arguments);
+        join_other_arguments(compiler, chat, demands, arguments);
+    }
+    return start;
+}
+
+static void read_text(rq_enforcer *e, rq_string text)
+{
+    e->state = e->distinct ? rq_distinct_read(e->distinct, e->state, text)
+                           : rq_automaton_read(&e->automaton, e->state, text);
 }
 
 static rq_status compile(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_error *err)
 {
-    rq_schema_compiler compiler = {.grammar = &e->grammar, .err = err};
+    rq_compiler compiler = {.grammar = &e->grammar, .err = err};
     const rq_place start = answer(&compiler, chat, demands);
+    rq_compiler_free(&compiler);
     RQ_TRY(compiler.status);
     rq_grammar_prune(&e->grammar);
     if (e->grammar.full)
         return rq_schema_too_large(err);
+    if (start == RQ_NEVER)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "a call is demanded, but no tool may be called");
     e->state = rq_automaton_open(&e->automaton, &e->grammar, start);
     if (e->state == RQ_DEAD)
-        return rq_fail(err, RQ_ERR_ARGUMENT,
-                       "no value fits the schema: its limits contradict each other, or it requires "
-                       "itself without end");
+        return fits_nothing(err);
+    if (e->grammar.has_distinct && !(e->distinct = rq_distinct_open(e->lexicon, &e->automaton)))
+        return rq_fail_memory(err);
     if (chat->continues && !demands.must_call)
-        e->state = rq_automaton_read(&e->automaton, e->state,
-                                     chat->messages[chat->message_count - 1].content);
+        read_text(e, chat->messages[chat->message_count - 1].content);
     if (e->state == RQ_DEAD)
         return rq_fail(
             err, RQ_ERR_ARGUMENT,
@@ -180,6 +242,11 @@ static const uint32_t *grammar_mask(rq_enforcer *e)
             rq_mask_set(mask, marker(e, RQ_MARKER_EOS));
         e->mask_states[slot] = e->state;
     }
+    if (e->distinct && e->state != RQ_DEAD) {
+        mask = memcpy(mask_at(e, CACHED_MASKS), mask,
+                      rq_lexicon_mask_words(e->lexicon) * sizeof *mask);
+        rq_distinct_filter(e->distinct, mask, e->state);
+    }
     e->stuck |= e->state == RQ_DEAD || is_empty(mask, rq_lexicon_mask_words(e->lexicon));
     return e->stuck ? single_mask(e, marker(e, RQ_MARKER_EOS), false) : mask;
 }
@@ -207,9 +274,7 @@ static void accept(void *state, int32_t token)
     } else if (e->has_grammar && token != marker(e, RQ_MARKER_EOS)) {
         const bool mark = token == marker(e, RQ_MARKER_DSML);
         e->opened += e->opened < e->opening.count;
-        e->state = rq_automaton_read(&e->automaton, e->state,
-                                     mark ? rq_string_of(RQ_MARK)
-                                          : rq_tokenizer_piece(e->tokenizer, token));
+        read_text(e, mark ? rq_string_of(RQ_MARK) : rq_tokenizer_piece(e->tokenizer, token));
         if (rq_automaton_forget(&e->automaton, &e->state))
             memset(e->mask_states, RQ_DEAD, sizeof e->mask_states);
     }
@@ -218,7 +283,7 @@ static void accept(void *state, int32_t token)
 static rq_status prepare(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_prompt *prompt,
                          rq_error *err)
 {
-    e->has_grammar = chat->format != RQ_FORMAT_TEXT || demands.must_call || has_strict_tool(chat);
+    e->has_grammar = chat->format != RQ_FORMAT_TEXT || demands.must_call || restricts_calls(chat);
     if (!e->has_grammar && (!e->in_reasoning || e->budget == RQ_NO_BUDGET))
         return RQ_OK;
     e->masks = calloc((CACHED_MASKS + 1) * rq_lexicon_mask_words(e->lexicon), sizeof *e->masks);
@@ -257,6 +322,7 @@ void rq_enforcer_close(rq_enforcer *enforcer)
 {
     if (!enforcer)
         return;
+    rq_distinct_close(enforcer->distinct);
     rq_automaton_close(&enforcer->automaton);
     rq_grammar_free(&enforcer->grammar);
     rq_tokens_free(&enforcer->opening);

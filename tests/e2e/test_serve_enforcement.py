@@ -3,6 +3,7 @@
 import datetime
 import enum
 import json
+import pathlib
 from typing import Annotated, Literal
 
 import jsonschema
@@ -53,7 +54,28 @@ ZOD_SCHEMA = {
     "required": ["count", "tag", "mode", "version"],
     "additionalProperties": False,
 }
-SCHEMAS = {"pydantic": Owner.model_json_schema(), "zod": ZOD_SCHEMA}
+Digit = Annotated[int, pydantic.Field(ge=0, le=3)]
+
+
+class Job(pydantic.BaseModel):
+    path: Annotated[pathlib.Path, pydantic.Field(max_length=4)]
+    cores: set[Digit] = pydantic.Field(min_length=4)
+    wait: datetime.timedelta
+    size: int = pydantic.Field(multiple_of=8, gt=0, lt=100)
+
+
+COMBINED_SCHEMA = {
+    "allOf": [{"required": ["day"]}, {"minProperties": 3, "maxProperties": 3}],
+    "properties": {"day": {"type": "string", "format": "date", "pattern": "^20..-02"}},
+    "patternProperties": {"^x[ab]$": {"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]}},
+    "additionalProperties": False,
+}
+SCHEMAS = {
+    "pydantic": Owner.model_json_schema(),
+    "sets and paths": Job.model_json_schema(),
+    "zod": ZOD_SCHEMA,
+    "combined": COMBINED_SCHEMA,
+}
 
 
 @pytest.mark.parametrize("think", [False, True])
@@ -70,6 +92,7 @@ def test_a_reply_fits_its_schema(server, source, think):
             think=think,
             thinking_token_budget=8,
             temperature=2,
+            stop=['"', "}"],
             seed=seed,
         )
         (choice,) = reply["choices"]
@@ -126,9 +149,10 @@ def test_eos_is_barred_until_the_object_is_whole(server):
     assert json.loads(reply["choices"][0]["message"]["content"]) == {}
 
 
-def test_a_keyword_is_refused_only_where_it_would_be_enforced(server):
-    function = {"name": "f", "parameters": {"properties": {"n": {"multipleOf": 2}}}}
+def test_a_keyword_is_refused_only_in_a_strict_tool(server):
+    function = {"name": "f", "parameters": {"properties": {"n": {"multipleOf": 0.1}}}}
     server.chat("Hello!", tools=[{"function": function}], max_tokens=1)
+    server.chat("Hello!", tools=[{"function": function}], tool_choice="required", max_tokens=1)
     body = {"messages": [user("Hello!")], "tools": [{"function": function | {"strict": True}}]}
     assert '"multipleOf"' in server.call(CHAT, body, 400)["error"]["message"]
 

@@ -352,9 +352,9 @@ static void a_faulty_request_names_its_field(void **state)
         {&API_CHAT, "{" HI ", 'response_format': {'type': 'json_schema'}}", "schema"},
         {&API_CHAT, "{" HI ", 'guided_json': {}}", "guided_json"},
         {&API_CHAT,
-         "{" HI
-         ", 'tools': [{'function': {'name': 'f', 'strict': true, 'parameters': {'not': {}}}}]}",
-         "tool \"f\": the schema keyword \"not\""},
+         "{" HI ", 'tools': [{'function': {'name': 'f', 'strict': true, 'parameters': "
+         "{'maxContains': 1}}}]}",
+         "tool \"f\": the schema keyword \"maxContains\""},
         {&API_MESSAGES, "{" HI ", 'tool_choice': {'type': 'tool', 'name': 'g'}}", "\"g\""},
         {&API_RESPONSES, "{'input': 'a', 'previous_response_id': 'r'}", "previous_response_id"},
         {&API_COMPLETIONS, "{'prompt': [1, 99999]}", "from 0 to 1535"},

@@ -110,6 +110,74 @@ static const struct {
     {"{'type': 'string', 'format': 'date-time'}",
      {"'2024-02-29T23:59:00.25+01:00'"},
      {"'2023-02-29T00:00:00Z'", "'2024-04-31T00:00:00Z'", "'2024-01-01'"}},
+    {"{'type': 'string', 'format': 'date', 'pattern': '^2024-0[23]'}",
+     {"'2024-02-29'"},
+     {"'2024-02-30'", "'2024-04-01'", "'2024-02'"}},
+    {"{'format': 'email', 'pattern': '^(?!\\\\.)(?!.*\\\\.\\\\.)(?<user>[a-z.]+)@(a|b$)'}",
+     {"'x.y@a.org'"},
+     {"'x@a'", "'X@a.org'", "'x@b.org'"}},
+    {"{'type': 'string', 'format': 'path'}", {"'/tmp/a b'", "'\\ud83d\\ude00'"}, {"1"}},
+    {"{'format': 'uri'}",
+     {"'mailto:a@b.c'", "'s3://B/k?x=%20'", "'file:///a'", "'http://[::1]:80/'"},
+     {"'a b'", "'/a'", "'http://a/%'"}},
+    {"{'format': 'hostname'}", {"'localhost'", "'My-Host.example'"}, {"'-a'", "'a..b'"}},
+    {"{'format': 'duration'}", {"'P3DT4H'", "'PT90S'"}, {"'P'", "'PT'"}},
+    {"{'pattern': '^.{1,64}@.{1,255}{x}$'}", {"'a@@b{x}'"}, {"'@b{x}'"}},
+    {"{'enum': ['a', 'bc', 3, 4], 'minLength': 2, 'not': {'const': 4.0}}",
+     {"'bc'", "3"},
+     {"'a'", "4"}},
+    {"{'enum': [1, 2], 'const': 2}", {"2"}, {"1"}},
+    {"{'type': 'integer', 'maximum': 340282366920938463463374607431768211455, 'exclusiveMinimum': "
+     "-100000000000000000000}",
+     {"340282366920938463463374607431768211455", "-99999999999999999999"},
+     {"340282366920938463463374607431768211456", "-100000000000000000000"}},
+    {"{'enum': [18446744073709551617]}", {"18446744073709551617"}, {"18446744073709551615"}},
+    {"{'type': 'integer'}", {"18446744073709551616"}, {"1.5"}},
+    {"{'type': 'number', 'minimum': 0, 'exclusiveMinimum': true}",
+     {"1e-06", "2.5E+100"},
+     {"0", "0e1", "1e999"}},
+    {"{'type': 'integer', 'multipleOf': 60, 'maximum': 3600}",
+     {"0", "-120", "3600"},
+     {"30", "100", "3660"}},
+    {"{'allOf': [{'properties': {'a': {'minimum': 2}}, 'required': ['a']}, {'properties': {'a': "
+     "{'type': 'integer'}, 'b': {}}}]}",
+     {"{'a': 2, 'b': []}"},
+     {"{}", "{'a': 1}", "{'a': 2.5}"}},
+    {"{'properties': {'r': {}, 'w': {}, 'h': {}}, 'oneOf': [{'required': ['r']}, {'required': "
+     "['w', 'h']}]}",
+     {"{'r': 1}", "{'r': 1, 'h': 1}", "{'w': 1, 'h': 1}"},
+     {"{}", "{'r': 1, 'w': 1, 'h': 1}"}},
+    {"{'oneOf': [{'type': 'number'}, {'type': 'integer'}]}", {"1.5"}, {"1", "1.0", "1e1"}},
+    {"{'properties': {'id': {'type': 'integer'}}, 'patternProperties': {'^x-': {'type': 'string'}, "
+     "'d$': {'maxLength': 1}}, 'additionalProperties': false}",
+     {"{'id': 1, 'x-a': 'bc', 'x-d': 'e'}"},
+     {"{'x-a': 1}", "{'x-d': 'ef'}", "{'y': 1}", "{'x-a': '', 'id': ''}"}},
+    {"{'properties': {'a': {'type': 'null'}}, 'additionalProperties': {'type': 'integer'}, "
+     "'minProperties': 2, 'maxProperties': 3}",
+     {"{'a': null, 'ab': 1}", "{'b': 1, '': 2}"},
+     {"{'a': null}", "{'b': 1, 'a': 1}", "{'b': 1, 'b': 2}", "{'b': 1, 'c': 2, 'd': 3, 'e': 4}"}},
+    {"{'properties': {'k': {'enum': ['a', 'b']}, 'n': {}}, 'required': ['k'], 'if': {'properties': "
+     "{'k': {'const': 'a'}}}, 'then': {'required': ['n']}}",
+     {"{'k': 'a', 'n': 1}", "{'k': 'b'}"},
+     {"{'k': 'a'}"}},
+    {"{'type': 'array', 'uniqueItems': true}",
+     {"[1, 12, '1', [1], [1, 1]]", "[{'a': 1}, {'a': 2}]", "['ab', 'a', '']"},
+     {"[1,1]", "[10, 1e1]", "[0, -0.0]", "['é/', '\\u00E9\\/']",
+      "[{'a': 1, 'b': []}, {'b': [], 'a': 1.0}]", "[[], null, [ ]]"}},
+    {"{'type': 'array', 'items': {'enum': ['ab', 'ac', 1, 12]}, 'uniqueItems': true, 'minItems': "
+     "3}",
+     {"[12, 'ac', 1, 'ab']"},
+     {"[1, 12, 1]"}},
+    {"{'type': 'array', 'items': {'properties': {'a': {'type': 'boolean'}}, 'required': ['a']}, "
+     "'uniqueItems': true}",
+     {"[{'a': false}, {'a': true}]"},
+     {"[{'a': true}, {'a':true}]"}},
+    {"{'type': 'array', 'contains': {'type': 'null'}, 'maxItems': 3}",
+     {"[1, 2, null]", "[null]"},
+     {"[]", "[1, 2, 3]"}},
+    {"{'type': 'string', 'pattern': '^(a|bcd|efghi)x?$', 'minLength': 3, 'maxLength': 3}",
+     {"'bcd'"},
+     {"'ax'", "'bcdx'"}},
 };
 
 static void a_schema_allows_what_fits_and_no_more(void **state)
@@ -157,7 +225,7 @@ static void numbers_are_allowed_exactly_within_their_range(void **state)
 /* Short tokens and closing marks are favoured, so that a walk ends. */
 static int32_t random_allowed(const uint32_t *mask, uint64_t *seed)
 {
-    static const char FAVOURED[] = "\"]},x";
+    static const char FAVOURED[] = "\"]},xn@:.";
     const rq_tokenizer *tokenizer = demo_tokenizer();
     const int32_t size = rq_tokenizer_size(tokenizer);
     const int32_t favoured = byte_token(tokenizer, FAVOURED[random_below(seed, strlen(FAVOURED))]);
@@ -172,7 +240,7 @@ static int32_t random_allowed(const uint32_t *mask, uint64_t *seed)
 static void any_allowed_tokens_make_json(void **state)
 {
     (void)state;
-    enum { WALKS = 20, MAX_STEPS = 400 };
+    enum { WALKS = 20, MAX_STEPS = 1000 };
     const int32_t eos = rq_tokenizer_marker(demo_tokenizer(), RQ_MARKER_EOS);
     uint64_t seed = 0;
     size_t ended = 0;
@@ -218,19 +286,70 @@ static void a_long_reply_outlives_the_table_of_states(void **state)
     json_object_put(schema);
 }
 
+static void every_one_of_many_choices_can_be_written(void **state)
+{
+    (void)state;
+    enum { CHOICES = 1500 };
+    static const struct {
+        const char *open, *before, *after, *close, *text_before, *text_after;
+    } KINDS[] = {
+        {"{'anyOf': [", "{'const': 'c", "'}", "]}", "'c", "'"},
+        {"{'oneOf': [", "{'const': 'c", "'}", "]}", "'c", "'"},
+        {"{'anyOf': [", "{'properties': {'c", "': {}}}", "]}", "{'c", "': 1}"},
+        {"{'anyOf': [", "{'type': 'string', 'pattern': '^c", "$'}", "]}", "'c", "'"},
+        {"{'properties': {", "'c", "': {}", "}}", "{'c", "': 1}"},
+    };
+    for (size_t kind = 0; kind < RQ_COUNT(KINDS); kind++) {
+        rq_buffer text = {0};
+        rq_buffer_puts(&text, KINDS[kind].open);
+        for (int i = 0; i < CHOICES; i++)
+            rq_buffer_printf(&text, "%s%d%s%s", KINDS[kind].before, i, KINDS[kind].after,
+                             i + 1 < CHOICES ? "," : KINDS[kind].close);
+        json_object *schema = requoted_json(text.data);
+        for (int i = 0; i < 3; i++) {
+            rq_buffer_truncate(&text, 0);
+            rq_buffer_printf(&text, "%s%d%s", KINDS[kind].text_before, i ? CHOICES - 2 + i : 0,
+                             KINDS[kind].text_after);
+            assert_int_equal(schema_allows(schema, text.data), i < 2);
+        }
+        json_object_put(schema);
+        rq_buffer_free(&text);
+    }
+}
+
+/* Each level doubles the ways to have read the text, and only one of them is right in the end. */
+static void a_deep_ambiguous_value_loses_no_reading(void **state)
+{
+    (void)state;
+    enum { DEPTH = 1500 };
+    json_object *schema = requoted_json(
+        "{'anyOf': [{'type': 'null'},"
+        " {'type': 'array', 'prefixItems': [{'$ref': '#'}, {'const': 1}], 'minItems': 2},"
+        " {'type': 'array', 'prefixItems': [{'$ref': '#'}, {'const': 2}], 'minItems': 2}]}");
+    rq_buffer text = {0};
+    for (int i = 0; i < DEPTH; i++)
+        rq_buffer_puts(&text, "[");
+    rq_buffer_puts(&text, "null");
+    for (uint64_t i = 0; i < DEPTH; i++)
+        rq_buffer_puts(&text, rq_mix64(i) % 2 ? ",1]" : ",2]");
+    assert_true(schema_allows(schema, text.data));
+    rq_buffer_free(&text);
+    json_object_put(schema);
+}
+
 static void what_cannot_be_enforced_is_refused_by_name(void **state)
 {
     (void)state;
     static const char *const CASES[][2] = {
-        {"{'properties': {'a': {'multipleOf': 2}}}", "multipleOf"},
-        {"{'uniqueItems': true}", "uniqueItems"},
-        {"{'pattern': '^(?!a)'}", "pattern"},
+        {"{'properties': {'a': {'multipleOf': 0.01}}}", "multipleOf"},
+        {"{'unevaluatedProperties': false}", "unevaluatedProperties"},
+        {"{'pattern': 'a(?!b)'}", "pattern"},
+        {"{'pattern': '^(?=a)b|c'}", "pattern"},
+        {"{'pattern': '(a)\\\\1'}", "pattern"},
         {"{'pattern': '[a'}", "pattern"},
-        {"{'format': 'phone'}", "format"},
-        {"{'oneOf': [{'type': 'number'}, {'type': 'integer'}]}", "oneOf"},
-        {"{'allOf': [{}, {}]}", "allOf"},
-        {"{'enum': ['a'], 'minLength': 2}", "minLength"},
-        {"{'maxLength': 2, 'anyOf': [{'maxLength': 3}]}", "anyOf"},
+        {"{'format': 'uuid', 'pattern': '^urn:'}", "format"},
+        {"{'oneOf': [{'format': 'ipv4'}, {'format': 'ipv6'}]}", "format"},
+        {"{'required': null}", "required"},
         {"{'type': 'text'}", "type"},
         {"{'minimum': '1'}", "minimum"},
         {"{'$ref': 'other.json'}", "$ref"},
@@ -238,7 +357,9 @@ static void what_cannot_be_enforced_is_refused_by_name(void **state)
         {"{'properties': {'a': {'$ref': '#'}}, 'required': ['a']}", "no value fits"},
         {"{'type': 'integer', 'minimum': 0.2, 'maximum': 0.8}", "no value fits"},
         {"{'type': 'array', 'minItems': 5, 'maxItems': 4}", "no value fits"},
-        {"{'$ref': '#', 'minimum': 1}", "too large"},
+        {"{'$ref': '#', 'minimum': 1}", "no value fits"},
+        {"{'not': {'$ref': '#'}}", "no value fits"},
+        {"{'not': {'pattern': 'a.{40}$'}}", "too large"},
         {"{'pattern': '((a{1000}){1000}){1000}'}", "too large"},
     };
     for (size_t i = 0; i < RQ_COUNT(CASES); i++) {
@@ -291,6 +412,57 @@ static void calls_are_forced_and_strict_ones_checked(void **state)
     json_object_put(schema);
 }
 
+static void a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(void **state)
+{
+    (void)state;
+    static const char *const TROUBLES[] = {
+        "{'pattern': '\\\\bx'}",
+        "{'required': null, 'minimum': '1', 'type': 'text'}",
+        "{'$ref': 'other.json'}",
+        "{'multipleOf': 0.01, 'unevaluatedItems': false}",
+        "{'oneOf': [{'format': 'ipv4'}, {'format': 'ipv6'}]}",
+        "{'pattern': '((a{1000}){1000}){1000}'}",
+        "{'items': {'pattern': '^.{20000}$'}, 'properties': {'a': {'minProperties': 9999999}}}",
+        "7",
+    };
+    const rq_demands demands = {.must_call = true, .reasoning_budget = RQ_NO_BUDGET};
+    for (size_t i = 0; i < RQ_COUNT(TROUBLES); i++) {
+        rq_buffer text = {0};
+        rq_buffer_printf(&text,
+                         "{'properties': {'n': {'type': 'integer'}, 's': %s}, 'required': ['n']}",
+                         TROUBLES[i]);
+        rq_tool tool = {rq_string_of("f"), .parameters = requoted_json(text.data)};
+        const rq_chat chat = {.tools = &tool, .tool_count = 1};
+        assert_true(allows(&chat, demands,
+                           CALL("f", JSON_PARAM("n", "1") "\n" TEXT_PARAM("s", "::1"))
+                               RQ_CALLS_CLOSE));
+        assert_false(allows(&chat, demands, CALL("f", TEXT_PARAM("n", "x")) RQ_CALLS_CLOSE));
+        tool.strict = true;
+        rq_enforcer *enforcer;
+        assert_int_not_equal(open_for(&enforcer, &chat, demands, NULL), RQ_OK);
+        json_object_put(tool.parameters);
+        rq_buffer_free(&text);
+    }
+}
+
+static void a_barred_tool_is_never_called(void **state)
+{
+    (void)state;
+    rq_tool tools[] = {{rq_string_of("put"), .barred = true},
+                       {rq_string_of("free"), .barred = false}};
+    const rq_chat chat = {.tools = tools, .tool_count = RQ_COUNT(tools)};
+    const rq_demands demands = {.must_call = true, .reasoning_budget = RQ_NO_BUDGET};
+    assert_true(allows(&chat, NO_DEMANDS, "So:" CALLS(FREE_CALL)));
+    assert_false(allows(&chat, NO_DEMANDS, CALLS(FREE_CALL GOOD_CALL)));
+    assert_true(allows(&chat, demands, FREE_CALL RQ_CALLS_CLOSE));
+    assert_false(allows(&chat, demands, GOOD_CALL RQ_CALLS_CLOSE));
+    tools[1].barred = true;
+    assert_true(allows(&chat, NO_DEMANDS, "No call"));
+    assert_false(allows(&chat, NO_DEMANDS, CALLS(FREE_CALL)));
+    rq_enforcer *enforcer;
+    assert_int_equal(open_for(&enforcer, &chat, demands, NULL), RQ_ERR_ARGUMENT);
+}
+
 static void a_budget_closes_the_reasoning(void **state)
 {
     (void)state;
@@ -321,6 +493,10 @@ int main(void)
         cmocka_unit_test(a_long_reply_outlives_the_table_of_states),
         cmocka_unit_test(what_cannot_be_enforced_is_refused_by_name),
         cmocka_unit_test(calls_are_forced_and_strict_ones_checked),
+        cmocka_unit_test(every_one_of_many_choices_can_be_written),
+        cmocka_unit_test(a_deep_ambiguous_value_loses_no_reading),
+        cmocka_unit_test(a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be),
+        cmocka_unit_test(a_barred_tool_is_never_called),
         cmocka_unit_test(a_budget_closes_the_reasoning),
         cmocka_unit_test(a_prefix_counts_towards_the_format),
     };

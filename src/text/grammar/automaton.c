@@ -2,9 +2,10 @@
 
 #include <stdlib.h>
 
-/* An ambiguous grammar can have exponentially many paths. Dropping some is safe: that only narrows
- * the choice, and each path that is left can still end. */
-enum { MAX_PATHS = 1024, MAX_SEARCH = 16 * MAX_PATHS, MAX_BYTES = 2 << 20, NO_CALLER = -1 };
+/* An ambiguous grammar could have exponentially many stacks. So the paths that call one rule at the
+ * same byte share one run of it, whose caller is a *group*: a list of paths to return to. Groups
+ * are numbered along with paths, and start with GROUP in place of a place. */
+enum { GROUP = -1, NO_CALLER = -1, MAX_BYTES = 2 << 20 };
 
 typedef struct {
     rq_place place;
@@ -17,13 +18,17 @@ static path path_at(const rq_intern *paths, int32_t number)
     return (path){fields[0], fields[1], fields[2]};
 }
 
-static int32_t number_path(rq_automaton *automaton, path p)
+static int32_t number_entry(rq_automaton *automaton, const int32_t *fields, size_t count)
 {
-    const int32_t number =
-        rq_intern_number(&automaton->paths, (int32_t[]){p.place, p.count, p.caller}, 3);
+    const int32_t number = rq_intern_number(&automaton->paths, fields, count);
     if (number >= 0 && (size_t)number * sizeof(uint64_t) == automaton->visited.size)
         rq_buffer_append(&automaton->visited, &(uint64_t){0}, sizeof(uint64_t));
     return automaton->visited.failed ? -1 : number;
+}
+
+static int32_t number_path(rq_automaton *automaton, path p)
+{
+    return number_entry(automaton, (int32_t[]){p.place, p.count, p.caller}, 3);
 }
 
 static void follow(rq_automaton *automaton, path p)
@@ -34,6 +39,52 @@ static void follow(rq_automaton *automaton, path p)
         return;
     visited[number] = automaton->search;
     rq_buffer_append(&automaton->pending, &number, sizeof number);
+}
+
+static void follow_callers(rq_automaton *automaton, int32_t caller)
+{
+    size_t count;
+    const bool group = *rq_intern_list(&count, &automaton->paths, caller) == GROUP;
+    for (size_t i = 1; i < (group ? count : 2); i++)
+        follow(automaton,
+               path_at(&automaton->paths,
+                       group ? rq_intern_list(NULL, &automaton->paths, caller)[i] : caller));
+}
+
+typedef struct {
+    rq_place rule;
+    int32_t caller;
+} call;
+
+static int compare_calls(const void *left, const void *right)
+{
+    const call *a = left, *b = right;
+    return a->rule != b->rule ? a->rule - b->rule : a->caller - b->caller;
+}
+
+static void make_calls(rq_automaton *automaton)
+{
+    const call *calls = (const call *)automaton->calls.data;
+    const size_t count = automaton->calls.size / sizeof *calls;
+    qsort(automaton->calls.data, count, sizeof *calls, compare_calls);
+    rq_buffer group = {0};
+    for (size_t first = 0, end = 1; first < count; first = end++) {
+        while (end < count && calls[end].rule == calls[first].rule)
+            end++;
+        int32_t caller = calls[first].caller;
+        if (end > first + 1) {
+            rq_buffer_truncate(&group, 0);
+            rq_buffer_append(&group, &(int32_t){GROUP}, sizeof caller);
+            for (size_t i = first; i < end; i++)
+                rq_buffer_append(&group, &calls[i].caller, sizeof caller);
+            caller =
+                group.failed ? -1 : number_entry(automaton, (int32_t *)group.data, end - first + 1);
+        }
+        if (caller >= 0)
+            follow(automaton, (path){calls[first].rule, 0, caller});
+    }
+    rq_buffer_free(&group);
+    rq_buffer_truncate(&automaton->calls, 0);
 }
 
 /* Follows what `p` leads to without reading, and returns whether it belongs in a state. */
@@ -49,16 +100,17 @@ static bool advance(rq_automaton *automaton, path p)
     case RQ_NODE_RETURN:
         if (p.caller == NO_CALLER)
             return true;
-        next = path_at(&automaton->paths, p.caller);
-        break;
+        follow_callers(automaton, p.caller);
+        return false;
     case RQ_NODE_EITHER:
         follow(automaton, (path){node->other, p.count, p.caller});
         break;
-    case RQ_NODE_CALL:
-        next = (path){node->other, 0, number_path(automaton, next)};
-        if (next.caller < 0)
-            return false;
-        break;
+    case RQ_NODE_CALL: {
+        const call made = {node->other, number_path(automaton, next)};
+        if (made.caller >= 0)
+            rq_buffer_append(&automaton->calls, &made, sizeof made);
+        return false;
+    }
     case RQ_NODE_TALLY:
         if (p.count >= node->max)
             return false;
@@ -71,10 +123,11 @@ static bool advance(rq_automaton *automaton, path p)
         next.count = 0;
         break;
     case RQ_NODE_TEXT:
+    case RQ_NODE_DISTINCT:
         break;
     }
     follow(automaton, next);
-    return node->kind == RQ_NODE_TEXT;
+    return node->kind == RQ_NODE_TEXT || node->kind == RQ_NODE_DISTINCT;
 }
 
 static int compare_numbers(const void *left, const void *right)
@@ -82,10 +135,15 @@ static int compare_numbers(const void *left, const void *right)
     return *(const int32_t *)left - *(const int32_t *)right;
 }
 
-static rq_state number_state(rq_automaton *automaton, int32_t *members, size_t count)
+/* The state of the paths in `members`, which it empties. */
+static rq_state number_state(rq_automaton *automaton)
 {
+    int32_t none = 0;
+    const size_t count = automaton->members.failed ? 0 : automaton->members.size / sizeof none;
+    int32_t *members = count ? (int32_t *)automaton->members.data : &none;
     qsort(members, count, sizeof *members, compare_numbers);
     const rq_state state = rq_intern_number(&automaton->states, members, count);
+    rq_buffer_truncate(&automaton->members, 0);
     const size_t row_bytes = automaton->class_count * sizeof state;
     if (state >= 0 && (size_t)state * row_bytes == automaton->table.size) {
         void *row = rq_buffer_extend(&automaton->table, row_bytes);
@@ -98,19 +156,18 @@ static rq_state number_state(rq_automaton *automaton, int32_t *members, size_t c
 /* The state that the paths followed since the search began lead to. */
 static rq_state end_search(rq_automaton *automaton)
 {
-    int32_t members[MAX_PATHS];
-    size_t count = 0;
     rq_buffer *pending = &automaton->pending;
-    for (size_t steps = 0; pending->size && count < MAX_PATHS && steps < MAX_SEARCH; steps++) {
+    while (pending->size) {
         const int32_t number = ((int32_t *)(pending->data + pending->size))[-1];
         rq_buffer_truncate(pending, pending->size - sizeof number);
         automaton->work++;
         if (advance(automaton, path_at(&automaton->paths, number)))
-            members[count++] = number;
+            rq_buffer_append(&automaton->members, &number, sizeof number);
+        if (!pending->size && automaton->calls.size)
+            make_calls(automaton);
     }
-    rq_buffer_truncate(pending, 0);
     automaton->search++;
-    return number_state(automaton, members, count);
+    return number_state(automaton);
 }
 
 static rq_state recall_or_search(rq_automaton *automaton)
@@ -204,6 +261,8 @@ void rq_automaton_close(rq_automaton *automaton)
     rq_buffer_free(&automaton->table);
     rq_buffer_free(&automaton->visited);
     rq_buffer_free(&automaton->pending);
+    rq_buffer_free(&automaton->calls);
+    rq_buffer_free(&automaton->members);
 }
 
 /* The most that a node of this kind in `state` leaves to count; -1 if it has none. */
@@ -227,6 +286,11 @@ bool rq_automaton_is_whole(const rq_automaton *automaton, rq_state state)
     return most_left(automaton, state, RQ_NODE_RETURN) >= 0;
 }
 
+bool rq_automaton_is_distinct(const rq_automaton *automaton, rq_state state)
+{
+    return most_left(automaton, state, RQ_NODE_DISTINCT) >= 0;
+}
+
 int32_t rq_automaton_free_run(const rq_automaton *automaton, rq_state state)
 {
     return most_left(automaton, state, RQ_NODE_TEXT);
@@ -238,30 +302,42 @@ static size_t bytes_held(const rq_automaton *automaton)
            automaton->paths.values.size;
 }
 
-/* Copies the paths that `state` needs into the empty `to`. A caller is numbered before its callees.
- */
+/* An entry's fields from this one on are the numbers of earlier entries, or NO_CALLER. */
+static size_t first_reference(const int32_t *fields)
+{
+    return *fields == GROUP ? 1 : 2;
+}
+
+/* Copies the paths that `state` needs into the empty `to`. */
 static rq_state copy_state(rq_automaton *to, const rq_automaton *from, rq_state state,
                            int32_t *renumbered)
 {
     enum { NEEDED = 1 };
-    size_t count;
+    size_t count, size;
     const int32_t *members = rq_intern_list(&count, &from->states, state);
     for (size_t i = 0; i < count; i++)
-        for (int32_t at = members[i]; at != NO_CALLER && !renumbered[at];
-             at = path_at(&from->paths, at).caller)
-            renumbered[at] = NEEDED;
+        renumbered[members[i]] = NEEDED;
+    for (int32_t number = from->paths.count; number--;) {
+        const int32_t *fields = rq_intern_list(&size, &from->paths, number);
+        for (size_t i = first_reference(fields); renumbered[number] && i < size; i++)
+            if (fields[i] != NO_CALLER)
+                renumbered[fields[i]] = NEEDED;
+    }
     for (int32_t number = 0; number < from->paths.count; number++) {
         if (!renumbered[number])
             continue;
-        path p = path_at(&from->paths, number);
-        p.caller = p.caller == NO_CALLER ? NO_CALLER : renumbered[p.caller];
-        if ((renumbered[number] = number_path(to, p)) < 0)
+        const int32_t *fields = rq_intern_list(&size, &from->paths, number);
+        int32_t *copy = rq_buffer_extend(&to->members, size * sizeof *copy);
+        for (size_t i = 0; copy && i < size; i++)
+            copy[i] = i < first_reference(fields) || fields[i] == NO_CALLER ? fields[i]
+                                                                            : renumbered[fields[i]];
+        if (!copy || (renumbered[number] = number_entry(to, copy, size)) < 0)
             return RQ_DEAD;
+        rq_buffer_truncate(&to->members, 0);
     }
-    int32_t copies[MAX_PATHS];
     for (size_t i = 0; i < count; i++)
-        copies[i] = renumbered[members[i]];
-    return number_state(to, copies, count);
+        rq_buffer_append(&to->members, &renumbered[members[i]], sizeof *members);
+    return number_state(to);
 }
 
 bool rq_automaton_forget(rq_automaton *automaton, rq_state *state)

@@ -21,6 +21,8 @@ typedef struct {
     rq_buffer table;   /* rq_state [states][class_count] */
     rq_buffer visited; /* uint64_t by path: the `search` that last met it */
     rq_buffer pending; /* int32_t: paths to follow */
+    rq_buffer calls;   /* met in this search, and made once nothing is pending */
+    rq_buffer members; /* int32_t: the paths of the state being found */
     uint64_t search;
     uint64_t work;     /* paths looked at so far */
     size_t kept_bytes; /* what it held when it last forgot */
@@ -42,6 +44,8 @@ rq_state rq_automaton_read(rq_automaton *automaton, rq_state from, rq_string byt
 
 /* Whether the text may end here. */
 bool rq_automaton_is_whole(const rq_automaton *automaton, rq_state state);
+/* Whether the bracket just read opens something whose items or names must differ. */
+bool rq_automaton_is_distinct(const rq_automaton *automaton, rq_state state);
 /* How many plain characters may follow, whichever they are. */
 int32_t rq_automaton_free_run(const rq_automaton *automaton, rq_state state);
 

@@ -8,6 +8,14 @@
 void rq_grammar_free(rq_grammar *grammar)
 {
     rq_buffer_free(&grammar->nodes);
+    rq_memo_free(&grammar->characters);
+}
+
+void rq_grammar_truncate(rq_grammar *grammar, size_t size)
+{
+    rq_buffer_truncate(&grammar->nodes, size * sizeof(rq_node));
+    rq_memo_free(&grammar->characters);
+    grammar->full = grammar->nodes.failed;
 }
 
 rq_place rq_grammar_add(rq_grammar *grammar, rq_node node)
@@ -46,7 +54,7 @@ rq_place rq_grammar_text(rq_grammar *grammar, const char *text, rq_place next)
 static rq_place choose(rq_grammar *grammar, const rq_string *choices, size_t count, size_t depth,
                        rq_place next)
 {
-    enum { SHARED_DEPTH = 64 };
+    enum { SHARED_DEPTH = 256 }; /* bounds the recursion; past it choices merely share nothing */
     rq_place any = RQ_NEVER;
     for (size_t first = 0, end; first < count; first = end) {
         const rq_string rest = rq_string_after(choices[first], depth);
@@ -88,9 +96,20 @@ rq_place rq_grammar_call(rq_grammar *grammar, rq_place rule, rq_place next)
 {
     if (rule == RQ_NEVER || next == RQ_NEVER)
         return RQ_NEVER;
+    const rq_node first =
+        grammar->full || rule == RQ_RETURN ? (rq_node){0} : *rq_grammar_node(grammar, rule);
+    if (first.kind == RQ_NODE_BYTE && first.next == RQ_RETURN && next != RQ_RETURN)
+        return rq_grammar_byte(grammar, first.min, first.max, next);
     return next == RQ_RETURN
                ? rule
                : rq_grammar_add(grammar, (rq_node){RQ_NODE_CALL, next, .other = rule});
+}
+
+rq_place rq_grammar_distinct(rq_grammar *grammar, rq_place next)
+{
+    grammar->has_distinct = true;
+    return next == RQ_NEVER ? next
+                            : rq_grammar_add(grammar, (rq_node){RQ_NODE_DISTINCT, .next = next});
 }
 
 rq_place rq_grammar_junction(rq_grammar *grammar)
@@ -100,7 +119,7 @@ rq_place rq_grammar_junction(rq_grammar *grammar)
 
 void rq_grammar_join(rq_grammar *grammar, rq_place junction, rq_place target)
 {
-    if (grammar->full)
+    if (grammar->full || junction == RQ_NEVER)
         return;
     const rq_place targets =
         rq_grammar_either(grammar, rq_grammar_node(grammar, junction)->next, target);
@@ -109,6 +128,8 @@ void rq_grammar_join(rq_grammar *grammar, rq_place junction, rq_place target)
 
 rq_place rq_grammar_tally(rq_grammar *grammar, rq_limits limits, rq_place next)
 {
+    if (next == RQ_NEVER)
+        return RQ_NEVER;
     return rq_grammar_add(grammar,
                           (rq_node){RQ_NODE_TALLY, next, .min = limits.min, .max = limits.max});
 }
@@ -185,12 +206,22 @@ static rq_place quoted_range(rq_grammar *grammar, rq_code_range range)
 rq_place rq_grammar_character(rq_grammar *grammar, const rq_code_range *ranges, size_t count,
                               bool quoted)
 {
-    rq_place any = RQ_NEVER;
+    rq_buffer key = {0};
+    rq_buffer_append(&key, ranges, count * sizeof *ranges);
+    rq_buffer_append(&key, &(int32_t){quoted}, sizeof(int32_t));
+    const int32_t slot =
+        key.failed ? -1 : rq_memo_slot(&grammar->characters, (int32_t *)key.data, 2 * count + 1);
+    rq_buffer_free(&key);
+    if ((grammar->full |= slot < 0))
+        return RQ_NEVER;
+    rq_place any = *rq_memo_value(&grammar->characters, slot);
+    if (any != RQ_NEVER)
+        return any;
     for (size_t i = 0; i < count && !grammar->full; i++)
         any = rq_grammar_either(grammar, any,
                                 quoted ? quoted_range(grammar, ranges[i])
                                        : code_range(grammar, ranges[i].first, ranges[i].last));
-    return any;
+    return *rq_memo_value(&grammar->characters, slot) = any;
 }
 
 /* A node that leads to another, in that one's list. */

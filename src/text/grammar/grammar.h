@@ -2,6 +2,7 @@
 #ifndef RQ_TEXT_GRAMMAR_GRAMMAR_H
 #define RQ_TEXT_GRAMMAR_GRAMMAR_H
 
+#include "text/grammar/intern.h"
 #include "text/span.h"
 
 enum { RQ_GRAMMAR_MAX_NODES = 1 << 18, RQ_UNLIMITED = INT32_MAX };
@@ -14,13 +15,14 @@ enum { RQ_NEVER = 0, RQ_RETURN = 1 };
 
 typedef enum {
     RQ_NODE_NEVER,
-    RQ_NODE_RETURN,  /* back to the caller; with none, the text is whole */
-    RQ_NODE_BYTE,    /* reads one from `min` to `max` */
-    RQ_NODE_EITHER,  /* `next` or `other` */
-    RQ_NODE_CALL,    /* runs the rule `other`, which has a counter of its own */
-    RQ_NODE_TALLY,   /* counts one, unless the count has reached `max` */
-    RQ_NODE_TALLIED, /* passes if the count has reached `min`, and clears it */
-    RQ_NODE_TEXT,    /* a promise: any plain characters may follow, until the count is `max` */
+    RQ_NODE_RETURN,   /* back to the caller; with none, the text is whole */
+    RQ_NODE_BYTE,     /* reads one from `min` to `max` */
+    RQ_NODE_EITHER,   /* `next` or `other` */
+    RQ_NODE_CALL,     /* runs the rule `other`, which has a counter of its own */
+    RQ_NODE_TALLY,    /* counts one, unless the count has reached `max` */
+    RQ_NODE_TALLIED,  /* passes if the count has reached `min`, and clears it */
+    RQ_NODE_TEXT,     /* a promise: any plain characters may follow, until the count is `max` */
+    RQ_NODE_DISTINCT, /* a demand, just after a bracket: its items, or its names, all differ */
 } rq_node_kind;
 
 typedef struct {
@@ -32,10 +34,13 @@ typedef struct {
 /* Zero it to start. Once it is `full`, of nodes or of memory, building gives only RQ_NEVER. */
 typedef struct {
     rq_buffer nodes;
-    bool full;
+    rq_memo characters; /* their rules, by their ranges */
+    bool full, has_distinct;
 } rq_grammar;
 
 void rq_grammar_free(rq_grammar *grammar);
+/* Drops the nodes made since it had this size. No earlier junction may have been joined to them. */
+void rq_grammar_truncate(rq_grammar *grammar, size_t size);
 
 static inline size_t rq_grammar_size(const rq_grammar *grammar)
 {
@@ -55,6 +60,7 @@ rq_place rq_grammar_text(rq_grammar *grammar, const char *text, rq_place next);
 rq_place rq_grammar_choice(rq_grammar *grammar, rq_string *choices, size_t count, rq_place next);
 rq_place rq_grammar_either(rq_grammar *grammar, rq_place a, rq_place b);
 rq_place rq_grammar_call(rq_grammar *grammar, rq_place rule, rq_place next);
+rq_place rq_grammar_distinct(rq_grammar *grammar, rq_place next);
 
 /* A place that leads nowhere until it is joined to others: how loops and recursion are made. */
 rq_place rq_grammar_junction(rq_grammar *grammar);

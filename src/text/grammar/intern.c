@@ -78,3 +78,27 @@ void rq_intern_free(rq_intern *table)
     free(table->slots);
     *table = (rq_intern){0};
 }
+
+bool rq_intern_has(const rq_intern *table, const int32_t *list, size_t length)
+{
+    return table->count && find_slot(table, hash_of(list, length), list, length)->successor;
+}
+
+int32_t rq_memo_slot(rq_memo *memo, const int32_t *key, size_t length)
+{
+    const int32_t slot = rq_intern_number(&memo->keys, key, length);
+    if (slot >= 0 && (size_t)slot * sizeof slot == memo->values.size)
+        rq_buffer_append(&memo->values, &(int32_t){0}, sizeof slot);
+    return memo->values.failed ? -1 : slot;
+}
+
+int32_t *rq_memo_value(const rq_memo *memo, int32_t slot)
+{
+    return (int32_t *)memo->values.data + slot;
+}
+
+void rq_memo_free(rq_memo *memo)
+{
+    rq_intern_free(&memo->keys);
+    rq_buffer_free(&memo->values);
+}

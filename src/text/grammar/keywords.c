@@ -1,139 +1,166 @@
 #include "text/grammar/keywords.h"
 
+#include <ctype.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "text/json_text.h"
 
 enum {
-    NUMBER = RQ_SCHEMA_INTEGER | RQ_SCHEMA_FRACTION,
-    SCHEMA = RQ_SCHEMA_OBJECT | RQ_SCHEMA_BOOLEAN,
+    ANY = RQ_SCHEMA_ANY,
+    BOOLEAN = RQ_SCHEMA_BOOLEAN,
+    INTEGER = RQ_SCHEMA_INTEGER,
+    NUMBER = RQ_SCHEMA_NUMBER,
+    STRING = RQ_SCHEMA_STRING,
+    ARRAY = RQ_SCHEMA_ARRAY,
+    OBJECT = RQ_SCHEMA_OBJECT,
+    SCHEMA = OBJECT | BOOLEAN,
     REFUSED = 0,
-    MAX_TYPE_NAMES = 7,
 };
 
-/* Every keyword that restricts values, with the types that its own value may have. As the standard
- * says, any other is an annotation. */
+/* Every keyword that restricts values, sorted. As the standard says, any other is an annotation. */
 static const struct keyword {
     const char *name;
-    unsigned types;
+    unsigned takes; /* the types that its own value may have */
+    unsigned about; /* the types that it restricts, unless that is all of them */
 } KEYWORDS[] = {
-    {"type", RQ_SCHEMA_STRING | RQ_SCHEMA_ARRAY},
-    {"enum", RQ_SCHEMA_ARRAY},
-    {"const", RQ_SCHEMA_ANY},
-    {"$ref", RQ_SCHEMA_STRING},
-    {"anyOf", RQ_SCHEMA_ARRAY},
-    {"oneOf", RQ_SCHEMA_ARRAY},
-    {"allOf", RQ_SCHEMA_ARRAY},
-    {"minimum", NUMBER},
-    {"maximum", NUMBER},
-    {"exclusiveMinimum", NUMBER},
-    {"exclusiveMaximum", NUMBER},
-    {"minLength", RQ_SCHEMA_INTEGER},
-    {"maxLength", RQ_SCHEMA_INTEGER},
-    {"pattern", RQ_SCHEMA_STRING},
-    {"format", RQ_SCHEMA_STRING},
-    {"items", SCHEMA | RQ_SCHEMA_ARRAY},
-    {"prefixItems", RQ_SCHEMA_ARRAY},
-    {"additionalItems", SCHEMA},
-    {"minItems", RQ_SCHEMA_INTEGER},
-    {"maxItems", RQ_SCHEMA_INTEGER},
-    {"properties", RQ_SCHEMA_OBJECT},
-    {"required", RQ_SCHEMA_ARRAY},
-    {"additionalProperties", SCHEMA},
-    {"propertyNames", SCHEMA},
-    {"multipleOf", REFUSED},
-    {"uniqueItems", REFUSED},
-    {"contains", REFUSED},
-    {"unevaluatedItems", REFUSED},
-    {"minProperties", REFUSED},
-    {"maxProperties", REFUSED},
-    {"patternProperties", REFUSED},
-    {"unevaluatedProperties", REFUSED},
-    {"dependencies", REFUSED},
-    {"dependentRequired", REFUSED},
-    {"dependentSchemas", REFUSED},
-    {"not", REFUSED},
-    {"if", REFUSED},
-    {"$dynamicRef", REFUSED},
-    {"$recursiveRef", REFUSED},
+    {"$dynamicRef", REFUSED, 0},
+    {"$recursiveRef", REFUSED, 0},
+    {"$ref", STRING, 0},
+    {"additionalItems", SCHEMA, ARRAY},
+    {"additionalProperties", SCHEMA, OBJECT},
+    {"allOf", ARRAY, 0},
+    {"anyOf", ARRAY, 0},
+    {"const", ANY, 0},
+    {"contains", SCHEMA, ARRAY},
+    {"dependencies", OBJECT, OBJECT},
+    {"dependentRequired", OBJECT, OBJECT},
+    {"dependentSchemas", OBJECT, OBJECT},
+    {"enum", ARRAY, 0},
+    {"exclusiveMaximum", NUMBER | BOOLEAN, NUMBER},
+    {"exclusiveMinimum", NUMBER | BOOLEAN, NUMBER},
+    {"format", STRING, STRING},
+    {"if", SCHEMA, 0},
+    {"items", SCHEMA | ARRAY, ARRAY},
+    {"maxContains", REFUSED, ARRAY},
+    {"maxItems", INTEGER, ARRAY},
+    {"maxLength", INTEGER, STRING},
+    {"maxProperties", INTEGER, OBJECT},
+    {"maximum", NUMBER, NUMBER},
+    {"minContains", INTEGER, ARRAY},
+    {"minItems", INTEGER, ARRAY},
+    {"minLength", INTEGER, STRING},
+    {"minProperties", INTEGER, OBJECT},
+    {"minimum", NUMBER, NUMBER},
+    {"multipleOf", NUMBER, NUMBER},
+    {"not", SCHEMA, 0},
+    {"oneOf", ARRAY, 0},
+    {"pattern", STRING, STRING},
+    {"patternProperties", OBJECT, OBJECT},
+    {"prefixItems", ARRAY, ARRAY},
+    {"properties", OBJECT, OBJECT},
+    {"propertyNames", SCHEMA, OBJECT},
+    {"required", ARRAY, OBJECT},
+    {"type", STRING | ARRAY, 0},
+    {"unevaluatedItems", REFUSED, ARRAY},
+    {"unevaluatedProperties", REFUSED, OBJECT},
+    {"uniqueItems", BOOLEAN, ARRAY},
 };
 
-#define DAY_OF_YEAR                                                                                \
-    "((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-#define LEAP_DAY "([1-9]\\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
-#define DATE "([1-9]\\d{3}-" DAY_OF_YEAR "|" LEAP_DAY ")"
-#define MINUTE "([01]\\d|2[0-3]):[0-5]\\d"
-#define TIME MINUTE ":[0-5]\\d(\\.\\d{1,6})?(Z|[+-]" MINUTE ")"
-#define HOST "([a-z\\d]+(-[a-z\\d]+)*\\.)+[a-z]{2,}"
-#define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
+const char *const RQ_SCHEMA_BOUNDS[] = {"minimum", "maximum", "exclusiveMinimum",
+                                        "exclusiveMaximum"};
+const char *const RQ_SCHEMA_DEPENDENCIES[] = {"dependencies", "dependentRequired",
+                                              "dependentSchemas"};
+const rq_interval RQ_ALL_NUMBERS = {{.value = -INFINITY}, {.value = INFINITY}};
 
-/* Each matches the usual ways to write its format, and nothing that is not one. */
-static const struct {
-    const char *name, *pattern;
-} FORMATS[] = {
-    {"date", "^" DATE "$"},
-    {"time", "^" TIME "$"},
-    {"date-time", "^" DATE "T" TIME "$"},
-    {"uuid", "^[\\da-f]{8}(-[\\da-f]{4}){3}-[\\da-f]{12}$"},
-    {"email", "^[\\w+-]+(\\.[\\w+-]+)*@" HOST "$"},
-    {"hostname", "^" HOST "$"},
-    {"ipv4", "^" OCTET "(\\." OCTET "){3}$"},
-    {"uri", "^[a-z]+://[a-z\\d]+([.-][a-z\\d]+)*(:\\d{1,4})?([/?]([\\w.~!$&'()*+,;=:@/"
-            "?-]|%[\\dA-F]{2})*)?(#[\\w./-]*)?$"},
-};
-
-static const char *format_pattern(const char *format)
+static int compare_with_keyword(const void *name, const void *keyword)
 {
-    for (size_t i = 0; i < RQ_COUNT(FORMATS); i++)
-        if (!strcmp(format, FORMATS[i].name))
-            return FORMATS[i].pattern;
-    return NULL;
+    return strcmp(name, ((const struct keyword *)keyword)->name);
 }
 
 static const struct keyword *find_keyword(const char *name)
 {
-    for (size_t i = 0; i < RQ_COUNT(KEYWORDS); i++)
-        if (!strcmp(name, KEYWORDS[i].name))
-            return &KEYWORDS[i];
-    return NULL;
+    return bsearch(name, KEYWORDS, RQ_COUNT(KEYWORDS), sizeof *KEYWORDS, compare_with_keyword);
 }
 
-static bool has(json_object *schema, const char *keyword)
+const struct lh_entry *rq_schema_first_member(json_object *object)
+{
+    return json_object_is_type(object, json_type_object) ? json_object_get_object(object)->head
+                                                         : NULL;
+}
+
+bool rq_schema_has(json_object *schema, const char *keyword)
 {
     return json_object_object_get_ex(schema, keyword, NULL);
+}
+
+bool rq_schema_is_false(json_object *schema)
+{
+    return json_object_is_type(schema, json_type_boolean) && !json_object_get_boolean(schema);
+}
+
+int rq_schema_restrictions(json_object *schema)
+{
+    int count = rq_schema_is_false(schema);
+    RQ_EACH_MEMBER (entry, schema)
+        count += find_keyword(lh_entry_k(entry)) != NULL;
+    return count;
+}
+
+bool rq_schema_is_about(json_object *schema, unsigned types)
+{
+    RQ_EACH_MEMBER (entry, schema) {
+        const struct keyword *keyword = find_keyword(lh_entry_k(entry));
+        if (keyword && keyword->about & types)
+            return true;
+    }
+    return false;
 }
 
 unsigned rq_schema_type_of(json_object *value)
 {
     static const unsigned TYPES[] = {
-        [json_type_null] = RQ_SCHEMA_NULL,     [json_type_boolean] = RQ_SCHEMA_BOOLEAN,
-        [json_type_int] = RQ_SCHEMA_INTEGER,   [json_type_double] = RQ_SCHEMA_FRACTION,
-        [json_type_string] = RQ_SCHEMA_STRING, [json_type_array] = RQ_SCHEMA_ARRAY,
-        [json_type_object] = RQ_SCHEMA_OBJECT};
-    int64_t whole;
-    return rq_json_to_integer(&whole, value) ? RQ_SCHEMA_INTEGER
-                                             : TYPES[json_object_get_type(value)];
+        [json_type_null] = RQ_SCHEMA_NULL, [json_type_boolean] = BOOLEAN,
+        [json_type_int] = INTEGER,         [json_type_double] = RQ_SCHEMA_FRACTION,
+        [json_type_string] = STRING,       [json_type_array] = ARRAY,
+        [json_type_object] = OBJECT};
+    double number;
+    const bool whole = rq_json_big_integer(&(size_t){0}, value) ||
+                       (rq_json_to_number(&number, value) && number == floor(number));
+    return whole ? INTEGER : TYPES[json_object_get_type(value)];
 }
 
 static unsigned named_type(json_object *name)
 {
-    static const struct keyword NAMES[] = {
-        {"null", RQ_SCHEMA_NULL},    {"boolean", RQ_SCHEMA_BOOLEAN}, {"integer", RQ_SCHEMA_INTEGER},
-        {"number", NUMBER},          {"string", RQ_SCHEMA_STRING},   {"array", RQ_SCHEMA_ARRAY},
-        {"object", RQ_SCHEMA_OBJECT}};
+    static const struct {
+        const char *name;
+        unsigned types;
+    } NAMES[] = {{"null", RQ_SCHEMA_NULL}, {"boolean", BOOLEAN}, {"integer", INTEGER},
+                 {"number", NUMBER},       {"string", STRING},   {"array", ARRAY},
+                 {"object", OBJECT}};
     for (size_t i = 0; i < RQ_COUNT(NAMES); i++)
         if (rq_string_is(rq_json_bytes(name), NAMES[i].name))
             return NAMES[i].types;
     return 0;
 }
 
+/* 0 if `type` is malformed. */
+static unsigned named_types(json_object *type)
+{
+    unsigned types = named_type(type);
+    for (size_t i = 0; i < rq_json_length(type); i++) {
+        const unsigned one = named_type(json_object_array_get_idx(type, i));
+        if (!one)
+            return 0;
+        types |= one;
+    }
+    return types;
+}
+
 unsigned rq_schema_types(json_object *schema)
 {
-    json_object *type = rq_json_get(schema, "type");
-    unsigned types = type ? named_type(type) : RQ_SCHEMA_ANY;
-    for (size_t i = 0; i < RQ_MIN(rq_json_length(type), MAX_TYPE_NAMES); i++)
-        types |= named_type(json_object_array_get_idx(type, i));
-    return types;
+    const unsigned types = named_types(rq_json_get(schema, "type"));
+    return rq_schema_is_false(schema) ? 0 : types ? types : ANY;
 }
 
 rq_status rq_schema_refuse(const char *keyword, const char *when, rq_error *err)
@@ -144,202 +171,158 @@ rq_status rq_schema_refuse(const char *keyword, const char *when, rq_error *err)
         keyword, *when ? " " : "", when);
 }
 
+static bool is_well_formed(const struct keyword *keyword, json_object *value)
+{
+    const unsigned type = rq_schema_type_of(value);
+    double number = 1;
+    if (!(keyword->takes & type) || (type & NUMBER && !rq_json_to_number(&number, value)))
+        return false;
+    for (size_t i = 0; !strcmp(keyword->name, "required") && i < rq_json_length(value); i++)
+        if (rq_schema_type_of(json_object_array_get_idx(value, i)) != STRING)
+            return false;
+    return !strcmp(keyword->name, "type") ? named_types(value) != 0
+                                          : strcmp(keyword->name, "multipleOf") != 0 || number > 0;
+}
+
 rq_status rq_schema_check(json_object *schema, rq_error *err)
 {
-    if (!json_object_is_type(schema, json_type_object))
+    if (schema && !(rq_schema_type_of(schema) & SCHEMA))
         return rq_fail(err, RQ_ERR_ARGUMENT, "a schema must be an object, true or false");
-    json_object_object_foreach(schema, name, value)
-    {
-        const struct keyword *keyword = find_keyword(name);
-        const unsigned type = rq_schema_type_of(value);
-        const bool off = type == RQ_SCHEMA_BOOLEAN && !json_object_get_boolean(value);
-        if (!keyword || (off && !strcmp(name, "uniqueItems")))
-            continue;
-        if (keyword->types == REFUSED)
-            return rq_schema_refuse(name, "", err);
-        const bool finite = !(type & NUMBER) || rq_json_to_number(&(double){0}, value);
-        if (!(keyword->types & type) || !finite ||
-            (!strcmp(name, "type") && !rq_schema_types(schema)))
+    RQ_EACH_MEMBER (entry, schema) {
+        const struct keyword *keyword = find_keyword(lh_entry_k(entry));
+        if (keyword && keyword->takes == REFUSED)
+            return rq_schema_refuse(keyword->name, "", err);
+        if (keyword && !is_well_formed(keyword, lh_entry_v(entry)))
             return rq_fail(err, RQ_ERR_ARGUMENT,
                            "the schema keyword \"%s\" has a value that JSON Schema does not allow",
-                           name);
+                           keyword->name);
     }
-    const bool of_string = has(schema, "format") && (rq_schema_types(schema) & RQ_SCHEMA_STRING);
-    if (of_string && !rq_schema_pattern(schema).data)
-        return rq_schema_refuse(
-            "format", "unless it is date, time, date-time, uuid, email, hostname, ipv4 or uri",
-            err);
+    if (rq_schema_has(schema, "prefixItems") && rq_json_member(schema, "items", json_type_array))
+        return rq_schema_refuse("prefixItems", "beside a list in \"items\"", err);
     return RQ_OK;
 }
 
-const char *rq_schema_restriction(json_object *schema, const char *ignored)
+rq_bound rq_schema_bound(json_object *number)
 {
-    for (size_t i = 0; i < RQ_COUNT(KEYWORDS); i++) {
-        const char *name = KEYWORDS[i].name;
-        const char *listed = has(schema, name) ? strstr(ignored, name) : NULL;
-        if (has(schema, name) && !(listed && listed[-1] == ' ' && listed[strlen(name)] == ' '))
-            return name;
-    }
-    return NULL;
+    rq_bound bound = {.value = json_object_get_double(number)};
+    bound.digits.data = rq_json_big_integer(&bound.digits.size, number);
+    if (bound.digits.data)
+        rq_string_take(&bound.digits, "-");
+    else
+        bound.digits.size = 0;
+    if (json_object_is_type(number, json_type_int))
+        bound.value = bound.value < 0 ? (long double)json_object_get_int64(number)
+                                      : (long double)json_object_get_uint64(number);
+    return bound;
 }
 
-rq_limits rq_schema_limits(json_object *schema, const char *min_keyword, const char *max_keyword)
+bool rq_schema_same_value(json_object *a, json_object *b)
 {
-    int64_t min = 0, max = RQ_UNLIMITED;
-    rq_json_to_integer(&min, rq_json_get(schema, min_keyword));
-    rq_json_to_integer(&max, rq_json_get(schema, max_keyword));
-    return (rq_limits){(int32_t)RQ_MAX(0, RQ_MIN(min, RQ_UNLIMITED)),
-                       (int32_t)RQ_MAX(-1, RQ_MIN(max, RQ_UNLIMITED))};
+    const unsigned type = rq_schema_type_of(a);
+    if (type != rq_schema_type_of(b))
+        return false;
+    if (type & NUMBER)
+        return !rq_bound_compare(rq_schema_bound(a), rq_schema_bound(b));
+    if (!(type & (ARRAY | OBJECT)))
+        return json_object_equal(a, b);
+    bool same = type == ARRAY ? rq_json_length(a) == rq_json_length(b)
+                              : json_object_object_length(a) == json_object_object_length(b);
+    for (size_t i = 0; same && i < rq_json_length(a); i++)
+        same =
+            rq_schema_same_value(json_object_array_get_idx(a, i), json_object_array_get_idx(b, i));
+    RQ_EACH_MEMBER (entry, a)
+        same = same && rq_schema_has(b, lh_entry_k(entry)) &&
+               rq_schema_same_value(lh_entry_v(entry), rq_json_get(b, lh_entry_k(entry)));
+    return same;
 }
 
-static long double exact_value(json_object *number, long double absent)
+void rq_schema_narrow_limits(rq_limits *limits, json_object *schema, const char *keyword,
+                             bool broken)
 {
-    if (json_object_is_type(number, json_type_double))
-        return json_object_get_double(number);
-    if (!json_object_is_type(number, json_type_int))
-        return absent;
-    const int64_t value = json_object_get_int64(number);
-    return value < 0 ? (long double)value : (long double)json_object_get_uint64(number);
+    double count;
+    if (!rq_json_to_number(&count, rq_json_get(schema, keyword)))
+        return;
+    const bool lower = !strncmp(keyword, "min", 3) != broken;
+    count = fmax(-1, fmin(count + (!broken ? 0 : lower ? 1 : -1), RQ_UNLIMITED));
+    if (lower)
+        limits->min = RQ_MAX(limits->min, (int32_t)count);
+    else
+        limits->max = RQ_MIN(limits->max, (int32_t)count);
 }
 
-/* The least value that a lower bound allows. Upper bounds come here negated. */
-static long double least_allowed(long double inclusive, long double exclusive, bool integer)
+/* In draft 4, "exclusiveMinimum" is a flag on "minimum". */
+void rq_schema_narrow_interval(rq_interval *interval, json_object *schema, const char *keyword,
+                               bool broken)
 {
-    if (isinf(exclusive) || exclusive < inclusive)
-        return inclusive;
-    if (integer && floorl(exclusive) + 1 > exclusive)
-        return floorl(exclusive) + 1;
-    return nextafter((double)exclusive, INFINITY);
-}
-
-rq_interval rq_schema_interval(json_object *schema, bool integer)
-{
-    return (rq_interval){
-        least_allowed(exact_value(rq_json_get(schema, "minimum"), -INFINITY),
-                      exact_value(rq_json_get(schema, "exclusiveMinimum"), -INFINITY), integer),
-        -least_allowed(-exact_value(rq_json_get(schema, "maximum"), INFINITY),
-                       -exact_value(rq_json_get(schema, "exclusiveMaximum"), INFINITY), integer)};
-}
-
-/* Zod writes both keywords for one rule, the pattern being the exact one. */
-rq_string rq_schema_pattern(json_object *schema)
-{
-    if (has(schema, "pattern"))
-        return rq_json_bytes(rq_json_get(schema, "pattern"));
-    const char *pattern = format_pattern(rq_json_text(schema, "format", ""));
-    return pattern ? rq_string_of(pattern) : (rq_string){0};
+    json_object *number = rq_json_get(schema, keyword);
+    if (!rq_json_to_number(&(double){0}, number))
+        return;
+    const bool minimum = strstr(keyword, "inimum") != NULL, lower = minimum != broken;
+    bool exclusive = *keyword == 'e';
+    rq_json_to_bool(&exclusive,
+                    rq_json_get(schema, minimum ? "exclusiveMinimum" : "exclusiveMaximum"));
+    rq_bound bound = rq_schema_bound(number), *end = lower ? &interval->least : &interval->most;
+    bound.exclusive = exclusive != broken;
+    const int inwards = rq_bound_compare(bound, *end) * (lower ? 1 : -1);
+    if (inwards > 0 || (!inwards && bound.exclusive))
+        *end = bound;
 }
 
 ptrdiff_t rq_schema_constants(json_object *schema)
 {
-    return has(schema, "const")  ? 1
-           : has(schema, "enum") ? (ptrdiff_t)rq_json_length(rq_json_get(schema, "enum"))
-                                 : -1;
+    json_object *list = rq_json_member(schema, "enum", json_type_array);
+    return rq_schema_has(schema, "const") ? 1 : list ? (ptrdiff_t)rq_json_length(list) : -1;
 }
 
 json_object *rq_schema_constant(json_object *schema, size_t index)
 {
-    return has(schema, "const") ? rq_json_get(schema, "const")
-                                : json_object_array_get_idx(rq_json_get(schema, "enum"), index);
+    return rq_schema_has(schema, "const")
+               ? rq_json_get(schema, "const")
+               : json_object_array_get_idx(rq_json_get(schema, "enum"), index);
 }
 
+static json_object *leading_items(json_object *schema)
+{
+    json_object *old_style = rq_json_member(schema, "items", json_type_array);
+    return old_style ? old_style : rq_json_get(schema, "prefixItems");
+}
+
+size_t rq_schema_leading_items(json_object *schema)
+{
+    return rq_json_length(leading_items(schema));
+}
+
+json_object *rq_schema_item(json_object *schema, size_t index)
+{
+    if (index < rq_schema_leading_items(schema))
+        return json_object_array_get_idx(leading_items(schema), index);
+    return rq_json_get(schema, rq_json_member(schema, "items", json_type_array) ? "additionalItems"
+                                                                                : "items");
+}
+
+/* A reference is a URI, so it may have escapes such as %20. */
 rq_status rq_schema_resolve(json_object **out, json_object *root, const char *reference,
                             rq_error *err)
 {
+    rq_buffer pointer = {0};
+    for (const char *at = reference; *at; at++) {
+        char byte = *at;
+        if (byte == '%' && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
+            byte = (char)strtol((char[]){at[1], at[2], 0}, NULL, 16);
+            at += 2;
+        }
+        rq_buffer_append(&pointer, &byte, 1);
+    }
     *out = NULL;
-    if (*reference == '#' && json_pointer_get(root, reference + 1, out) == 0 && *out)
+    const bool found = *reference == '#' && !pointer.failed &&
+                       (json_pointer_get(root, pointer.data + 1, out) == 0 ||
+                        json_pointer_get(root, reference + 1, out) == 0);
+    rq_buffer_free(&pointer);
+    if (found && *out)
         return RQ_OK;
+    *out = NULL;
     return rq_fail(
         err, RQ_ERR_ARGUMENT,
         "the \"$ref\" %.200s leads nowhere in this schema; put what it means under \"$defs\"",
         reference);
-}
-
-static bool is_same_scalar(json_object *a, json_object *b)
-{
-    return !(rq_schema_type_of(a) & (RQ_SCHEMA_ARRAY | RQ_SCHEMA_OBJECT)) &&
-           json_object_equal(a, b);
-}
-
-/* Whether `a` leaves the rest to a keyword whose meaning `b` would change by listing more. */
-static bool changes_the_rest(json_object *a, json_object *b)
-{
-    return (has(a, "additionalProperties") && has(b, "properties")) ||
-           (has(a, "items") && has(b, "prefixItems"));
-}
-
-rq_status rq_schema_merge(json_object **out, json_object *whole, const char *except,
-                          json_object *part, rq_error *err)
-{
-    static const char WHEN[] = "where both sides restrict the same thing";
-    if (changes_the_rest(whole, part) || changes_the_rest(part, whole))
-        return rq_schema_refuse(except, WHEN, err);
-    json_object *merged = *out = json_object_new_object();
-    if (!merged)
-        return rq_fail_memory(err);
-    rq_status status = RQ_OK;
-    for (size_t i = 0; i < RQ_COUNT(KEYWORDS) && status == RQ_OK; i++) {
-        const char *name = KEYWORDS[i].name;
-        const bool outer = has(whole, name) && strcmp(name, except) != 0;
-        json_object *value = rq_json_get(outer ? whole : part, name);
-        if (outer && has(part, name) && !is_same_scalar(value, rq_json_get(part, name)))
-            status = rq_schema_refuse(except, WHEN, err);
-        else if ((outer || has(part, name)) &&
-                 json_object_object_add(merged, name, json_object_get(value)) != 0)
-            status = rq_fail_memory(err);
-    }
-    if (status != RQ_OK)
-        json_object_put(merged);
-    return status;
-}
-
-static json_object *referent(json_object *schema, json_object *root)
-{
-    json_object *target;
-    return rq_schema_resolve(&target, root, rq_json_text(schema, "$ref", ""), NULL) == RQ_OK
-               ? target
-               : schema;
-}
-
-static bool same_value(json_object *a, json_object *b)
-{
-    double x, y;
-    return rq_json_to_number(&x, a) && rq_json_to_number(&y, b) ? x == y : json_object_equal(a, b);
-}
-
-static bool values_differ(json_object *a, json_object *b, size_t *work)
-{
-    enum { MAX_COMPARISONS = 1 << 16 };
-    const ptrdiff_t a_count = rq_schema_constants(a), b_count = rq_schema_constants(b);
-    if (!(rq_schema_types(a) & rq_schema_types(b)))
-        return true;
-    if (a_count < 0 || b_count < 0 || a_count * b_count > MAX_COMPARISONS)
-        return false;
-    *work += (size_t)(a_count * b_count);
-    for (ptrdiff_t i = 0; i < a_count * b_count; i++)
-        if (same_value(rq_schema_constant(a, (size_t)(i / b_count)),
-                       rq_schema_constant(b, (size_t)(i % b_count))))
-            return false;
-    return true;
-}
-
-/* Different types, different constants, or objects that differ so in a property which is always
- * written: a discriminated union. */
-bool rq_schema_disjoint(json_object *a, json_object *b, json_object *root, size_t *work)
-{
-    a = referent(a, root);
-    b = referent(b, root);
-    ++*work;
-    if (values_differ(a, b, work))
-        return true;
-    json_object *required = rq_json_get(a, "required");
-    for (size_t i = 0; rq_schema_types(a) == RQ_SCHEMA_OBJECT && i < rq_json_length(required) &&
-                       *work < RQ_SCHEMA_MAX_WORK;
-         i++, ++*work) {
-        const char *name = rq_json_bytes(json_object_array_get_idx(required, i)).data;
-        if (values_differ(referent(rq_json_get(rq_json_get(a, "properties"), name), root),
-                          referent(rq_json_get(rq_json_get(b, "properties"), name), root), work))
-            return true;
-    }
-    return false;
 }

@@ -8,7 +8,7 @@
 enum {
     MAX_DEPTH = UINT8_MAX, /* bytes in a token */
     MAX_RUN = 128,         /* characters in a plain token */
-    MAX_WORK = 100000,     /* paths looked at for one mask: a few milliseconds */
+    MAX_WORK = 1 << 20,    /* paths looked at for one mask: some tens of milliseconds */
 };
 
 /* A trie is its nodes in depth-first order. */
@@ -132,6 +132,11 @@ size_t rq_lexicon_mask_words(const rq_lexicon *lexicon)
     return lexicon->words;
 }
 
+const uint32_t *rq_lexicon_plain(const rq_lexicon *lexicon)
+{
+    return lexicon->plain + (MAX_RUN - 1) * lexicon->words;
+}
+
 static void walk(uint32_t *mask, const rq_buffer *trie, rq_automaton *automaton, rq_state state)
 {
     const trie_node *nodes = (const trie_node *)trie->data;
@@ -142,8 +147,7 @@ static void walk(uint32_t *mask, const rq_buffer *trie, rq_automaton *automaton,
         const trie_node *node = &nodes[i];
         const rq_state from = states[node->depth];
         rq_state to = rq_automaton_known(automaton, from, node->byte);
-        /* Single bytes get a second helping, so that there is some way on. */
-        if (to == RQ_UNKNOWN && automaton->work - start < (node->depth ? MAX_WORK : 2 * MAX_WORK))
+        if (to == RQ_UNKNOWN && (!node->depth || automaton->work - start < MAX_WORK))
             to = rq_automaton_read(automaton, from, (rq_string){(const char *)&node->byte, 1});
         if (to == RQ_DEAD || to == RQ_UNKNOWN) {
             i = node->skip;

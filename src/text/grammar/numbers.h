@@ -4,12 +4,23 @@
 
 #include "text/grammar/grammar.h"
 
-/* Both ends are included, and may be infinite. A long double holds every 64-bit integer. */
 typedef struct {
-    long double least, most;
+    long double value; /* which holds every 64-bit integer, and may be infinite */
+    rq_string digits;  /* of a larger integer, without its sign; else empty */
+    bool exclusive;
+} rq_bound;
+
+typedef struct {
+    rq_bound least, most;
 } rq_interval;
 
-/* A number that has an end to keep to is written without an exponent. */
-rq_place rq_grammar_number(rq_grammar *grammar, rq_interval interval, bool integer, rq_place next);
+/* As strcmp, by value. */
+int rq_bound_compare(rq_bound a, rq_bound b);
+
+/* These rules have only junctions and byte nodes. A number that has an end other than 0 to keep to
+ * is written without an exponent. */
+rq_place rq_grammar_number(rq_grammar *grammar, rq_interval interval, bool integer);
+/* Integers, with any zeros in front. `step` is positive. */
+rq_place rq_grammar_multiples(rq_grammar *grammar, int64_t step);
 
 #endif

@@ -5,21 +5,23 @@
 
 #include "text/utf8.h"
 
-enum { MAX_NESTING = 32, MAX_RANGES = 256, MAX_PATTERN = 4096, SEVERAL = -1 };
+enum { MAX_NESTING = 64, MAX_RANGES = 1024, MAX_WORK = 1 << 22, SEVERAL = -1 };
 
 typedef struct {
     rq_code_range ranges[MAX_RANGES];
     size_t count;
 } character_set;
 
-/* Unlike other grammars this one is built forwards: each part is joined onto the junction `from`,
+/* It builds a grammar over code points, and forwards: each part is joined onto the junction `from`,
  * and returns the junction at its end. */
 typedef struct {
     rq_grammar *grammar;
     rq_string rest;
-    rq_limits length;
-    bool quoted, refused;
-    rq_place rules[MAX_PATTERN + 1]; /* of sets, by the length of `rest` after them, for repeats */
+    size_t work; /* bytes of sets read, which repeats read again */
+    bool refused;
+    bool has_space; /* the set has a \s or \S */
+    bool branched;  /* it has met a | outside all groups */
+    character_set set, listed;
 } parser;
 
 static bool take(parser *p, const char *text)
@@ -34,8 +36,9 @@ static bool is_going(const parser *p)
 
 static void add_range(parser *p, character_set *set, int32_t first, int32_t last)
 {
-    p->refused |= set->count == MAX_RANGES || first < 0 || first > last;
-    if (!p->refused)
+    p->refused |= first < 0 || first > last;
+    p->grammar->full |= set->count == MAX_RANGES;
+    if (!p->refused && set->count < MAX_RANGES)
         set->ranges[set->count++] = (rq_code_range){first, last};
 }
 
@@ -75,6 +78,17 @@ static int32_t take_hexadecimal(parser *p, size_t digits)
     return (int32_t)strtol(text, NULL, 16);
 }
 
+/* What follows a \u. A surrogate pair is one character. */
+static int32_t take_code_unit(parser *p)
+{
+    const int32_t high = take_hexadecimal(p, 4);
+    if (high < 0xD800 || high >= 0xDC00 || !take(p, "\\u"))
+        return high;
+    const int32_t low = take_hexadecimal(p, 4);
+    p->refused |= low < 0xDC00 || low > 0xDFFF;
+    return 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
+}
+
 /* Returns one character; or adds those of an escape such as \d to `set`, and returns SEVERAL. */
 static int32_t take_character(parser *p, character_set *set)
 {
@@ -89,7 +103,9 @@ static int32_t take_character(parser *p, character_set *set)
     if (!escaped || code > 'z' || !isalnum(code))
         return code;
     if (code == 'x' || code == 'u')
-        return take_hexadecimal(p, code == 'x' ? 2 : 4);
+        return code == 'x' ? take_hexadecimal(p, 2) : take_code_unit(p);
+    if (code == '0' && !(p->rest.size && isdigit((uint8_t)*p->rest.data)))
+        return 0;
     if (strchr(LETTERS, code))
         return '\t' + (int32_t)(strchr(LETTERS, code) - LETTERS);
     if (tolower(code) == 'd')
@@ -100,6 +116,7 @@ static int32_t take_character(parser *p, character_set *set)
         add_ranges(p, set, SPACE, RQ_COUNT(SPACE), code == 'S');
     else
         p->refused = true;
+    p->has_space |= tolower(code) == 's';
     return SEVERAL;
 }
 
@@ -108,59 +125,93 @@ static int compare_starts(const void *left, const void *right)
     return ((const rq_code_range *)left)->first - ((const rq_code_range *)right)->first;
 }
 
-/* What follows a '['. */
+/* What follows a '['. A hyphen beside an escape such as \d is itself. */
 static void take_class(parser *p, character_set *set)
 {
     const bool negated = take(p, "^");
-    character_set listed = {.count = 0};
+    character_set *listed = &p->listed;
+    listed->count = 0;
     while (!p->refused && !take(p, "]")) {
-        const int32_t first = take_character(p, &listed);
+        const int32_t first = take_character(p, listed);
         if (first == SEVERAL)
             continue;
         const bool spans = !rq_string_starts(p->rest, rq_string_of("-]")) && take(p, "-");
-        add_range(p, &listed, first, spans ? take_character(p, &listed) : first);
+        const int32_t last = spans ? take_character(p, listed) : first;
+        add_range(p, listed, first, last == SEVERAL ? first : last);
+        if (last == SEVERAL)
+            add_range(p, listed, '-', '-');
     }
-    qsort(listed.ranges, listed.count, sizeof *listed.ranges, compare_starts);
-    add_ranges(p, set, listed.ranges, listed.count, negated);
+    qsort(listed->ranges, listed->count, sizeof *listed->ranges, compare_starts);
+    size_t merged = 0;
+    for (size_t i = 0; i < listed->count; i++) {
+        const rq_code_range range = listed->ranges[i];
+        if (merged && range.first <= listed->ranges[merged - 1].last + 1)
+            listed->ranges[merged - 1].last = RQ_MAX(listed->ranges[merged - 1].last, range.last);
+        else
+            listed->ranges[merged++] = range;
+    }
+    add_ranges(p, set, listed->ranges, merged, negated);
 }
 
-static rq_place join_character(parser *p, rq_place from, rq_place rule)
+/* JavaScript and Python differ on whether these are white space, so neither \s nor \S has them. */
+static void join_range(parser *p, rq_place from, rq_code_range range, rq_place end)
 {
-    const rq_place end = rq_grammar_junction(p->grammar);
-    rq_grammar_join(
-        p->grammar, from,
-        rq_grammar_tally(p->grammar, p->length, rq_grammar_call(p->grammar, rule, end)));
-    return end;
+    static const int32_t DISPUTED[] = {0x85, 0xFEFF};
+    rq_grammar *g = p->grammar;
+    for (size_t i = 0; p->has_space && i < RQ_COUNT(DISPUTED); i++) {
+        if (range.first <= DISPUTED[i] && DISPUTED[i] <= range.last) {
+            rq_grammar_join(g, from, rq_grammar_byte(g, range.first, DISPUTED[i] - 1, end));
+            range.first = DISPUTED[i] + 1;
+        }
+    }
+    rq_grammar_join(g, from, rq_grammar_byte(g, range.first, range.last, end));
 }
 
 static rq_place take_set(parser *p, rq_place from)
 {
     static const rq_code_range LINE_ENDS[] = {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
-    character_set set = {.count = 0};
-    p->refused |= strchr("^$*+?", *p->rest.data) != NULL;
-    if (take(p, "[")) {
-        take_class(p, &set);
+    const size_t before = p->rest.size;
+    character_set *set = &p->set;
+    set->count = 0;
+    p->has_space = false;
+    p->refused |= *p->rest.data && strchr("*+?", *p->rest.data);
+    if (*p->rest.data == '^' || *p->rest.data == '$') {
+        const int32_t anchor = take_code_point(p) == '^' ? RQ_AT_START : RQ_AT_END;
+        set->ranges[set->count++] = (rq_code_range){anchor, anchor};
+    } else if (take(p, "[")) {
+        take_class(p, set);
     } else if (take(p, ".")) {
-        add_ranges(p, &set, LINE_ENDS, RQ_COUNT(LINE_ENDS), true);
+        add_ranges(p, set, LINE_ENDS, RQ_COUNT(LINE_ENDS), true);
     } else {
-        const int32_t code = take_character(p, &set);
+        const int32_t code = take_character(p, set);
         if (code != SEVERAL)
-            add_range(p, &set, code, code);
+            add_range(p, set, code, code);
     }
-    rq_place *rule = &p->rules[p->rest.size];
-    if (*rule == RQ_NEVER)
-        *rule = rq_grammar_character(p->grammar, set.ranges, set.count, p->quoted);
-    return join_character(p, from, *rule);
+    p->grammar->full |= (p->work += before - p->rest.size) > MAX_WORK;
+    const rq_place end = rq_grammar_junction(p->grammar);
+    for (size_t i = 0; i < set->count; i++)
+        join_range(p, from, set->ranges[i], end);
+    return end;
 }
 
 static rq_place take_alternatives(parser *p, rq_place from, int depth);
+
+/* What makes a group one that does not capture, or gives it a name. */
+static void take_group_kind(parser *p)
+{
+    if (take(p, "?:") || !(take(p, "?<") || take(p, "?P<")))
+        return;
+    while (p->rest.size && (isalnum((uint8_t)*p->rest.data) || *p->rest.data == '_'))
+        p->rest = rq_string_after(p->rest, 1);
+    p->refused |= !take(p, ">");
+}
 
 static rq_place take_atom(parser *p, rq_place from, int depth)
 {
     if (!take(p, "("))
         return take_set(p, from);
-    take(p, "?:");
-    p->refused |= depth == MAX_NESTING;
+    take_group_kind(p);
+    p->grammar->full |= depth == MAX_NESTING;
     const rq_place end = take_alternatives(p, from, depth + 1);
     p->refused |= !take(p, ")");
     return end;
@@ -175,13 +226,20 @@ static int32_t take_count(parser *p, int32_t absent)
     return p->rest.size < before ? (int32_t)count : absent;
 }
 
+/* A brace that starts no count is itself, except in {,n}, on which dialects differ. */
 static rq_limits take_quantifier(parser *p)
 {
+    const rq_string start = p->rest;
     rq_limits times = {1, 1};
     if (take(p, "{")) {
         times.min = take_count(p, -1);
-        times.max = take(p, ",") ? take_count(p, RQ_UNLIMITED) : times.min;
-        p->refused |= !take(p, "}") || times.min < 0 || times.min > times.max;
+        const bool spans = take(p, ",");
+        times.max = spans ? take_count(p, RQ_UNLIMITED) : times.min;
+        if (!take(p, "}") || (times.min < 0 && !spans)) {
+            p->rest = start;
+            return (rq_limits){1, 1};
+        }
+        p->refused |= times.min < 0 || times.min > times.max;
     } else if (take(p, "*")) {
         times = (rq_limits){0, RQ_UNLIMITED};
     } else if (take(p, "+")) {
@@ -195,7 +253,7 @@ static rq_limits take_quantifier(parser *p)
     return times;
 }
 
-/* The one counter is the string's length, so a repeat is written out, by reading its atom again. */
+/* A repeat is written out, by reading its atom again. */
 static rq_place take_repeat(parser *p, rq_place from, int depth)
 {
     rq_grammar *grammar = p->grammar;
@@ -225,38 +283,67 @@ static rq_place take_repeat(parser *p, rq_place from, int depth)
     return end;
 }
 
-/* A pattern may match anywhere in a string, unless it is anchored. */
-static rq_place join_any_text(parser *p, rq_place from)
-{
-    const rq_code_range all = {0, RQ_LAST_CODE_POINT};
-    const rq_place loop = rq_grammar_junction(p->grammar);
-    rq_grammar_join(p->grammar, from, loop);
-    rq_grammar_join(p->grammar,
-                    join_character(p, loop, rq_grammar_character(p->grammar, &all, 1, p->quoted)),
-                    loop);
-    return loop;
-}
-
 static rq_place take_alternatives(parser *p, rq_place from, int depth)
 {
     const rq_place end = rq_grammar_junction(p->grammar);
     do {
-        rq_place at = depth || take(p, "^") ? from : join_any_text(p, from);
-        while (is_going(p) && !strchr("|)$", *p->rest.data))
+        rq_place at = from;
+        while (is_going(p) && *p->rest.data != '|' && *p->rest.data != ')')
             at = take_repeat(p, at, depth);
-        rq_grammar_join(p->grammar, depth || take(p, "$") ? at : join_any_text(p, at), end);
+        rq_grammar_join(p->grammar, at, end);
+        p->branched |= !depth && rq_string_starts(p->rest, rq_string_of("|"));
     } while (is_going(p) && take(p, "|"));
     return end;
 }
 
-bool rq_grammar_pattern(rq_place *out, rq_grammar *grammar, rq_string pattern, rq_limits length,
-                        bool quoted, rq_place next)
+static rq_place any_text(rq_grammar *grammar, rq_place next)
 {
-    if (pattern.size > MAX_PATTERN)
-        return false;
-    parser p = {.grammar = grammar, .rest = pattern, .length = length, .quoted = quoted};
-    *out = rq_grammar_junction(grammar);
-    const rq_place end = take_alternatives(&p, *out, 0);
-    rq_grammar_join(grammar, end, rq_grammar_tallied(grammar, length, next));
-    return grammar->full || (!p.refused && !p.rest.size);
+    const rq_place loop = rq_grammar_junction(grammar);
+    rq_grammar_join(grammar, loop, next);
+    rq_grammar_join(grammar, loop, rq_grammar_byte(grammar, 0, RQ_LAST_CODE_POINT, loop));
+    return loop;
+}
+
+/* The strings that start with a match of what comes next, or have one `anywhere`. */
+static rq_language take_language(parser *p, bool anywhere)
+{
+    rq_grammar grammar = {0};
+    p->grammar = &grammar;
+    p->branched = false;
+    const rq_place start = rq_grammar_junction(&grammar);
+    rq_grammar_join(&grammar, take_alternatives(p, start, 0), any_text(&grammar, RQ_RETURN));
+    const rq_place rule = anywhere ? any_text(&grammar, start) : start;
+    rq_language language = rq_language_of(&grammar, p->refused ? RQ_NEVER : rule);
+    language.work += p->work + rq_grammar_size(&grammar);
+    rq_grammar_free(&grammar);
+    p->grammar = NULL;
+    return language;
+}
+
+static bool looks_ahead(rq_string text)
+{
+    return rq_string_take(&text, "(?=") || rq_string_take(&text, "(?!");
+}
+
+bool rq_pattern_read(rq_language *out, rq_string pattern)
+{
+    parser p = {.rest = pattern};
+    if (!rq_string_take(&pattern, "^") || !looks_ahead(pattern)) {
+        *out = take_language(&p, true);
+        return out->full || (!p.refused && !p.rest.size);
+    }
+    *out = rq_language_any(0);
+    p.rest = pattern;
+    for (bool last = false; !last && !out->full && !p.refused;) {
+        last = !looks_ahead(p.rest);
+        const bool inside = !take(&p, "(?!");
+        if (inside)
+            take(&p, "(?=");
+        rq_language part = take_language(&p, false);
+        out->work += part.work;
+        rq_language_narrow(out, &part, inside);
+        rq_language_free(&part);
+        p.refused |= last ? p.branched : !take(&p, ")");
+    }
+    return out->full || (!p.refused && !p.rest.size);
 }

@@ -1,13 +1,12 @@
-/* The grammar of the strings that a regular expression matches. */
+/* The strings that a regular expression matches. */
 #ifndef RQ_TEXT_GRAMMAR_PATTERN_H
 #define RQ_TEXT_GRAMMAR_PATTERN_H
 
-#include "text/grammar/grammar.h"
+#include "text/grammar/language.h"
 
-/* Takes JavaScript's syntax, less what is not regular or needs Unicode's tables: look-around, back
- * references, \b, \p, and anchors inside groups. Returns false for those, and for bad syntax.
- * `length` limits the characters, and `quoted` is as in rq_grammar_character(). */
-bool rq_grammar_pattern(rq_place *out, rq_grammar *grammar, rq_string pattern, rq_limits length,
-                        bool quoted, rq_place next);
+/* Takes JavaScript's syntax, less back references, \b, \p, look-behind, and look-ahead anywhere but
+ * straight after a leading ^. Returns false for those, and for bad syntax. The caller frees *out
+ * either way. */
+bool rq_pattern_read(rq_language *out, rq_string pattern);
 
 #endif

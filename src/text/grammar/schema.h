@@ -2,8 +2,7 @@
 #ifndef RQ_TEXT_GRAMMAR_SCHEMA_H
 #define RQ_TEXT_GRAMMAR_SCHEMA_H
 
-#include "base/json.h"
-#include "text/grammar/grammar.h"
+#include "text/grammar/terms.h"
 
 /* How a value is written. */
 typedef enum {
@@ -12,28 +11,20 @@ typedef enum {
     RQ_FORM_ARGUMENTS,  /* an object, as the parameters of a tool call, each on its line */
     RQ_FORM_RAW_STRING, /* a string as a parameter has it, with no quotes or escapes */
     RQ_FORM_NO_STRING,  /* JSON, and anything but strings, as other parameters have it */
-    RQ_FORM_KEY,        /* JSON, and only strings */
-    RQ_FORM_COUNT
 } rq_form;
 
-/* Serves all the schemas of one grammar. Set `grammar` and `err`, and zero the rest. After a
- * failure, `status` keeps it and every rule is RQ_NEVER. */
-typedef struct {
-    rq_grammar *grammar;
-    rq_error *err;
-    rq_status status;
-
-    json_object *root;
-    json_object *referred; /* the rules of this root's `$ref`s, by form and reference */
-    rq_place any_value[RQ_FORM_COUNT], any_character[2], space;
-    size_t work;
-    int depth;
-} rq_schema_compiler;
-
 /* A rule whose texts all fit `schema`; NULL is any value. It may allow less than the schema does:
- * properties come in the schema's order, and only listed ones if any are listed. */
-rq_place rq_schema_compile(rq_schema_compiler *c, json_object *schema, rq_form form);
+ * properties come in the schema's order, and only listed ones unless it speaks of others. */
+rq_place rq_schema_compile(rq_compiler *c, json_object *schema, rq_form form);
+/* The same as far as that can be had: what is malformed, unenforceable or too large is let pass.
+ * RQ_NEVER, with no failure, if nothing of it can be had. */
+rq_place rq_schema_compile_leniently(rq_compiler *c, json_object *schema, rq_form form);
 
-rq_status rq_schema_too_large(rq_error *err);
+/* For the compiler's other parts. */
+
+rq_place rq_schema_value(rq_compiler *c, const rq_terms *asked, rq_form form);
+/* Nothing, one space, or a new line with its indent. */
+rq_place rq_schema_space(rq_compiler *c, rq_place next);
+rq_place rq_schema_comma(rq_compiler *c, rq_place next);
 
 #endif
