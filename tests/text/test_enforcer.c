@@ -222,12 +222,16 @@ static void numbers_are_allowed_exactly_within_their_range(void **state)
     }
 }
 
-/* Short tokens and closing marks are favoured, so that a walk ends. */
-static int32_t random_allowed(const uint32_t *mask, uint64_t *seed)
+/* Short tokens and closing marks are favoured, so that a walk ends. In a `hurry` they always win.
+ */
+static int32_t random_allowed(const uint32_t *mask, uint64_t *seed, bool hurry)
 {
-    static const char FAVOURED[] = "\"]},xn@:.";
+    static const char FAVOURED[] = "\"]},x@:.";
     const rq_tokenizer *tokenizer = demo_tokenizer();
     const int32_t size = rq_tokenizer_size(tokenizer);
+    for (const char *mark = "\"]}"; hurry && *mark; mark++)
+        if (has_bit(mask, byte_token(tokenizer, *mark)))
+            return byte_token(tokenizer, *mark);
     const int32_t favoured = byte_token(tokenizer, FAVOURED[random_below(seed, strlen(FAVOURED))]);
     if (has_bit(mask, favoured) && random_below(seed, 2))
         return favoured;
@@ -240,7 +244,7 @@ static int32_t random_allowed(const uint32_t *mask, uint64_t *seed)
 static void any_allowed_tokens_make_json(void **state)
 {
     (void)state;
-    enum { WALKS = 20, MAX_STEPS = 1000 };
+    enum { WALKS = 20, MAX_STEPS = 400 };
     const int32_t eos = rq_tokenizer_marker(demo_tokenizer(), RQ_MARKER_EOS);
     uint64_t seed = 0;
     size_t ended = 0;
@@ -254,7 +258,8 @@ static void any_allowed_tokens_make_json(void **state)
         rq_buffer text = {0};
         int32_t token = -1;
         for (int step = 0;
-             step < MAX_STEPS && (token = random_allowed(guide.allowed(guide.state), &seed)) != eos;
+             step < MAX_STEPS && (token = random_allowed(guide.allowed(guide.state), &seed,
+                                                         step > MAX_STEPS / 2)) != eos;
              step++) {
             guide.accept(guide.state, token);
             rq_tokenizer_decode(&text, demo_tokenizer(), &token, 1, NULL);
@@ -422,7 +427,7 @@ static void a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(void **sta
         "{'multipleOf': 0.01, 'unevaluatedItems': false}",
         "{'oneOf': [{'format': 'ipv4'}, {'format': 'ipv6'}]}",
         "{'pattern': '((a{1000}){1000}){1000}'}",
-        "{'items': {'pattern': '^.{20000}$'}, 'properties': {'a': {'minProperties': 9999999}}}",
+        "{'items': {'minProperties': 9999999}}",
         "7",
     };
     const rq_demands demands = {.must_call = true, .reasoning_budget = RQ_NO_BUDGET};

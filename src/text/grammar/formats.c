@@ -46,9 +46,7 @@
 /* Regular expressions are no regular language: this has groups two deep, and plain ranges. */
 #define ESCAPE "\\\\[dDwWsSnrt!-/:-@[-^`{-~]"
 #define CLASS "\\[\\^?([a-m]-[m-z]|[A-M]-[M-Z]|[0-4]-[4-9]|[^-[\\]\\\\^]|" ESCAPE ")+-?\\]"
-#define REPEAT                                                                                     \
-    "(([*+?]|\\{(\\d{1,3},?|[01],[1-9]|\\d,[1-9]\\d{1,2})\\})[?]?"                                 \
-    ")?"
+#define REPEAT "(([*+?]|\\{(\\d{1,3},?|[01],[1-9]|\\d,[1-9]\\d{1,2})\\})[?]?)?"
 #define EXPRESSION(group) "(([^*+?()[\\]{}|^$\\\\]|" ESCAPE "|" CLASS group ")" REPEAT "|[|^$])*"
 #define NESTED(inner) "|\\((\\?:)?" inner "\\)"
 
