@@ -49,7 +49,7 @@ static rq_status print(rq_buffer *text, rq_error *err)
 {
     const bool failed = text->failed;
     if (text->size)
-        fputs(text->data, stdout);
+        cli_write(stdout, text->data, text->size);
     fflush(stdout);
     rq_buffer_free(text);
     return failed ? rq_fail_memory(err) : RQ_OK;
