@@ -8,7 +8,7 @@ import json
 import re
 from pathlib import Path
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 
 from server_process import PROGRAM, Json, ServerProcess
 

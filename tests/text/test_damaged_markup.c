@@ -2,6 +2,8 @@
 #include "support/markup.h"
 #include "support/text.h"
 
+#include <stdio.h>
+
 #include "text/json_text.h"
 
 enum { ROUNDS = 6000, MAX_CALLS = 3, MAX_PARAMETERS = 3 };
@@ -34,8 +36,8 @@ static void put_tag(script *s, const char *tag, const char *word)
 {
     rq_buffer *out = &s->markup;
     const bool closing = tag[1] == '/';
-    char shortened[16] = "";
-    memcpy(shortened, word, draw(s, strlen(word)));
+    char shortened[16];
+    snprintf(shortened, sizeof shortened, "%.*s", (int)draw(s, strlen(word)), word);
     switch (s->odds && !draw(s, s->odds) ? draw(s, closing ? 9 : 6) : SIZE_MAX) {
     case 0:
         put_without(out, tag, RQ_DSML, "");

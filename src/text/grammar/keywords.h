@@ -61,7 +61,8 @@ rq_status rq_schema_resolve(json_object **out, json_object *root, const char *re
 
 /* Loops over the members of `object`, which may be any value. */
 #define RQ_EACH_MEMBER(entry, object)                                                              \
-    for (const struct lh_entry *entry = rq_schema_first_member(object); entry; entry = entry->next)
+    for (const struct lh_entry *(entry) = rq_schema_first_member(object); (entry);                 \
+         (entry) = (entry)->next)
 const struct lh_entry *rq_schema_first_member(json_object *object);
 
 #endif

@@ -34,8 +34,8 @@ typedef struct {
 typedef rq_buffer rq_terms;
 
 #define RQ_EACH_TERM(term, terms)                                                                  \
-    for (const rq_term *term = (const rq_term *)(terms)->data;                                     \
-         (terms)->size && (const char *)term < (terms)->data + (terms)->size; term++)
+    for (const rq_term *(term) = (const rq_term *)(terms)->data;                                   \
+         (terms)->size && (const char *)(term) < (terms)->data + (terms)->size; (term)++)
 
 static inline size_t rq_terms_count(const rq_terms *terms)
 {
