@@ -4,10 +4,12 @@
 #
 #     bench/gpu.sh [PART...]
 #
-#     kernels     the goldens, also with experts on the host; the drafters; reuse; and each operation
-#                 against its twin; also as a small card
+#     kernels     the goldens, also with experts on the host; the drafters; reuse; each operation
+#                 against its twin; and models with their values far from the usual range
+#     cards       the kernels of Ampere and of Blackwell, as cards of 28 to 128 SMs. On Hopper only
+#     suspend     a run with experts on the host, stopped for $SUSPEND_SECONDS (600)
 #     sanitizer   compute-sanitizer's memcheck and racecheck
-#     speed       Flash in Q2, and the other weights; also as a small card
+#     speed       Flash in Q2, and the other weights; also with those cards' kernels
 #     drafts      the cost of a round with MTP and with DSpark
 #     host        experts on the host; its first rows are for a card that Flash in Q2 just misses
 #     reference   the full-width check; needs tools/requirements.txt, and 20 GB in $SCRATCH
@@ -15,7 +17,7 @@
 #     server      bench/serve.py on that file
 #     million     a prompt of a million tokens
 #
-# The default is the first four. TOKENIZER names a tokenizer.json for the full-size file.
+# The default is kernels, cards, sanitizer, speed and drafts. TOKENIZER names a tokenizer.json for the full-size file.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
@@ -24,9 +26,8 @@ SCRATCH=${SCRATCH:-/dev/shm}
 LOGS=${LOGS:-$BUILD/gpu-logs}
 RORQUAL=$BUILD/rorqual
 FILE=$SCRATCH/flash-q2.gguf
-# What a consumer card has: no instructions past compute_80, and this much shared memory.
-AS_PTX=(env CUDA_FORCE_PTX_JIT=1)
-SMALL_SHARED=101376
+PYTEST=${PYTEST:-.venv/bin/pytest}
+SMALL_SHARED=101376 # the shared memory of every consumer card
 TINY_CARD=144M # leaves about half the experts of the sanitizer's model on the host
 mkdir -p "$LOGS"
 rm -f "$LOGS/failed"
@@ -50,16 +51,16 @@ measure() {
 
 synthetic() { "$RORQUAL" bench --device cuda --synthetic "$@"; }
 
-# The driver takes a minute to compile the PTX, in each process, so these run side by side.
-small_card() {
-    local goldens=("${AS_PTX[@]}" "$BUILD/tests/test_goldens")
-    local operations=("${AS_PTX[@]}" "$BUILD/tests/test_operations" --device cuda
-        --shared-memory "$SMALL_SHARED")
-    check small-goldens "${goldens[@]}" 'cuda_default*' 48 $SMALL_SHARED
-    check small-host "${goldens[@]}" 'host_moving_default_odd*' 48 $SMALL_SHARED
-    check small-drafters "${AS_PTX[@]}" "$BUILD/tests/test_drafters" 'cuda_default*'
-    check small-operations "${operations[@]}" --processors 82
-    check small-real-size "${operations[@]}" --processors 48 --real '*flash*'
+# Builds, in $BUILD/form-N, the compute_N form of the kernels as machine code for Hopper: 80 is what
+# Ampere and Ada run, and 90 what Blackwell does. NO_BUILD=1 takes the builds that are there.
+build_forms() {
+    local form
+    for form in 80 90; do
+        [ -n "${NO_BUILD:-}" ] || {
+            cmake -G Ninja -S . -B "$BUILD/form-$form" -DRORQUAL_CUDA_FORM=$form &&
+                ninja -C "$BUILD/form-$form" rorqual test_goldens test_operations test_drafters
+        } >"$LOGS/build-$form.log" 2>&1 || { cat "$LOGS/build-$form.log" && exit 1; }
+    done
 }
 
 part_kernels() {
@@ -72,7 +73,45 @@ part_kernels() {
     check reuse "$BUILD/tests/test_reuse"
     check operations "${operations[@]}"
     check real-size "${operations[@]}" --real '*at_real_size'
-    small_card
+    check repeats "$BUILD/tests/test_repeats"
+    check ranges "$PYTEST" -s --rorqual="$RORQUAL" --device cuda tests/e2e/test_ranges.py
+    wait
+}
+
+part_cards() {
+    local form processors
+    build_forms
+    for form in 80 90; do
+        local tests=$BUILD/form-$form/tests
+        for processors in 28 48 82 128; do
+            check "check-$form-$processors" "$BUILD/form-$form/rorqual" check --device cuda -t 2 \
+                --processors $processors --shared-memory $SMALL_SHARED
+        done
+        check "goldens-$form" "$tests/test_goldens" 'cuda_default*' 48 $SMALL_SHARED
+        check "host-$form" "$tests/test_goldens" 'host_moving_default_odd*' 48 $SMALL_SHARED
+        check "drafters-$form" "$tests/test_drafters" 'cuda_default*'
+        check "operations-$form" "$tests/test_operations" --device cuda --processors 28 \
+            --shared-memory $SMALL_SHARED
+    done
+    wait
+}
+
+# The reply must be that of a run that was left alone.
+suspended_run() {
+    local model=$SCRATCH/suspended.gguf reply=$LOGS/suspended.txt
+    "$RORQUAL" synth tiny:q2 --layers 2 --experts 128 -o "$model" || return
+    local run=("$RORQUAL" run -m "$model" --device cuda --gpu-memory "$TINY_CARD" -c 8k --batch 64
+        --placement fixed -t 1 --draft none --seed 1 --ignore-eos -n 2000 -p Hello)
+    : >"$reply"
+    "${run[@]}" >"$reply" &
+    local process=$!
+    until [ -s "$reply" ]; do kill -0 $process && sleep 0.01 || return; done
+    kill -STOP $process && sleep "${SUSPEND_SECONDS:-600}" && kill -CONT $process &&
+        wait $process && "${run[@]}" | cmp - "$reply"
+}
+
+part_suspend() {
+    check suspend suspended_run
     wait
 }
 
@@ -106,14 +145,17 @@ part_speed() {
     measure "A 32k prompt" synthetic flash:q2 --prefill 32k --decode 0
     measure "512 tokens on 100k" synthetic flash:q2 --depth 100k --prefill 512 --decode 0
     measure "By stage" synthetic flash:q2 --depth 12k --prefill 8k --profile
-    local model
-    for model in flash:{q2,mxfp4,official,agentic-q2,mixed} pro:q2; do
+    local model form
+    for model in flash:{q2,mxfp4,official,agentic-q2,mixed,mixed-iq2} pro:q2; do
         measure "$model, 12 layers" synthetic "$model" --layers 12 --depth 2k --prefill 8k
     done
-    local small=("${AS_PTX[@]}" "$RORQUAL" bench --device cuda --synthetic flash:q2
-        --shared-memory "$SMALL_SHARED")
-    measure "As compute_80, decode" "${small[@]}" --depth 2k --prefill 0 --decode 128
-    measure "As compute_80, a 32k prompt" "${small[@]}" --prefill 32k --decode 0
+    build_forms
+    for form in 80 90; do
+        local small=("$BUILD/form-$form/rorqual" bench --device cuda --synthetic flash:q2
+            --shared-memory "$SMALL_SHARED")
+        measure "As compute_$form, decode" "${small[@]}" --depth 2k --prefill 0 --decode 128
+        measure "As compute_$form, a 32k prompt" "${small[@]}" --prefill 32k --decode 0
+    done
 }
 
 part_drafts() {
@@ -173,7 +215,7 @@ part_million() {
     measure "A 1M prompt" synthetic flash:q2 --prefill 1M --decode 0
 }
 
-[ $# -gt 0 ] || set -- kernels sanitizer speed drafts
+[ $# -gt 0 ] || set -- kernels cards sanitizer speed drafts
 for part; do
     declare -F "part_$part" >/dev/null || { echo "There is no part '$part'." >&2 && exit 2; }
 done

@@ -52,10 +52,11 @@ else()
   list_machine_code(machine_code ${architectures})
 endif()
 set(CMAKE_CUDA_ARCHITECTURES ${architectures})
+set(CMAKE_CUDA_RUNTIME_LIBRARY None) # it is linked below
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
 target_sources(rorqual_static PRIVATE ${cuda_sources})
-target_compile_options(rorqual_static PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+target_compile_options(rorqual_static PUBLIC "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 set_property(SOURCE src/backend/backend.c APPEND PROPERTY COMPILE_DEFINITIONS RQ_WITH_CUDA)
 set_property(SOURCE src/backend/cuda/probe.cu APPEND PROPERTY
   COMPILE_DEFINITIONS "RQ_MACHINE_CODE=\"${machine_code}\"")

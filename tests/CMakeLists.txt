@@ -7,6 +7,10 @@ target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC rorqual_server PkgConfig::CMOCKA)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS test_*.c)
+if(TARGET CUDA::cudart_static) # those in C++ test the CUDA back end's host side
+  file(GLOB_RECURSE cuda_tests CONFIGURE_DEPENDS test_*.cu)
+  list(APPEND test_sources ${cuda_tests})
+endif()
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})

@@ -30,6 +30,9 @@ enum {
     RQ_MAX_TAPS = RQ_STREAMS, /* so that features are no wider than the streams */
 };
 
+/* Added to the sum of a token's expert scores, so that its weights are finite if all underflow. */
+#define RQ_LEAST_SCORE_SUM 1e-20F
+
 typedef struct {
     int vocab, width;
     int heads, q_rank;

@@ -195,6 +195,7 @@ static void guess_row(void *context, size_t span, int worker)
     if (dspark)
         add(logits, cpu->drafter.markov_terms + span * vocab, vocab);
 
+    rq_cpu_expect_finite(g->step->cpu, logits, vocab);
     rq_draw draw = g->draws[span];
     draw.position += g->slot;
     const int32_t token = rq_sample(logits, vocab, &draw, scratch);

@@ -34,6 +34,8 @@ static void round_queries(void *context, size_t member, int worker)
     const float *queries = rq_step_row(w->step, RQ_ACT_INDEX_QUERIES, w->rows[member]);
     const float *weights = rq_step_row(w->step, RQ_ACT_INDEX_WEIGHTS, w->rows[member]);
     const rq_rotation rotation = rq_rotation_at(w->step->weights, place_of(w, member)->position);
+    rq_cpu_expect_finite(w->step->cpu, queries, heads * RQ_INDEX_DIM);
+    rq_cpu_expect_finite(w->step->cpu, weights, heads);
     for (int h = 0; h < heads; h++) {
         float values[RQ_INDEX_DIM];
         memcpy(values, &queries[h * RQ_INDEX_DIM], sizeof values);

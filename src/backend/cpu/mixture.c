@@ -3,7 +3,6 @@
 #include "backend/cpu/weights.h"
 
 #define SOFTPLUS_LINEAR_ABOVE 20.0F
-#define LEAST_SCORE_SUM 1e-20F /* keeps the weights finite if every score underflows */
 
 static rq_routing shared_routing(const rq_step *step)
 {
@@ -40,6 +39,7 @@ static void pick_best(int32_t *picks, const rq_step *step, const float *logits)
     bool taken[RQ_MAX_EXPERTS] = {false};
     for (int e = 0; e < shape->experts; e++)
         biased[e] = expert_score(logits[e]) + step->floats->router_bias[e];
+    rq_cpu_expect_finite(step->cpu, biased, shape->experts);
     for (int i = 0; i < shape->experts_used; i++) {
         int best = -1;
         for (int e = 0; e < shape->experts; e++)
@@ -59,8 +59,10 @@ static void pick_experts(void *context, size_t row, int worker)
     const float *logits = rq_step_row(step, RQ_ACT_ROUTER, row);
     int32_t *picks = rq_step_row(step, RQ_ACT_PICKS, row);
     if (routes->rows > 0) {
+        /* The table was checked at load, but its file may have been overwritten since. */
         for (int i = 0; i < shape->experts_used; i++)
-            picks[i] = (int32_t)rq_tensor_integer(routes, step->cpu->tokens[row], i);
+            picks[i] = (int32_t)((uint64_t)rq_tensor_integer(routes, step->cpu->tokens[row], i) %
+                                 (uint64_t)shape->experts);
     } else {
         pick_best(picks, step, logits);
     }
@@ -72,7 +74,7 @@ static void pick_experts(void *context, size_t row, int worker)
         sum += weights[i];
     }
     for (int i = 0; i < shape->experts_used; i++)
-        weights[i] = weights[i] / (sum + LEAST_SCORE_SUM) * shape->route_scale;
+        weights[i] = weights[i] / (sum + RQ_LEAST_SCORE_SUM) * shape->route_scale;
 }
 
 void rq_cpu_experts_up(rq_step *step)

@@ -72,9 +72,7 @@ static void end(rq_backend *be)
 
 static rq_status finish(rq_backend *be, rq_error *err)
 {
-    (void)be;
-    (void)err;
-    return RQ_OK;
+    return atomic_exchange(&cpu_of(be)->not_finite, false) ? rq_fail_not_finite(err) : RQ_OK;
 }
 
 static void run_stage(rq_backend *be, int layer, const char *name, void (*operation)(rq_step *))
@@ -131,7 +129,7 @@ static void head(rq_backend *be, const int32_t *rows, int count)
 }
 
 typedef struct {
-    const rq_cpu *cpu;
+    rq_cpu *cpu;
     int32_t *tokens;
     const rq_draw *draws;
 } drawing;
@@ -140,6 +138,7 @@ static void draw_row(void *context, size_t row, int worker)
 {
     const drawing *d = context;
     const int vocab = d->cpu->shape.vocab;
+    rq_cpu_expect_finite(d->cpu, d->cpu->logits + row * vocab, vocab);
     d->tokens[row] = rq_sample(d->cpu->logits + row * vocab, vocab, &d->draws[row],
                                d->cpu->workers[worker].values);
 }

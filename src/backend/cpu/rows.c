@@ -24,7 +24,7 @@ void rq_rotate(float *values, int count, const rq_rotation *rotation)
 }
 
 /* Magnitudes are ordered as their bits are, and compilers vectorise a maximum of integers. */
-static float largest_magnitude(const float *values, int count)
+float rq_largest_magnitude(const float *values, int count)
 {
     int32_t largest = 0;
     for (int i = 0; i < count; i++)
@@ -36,7 +36,8 @@ void rq_row_encode(uint8_t *out, const float *values, bool exact)
 {
     memset(out + RQ_ROW_SCALES_AT, 0, RQ_ROW_ROPE_AT - RQ_ROW_SCALES_AT);
     for (int first = 0; first < RQ_ROW_CODES; first += RQ_ROW_BLOCK) {
-        const uint8_t scale = rq_e4m3_block_scale(largest_magnitude(values + first, RQ_ROW_BLOCK));
+        const uint8_t scale =
+            rq_e4m3_block_scale(rq_largest_magnitude(values + first, RQ_ROW_BLOCK));
         out[RQ_ROW_SCALES_AT + first / RQ_ROW_BLOCK] = scale;
         for (int i = first; i < first + RQ_ROW_BLOCK; i++)
             out[i] = rq_float_to_e4m3(values[i] / rq_e8m0_to_float(scale));
@@ -87,7 +88,7 @@ static void round_index(uint8_t *codes, uint8_t *scales, float *values)
     hadamard(values);
     for (int b = 0; b < RQ_INDEX_BLOCKS; b++) {
         const float *block = &values[b * RQ_INDEX_BLOCK];
-        scales[b] = rq_e2m1_block_scale(largest_magnitude(block, RQ_INDEX_BLOCK));
+        scales[b] = rq_e2m1_block_scale(rq_largest_magnitude(block, RQ_INDEX_BLOCK));
         const float inverse = 1 / rq_e8m0_to_float(scales[b]); /* exact: a power of two */
         for (int i = 0; i < RQ_INDEX_BLOCK; i++)
             codes[b * RQ_INDEX_BLOCK + i] = rq_float_to_e2m1(block[i] * inverse);

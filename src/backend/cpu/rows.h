@@ -19,6 +19,9 @@ rq_rotation rq_rotation_at(const rq_layer *layer, int position);
 /* Turns the last RQ_ROPE_DIM of `count` values, in adjacent pairs. */
 void rq_rotate(float *values, int count, const rq_rotation *rotation);
 
+/* NaN if any value is. */
+float rq_largest_magnitude(const float *values, int count);
+
 /* An attention row of RQ_HEAD_DIM values, to and from its rq_row_bytes(exact). */
 void rq_row_encode(uint8_t *out, const float *values, bool exact);
 void rq_row_decode(float *out, const uint8_t *row, bool exact);

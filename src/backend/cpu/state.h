@@ -2,6 +2,8 @@
 #ifndef RQ_BACKEND_CPU_STATE_H
 #define RQ_BACKEND_CPU_STATE_H
 
+#include <stdatomic.h>
+
 #include "backend/backend.h"
 #include "backend/cpu/experts.h"
 
@@ -77,6 +79,7 @@ typedef struct {
     float *head_input, *logits;
     rq_cpu_drafter drafter;
 
+    atomic_bool not_finite; /* see rq_cpu_expect_finite() */
     const int32_t *tokens;
     int rows;
     rq_stage_time stages[RQ_CPU_STAGES];
@@ -155,6 +158,14 @@ static inline float rq_inverse_rms(const rq_cpu *cpu, const float *values, int c
 {
     const float mean = cpu->team.kernels.sum_squares(values, count) / (float)count;
     return 1 / sqrtf(mean + cpu->shape.norm_eps);
+}
+
+/* For values that go into a choice, which would pass over a NaN in silence. If one is not finite,
+ * the calls that wait fail from then on. */
+static inline void rq_cpu_expect_finite(rq_cpu *cpu, const float *values, int count)
+{
+    if (!isfinite(rq_largest_magnitude(values, count)))
+        cpu->not_finite = true;
 }
 
 /* `out` may be `in`. */

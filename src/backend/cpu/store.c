@@ -133,6 +133,7 @@ static void store_group(const rq_step *step, size_t row)
 
     c = index_compressor(step);
     compress(values, step, &c, row);
+    rq_cpu_expect_finite(step->cpu, values, RQ_INDEX_DIM);
     uint8_t *page = rq_page_at(step->cpu, place->span, place->position);
     rq_index_row_encode(page + step->cache->index_rows, group % RQ_INDEX_PAGE_ROWS, values);
 }

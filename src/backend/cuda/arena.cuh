@@ -39,6 +39,7 @@ public:
     size_t mark() const { return next_; }
     void rewind(size_t mark) { next_ = mark; }
 
+    bool only_measures() const { return !start_; }
     size_t size() const { return end_ - start_; }
 
 private:

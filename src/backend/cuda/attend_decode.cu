@@ -87,14 +87,15 @@ struct PackedBlock {
         scale = row[RQ_ROW_SCALES_AT + warp_id()];
     }
 
-    RQ_DEVICE void unpack(uint4 *slab) const
+    RQ_DEVICE void unpack(uint4 *slab, float key_factor) const
     {
 #pragma unroll
         for (int i = 0; i < SLAB_CHUNKS; i++) {
             const uint4 &two = chunks[i / 2];
             slab[slab_offset(lane_id(), i) / 16] =
-                rotary() ? unpack_rope(chunks[i])
-                         : unpack_codes(i % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y}, scale);
+                rotary() ? unpack_rope(chunks[i], key_factor)
+                         : unpack_codes(i % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y}, scale,
+                                        key_factor);
         }
     }
 };
@@ -176,7 +177,7 @@ RQ_DEVICE void share_dots(Shared &shared, const Queries &queries)
 struct Softmax {
     float largest = -INFINITY, total = 0;
 
-    RQ_DEVICE void add_tile(Shared &shared, int keys, float norm_eps)
+    RQ_DEVICE void add_tile(Shared &shared, int keys, const AttendArgs &a)
     {
         const int head = threadIdx.x / HEAD_LANES, key = threadIdx.x % HEAD_LANES * 2;
         float2 dot = {0, 0};
@@ -187,7 +188,7 @@ struct Softmax {
             dot = {dot.x + share.x, dot.y + share.y};
             squares += shared.dots[warp][head][TILE_KEYS];
         }
-        const float factor = logit_factor(squares, norm_eps), before = largest;
+        const float factor = a.logit_factor(squares), before = largest;
         const float2 logit = {key < keys ? dot.x * factor : -INFINITY,
                               key + 1 < keys ? dot.y * factor : -INFINITY};
         largest = fmaxf(largest, lanes_max<HEAD_LANES>(fmaxf(logit.x, logit.y)));
@@ -276,7 +277,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         queries.load(a, blockIdx.y * HEADS);
     }
     load_tile(first);
-    block.unpack(shared.keys[warp_id()]);
+    block.unpack(shared.keys[warp_id()], a.state.key_factor);
     if (!needs_selection) {
         turn.await();
         queries.load(a, blockIdx.y * HEADS);
@@ -301,12 +302,12 @@ __global__ void __launch_bounds__(THREADS, 2)
             if (ends && next_head < a.heads)
                 queries.load(a, next_head);
             __syncthreads(); /* all shares are there, and the last tile's weights are used up */
-            softmax.add_tile(shared, last - key, a.norm_eps);
+            softmax.add_tile(shared, last - key, a);
             __syncthreads(); /* the weights are there, and the shares are used up */
             add_values(output, shared);
             __syncwarp(); /* the warp is done with its slab */
             if (reloads)
-                block.unpack(shared.keys[warp_id()]);
+                block.unpack(shared.keys[warp_id()], a.state.key_factor);
         }
         write_part(output, softmax, shared, a, row, first_head, part);
     }

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
         squares += query[b].x * query[b].x + query[b].y * query[b].y;
     }
     query[ROPE_BLOCK] = rotated(query[ROPE_BLOCK], rotation);
-    const float factor = logit_factor(lanes_sum(squares), a.norm_eps);
+    const float factor = a.logit_factor(lanes_sum(squares));
 
     float largest = a.sinks[head] * LOG2_E, total = 1; /* the sink is a key with no value */
     for (int i = 0; i < keys.count; i++) {

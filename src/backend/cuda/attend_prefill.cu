@@ -58,8 +58,9 @@ __global__ void __launch_bounds__(THREADS)
     static_cast<uint4 *>(a.scratch)[static_cast<size_t>(line) * KEY_CHUNKS + chunk] =
         rope_chunk < 0
             ? unpack_codes(reinterpret_cast<const uint2 *>(row)[chunk],
-                           row[RQ_ROW_SCALES_AT + chunk / SLAB_CHUNKS])
-            : unpack_rope(reinterpret_cast<const uint4 *>(row + RQ_ROW_ROPE_AT)[rope_chunk]);
+                           row[RQ_ROW_SCALES_AT + chunk / SLAB_CHUNKS], a.state.key_factor)
+            : unpack_rope(reinterpret_cast<const uint4 *>(row + RQ_ROW_ROPE_AT)[rope_chunk],
+                          a.state.key_factor);
 }
 
 /* A lane's place: heads g and g + 8 of its warp's 16, and pair t of each chunk of its half. */
@@ -144,7 +145,7 @@ struct Queries {
         add_partner<1>(squares, swap);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            factors[i] = logit_factor(lanes_sum<QUAD>(squares[i]), place.a.norm_eps);
+            factors[i] = place.a.logit_factor(lanes_sum<QUAD>(squares[i]));
     }
 
     RQ_DEVICE Fragment fragment(int d) const

@@ -77,11 +77,21 @@ private:
     bool selecting(int layer) const;
     Operand act(rq_activation which, int layer = 0) const
     {
-        return scratch_.operand(shape_, ratio(layer), which, path_);
+        return scratch_.operand(shape_, ratio(layer), which, path_)
+            .for_magnitude(magnitudes_[which]);
     }
+    /* The same, for an operation that is about to write values of that magnitude. */
+    Operand output(rq_activation which, float magnitude, int layer = 0)
+    {
+        magnitudes_[which] = magnitude;
+        return act(which, layer);
+    }
+    Product projection(const Matrix &weights, rq_activation from, rq_activation to, int layer = 0);
+    Operand hidden(const ExpertWeights &weights, float limit, rq_activation which);
+    float key_magnitude(int layer) const;
     Operand routed_output() const;
     Operand logit_rows() const { return {scratch_.logits, logit_pitch(shape_.vocab), Format::F32}; }
-    Operand memo() const { return {scratch_.draft.memo, shape_.width, input_format(path_)}; }
+    Operand memo() const;
     Operand features(int tap) const;
     LayerState state(int layer) const;
     StoreArgs store_args(int layer) const;
@@ -123,7 +133,8 @@ private:
     rq_drafter_kind drafting_ = RQ_DRAFTER_NONE; /* whose batch it is */
     bool decoding_ = false, on_record_ = false;
     std::optional<Stage> held_; /* a stage that `leads`, until the next is launched with it */
-    int routed_parts_ = 0;      /* of the output that awaits its write-back */
+    Magnitudes magnitudes_;
+    int routed_parts_ = 0; /* of the output that awaits its write-back */
 };
 
 } // namespace rq::cuda

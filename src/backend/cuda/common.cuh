@@ -11,6 +11,7 @@
 extern "C" {
 #include "backend/backend.h"
 #include "backend/cpu/host_experts.h"
+#include "backend/magnitude.h"
 #include "base/pool.h"
 }
 
@@ -42,22 +43,61 @@ RQ_DEVICE int uniform_warp_id()
     return __shfl_sync(ALL_LANES, warp_id(), 0);
 }
 
-/* Bounds a wait, so that a fault ends the kernel with an error and never hangs the card. */
+/* Bounds a wait to about a second, so that a fault ends the kernel with an error before a display's
+ * watchdog would. A long gap between two checks is time in which the kernel was not running,
+ * because another program had the card or the machine slept, and counts for little. */
 class Deadline
 {
 public:
-    RQ_DEVICE Deadline() { start_ = clock64(); }
+    RQ_DEVICE Deadline() : checked_at_(clock()) {}
 
-    RQ_DEVICE void check(int seconds = 20) const
+    RQ_DEVICE void check()
     {
-        constexpr long long CYCLES_A_SECOND = 1LL << 31; /* roughly */
-        if (clock64() - start_ > seconds * CYCLES_A_SECOND)
+        constexpr uint32_t MOST_CYCLES = 1U << 31, LONGEST_GAP = 1U << 24;
+        const uint32_t now = clock();
+        waited_ += min(now - checked_at_, LONGEST_GAP);
+        checked_at_ = now;
+        if (waited_ > MOST_CYCLES)
             __trap();
     }
 
 private:
-    long long start_;
+    uint32_t checked_at_, waited_ = 0;
 };
+
+/* What kernels tell the host, in pinned memory. They only ever set these. */
+struct Faults {
+    bool large_weights; /* not finite, or too far above the rest of their matrix for F16 */
+    bool tiny_weights;  /* so far below the rest that F16 loses them */
+    bool not_finite;    /* a value that a choice would have passed over: a score, or a logit */
+
+    RQ_DEVICE void expect_finite(float x)
+    {
+        if (!isfinite(x))
+            not_finite = true;
+    }
+};
+
+/* For an exponent from -126 to 127. */
+__host__ __device__ inline float power_of_two(int exponent)
+{
+    return rq_bits_float(static_cast<uint32_t>(127 + exponent) << 23);
+}
+
+/* Unlike fmaxf and fminf, these pass NaN on. */
+RQ_DEVICE float max_or_nan(float a, float b)
+{
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+    return larger;
+}
+
+RQ_DEVICE float min_or_nan(float a, float b)
+{
+    float smaller;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+    return smaller;
+}
 
 /* Every lane of an aligned run of LANES gets the run's sum, with the same bits. */
 template <int LANES = WARP>
@@ -169,6 +209,11 @@ RQ_DEVICE float fast_exp2(float x)
 RQ_DEVICE float sigmoid(float x)
 {
     return __fdividef(1, 1 + __expf(-x));
+}
+
+RQ_DEVICE float2 scaled(float2 pair, float factor)
+{
+    return {pair.x * factor, pair.y * factor};
 }
 
 /* Turns a pair by the angle whose cosine and sine are `turn`. */

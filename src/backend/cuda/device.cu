@@ -5,6 +5,7 @@
 
 extern "C" {
 #include "backend/devices.h"
+#include "backend/visit.h"
 }
 
 namespace rq::cuda
@@ -79,6 +80,17 @@ rq_status check_types(const std::vector<Upload> &uploads, rq_error *err)
     return RQ_OK;
 }
 
+/* In unified memory the driver may refuse what only the page cache holds, and after a download that
+ * is the model itself. */
+void make_room(const rq_network &network, size_t wanted_bytes)
+{
+    size_t free_bytes = 0, total_bytes = 0;
+    cudaMemGetInfo(&free_bytes, &total_bytes);
+    if (free_bytes < wanted_bytes)
+        rq_network_visit(
+            &network, [](void *, const rq_tensor *tensor, rq_use) { evict(*tensor); }, nullptr);
+}
+
 /* One of two parts of loading, reported as a stretch of the whole. */
 struct Stretch {
     rq_progress whole;
@@ -100,6 +112,7 @@ Backend::Backend(const rq_network &network, const rq_backend_options &options)
     : rq_backend{&OPS}, network_(network), shape_(network.shape), options_(options),
       layer_caches_(rq_layers_and_stages(&network))
 {
+    magnitudes_.fill(1);
     cache_sizes_ = rq_cache_layout(layer_caches_.data(), &network, options.exact);
 }
 
@@ -130,6 +143,10 @@ rq_status Backend::take_memory(rq_error *err)
     const rq_footprint bytes = footprint(&network_, &options_);
     scratch_bytes_ = bytes.scratch;
     weight_bytes_ = bytes.weights;
+    if (options_.unified)
+        make_room(network_, bytes.weights + bytes.scratch +
+                                options_.tails * cache_sizes_.tail_bytes +
+                                options_.pages * cache_sizes_.page_bytes);
     queue_.check(allocate(weight_memory_, bytes.weights));
     queue_.check(allocate(scratch_memory_, bytes.scratch));
     queue_.check(allocate(tails_, options_.tails * cache_sizes_.tail_bytes));
@@ -163,13 +180,16 @@ rq_status Backend::load_weights(rq_error *err)
     Stretch to_host = {options_.progress, 0, 0};
     for (const Upload &u : weights_.uploads)
         to_host.before += u.bytes;
-    RQ_TRY(upload(weights_.uploads, scratch_memory_.get(), queue_.misfit(), pool_,
+    RQ_TRY(upload(weights_.uploads, scratch_memory_.get(), queue_.faults(), options_.unified, pool_,
                   to_device.progress(), err));
     weights_.uploads = {};
     queue_.check(cudaMemsetAsync(scratch_memory_.get(), 0, scratch_bytes_, queue_.stream()));
     queue_.check(cudaMemsetAsync(reinterpret_cast<void *>(weights_.guests_at), 0,
                                  weights_.guest_bytes, queue_.stream()));
     RQ_TRY(queue_.finish(err));
+    if (queue_.faults()->tiny_weights && options_.notify)
+        options_.notify("some weights are so much smaller than the rest of their matrix that the "
+                        "GPU rounds them to zero; 'rorqual check -m' shows whether that matters");
     return host_ ? host_->open(scratch_.host, pool_, to_host.progress(), err) : RQ_OK;
 }
 

@@ -8,9 +8,6 @@ namespace
 
 constexpr int THREADS = 1024;
 
-/* No norm has bounded DSpark's features, so they are scaled down to be safe in F16. */
-constexpr float FEATURE_SCALE = 0x1p-5F;
-
 /* The streams of a batch, and the ring in which MTP keeps those of earlier tokens. */
 struct Streams {
     Operand batch; /* [rows][4 width] */
@@ -53,33 +50,67 @@ struct Norm {
 
 /* In all these kernels a block takes row x of the batch and, where it has one, stream y. */
 
+/* DSpark's features are means of the streams, which no norm has bounded: in one model they differ a
+ * hundred thousand times between tokens. So each tap of each row is stored on a scale of its own,
+ * whose exponent goes to exponents[row][tap]. */
 __global__ void __launch_bounds__(THREADS)
-    mean_kernel(Turn turn, Operand to, const __grid_constant__ Streams streams)
+    mean_kernel(Turn turn, Operand to, int *exponents, const __grid_constant__ Streams streams)
 {
     turn.admit_next();
     turn.await();
-    for (int pair = threadIdx.x; pair < streams.width / 2; pair += THREADS) {
+    const auto mean = [&](int pair) {
         float2 sum = {0, 0};
 #pragma unroll
         for (int i = 0; i < RQ_STREAMS; i++) {
             const float2 v = streams.of_row(blockIdx.x, i)[pair];
             sum = {sum.x + v.x, sum.y + v.y};
         }
-        constexpr float FACTOR = FEATURE_SCALE / RQ_STREAMS;
-        to.store(blockIdx.x, pair, {sum.x * FACTOR, sum.y * FACTOR});
-    }
+        return scaled(sum, 1.0F / RQ_STREAMS);
+    };
+    float sizes = 0;
+    for (int pair = threadIdx.x; pair < streams.width / 2; pair += THREADS)
+        sizes += fabsf(mean(pair).x) + fabsf(mean(pair).y);
+    /* No value is over `width` times the mean size, which F16 then holds. */
+    constexpr int MOST_EXPONENT = 60;
+    const int exponent =
+        max(min(ilogbf(block_sum(sizes) / streams.width), MOST_EXPONENT), -MOST_EXPONENT);
+    for (int pair = threadIdx.x; pair < streams.width / 2; pair += THREADS)
+        to.store(blockIdx.x, pair, scaled(mean(pair), power_of_two(-exponent)));
+    if (threadIdx.x == 0)
+        exponents[blockIdx.x * RQ_MAX_TAPS] = exponent;
 }
 
-/* Of the start of each row, times `factor`. */
+/* The scale of a row's largest tap. */
+RQ_DEVICE int common_exponent(const int *exponents, int taps)
+{
+    int largest = exponents[blockIdx.x * RQ_MAX_TAPS];
+    for (int tap = 1; tap < taps; tap++)
+        largest = max(largest, exponents[blockIdx.x * RQ_MAX_TAPS + tap]);
+    return largest;
+}
+
+/* Brings tap y to that scale, so that one product can read all of them. */
 __global__ void __launch_bounds__(THREADS)
-    norm_kernel(Turn turn, Operand to, Operand from, float factor, Norm norm)
+    align_kernel(Turn turn, Operand features, const int *exponents, int width)
 {
     turn.admit_next();
     turn.await();
-    norm.apply(to, blockIdx.x, [&](int pair) {
-        const float2 v = from.load(blockIdx.x, pair);
-        return float2{v.x * factor, v.y * factor};
-    });
+    const Operand tap = features.from_col(blockIdx.y * width);
+    const float factor = power_of_two(exponents[blockIdx.x * RQ_MAX_TAPS + blockIdx.y] -
+                                      common_exponent(exponents, gridDim.y));
+    for (int pair = threadIdx.x; pair < width / 2; pair += THREADS)
+        tap.store(blockIdx.x, pair, scaled(tap.load(blockIdx.x, pair), factor));
+}
+
+/* Of the start of each row. If that is a product of `taps` features, it gets their scale back. */
+__global__ void __launch_bounds__(THREADS)
+    norm_kernel(Turn turn, Operand to, Operand from, const int *exponents, int taps, Norm norm)
+{
+    turn.admit_next();
+    turn.await();
+    const float factor = taps ? power_of_two(common_exponent(exponents, taps)) : 1;
+    norm.apply(to, blockIdx.x,
+               [&](int pair) { return scaled(from.load(blockIdx.x, pair), factor); });
 }
 
 /* Position 0 has no state before it. It takes its own, for a row that nothing attends to. */
@@ -130,8 +161,19 @@ Operand Backend::features(int tap) const
     if (draft.kind == RQ_DRAFTER_DSPARK)
         return Operand{scratch_.draft.features, draft.tap_count * shape_.width, format}.from_col(
             tap * shape_.width);
-    return {tap == RQ_TAP_TOKEN ? scratch_.draft.token_features : scratch_.draft.features,
-            shape_.width, format};
+    const DraftWeights &w = weights_.draft;
+    const bool token = tap == RQ_TAP_TOKEN;
+    return Operand{token ? scratch_.draft.token_features : scratch_.draft.features, shape_.width,
+                   format}
+        .for_magnitude((token ? w.token_norm : w.state_norm).magnitude);
+}
+
+Operand Backend::memo() const
+{
+    const float magnitude = network_.draft.kind == RQ_DRAFTER_DSPARK
+                                ? weights_.draft.state_norm.magnitude
+                                : weights_.layers[network_.layer_count].attention_mixer.magnitude;
+    return Operand{scratch_.draft.memo, shape_.width, input_format(path_)}.for_magnitude(magnitude);
 }
 
 void Backend::tap(int index)
@@ -140,14 +182,15 @@ void Backend::tap(int index)
     const Streams streams = {act(RQ_ACT_STREAMS), state(network_.layer_count), shape_.width};
     queue_.stage("drafter's taps");
     if (network_.draft.kind == RQ_DRAFTER_DSPARK) {
-        queue_.launch(mean_kernel, {rows_, THREADS}, features(index), streams);
+        queue_.launch(mean_kernel, {rows_, THREADS}, features(index),
+                      scratch_.draft.exponents + index, streams);
     } else if (index == RQ_TAP_TOKEN) {
-        queue_.launch(norm_kernel, {rows_, THREADS}, features(index), streams.batch, 1.0F,
-                      Norm{w.token_norm, shape_.width, shape_.norm_eps});
+        queue_.launch(norm_kernel, {rows_, THREADS}, features(index), streams.batch, nullptr, 0,
+                      Norm{w.token_norm.values, shape_.width, shape_.norm_eps});
     } else {
         const Grid grid = {dim3(rows_, RQ_STREAMS), THREADS};
         queue_.launch(state_kernel, grid, features(index), streams,
-                      Norm{w.state_norm, shape_.width, shape_.norm_eps});
+                      Norm{w.state_norm.values, shape_.width, shape_.norm_eps});
         queue_.launch(keep_kernel, grid, streams);
     }
 }
@@ -159,9 +202,13 @@ void Backend::join()
     const Operand output = act(RQ_ACT_OUTPUT);
     routed_parts_ = 0;
     if (network_.draft.kind == RQ_DRAFTER_DSPARK) {
+        const int taps = network_.draft.tap_count, *exponents = scratch_.draft.exponents;
+        queue_.stage(stage);
+        queue_.launch(align_kernel, {dim3(rows_, taps), THREADS}, features(0), exponents,
+                      shape_.width);
         multiply(stage, {dense(w.state, features(0), output)}, rows_, path_);
-        queue_.launch(norm_kernel, {rows_, THREADS}, memo(), output, 1 / FEATURE_SCALE,
-                      Norm{w.state_norm, shape_.width, shape_.norm_eps});
+        queue_.launch(norm_kernel, {rows_, THREADS}, memo(), output, exponents, taps,
+                      Norm{w.state_norm.values, shape_.width, shape_.norm_eps});
         return;
     }
     const Operand streams = {act(RQ_ACT_STREAMS).data, shape_.width, Format::F32};

@@ -21,6 +21,7 @@ struct Draws {
     uint32_t *floors;
     uint64_t *candidates; /* [row][DRAW_BLOCKS] */
     int vocab, pitch;
+    Faults *faults;
     Draw rows[RQ_MAX_LOGIT_ROWS];
 };
 
@@ -59,9 +60,14 @@ __global__ void __launch_bounds__(THREADS)
             allowed ? fmaxf(d.temperature > 0 ? logit / d.temperature : logit, -INFINITY)
                     : -INFINITY;
     };
+    float largest = 0;
 #pragma unroll 8
-    for (int token = share.first + threadIdx.x; token < share.last; token += THREADS)
-        set(token, __ldcg(logits + token));
+    for (int token = share.first + threadIdx.x; token < share.last; token += THREADS) {
+        const float logit = __ldcg(logits + token);
+        largest = max_or_nan(largest, fabsf(logit));
+        set(token, logit);
+    }
+    all.faults->expect_finite(largest);
     __syncthreads(); /* the adjusted values replace the plain ones */
     for (int i = threadIdx.x; i < d.adjustment_count; i += THREADS) {
         const rq_adjustment by = d.adjustments[i];
@@ -210,8 +216,9 @@ Drawing::Drawing(Queue &queue, const DrawMemory &memory, uint8_t *pinned, const 
 
 void Drawing::launch(Operand logits, int ahead, uint64_t *candidates) const
 {
-    Draws all = {logits,     memory_.values, memory_.floors,
-                 candidates, memory_.vocab,  logit_pitch(memory_.vocab)};
+    Draws all = {logits,         memory_.values, memory_.floors,
+                 candidates,     memory_.vocab,  logit_pitch(memory_.vocab),
+                 queue_.faults()};
     for (int i = 0; i < count_; i++) {
         all.rows[i] = rows_[i];
         all.rows[i].key = rq_draw_key(draws_[i].seed, draws_[i].position + ahead);

@@ -59,14 +59,12 @@ __global__ void __launch_bounds__(WARPS *WARP)
         for (int member = 0; member < EXACT_BUNDLE; member++) {
             const float2 v = {lanes_sum(sums[0][member]), lanes_sum(sums[1][member])};
             if (lane_id() == member)
-                result =
-                    matrix ? float2{swiglu(result.x, v.x, p.limit), swiglu(result.y, v.y, p.limit)}
-                           : v;
+                result = matrix ? p.swiglu()(result, v) : v;
         }
     }
     if (lane_id() < bundle.count) {
         const int row = p.output_row(bundle, lane_id());
-        p.output.store(row, pair, {result.x * p.factor(row), result.y * p.factor(row)});
+        p.output.store(row, pair, scaled(result, p.factor(row)));
     }
 }
 

@@ -124,13 +124,15 @@ void Backend::guess_slots(int first_span, const Drawing &drawing)
                                    shape_.width, shape_.mix_eps};
     for (int i = 0; i < size; i++) {
         const int first_row = first_span * size + i;
-        const Slot slot = {first_row,
-                           size,
-                           {all_logits.row(first_row), size * all_logits.stride, Format::F32},
-                           {scratch_.head_input, w.markov_in.cols, input_format(path_)},
-                           {scratch_.draft.markov_terms, all_logits.stride, Format::F32},
-                           scratch_.draft.candidates,
-                           shape_.vocab};
+        const Slot slot = {
+            first_row,
+            size,
+            {all_logits.row(first_row), size * all_logits.stride, Format::F32},
+            Operand{scratch_.head_input, w.markov_in.cols, input_format(path_)}.for_magnitude(
+                w.markov_in.magnitude),
+            {scratch_.draft.markov_terms, all_logits.stride, Format::F32},
+            scratch_.draft.candidates,
+            shape_.vocab};
         if (dspark) {
             queue_.stage("Markov terms");
             queue_.launch(markov_kernel, {spans, WARP}, slot, Rows{scratch_.row_words}, w.markov_in,

@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(ROUND_WARPS *WARP)
     for (int i = 0; i < 2; i++)
         pairs[i] =
             real ? a.raw_queries.load(row, head * RQ_INDEX_DIM / 2 + 2 * lane_id() + i) : float2{};
+    a.state.faults->expect_finite(weight + pairs[0].x + pairs[0].y + pairs[1].x + pairs[1].y);
     const IndexCodes codes =
         round_for_index(rotated(pairs[0], turns[0]), rotated(pairs[1], turns[1]));
 
@@ -92,7 +93,8 @@ RQ_DEVICE void expand_rows(Fragment (&rows)[DEPTHS], const LayerState &state, co
     for (int i = 0; i < 2; i++) {
         const int j = min(first + lane_id() / QUAD + 8 * i, visible - 1), t = lane_id() % QUAD;
         const uint4 codes = reinterpret_cast<const uint4 *>(state.index_codes(info, j))[t];
-        const __half2 scale = __float2half2_rn(rq_e8m0_to_float(state.index_scales(info, j)[t]));
+        const __half2 scale =
+            __float2half2_rn(rq_e8m0_to_float(state.index_scales(info, j)[t]) * state.index_factor);
 #pragma unroll
         for (int pair = 0; pair < LANE_COLS / 2; pair++)
             pairs[i][pair] = as_word(__hmul2(e2m1_pair(word_of(codes, pair / 4), pair % 4), scale));

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "backend/cuda/backend.cuh"
+#include "backend/cuda/stream/launch.cuh"
 
 namespace rq::cuda
 {
@@ -42,21 +43,27 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
  */
 void Backend::multiply_decode(const Products &products, int rows, bool leads)
 {
+    using namespace stream;
+    const Card &card = queue_.card();
     const std::optional<Stage> before = std::exchange(held_, std::nullopt);
-    if (!streams_at_once(queue_, products, rows)) {
-        if (before)
-            stream_at_once(queue_, *before, rows, weights_.books);
-        stream_some(queue_, products, rows, weights_.books);
-        matvec(queue_, products, rows, weights_.books);
+    if (before) {
+        if (auto both = plan_lone(card, rows, weights_.books, before->products, products)) {
+            both->launch.barrier = scratch_.barrier;
+            both->launch.second_turn = queue_.next_turn();
+            return launch_lone(queue_, before->turn, *both);
+        }
+        launch_lone(queue_, before->turn, *plan_lone(card, rows, weights_.books, before->products));
+    }
+    const StagePlan plan = plan_stage(card, rows, weights_.books, products);
+    if (leads && on_record_ && plan.is_one_launch()) {
+        held_ = {products, queue_.next_turn()};
         return;
     }
-    const Stage stage = {products, queue_.next_turn()};
-    if (before)
-        stream_two_stages(queue_, *before, stage, rows, scratch_.barrier, weights_.books);
-    else if (leads && on_record_)
-        held_ = stage;
-    else
-        stream_at_once(queue_, stage, rows, weights_.books);
+    for (const CrowdPlan &crowd : plan.crowds)
+        launch_crowd(queue_, crowd);
+    for (const LonePlan &lone : plan.lones)
+        launch_lone(queue_, queue_.next_turn(), lone);
+    matvec(queue_, plan.rest, rows, weights_.books, plan.rest.count < products.count);
 }
 
 template <class Visit>
@@ -79,6 +86,9 @@ Operand Backend::routed_output() const
 LayerState Backend::state(int layer) const
 {
     const size_t table = weights_.layers[layer].rope_table;
+    const auto factor_for = [&](float magnitude) {
+        return power_of_two(-act(RQ_ACT_HEADS).for_magnitude(magnitude).exponent);
+    };
     return {{scratch_.row_words},
             tails_.get(),
             pages_.get(),
@@ -91,20 +101,44 @@ LayerState Backend::state(int layer) const
             decoding_ ? nullptr : scratch_.fresh_rows,
             act(RQ_ACT_SELECTION).row<int32_t>(0),
             scratch_.turns + table * options_.max_rows * RQ_ROPE_PAIRS,
-            weights_.rope_rates + table * RQ_ROPE_PAIRS};
+            weights_.rope_rates + table * RQ_ROPE_PAIRS,
+            factor_for(key_magnitude(layer)),
+            factor_for(weights_.layers[layer].index_compressor.norm.magnitude),
+            queue_.faults()};
+}
+
+float Backend::key_magnitude(int layer) const
+{
+    const LayerWeights &w = weights_.layers[layer];
+    return std::max(w.kv_norm.magnitude, ratio(layer) ? w.compressor.norm.magnitude : 0);
+}
+
+Product Backend::projection(const Matrix &weights, rq_activation from, rq_activation to, int layer)
+{
+    return dense(weights, act(from), output(to, weights.gain() * magnitudes_[from], layer));
+}
+
+/* The output of a SwiGLU of the input. */
+Operand Backend::hidden(const ExpertWeights &weights, float limit, rq_activation which)
+{
+    const float input = magnitudes_[RQ_ACT_INPUT];
+    return output(which, std::min(weights.gate.gain() * input, limit) *
+                             std::min(weights.up.gain() * input, limit));
 }
 
 void Backend::mix(int layer, rq_mix_site site, bool write_back)
 {
     const LayerWeights &w = weights_.layers[layer];
-    const Mixer head =
+    const MixerWeights head =
         layer < network_.layer_count ? weights_.head_mixer : weights_.draft.head_mixer;
-    const Mixer mixers[] = {w.attention_mixer, w.expert_mixer, head, {}, w.attention_mixer};
-    const Operand input = site == RQ_MIX_MEMO ? memo() : act(RQ_ACT_INPUT);
+    const MixerWeights mixers[] = {w.attention_mixer, w.expert_mixer, head, {}, w.attention_mixer};
+    const Operand input = site == RQ_MIX_MEMO   ? memo()
+                          : site == RQ_MIX_NONE ? Operand{}
+                                                : output(RQ_ACT_INPUT, mixers[site].magnitude);
     cuda::mix(queue_, {act(RQ_ACT_STREAMS).row<float>(0), act(RQ_ACT_CONTROLS).row<float>(0),
                        scratch_.mix_sums, input, act(RQ_ACT_OUTPUT), routed_output(), routed_parts_,
-                       write_back, mixers[site], rows_, shape_.width, shape_.sinkhorn_iterations,
-                       shape_.norm_eps, shape_.mix_eps});
+                       write_back, mixers[site].mixer, rows_, shape_.width,
+                       shape_.sinkhorn_iterations, shape_.norm_eps, shape_.mix_eps});
 }
 
 void Backend::project(int layer)
@@ -134,11 +168,11 @@ StoreArgs Backend::store_args(int layer) const
     return {state(layer),
             act(RQ_ACT_LATENT),
             floats(RQ_ACT_RAW_LATENT),
-            w.q_norm,
+            w.q_norm.values,
             floats(RQ_ACT_RAW_KV),
-            w.kv_norm,
-            {floats(RQ_ACT_POOL), w.compressor.ape, w.compressor.norm},
-            {floats(RQ_ACT_INDEX_POOL), w.index_compressor.ape, w.index_compressor.norm},
+            w.kv_norm.values,
+            {floats(RQ_ACT_POOL), w.compressor.ape, w.compressor.norm.values},
+            {floats(RQ_ACT_INDEX_POOL), w.index_compressor.ape, w.index_compressor.norm.values},
             shape_.q_rank,
             shape_.norm_eps};
 }
@@ -148,6 +182,7 @@ void Backend::store(int layer)
     const int values = shape_.q_rank + RQ_HEAD_DIM + act(RQ_ACT_POOL, layer).stride +
                        act(RQ_ACT_INDEX_POOL, layer).stride;
     queue_.stage("cache rows", 1.0 * rows_ * values * sizeof(float));
+    magnitudes_[RQ_ACT_LATENT] = weights_.layers[layer].q_norm.magnitude;
     cuda::store(queue_, store_args(layer), rows_);
 }
 
@@ -156,8 +191,8 @@ void Backend::query(int layer)
     const LayerWeights &w = weights_.layers[layer];
     Products products;
     if (selecting(layer))
-        products.add(dense(w.index_q, act(RQ_ACT_LATENT), act(RQ_ACT_INDEX_QUERIES, layer)));
-    products.add(dense(w.q_b, act(RQ_ACT_LATENT), act(RQ_ACT_QUERIES)));
+        products.add(projection(w.index_q, RQ_ACT_LATENT, RQ_ACT_INDEX_QUERIES, layer));
+    products.add(projection(w.q_b, RQ_ACT_LATENT, RQ_ACT_QUERIES));
     multiply("queries", products, rows_, path_);
 }
 
@@ -166,7 +201,7 @@ void Backend::select(int layer)
     if (!selecting(layer))
         return;
     const IndexArgs args = {state(layer),
-                            act(RQ_ACT_INDEX_QUERIES, layer),
+                            act(RQ_ACT_INDEX_QUERIES, layer).unscaled(),
                             act(RQ_ACT_INDEX_WEIGHTS, layer),
                             scratch_.index_queries,
                             scratch_.index_weights,
@@ -185,8 +220,15 @@ void Backend::select(int layer)
 
 void Backend::attend(int layer)
 {
-    const AttendArgs args = {state(layer), act(RQ_ACT_QUERIES), weights_.layers[layer].sinks,
-                             shape_.heads, shape_.norm_eps,     scratch_.work};
+    constexpr float INVERSE_ROOT_DIM = 0.04419417382415922F; /* 1 / sqrt(512) */
+    const Operand queries = act(RQ_ACT_QUERIES), heads = output(RQ_ACT_HEADS, key_magnitude(layer));
+    const AttendArgs args = {state(layer),
+                             queries.unscaled(),
+                             weights_.layers[layer].sinks,
+                             shape_.heads,
+                             std::ldexp(shape_.norm_eps, -2 * queries.exponent),
+                             std::ldexp(INVERSE_ROOT_DIM * LOG2_E, heads.exponent),
+                             scratch_.work};
     const double keys =
         1.0 * rows_ * Keys(static_cast<int>(mean_position_), ratio(layer), shape_.top_k).count;
     const double query_bytes = 2.0 * rows_ * args.queries.stride * args.queries.value_bytes();
@@ -205,7 +247,7 @@ void Backend::attend(int layer)
 
 void Backend::output_a(int layer)
 {
-    Product p = dense(weights_.layers[layer].out_a, act(RQ_ACT_HEADS), act(RQ_ACT_GROUPS));
+    Product p = projection(weights_.layers[layer].out_a, RQ_ACT_HEADS, RQ_ACT_GROUPS);
     p.group_rows = shape_.group_rank;
     multiply("output A", {p}, rows_, path_, true);
 }
@@ -222,8 +264,9 @@ void Backend::route(int layer)
     const LayerWeights &w = weights_.layers[layer];
     Products products;
     products.add(dense(w.router, act(RQ_ACT_INPUT), act(RQ_ACT_ROUTER)));
-    products.add({w.shared.gate, w.shared.up, network_.layers[layer].shared_swiglu_limit,
-                  act(RQ_ACT_INPUT), act(RQ_ACT_SHARED_HIDDEN)});
+    const float limit = network_.layers[layer].shared_swiglu_limit;
+    products.add({w.shared.gate, w.shared.up, limit, act(RQ_ACT_INPUT),
+                  hidden(w.shared, limit, RQ_ACT_SHARED_HIDDEN)});
     multiply("router, shared up", products, rows_, path_);
 }
 
@@ -242,9 +285,11 @@ Product Backend::routed(const Matrix &weights, Operand input, Operand output,
 void Backend::experts_up(int layer)
 {
     const LayerWeights &w = weights_.layers[layer];
-    Product up = routed(w.routed.gate, act(RQ_ACT_INPUT), act(RQ_ACT_HIDDEN), shape_.experts_used);
+    const float limit = network_.layers[layer].swiglu_limit;
+    Product up = routed(w.routed.gate, act(RQ_ACT_INPUT), hidden(w.routed, limit, RQ_ACT_HIDDEN),
+                        shape_.experts_used);
     up.up = w.routed.up;
-    up.limit = network_.layers[layer].swiglu_limit;
+    up.limit = limit;
 
     const int bundle_size = path_ == Path::PREFILL ? matmul_bundle(up, rows_)
                             : path_ == Path::EXACT ? EXACT_BUNDLE
@@ -253,7 +298,7 @@ void Backend::experts_up(int layer)
     queue_.stage("routing");
     RouteArgs args = {scratch_.routing, act(RQ_ACT_ROUTER),   w.router_bias,  w.token_routes,
                       w.origins,        {scratch_.row_words}, shape_.experts, shape_.experts_used,
-                      bundle_size,      shape_.route_scale};
+                      bundle_size,      shape_.route_scale,   queue_.faults()};
     if (host_)
         host_->count(args, layer);
     cuda::route(queue_, args, rows_);

@@ -130,6 +130,7 @@ RQ_DEVICE void for_each_result(const Sums<BUNDLE> &sums, const Product &p, const
                                int count, Emit emit)
 {
     const int pair = warp_id() * TILE_ROWS / 2 + lane_id() / QUAD;
+    const Swiglu swiglu = p.swiglu();
 #pragma unroll
     for (int i = 0; i < BUNDLE / QUAD; i++) {
         const int member = i / 2 * MMA_COLS + lane_id() % QUAD * 2 + i % 2, at = i / 2 * 4 + i % 2;
@@ -137,11 +138,11 @@ RQ_DEVICE void for_each_result(const Sums<BUNDLE> &sums, const Product &p, const
             continue;
         const float2 a = {sums[0][at], sums[0][at + 2]}, b = {sums[1][at], sums[1][at + 2]};
         if (p.gated()) {
-            emit(member, pair, float2{swiglu(a.x, b.x, p.limit), swiglu(a.y, b.y, p.limit)});
+            emit(member, pair, swiglu(a, b));
         } else {
             const float factor = members.factors[member];
-            emit(member, pair, float2{a.x * factor, a.y * factor});
-            emit(member, pair + WARPS * TILE_ROWS / 2, float2{b.x * factor, b.y * factor});
+            emit(member, pair, scaled(a, factor));
+            emit(member, pair + WARPS * TILE_ROWS / 2, scaled(b, factor));
         }
     }
 }

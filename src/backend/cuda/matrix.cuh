@@ -5,6 +5,9 @@
  * share is a few aligned loads that the warp makes together. Lane 4g + t holds columns 32t to
  * 32t + 31 of rows 2g and 2g + 1, which act as the tensor cores' rows g and g + 8. In exact mode
  * every matrix keeps the file's layout.
+ *
+ * Products take weights as F16. The types whose scales have a wider range than that are divided by
+ * a power of two on the way, which the products put back.
  */
 #pragma once
 
@@ -47,6 +50,28 @@ __host__ __device__ constexpr Codec codec_for(rq_type type)
     }
 }
 
+constexpr bool takes_integers(Codec codec)
+{
+    return codec == Codec::IQ2 || codec == Codec::Q2K;
+}
+
+/* Only the streaming kernel takes integers, and past this width it has no room for their inputs on
+ * a small card. */
+constexpr int MOST_INTEGER_COLS = 16384;
+
+constexpr Codec codec_for(rq_type type, int cols)
+{
+    const Codec own = codec_for(type);
+    return takes_integers(own) && cols > MOST_INTEGER_COLS ? Codec::BLOCKS : own;
+}
+
+/* One kernel reads a gate and its `up` together, so if their codecs differ both keep their blocks.
+ */
+constexpr Codec codec_for(rq_type gate, rq_type up, int cols)
+{
+    return codec_for(gate, cols) == codec_for(up, cols) ? codec_for(gate, cols) : Codec::BLOCKS;
+}
+
 struct Matrix {
     size_t at;        /* an address; for a routed expert, the distance from the expert's start */
     size_t scales_at; /* likewise, for the scales of FP8 and FP4 as filed */
@@ -55,6 +80,11 @@ struct Matrix {
     Codec codec;
     uint8_t type;
     bool float_scales;
+    int8_t exponent; /* a weight is what its codec gives, times 2^exponent */
+    float magnitude; /* the weights' root mean square */
+
+    /* By how much a product is larger than its input, if the two are unrelated. */
+    float gain() const { return magnitude * sqrtf(static_cast<float>(cols)); }
 
     __host__ __device__ int tiles() const { return RQ_CEIL_DIV(rows, TILE_ROWS); }
     __host__ __device__ int steps() const { return cols / STEP_COLS; }
@@ -100,6 +130,23 @@ struct Routing {
     int *bundle_count;
 };
 
+/* Takes the sums of a gate and its `up`, which still lack their scales. */
+struct Swiglu {
+    float gate_scale, up_scale, limit;
+
+    RQ_DEVICE float operator()(float gate, float up) const
+    {
+        gate = min_or_nan(gate * gate_scale, limit);
+        up = min_or_nan(max_or_nan(up * up_scale, -limit), limit);
+        return __fdividef(gate, 1 + __expf(-gate)) * up;
+    }
+
+    RQ_DEVICE float2 operator()(float2 gate, float2 up) const
+    {
+        return {(*this)(gate.x, up.x), (*this)(gate.y, up.y)};
+    }
+};
+
 /* output = weights * input, for the rows of a batch or for its picks. */
 struct Product {
     Matrix weights;
@@ -141,10 +188,18 @@ struct Product {
     {
         return routed() ? output_row / picks_per_input : output_row;
     }
+
+    /* What turns a sum over stored weights and stored inputs into the true one. */
+    RQ_DEVICE float scale(const Matrix &m) const
+    {
+        return power_of_two(m.exponent + input.exponent);
+    }
+    /* Sums become results through one of these two: the second if the product is gated. */
     RQ_DEVICE float factor(int output_row) const
     {
-        return weighted ? routing.weights[output_row] : 1.0F;
+        return (weighted ? routing.weights[output_row] : 1.0F) * scale(weights);
     }
+    RQ_DEVICE Swiglu swiglu() const { return {scale(weights), scale(up), limit}; }
 
     /* In decode, a tile's panels are cut into this many runs, for as many warps, and the runs' sums
      * are added in order. It fixes a result's bits, so it depends on the shape alone. */
@@ -170,11 +225,5 @@ struct Product {
         return grouped ? RQ_MIN(picks, experts + picks / size) : picks;
     }
 };
-
-RQ_DEVICE float swiglu(float gate, float up, float limit)
-{
-    gate = fminf(gate, limit);
-    return __fdividef(gate, 1 + __expf(-gate)) * fminf(fmaxf(up, -limit), limit);
-}
 
 } // namespace rq::cuda

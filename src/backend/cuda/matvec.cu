@@ -1,5 +1,5 @@
-/* Decode's products that are not streamed: dense ones of several rows, and a gate and `up` of
- * unlike types.
+/* Decode's products that are not streamed: dense ones of several rows, a gate and `up` of unlike
+ * types, and those that a small card has no room to stream.
  *
  * Weights go from global memory straight into the registers of the warp that multiplies them, a few
  * steps ahead of their use. The rows are the tensor cores' eight columns, so eight cost what one
@@ -194,13 +194,10 @@ struct Task {
              local += THREADS / (PAIRS * S::ROWS) * matrices) {
             const int out_pair = tile(first_slot + local) * PAIRS + pair;
             float2 v = total(local, member, pair);
-            if (p.gated()) {
-                const float2 up = total(local + 1, member, pair);
-                v = {swiglu(v.x, up.x, p.limit), swiglu(v.y, up.y, p.limit)};
-            }
-            const float factor = shared.factors[member];
+            v = p.gated() ? p.swiglu()(v, total(local + 1, member, pair))
+                          : scaled(v, shared.factors[member]);
             if (2 * out_pair < p.weights.rows)
-                p.output.store(shared.output_rows[member], out_pair, {v.x * factor, v.y * factor});
+                p.output.store(shared.output_rows[member], out_pair, v);
         }
     }
 };
@@ -255,14 +252,12 @@ __global__ void __launch_bounds__(THREADS, S::BLOCKS)
 /* Launches, as one kernel, those of the products that `belongs` accepts. */
 template <class S, bool BLOCKS, class Belongs>
 void launch_some(Queue &queue, const Products &products, int rows, const rq_codebooks *books,
-                 Belongs belongs)
+                 bool follows, Belongs belongs)
 {
-    Launch launch = {0, rows, books};
-    launch.follows = std::any_of(products.begin(), products.end(),
-                                 [&](const Product &p) { return is_streamed(p, rows); });
+    Launch launch = {0, rows, books, follows};
     int blocks = 0;
     for (const Product &p : products) {
-        if ((p.weights.codec == Codec::BLOCKS) != BLOCKS || is_streamed(p, rows) || !belongs(p))
+        if ((p.weights.codec == Codec::BLOCKS) != BLOCKS || !belongs(p))
             continue;
         Job &job = launch.jobs[launch.count];
         job = {p, p.split()};
@@ -283,14 +278,15 @@ void launch_some(Queue &queue, const Products &products, int rows, const rq_code
 
 } // namespace
 
-void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books)
+void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books,
+            bool follows)
 {
     const auto narrow = [&](const Product &p) { return p.routed() || rows <= Narrow::ROWS; };
     const auto wide = [&](const Product &p) { return !narrow(p); };
-    launch_some<Narrow, false>(queue, products, rows, books, narrow);
-    launch_some<Narrow, true>(queue, products, rows, books, narrow);
-    launch_some<Wide, false>(queue, products, rows, books, wide);
-    launch_some<Wide, true>(queue, products, rows, books, wide);
+    launch_some<Narrow, false>(queue, products, rows, books, follows, narrow);
+    launch_some<Narrow, true>(queue, products, rows, books, follows, narrow);
+    launch_some<Wide, false>(queue, products, rows, books, follows, wide);
+    launch_some<Wide, true>(queue, products, rows, books, follows, wide);
 }
 
 } // namespace rq::cuda

@@ -10,16 +10,16 @@ namespace
 /* A block packs one panel, and each of its warps one step. The last tile repeats the last row. */
 template <class C>
 __global__ void __launch_bounds__(PANEL_STEPS *WARP)
-    pack_kernel(uint8_t *to, rq_tensor tensor, int *misfit)
+    pack_kernel(uint8_t *to, rq_tensor tensor, float factor, Faults *faults)
 {
     const int panel = blockIdx.y, tile = blockIdx.x, half = warp_id();
     const int row = tile * TILE_ROWS + lane_id() / QUAD * 2;
     const Source source = {tensor,
                            {min(row, tensor.rows - 1), min(row + 1, tensor.rows - 1)},
-                           panel * PANEL_COLS + half * STEP_COLS + lane_id() % QUAD * LANE_COLS};
-    if (!C::pack(to + (static_cast<size_t>(tile) * gridDim.y + panel) * C::PANEL_BYTES, half,
-                 source))
-        *misfit = 1;
+                           panel * PANEL_COLS + half * STEP_COLS + lane_id() % QUAD * LANE_COLS,
+                           factor,
+                           faults};
+    C::pack(to + (static_cast<size_t>(tile) * gridDim.y + panel) * C::PANEL_BYTES, half, source);
 }
 
 /* The same for Codec::BLOCKS, whose panels have `panel_words` of each row. */
@@ -39,26 +39,43 @@ __global__ void __launch_bounds__(PANEL_STEPS *WARP)
 
 } // namespace
 
-int tile_pitch(Codec codec, const rq_tensor &tensor)
+Matrix describe_matrix(const rq_tensor &tensor, Codec codec, float magnitude)
 {
+    Matrix m = {0,
+                0,
+                tensor.rows,
+                tensor.cols,
+                static_cast<int>(rq_tensor_row_bytes(&tensor)),
+                codec,
+                static_cast<uint8_t>(tensor.type),
+                tensor.float_scales,
+                0,
+                magnitude};
     if (codec == Codec::BLOCKS)
-        return static_cast<int>(TILE_ROWS * rq_tensor_row_bytes(&tensor));
-    int panel_bytes = 0;
-    with_codec(codec, [&](auto c) { panel_bytes = decltype(c)::PANEL_BYTES; });
-    return tensor.cols / PANEL_COLS * panel_bytes;
+        m.pitch *= TILE_ROWS;
+    else if (codec != Codec::AS_FILED)
+        with_codec(codec,
+                   [&](auto c) { m.pitch = tensor.cols / PANEL_COLS * decltype(c)::PANEL_BYTES; });
+    /* These leave room for blocks 2^10 times as large as the usual ones, or as small. FP4's scales
+     * can only be from 2^-23 to 2. The other types' scales are F16 in the file. */
+    if (codec == Codec::FP4 || codec == Codec::FP8 || codec == Codec::HALVES)
+        m.exponent =
+            static_cast<int8_t>(rq_scale_exponent(magnitude, codec == Codec::FP4 ? 0x1p-8F : 1));
+    return m;
 }
 
-cudaError_t pack(cudaStream_t stream, uint8_t *to, const rq_tensor &tensor, Codec codec,
-                 int *misfit)
+cudaError_t pack(cudaStream_t stream, uint8_t *to, const rq_tensor &tensor, const Matrix &m,
+                 Faults *faults)
 {
     const dim3 blocks(RQ_CEIL_DIV(tensor.rows, TILE_ROWS), tensor.cols / PANEL_COLS);
-    if (codec == Codec::BLOCKS)
+    if (m.codec == Codec::BLOCKS)
         pack_blocks_kernel<<<blocks, PANEL_STEPS * WARP, 0, stream>>>(
             reinterpret_cast<uint16_t *>(to), tensor,
             static_cast<int>(rq_tensor_row_bytes(&tensor) / blocks.y / sizeof(uint16_t)));
     else
-        with_codec(codec, [&](auto c) {
-            pack_kernel<decltype(c)><<<blocks, PANEL_STEPS * WARP, 0, stream>>>(to, tensor, misfit);
+        with_codec(m.codec, [&](auto c) {
+            pack_kernel<decltype(c)><<<blocks, PANEL_STEPS * WARP, 0, stream>>>(
+                to, tensor, power_of_two(-m.exponent), faults);
         });
     return cudaGetLastError();
 }

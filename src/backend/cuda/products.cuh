@@ -51,39 +51,18 @@ struct Products {
     const Product *end() const { return items + count; }
 };
 
-/* For decode, which is bound by reading the weights, there are two kernels. Inputs are F16_CHUNKS.
- * A row gets the same bits from either. */
-inline bool can_stream(const Matrix &weights, const Matrix &up)
-{
-    return weights.codec != Codec::BLOCKS || !up.rows || up.type == weights.type;
-}
-
-inline bool takes_integers(const Matrix &weights)
-{
-    return weights.codec == Codec::IQ2 || weights.codec == Codec::Q2K;
-}
-
-/* A stage is at best one launch of the streaming kernel. */
+/* A stage's products, and its turn to be launched with. */
 struct Stage {
     Products products;
     Turn turn;
 };
-bool streams_at_once(Queue &queue, const Products &products, int rows);
-void stream_at_once(Queue &queue, const Stage &stage, int rows, const rq_codebooks *books);
 
-/* Two such stages can even share one, so that the second's weights arrive while the first ends.
- * `barrier` is a word of device memory that began as 0. */
-void stream_two_stages(Queue &queue, const Stage &first, const Stage &second, int rows,
-                       unsigned *barrier, const rq_codebooks *books);
-
-/* Otherwise some of its products are streamed, and `matvec` then takes the rest. */
-inline bool is_streamed(const Product &p, int rows)
-{
-    return can_stream(p.weights, p.up) && (rows == 1 || p.routed() || takes_integers(p.weights));
-}
-
-void stream_some(Queue &queue, const Products &products, int rows, const rq_codebooks *books);
-void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books);
+/* For decode, which is bound by reading the weights, there are two kernels: that of stream/, and
+ * this one, which takes what stream::plan_stage leaves. A row gets the same bits from either.
+ * Inputs are F16_CHUNKS. With `follows`, a streamed product of the same stage has waited for the
+ * inputs. */
+void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books,
+            bool follows);
 
 /* For prefill: bound by the tensor cores. Inputs are F16_PAIRS. */
 void matmul(Queue &queue, const Product &product, int rows, const rq_codebooks *books);

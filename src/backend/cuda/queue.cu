@@ -1,6 +1,9 @@
 #include "backend/cuda/queue.cuh"
 
+#include <cudaTypedefs.h>
+
 #include <algorithm>
+#include <utility>
 
 namespace rq::cuda
 {
@@ -14,6 +17,29 @@ __global__ void stamp_kernel(Turn turn)
     turn.await();
 }
 
+/* A value that is not finite is one step's fault, so it is forgotten once somebody has heard. */
+rq_status report_faults(Faults &faults, rq_error *err)
+{
+    if (faults.large_weights)
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "some weights are not finite, or so much larger than the rest of their "
+                       "matrix that the GPU's 16-bit products cannot hold them; check the file, or "
+                       "use --exact or --device cpu");
+    return err && std::exchange(faults.not_finite, false) ? rq_fail_not_finite(err) : RQ_OK;
+}
+
+/* The runtime has no call for it, and the program must not be linked with the driver. */
+PFN_cuStreamWaitValue32_v11070 find_wait_value()
+{
+    void *function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuStreamWaitValue32", &function, cudaEnableDefault);
+#endif
+    return reinterpret_cast<PFN_cuStreamWaitValue32_v11070>(function);
+}
+
 } // namespace
 
 void Queue::open(const Card &card, bool profile)
@@ -21,8 +47,8 @@ void Queue::open(const Card &card, bool profile)
     card_ = card;
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
     target_ = stream_;
-    if (check(cudaMallocHost(&misfit_, sizeof *misfit_)))
-        *misfit_ = 0;
+    if (check(cudaMallocHost(&faults_, sizeof *faults_)))
+        *faults_ = {};
     if (profile)
         check(cudaMalloc(&stamps_, MAX_STAGES * sizeof *stamps_));
 }
@@ -30,7 +56,7 @@ void Queue::open(const Card &card, bool profile)
 Queue::~Queue()
 {
     cudaFree(stamps_);
-    cudaFreeHost(misfit_);
+    cudaFreeHost(faults_);
     for (const Side &side : sides_) {
         cudaEventDestroy(side.event);
         cudaStreamDestroy(side.stream);
@@ -49,11 +75,7 @@ bool Queue::check(cudaError_t result)
 rq_status Queue::finish(rq_error *err)
 {
     if (check(cudaStreamSynchronize(stream_)))
-        return *misfit_ ? rq_fail(err, RQ_ERR_UNSUPPORTED,
-                                  "some weights are not finite, or lie outside the range of the "
-                                  "GPU's 16-bit "
-                                  "products; check the file, or use --exact or --device cpu")
-                        : RQ_OK;
+        return report_faults(*faults_, err);
     if (failure_ == cudaErrorMemoryAllocation)
         return rq_fail(err, RQ_ERR_MEMORY,
                        "the GPU ran out of memory; close other programs that use it, or lower "
@@ -64,6 +86,16 @@ rq_status Queue::finish(rq_error *err)
 void Queue::copy(void *to, const void *from, size_t bytes)
 {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_));
+}
+
+void Queue::wait_for_zero(const uint32_t *word)
+{
+    static const PFN_cuStreamWaitValue32_v11070 wait_value = find_wait_value();
+    const CUresult result = wait_value ? wait_value(stream_, reinterpret_cast<CUdeviceptr>(word), 0,
+                                                    CU_STREAM_WAIT_VALUE_EQ)
+                                       : CUDA_ERROR_NOT_SUPPORTED;
+    check(static_cast<cudaError_t>(result)); /* the two number their errors alike */
+    after_host_ = true;
 }
 
 void Queue::prepare(const void *kernel)
@@ -86,8 +118,9 @@ void Queue::launch_untyped(const void *kernel, Grid grid, void **arguments)
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
+    const bool overlaps = !std::exchange(after_host_, false) && overlap_;
     const cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), grid.shared_bytes,
-                                       target_,     &overlap,           overlap_ ? 1U : 0U};
+                                       target_,     &overlap,           overlaps ? 1U : 0U};
     check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
@@ -131,12 +164,16 @@ void Queue::stage(const char *name, double bytes, double flops)
     stage_stamped_ = false;
 }
 
+void Queue::note_start()
+{
+    if (stamps_)
+        launch(stamp_kernel, {1, 1});
+}
+
 void Queue::pause()
 {
-    if (!stamps_)
-        return;
     stage(nullptr);
-    launch(stamp_kernel, {1, 1});
+    note_start();
 }
 
 int Queue::report(rq_stage_time *out, int capacity)

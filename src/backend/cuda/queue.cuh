@@ -69,8 +69,8 @@ public:
     /* Keeps the first failure for `finish`. */
     bool check(cudaError_t result);
     rq_status finish(rq_error *err);
-    /* A word that a kernel sets if F16 cannot hold some weights, which `finish` then reports. */
-    int *misfit() const { return misfit_; }
+    /* For kernels to write. `finish` reports all but tiny weights. */
+    Faults *faults() const { return faults_; }
 
     /* Whether the kernels that follow may overlap. */
     void set_overlap(bool wanted) { overlap_ = wanted && card_.overlaps; }
@@ -109,9 +109,14 @@ public:
     }
 
     void copy(void *to, const void *from, size_t bytes);
+    /* Holds back all that follows until a word of pinned memory is 0. No kernel runs meanwhile, so
+     * the host may take as long as it likes. */
+    void wait_for_zero(const uint32_t *word);
 
     /* Profiling. The kernels that follow belong to this stage; a null name is time left out. */
     void stage(const char *name, double bytes = 0, double flops = 0);
+    /* Starts the stage's clock, for one that does not begin with a kernel. */
+    void note_start();
     /* Ends the last stage, so that the host's time until the next is not counted. */
     void pause();
     /* The stages so far. A recorded step keeps a copy, and puts it back when it is replayed. */
@@ -134,8 +139,9 @@ private:
     cudaStream_t target_ = nullptr; /* of the next launch */
     std::vector<Side> sides_;
     cudaError_t failure_ = cudaSuccess;
-    int *misfit_ = nullptr; /* pinned */
+    Faults *faults_ = nullptr;
     bool overlap_ = false;
+    bool after_host_ = false; /* the last thing enqueued was no kernel to overlap with */
     std::vector<const void *> prepared_;
 
     uint64_t *stamps_ = nullptr; /* on the device, one a stage; null unless profiling */

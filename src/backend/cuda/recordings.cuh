@@ -2,12 +2,17 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <list>
 
 #include "backend/cuda/queue.cuh"
 
 namespace rq::cuda
 {
+
+/* The root mean square that each activation is expected to have, from the weights that last wrote
+ * it. It gives the activation's scale: see operand.cuh. */
+using Magnitudes = std::array<float, RQ_ACT_COUNT>;
 
 struct StepShape {
     int recipe, rows;
@@ -45,8 +50,8 @@ public:
         return false;
     }
 
-    /* Runs the step. */
-    void end(Queue &queue)
+    /* Runs the step, and leaves `magnitudes` as its operations did. */
+    void end(Queue &queue, Magnitudes &magnitudes)
     {
         Step &step = steps_.front();
         if (recording_) {
@@ -56,9 +61,11 @@ public:
             if (graph)
                 cudaGraphDestroy(graph);
             step.stages = queue.stages();
+            step.magnitudes = magnitudes;
             recording_ = false;
         }
         queue.stages() = step.stages;
+        magnitudes = step.magnitudes;
         if (step.graph)
             queue.check(cudaGraphLaunch(step.graph, queue.stream()));
     }
@@ -71,6 +78,7 @@ private:
         StepShape shape;
         cudaGraphExec_t graph;
         std::vector<rq_stage_time> stages;
+        Magnitudes magnitudes;
     };
 
     void forget_oldest()

@@ -62,10 +62,12 @@ __global__ void __launch_bounds__(THREADS)
     turn.await();
 
 #pragma unroll 1
-    for (int i = 0; i < end - first_row; i++)
-        keys[i][threadIdx.x] =
-            scoring ? order_key(affinity(a.logits.row<float>(first_row + i)[threadIdx.x]) + bias)
-                    : 0;
+    for (int i = 0; i < end - first_row; i++) {
+        const float biased =
+            scoring ? affinity(a.logits.row<float>(first_row + i)[threadIdx.x]) + bias : 0;
+        a.faults->expect_finite(biased);
+        keys[i][threadIdx.x] = scoring ? order_key(biased) : 0;
+    }
     __syncthreads(); /* the keys and the addresses are there */
     if (row >= end)
         return;
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(THREADS)
         return;
     const int pick = row * a.used + lane_id();
     a.routing.picks[pick] = expert;
-    a.routing.weights[pick] = a.scale * score / total;
+    a.routing.weights[pick] = a.scale * score / (total + RQ_LEAST_SCORE_SUM);
     if (a.counts)
         atomicAdd(a.counts + expert, a.count_weight);
     if (a.bundle_size == 1) { /* nothing to group */

@@ -66,6 +66,7 @@ void DraftScratch::plan(Arena &arena, const rq_network &network, const rq_backen
     const size_t input_bytes =
         static_cast<size_t>(options.max_rows) * network.shape.width * (options.exact ? 4 : 2);
     features = arena.take<uint8_t>((mtp ? RQ_STREAMS : draft.tap_count) * input_bytes);
+    exponents = arena.take<int>(static_cast<size_t>(options.max_rows) * RQ_MAX_TAPS);
     /* The token's features are used up before there is a memo. */
     token_features = memo = arena.take<uint8_t>(input_bytes);
     markov_terms = arena.take<float>(mtp ? 0 : spans * logit_pitch(network.shape.vocab));

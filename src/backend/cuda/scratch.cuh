@@ -15,6 +15,7 @@ enum class Path { DECODE, PREFILL, EXACT };
 /* All null without a drafter. */
 struct DraftScratch {
     void *features; /* DSpark: [rows][taps width]. MTP: [rows][4][width], of its state */
+    int *exponents; /* DSpark: [rows][RQ_MAX_TAPS], of the features' scales */
     void *token_features, *memo; /* [rows][width] */
     float *markov_terms;         /* [the spans of a batch][logit_pitch] */
     uint64_t *candidates;        /* [the spans of a batch][DRAW_BLOCKS] */

@@ -77,7 +77,8 @@ void commit(Queue &queue, const StoreArgs &args, int rows);
 
 struct IndexArgs {
     LayerState state;
-    Operand raw_queries, raw_weights;
+    Operand raw_queries; /* unscaled, since a common factor changes no choice */
+    Operand raw_weights;
     void *queries;  /* [rows][64][128] rounded, padded with zeros: F16, or F32 in exact mode */
     float *weights; /* [rows][64] likewise */
     float *scores;  /* `score_capacity` of them */
@@ -106,21 +107,23 @@ void top_k(Queue &queue, const IndexArgs &args, int first_row, int rows, int pit
 
 constexpr int MAX_ATTENTION_PARTS = 48;
 
+/* The kernels work on stored numbers. The queries' scale drops out in their norm, and the result
+ * keeps the keys'. */
 struct AttendArgs {
     LayerState state;
-    Operand queries; /* [rows][heads 512]; the result replaces them */
+    Operand queries; /* [rows][heads 512], unscaled; the result replaces them */
     const float *sinks;
     int heads;
-    float norm_eps;
-    void *scratch; /* attend_decode_scratch() or attend_prefill_scratch() bytes */
-};
+    float norm_eps;    /* on the scale of the stored queries */
+    float logit_scale; /* log2(e) / sqrt(512) / key_factor */
+    void *scratch;     /* attend_decode_scratch() or attend_prefill_scratch() bytes */
 
-/* What multiplies a head's dot products to give logits in base 2, given its sum of squares. */
-RQ_DEVICE float logit_factor(float squares, float norm_eps)
-{
-    constexpr float INVERSE_ROOT_DIM = 0.04419417382415922F; /* 1 / sqrt(512) */
-    return rsqrtf(squares / RQ_HEAD_DIM + norm_eps) * (INVERSE_ROOT_DIM * LOG2_E);
-}
+    /* What multiplies a head's dot products to give logits in base 2, given its sum of squares. */
+    RQ_DEVICE float logit_factor(float squares) const
+    {
+        return rsqrtf(squares / RQ_HEAD_DIM + norm_eps) * logit_scale;
+    }
+};
 
 size_t attend_decode_scratch(int heads);
 void attend_decode(Queue &queue, const AttendArgs &args, int rows, int most_keys);
@@ -139,6 +142,7 @@ struct RouteArgs {
     Rows rows;
     int experts, used, bundle_size;
     float scale;
+    Faults *faults;
     unsigned *counts; /* [experts]; each pick adds `count_weight`, unless it is null */
     unsigned count_weight;
 };

@@ -41,6 +41,9 @@ struct LayerState {
     const int32_t *selection; /* [row][top_k] */
     const float2 *turns;      /* [row][32] cosine and sine at the row's position */
     const float *rope_rates;  /* [32] */
+    /* The powers of two that bring attention's rows and the indexer's into the range of F16. */
+    float key_factor, index_factor;
+    Faults *faults;
 
     RQ_DEVICE uint8_t *tail(const RowInfo &info) const { return tails + info.tail * tail_bytes; }
 
@@ -121,20 +124,22 @@ struct Keys {
     }
 };
 
-/* Eight values of a packed row, not in exact mode, as F16: from their codes and scale, or from
- * their BF16 values. F16 holds both exactly. */
-RQ_DEVICE uint4 unpack_codes(uint2 codes, uint8_t scale)
+/* Eight values of a packed row, not in exact mode, times `key_factor` as F16: from their codes and
+ * scale, or from their BF16 values. F16 holds both exactly. */
+RQ_DEVICE uint4 unpack_codes(uint2 codes, uint8_t scale, float key_factor)
 {
-    const __half2 factor = __float2half2_rn(rq_e8m0_to_float(scale));
+    const __half2 factor = __float2half2_rn(rq_e8m0_to_float(scale) * key_factor);
     const auto pair = [&](uint32_t word, int i) {
         return as_word(__hmul2(e4m3_pair(word, i), factor));
     };
     return {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
 }
 
-RQ_DEVICE uint4 unpack_rope(uint4 bfloats)
+RQ_DEVICE uint4 unpack_rope(uint4 bfloats, float key_factor)
 {
-    const auto pair = [](uint32_t word) { return as_word(__float22half2_rn(from_bfloats(word))); };
+    const auto pair = [&](uint32_t word) {
+        return as_word(__float22half2_rn(scaled(from_bfloats(word), key_factor)));
+    };
     return {pair(bfloats.x), pair(bfloats.y), pair(bfloats.z), pair(bfloats.w)};
 }
 

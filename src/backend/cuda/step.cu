@@ -114,7 +114,7 @@ void Backend::end()
 {
     queue_.pause();
     if (on_record_) {
-        recordings_.end(queue_);
+        recordings_.end(queue_, magnitudes_);
         queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
     }
     if (host_)
@@ -125,7 +125,9 @@ void Backend::end()
 void Backend::head(const int32_t *rows, int count)
 {
     const Path path = options_.exact ? Path::EXACT : Path::DECODE;
-    const Operand input = {scratch_.head_input, shape_.width, input_format(path)};
+    const Operand input =
+        Operand{scratch_.head_input, shape_.width, input_format(path)}.for_magnitude(
+            magnitudes_[RQ_ACT_INPUT]);
     queue_.stage("head");
     gather_rows(queue_, input, act(RQ_ACT_INPUT), rows, count, shape_.width);
     multiply("head", {dense(weights_.head, input, logit_rows())}, count, path);

@@ -34,8 +34,9 @@ public:
     {
         if (host_.format == Format::F32)
             return host_.row<float>(row)[col];
-        return host_.format == Format::BF16 ? rq_bf16_to_float(narrow(row, col))
-                                            : rq_f16_to_float(narrow(row, col));
+        return host_.format == Format::BF16
+                   ? rq_bf16_to_float(narrow(row, col))
+                   : rq_f16_to_float(narrow(row, col)) * power_of_two(host_.exponent);
     }
 
     void set(size_t row, int col, float value)
@@ -43,8 +44,9 @@ public:
         if (host_.format == Format::F32)
             host_.row<float>(row)[col] = value;
         else
-            narrow(row, col) =
-                host_.format == Format::BF16 ? rq_float_to_bf16(value) : rq_float_to_f16(value);
+            narrow(row, col) = host_.format == Format::BF16
+                                   ? rq_float_to_bf16(value)
+                                   : rq_float_to_f16(value * power_of_two(-host_.exponent));
     }
 
 private:

@@ -8,6 +8,10 @@
 
 #include "backend/cuda/weights.cuh"
 
+extern "C" {
+#include "base/watch.h"
+}
+
 namespace rq::cuda
 {
 namespace
@@ -49,8 +53,10 @@ std::vector<Piece> cut(const std::vector<Upload> &uploads)
 class Loader
 {
 public:
-    Loader(const std::vector<Upload> &uploads, uint8_t *scratch, int *misfit, rq_progress progress)
-        : pieces_(cut(uploads)), scratch_(scratch), misfit_(misfit), progress_(progress)
+    Loader(const std::vector<Upload> &uploads, uint8_t *scratch, Faults *faults, bool evict,
+           rq_progress progress)
+        : pieces_(cut(uploads)), scratch_(scratch), faults_(faults), evict_(evict),
+          progress_(progress)
     {
         for (const Upload &u : uploads)
             total_ += u.bytes;
@@ -120,7 +126,9 @@ private:
             return 0;
         }
         check(send_rows(lane.stream, lane.device, u.to, u.matrix, piece.first_row,
-                        rq_copy_matrix(lane.pinned, &part, nullptr), misfit_));
+                        rq_copy_matrix(lane.pinned, &part, nullptr), faults_));
+        if (evict_)
+            evict(part);
         return rq_tensor_bytes(&part);
     }
 
@@ -145,7 +153,8 @@ private:
 
     const std::vector<Piece> pieces_;
     uint8_t *const scratch_;
-    int *const misfit_;
+    Faults *const faults_;
+    const bool evict_;
     const rq_progress progress_;
     size_t total_ = 0;
     PinnedMemory pinned_;
@@ -155,8 +164,14 @@ private:
 
 } // namespace
 
+void evict(const rq_tensor &tensor)
+{
+    rq_file_evict(tensor.data, tensor.rows * rq_tensor_row_bytes(&tensor));
+    rq_file_evict(tensor.scales, rq_tensor_scale_bytes(&tensor));
+}
+
 cudaError_t send_rows(cudaStream_t stream, uint8_t *landing, size_t origin, const Matrix &m,
-                      int first_row, rq_tensor rows, int *misfit)
+                      int first_row, rq_tensor rows, Faults *faults)
 {
     const size_t code_bytes = rows.rows * rq_tensor_row_bytes(&rows);
     const size_t scale_bytes = rq_tensor_scale_bytes(&rows);
@@ -176,13 +191,13 @@ cudaError_t send_rows(cudaStream_t stream, uint8_t *landing, size_t origin, cons
     rows.data = landing;
     rows.scales = landing + scales_at;
     const size_t to = origin + m.at + static_cast<size_t>(first_row / TILE_ROWS) * m.pitch;
-    return result ? result : pack(stream, reinterpret_cast<uint8_t *>(to), rows, m.codec, misfit);
+    return result ? result : pack(stream, reinterpret_cast<uint8_t *>(to), rows, m, faults);
 }
 
-rq_status upload(const std::vector<Upload> &uploads, uint8_t *scratch, int *misfit, rq_pool *pool,
-                 rq_progress progress, rq_error *err)
+rq_status upload(const std::vector<Upload> &uploads, uint8_t *scratch, Faults *faults, bool evict,
+                 rq_pool *pool, rq_progress progress, rq_error *err)
 {
-    return Loader(uploads, scratch, misfit, progress).run(pool, err);
+    return Loader(uploads, scratch, faults, evict, progress).run(pool, err);
 }
 
 } // namespace rq::cuda

@@ -26,19 +26,25 @@ public:
             add(Upload::FLOATS, tensor, sizeof(float) * std::max(values(tensor), at_least)));
     }
 
+    NormWeights norm(const rq_tensor &tensor) { return {floats(tensor), magnitude(tensor)}; }
+
     Matrix dense(const rq_tensor &tensor, Codec codec)
     {
-        const Matrix m = lay_out(arena_, tensor, codec);
+        const Matrix m = lay_out(arena_, tensor, codec, 1);
         add_matrix(0, tensor, m);
         return m;
     }
 
-    Matrix dense(const rq_tensor &tensor) { return dense(tensor, codec_for(tensor.type)); }
-
-    Mixer mixer(const rq_mixer &m)
+    Matrix dense(const rq_tensor &tensor)
     {
-        return {floats(m.fn, static_cast<size_t>(RQ_CONTROLS) * m.fn.cols),
-                floats(m.base, RQ_CONTROLS), floats(m.scale, 3), floats(m.norm)};
+        return dense(tensor, codec_for(tensor.type, tensor.cols));
+    }
+
+    MixerWeights mixer(const rq_mixer &m)
+    {
+        return {{floats(m.fn, static_cast<size_t>(RQ_CONTROLS) * m.fn.cols),
+                 floats(m.base, RQ_CONTROLS), floats(m.scale, 3), floats(m.norm)},
+                magnitude(m.norm)};
     }
 
     /* The origins are filled in later, at the end of `host_origins`. */
@@ -52,8 +58,8 @@ public:
         l.compressor = compressor(layer.compressor);
         l.index_compressor = compressor(layer.index_compressor);
         l.index_weights = dense(layer.index_weights);
-        l.q_norm = floats(layer.q_norm);
-        l.kv_norm = floats(layer.kv_norm);
+        l.q_norm = norm(layer.q_norm);
+        l.kv_norm = norm(layer.kv_norm);
         l.q_b = dense(layer.q_b);
         l.index_q = dense(layer.index_q);
         l.sinks = floats(layer.sinks);
@@ -64,11 +70,11 @@ public:
         l.router_bias = floats(layer.router_bias);
         l.token_routes = static_cast<const int32_t *>(add(
             Upload::INTEGERS, layer.token_routes, sizeof(int32_t) * values(layer.token_routes)));
-        l.shared = lay_out(arena_, layer.shared);
+        l.shared = lay_out(arena_, layer.shared, 1);
         add_expert(0, layer.shared, l.shared);
 
         Arena within;
-        l.routed = lay_out(within, layer.experts[0]);
+        l.routed = lay_out(within, layer.experts[0], experts);
         l.resident = resident;
         l.seat_bytes = within.size();
         l.seats_at = arena_.take_bytes(resident * l.seat_bytes);
@@ -83,10 +89,10 @@ public:
 
     DraftWeights draft(const rq_draft_network &d)
     {
-        return {mixer(d.head_mixer),  dense(d.state),
-                dense(d.token),       dense(d.markov_in, Codec::AS_FILED),
-                dense(d.markov_out),  floats(d.state_norm),
-                floats(d.token_norm), floats(d.confidence)};
+        return {mixer(d.head_mixer), dense(d.state),
+                dense(d.token),      dense(d.markov_in, Codec::AS_FILED),
+                dense(d.markov_out), norm(d.state_norm),
+                norm(d.token_norm),  floats(d.confidence)};
     }
 
 private:
@@ -103,34 +109,31 @@ private:
         return reinterpret_cast<void *>(w_.uploads.back().to);
     }
 
-    Matrix lay_out(Arena &arena, const rq_tensor &tensor, Codec codec) const
+    /* Of the same matrix in `experts` consecutive experts, which share one layout. */
+    float magnitude(const rq_tensor &tensor, int experts = 1) const
+    {
+        return arena_.only_measures() || exact_ ? 1
+                                                : rq_magnitude(&tensor, experts, sizeof(rq_expert));
+    }
+
+    Matrix lay_out(Arena &arena, const rq_tensor &tensor, Codec codec, int experts) const
     {
         if (!tensor.data)
             return {};
-        Matrix m{0,
-                 0,
-                 tensor.rows,
-                 tensor.cols,
-                 0,
-                 exact_ ? Codec::AS_FILED : codec,
-                 static_cast<uint8_t>(tensor.type),
-                 tensor.float_scales};
-        const bool filed = m.codec == Codec::AS_FILED;
-        m.pitch =
-            filed ? static_cast<int>(rq_tensor_row_bytes(&tensor)) : tile_pitch(codec, tensor);
+        Matrix m =
+            describe_matrix(tensor, exact_ ? Codec::AS_FILED : codec, magnitude(tensor, experts));
         m.at = arena.take_bytes(m.bytes());
-        m.scales_at = arena.take_bytes(filed ? rq_tensor_scale_bytes(&tensor) : 0);
+        m.scales_at =
+            arena.take_bytes(m.codec == Codec::AS_FILED ? rq_tensor_scale_bytes(&tensor) : 0);
         return m;
     }
 
-    /* One kernel reads the gate and `up` together, so if their codecs differ both keep their
-     * blocks. */
-    ExpertWeights lay_out(Arena &arena, const rq_expert &expert) const
+    ExpertWeights lay_out(Arena &arena, const rq_expert &first, int experts) const
     {
-        const Codec gate = codec_for(expert.gate.type);
-        const Codec common = gate == codec_for(expert.up.type) ? gate : Codec::BLOCKS;
-        return {lay_out(arena, expert.gate, common), lay_out(arena, expert.up, common),
-                lay_out(arena, expert.down, codec_for(expert.down.type))};
+        const Codec common = codec_for(first.gate.type, first.up.type, first.gate.cols);
+        return {lay_out(arena, first.gate, common, experts),
+                lay_out(arena, first.up, common, experts),
+                lay_out(arena, first.down, codec_for(first.down.type, first.down.cols), experts)};
     }
 
     void add_matrix(size_t origin, const rq_tensor &tensor, const Matrix &m)
@@ -148,7 +151,7 @@ private:
 
     CompressorWeights compressor(const rq_compressor &c)
     {
-        return {dense(c.value), dense(c.gate), floats(c.ape), floats(c.norm)};
+        return {dense(c.value), dense(c.gate), floats(c.ape), norm(c.norm)};
     }
 
     int rope_table(const float *rates)

@@ -9,9 +9,21 @@
 namespace rq::cuda
 {
 
+/* A norm's weights. Their root mean square is that of what it gives. */
+struct NormWeights {
+    const float *values;
+    float magnitude;
+};
+
+struct MixerWeights {
+    Mixer mixer;
+    float magnitude; /* of its norm */
+};
+
 struct CompressorWeights {
     Matrix value, gate;
-    const float *ape, *norm;
+    const float *ape;
+    NormWeights norm;
 };
 
 struct ExpertWeights {
@@ -21,9 +33,10 @@ struct ExpertWeights {
 /* rq_layer, member for member. */
 struct LayerWeights {
     int rope_table;
-    Mixer attention_mixer, expert_mixer;
+    MixerWeights attention_mixer, expert_mixer;
     Matrix q_a, q_b, kv, out_a, out_b, index_q, index_weights, router;
-    const float *q_norm, *kv_norm, *sinks, *router_bias;
+    NormWeights q_norm, kv_norm;
+    const float *sinks, *router_bias;
     const int32_t *token_routes;
     CompressorWeights compressor, index_compressor;
     ExpertWeights shared, routed; /* `routed` is the layout within any one expert */
@@ -34,9 +47,10 @@ struct LayerWeights {
 
 /* rq_draft_network, likewise. `markov_in` is a table, and stays as filed. */
 struct DraftWeights {
-    Mixer head_mixer;
+    MixerWeights head_mixer;
     Matrix state, token, markov_in, markov_out;
-    const float *state_norm, *token_norm, *confidence;
+    NormWeights state_norm, token_norm;
+    const float *confidence;
 };
 
 /* Something to be copied to the device. */
@@ -55,7 +69,7 @@ struct Upload {
 struct Weights {
     std::vector<LayerWeights> layers;
     Matrix head;
-    Mixer head_mixer;
+    MixerWeights head_mixer;
     DraftWeights draft;
     const rq_codebooks *books;
     const float *rope_rates; /* [rope_tables][32], each distinct set once */
@@ -70,7 +84,8 @@ struct Weights {
     std::vector<size_t> host_origins;
 
     /* Gives everything its place in `arena`, and lists the uploads. Without a placement, expert i
-     * has seat i. */
+     * has seat i. An arena that only measures has no weight read, and leaves all magnitudes at 1.
+     */
     void plan(Arena &arena, const rq_network &network, const rq_backend_options &options,
               const rq_placement *placement);
 
@@ -90,21 +105,24 @@ constexpr int UPLOAD_THREADS = 16;
 constexpr size_t UPLOAD_PIECE_BYTES = 8 << 20;
 constexpr size_t UPLOAD_SCRATCH_BYTES = UPLOAD_THREADS * UPLOAD_PIECE_BYTES;
 
-/* Streams the uploads through pinned memory on all of the pool's threads. */
-rq_status upload(const std::vector<Upload> &uploads, uint8_t *scratch, int *misfit, rq_pool *pool,
-                 rq_progress progress, rq_error *err);
+/* Streams the uploads through pinned memory on all of the pool's threads. With `evict`, what has
+ * been sent leaves the page cache. */
+rq_status upload(const std::vector<Upload> &uploads, uint8_t *scratch, Faults *faults, bool evict,
+                 rq_pool *pool, rq_progress progress, rq_error *err);
+
+/* Drops a matrix from the page cache, if it is in a file. */
+void evict(const rq_tensor &tensor);
 
 /* Sends the rows of a matrix from `first_row` on, which rq_copy_matrix() has put in pinned memory,
  * through as much device memory at `landing`. */
 cudaError_t send_rows(cudaStream_t stream, uint8_t *landing, size_t origin, const Matrix &m,
-                      int first_row, rq_tensor rows, int *misfit);
+                      int first_row, rq_tensor rows, Faults *faults);
 
-/* Bytes from one tile to the next, for that tensor in that codec. */
-int tile_pitch(Codec codec, const rq_tensor &tensor);
+/* How a tensor of that magnitude is kept in that codec. It has no address yet. */
+Matrix describe_matrix(const rq_tensor &tensor, Codec codec, float magnitude);
 
-/* Rearranges `tensor`, which is on the device, into tiles at `to`. Sets *misfit, in memory that the
- * device can write, if F16 cannot hold its values. */
-cudaError_t pack(cudaStream_t stream, uint8_t *to, const rq_tensor &tensor, Codec codec,
-                 int *misfit);
+/* Rearranges `tensor`, some rows of `m` that are on the device, into tiles at `to`. */
+cudaError_t pack(cudaStream_t stream, uint8_t *to, const rq_tensor &tensor, const Matrix &m,
+                 Faults *faults);
 
 } // namespace rq::cuda

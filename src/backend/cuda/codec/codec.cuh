@@ -6,7 +6,7 @@
  *     WHOLE_STEPS    each step has all its bytes in its own half of the panel
  *     AHEAD          how many steps a lane can afford to hold in registers
  *     Raw            a lane's share of one step, still packed
- *     pack(panel, half, source)      writes the lane's share; false if F16 cannot hold the values
+ *     pack(panel, half, source)      writes the lane's share
  *     load(panel, half) -> Raw       from a pointer, or from an address in shared memory
  *     expand(raw, group, table) -> Group
  *
@@ -44,7 +44,7 @@ struct Group {
 constexpr int GROUP_PAIRS = GROUP_COLS / 2;
 constexpr int LANE_PAIRS = LANE_COLS / 2;
 constexpr int WARP_CHUNK = WARP * sizeof(uint4); /* 16 bytes for each lane */
-constexpr float F16_LARGEST = 65504;
+constexpr float F16_LARGEST = 65504, F16_SMALLEST = 0x1p-24F;
 
 /* A lane's 32 columns of an input, as signed bytes. */
 struct InputBytes {
@@ -67,6 +67,17 @@ struct Source {
     rq_tensor tensor;
     int rows[2];
     int col;
+    float factor; /* 2^-exponent, for the codecs that have one */
+    Faults *faults;
+
+    /* Given the extremes that F16 must hold of a block that is not all zeros. */
+    RQ_DEVICE void expect_range(float smallest, float largest) const
+    {
+        if (!(largest <= F16_LARGEST))
+            faults->large_weights = true;
+        if (smallest < F16_SMALLEST)
+            faults->tiny_weights = true;
+    }
 
     /* The start of the block that holds them, for blocks of VALUES values and BYTES bytes. */
     template <int VALUES, int BYTES>

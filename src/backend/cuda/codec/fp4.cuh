@@ -40,10 +40,9 @@ struct Fp4Codec {
             (static_cast<size_t>(source.rows[row]) * source.tensor.cols + source.col) / LANE_COLS);
     }
 
-    static RQ_DEVICE bool pack(uint8_t *panel, int half, const Source &source)
+    static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
         uint8_t *step = panel + half * STEP_BYTES;
-        bool fits = true;
         for (int row = 0; row < 2; row++) {
             uint32_t words[LANE_GROUPS] = {};
             bool zero = true;
@@ -57,11 +56,13 @@ struct Fp4Codec {
             }
             store_at(step, row * WARP + lane_id(), to_chunk(words));
             /* Any scale will do for a block of zeros, and some writers give it a huge one. */
-            const float factor = zero ? 0 : scale(source, row) * E2M1_AS_F16_FACTOR;
-            fits = fits && factor <= F16_LARGEST && __float_as_uint(factor) << 11 == 0;
+            const float half_step = zero ? 0 : 0.5F * scale(source, row) * source.factor;
+            const float factor = 2 * half_step * E2M1_AS_F16_FACTOR;
+            const bool is_power = __float_as_uint(factor) << 11 == 0; /* or else a byte loses it */
+            if (!zero)
+                source.expect_range(half_step, is_power ? factor : INFINITY);
             step[SCALES_AT + 2 * lane_id() + row] = to_halves(factor, 0) >> 8;
         }
-        return fits;
     }
 
     template <class Address>

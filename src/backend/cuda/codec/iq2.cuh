@@ -55,7 +55,7 @@ struct Iq2Codec {
         return shared_address(table + lane_id() % COPIES);
     }
 
-    static RQ_DEVICE bool pack(uint8_t *panel, int half, const Source &source)
+    static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
         uint32_t words[4], factors = 0;
         for (int row = 0; row < 2; row++) {
@@ -76,7 +76,6 @@ struct Iq2Codec {
         store_at(panel, half * WARP + lane_id(), to_chunk(words));
         if (half == 0 && lane_id() % QUAD == 0)
             store_at(panel + FACTORS_AT, lane_id() / QUAD, factors);
-        return true;
     }
 
     template <class Address>

@@ -32,7 +32,7 @@ struct Q2kCodec {
         uint2 factors;
     };
 
-    static RQ_DEVICE bool pack(uint8_t *panel, int half, const Source &source)
+    static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
         uint32_t words[4] = {}, scales = 0;
 #pragma unroll
@@ -49,7 +49,6 @@ struct Q2kCodec {
         }
         store_at(panel + half * STEP_BYTES, lane_id(), to_chunk(words));
         store_at(panel + half * STEP_BYTES + WARP_CHUNK, lane_id(), scales);
-        return true;
     }
 
     template <class Address>
@@ -133,7 +132,7 @@ struct Q3kCodec {
         uint32_t scales, factors;
     };
 
-    static RQ_DEVICE bool pack(uint8_t *panel, int half, const Source &source)
+    static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
         uint32_t words[6] = {}, scales = 0, factors = 0;
         const int piece = source.piece();
@@ -165,7 +164,6 @@ struct Q3kCodec {
         store_at(step + SCALES_AT, lane_id(), scales);
         if (half == 0 && lane_id() % QUAD == 0)
             store_at(panel + FACTORS_AT, lane_id() / QUAD, factors);
-        return true;
     }
 
     template <class Address>

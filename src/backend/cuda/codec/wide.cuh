@@ -28,20 +28,22 @@ struct HalvesCodec {
         return source.tensor.type == RQ_F16 ? from_halves(bits).x : from_bfloats(bits).x;
     }
 
-    static RQ_DEVICE bool pack(uint8_t *panel, int half, const Source &source)
+    static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
-        bool fits = true;
+        float largest = 0;
         for (int f = 0; f < FRAGMENTS; f++) {
             uint32_t words[4];
             for (int i = 0; i < 4; i++) {
                 const int row = i % 2, col = 4 * f + i / 2 * 2;
-                const float a = value(source, row, col), b = value(source, row, col + 1);
-                fits = fits && fabsf(a) <= F16_LARGEST && fabsf(b) <= F16_LARGEST;
-                words[i] = to_halves(a, b);
+                const float2 v =
+                    scaled({value(source, row, col), value(source, row, col + 1)}, source.factor);
+                largest = max_or_nan(largest, max_or_nan(fabsf(v.x), fabsf(v.y)));
+                words[i] = to_halves(v.x, v.y);
             }
             store_at(panel + half * STEP_BYTES, f * WARP + lane_id(), to_chunk(words));
         }
-        return fits;
+        if (largest != 0)
+            source.expect_range(largest, largest);
     }
 
     template <class Address>
@@ -120,13 +122,12 @@ struct ByteLayout {
 
 /* Q8_0, with 128 added to each code. Each lane has scales of its own. */
 struct Q8Codec : ByteLayout<WARP * sizeof(uint32_t)> {
-    static RQ_DEVICE bool pack(uint8_t *panel, int half, const Source &source)
+    static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
         const uint8_t *a = source.block<32, 34>(0), *b = source.block<32, 34>(1);
         uint8_t *step = panel + half * STEP_BYTES;
         pack_codes(step, a + 2, b + 2, 0x80808080);
         store_at(step + SCALES_AT, lane_id(), rq_load16(a) | rq_load16(b) << 16);
-        return true;
     }
 
     template <class Address>
@@ -144,17 +145,23 @@ struct Q8Codec : ByteLayout<WARP * sizeof(uint32_t)> {
 /* The checkpoint's FP8. A step lies within one 128 x 128 block, so it has a single scale, in a
  * sector of its own. */
 struct Fp8Codec : ByteLayout<32> {
-    static constexpr int BLOCK = 128;
+    static constexpr int BLOCK = 128, NAN_CODE = 0x7F;
 
-    static RQ_DEVICE bool pack(uint8_t *panel, int half, const Source &source)
+    static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
         uint8_t *step = panel + half * STEP_BYTES;
         pack_codes(step, source.block<1, 1>(0), source.block<1, 1>(1), 0);
-        const float scale = source.scale(source.rows[0] / BLOCK * (source.tensor.cols / BLOCK) +
+        int largest_code = 0;
+        for (int i = 0; i < 2 * LANE_COLS; i++)
+            largest_code = max(largest_code, source.block<1, 1>(i % 2)[i / 2] & NAN_CODE);
+        float scale =
+            source.factor * source.scale(source.rows[0] / BLOCK * (source.tensor.cols / BLOCK) +
                                          source.col / BLOCK);
+        if (largest_code)
+            source.expect_range(scale, largest_code == NAN_CODE ? NAN : scale * RQ_E4M3_MAX);
+        scale = fminf(scale, F16_LARGEST); /* a block of zeros may have any */
         if (lane_id() == 0)
             store_at(step + SCALES_AT, 0, to_halves(scale, scale));
-        return scale * RQ_E4M3_MAX <= F16_LARGEST;
     }
 
     template <class Address>

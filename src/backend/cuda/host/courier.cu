@@ -64,7 +64,7 @@ void Courier::send(const rq_tensor &matrix, size_t origin, const Matrix &layout)
         queue_.check(cudaStreamSynchronize(lane.stream));
     queue_.check(send_rows(lane.stream, lane.landing, origin, layout, 0,
                            lane.staging ? rq_copy_matrix(lane.staging, &matrix, pool_) : matrix,
-                           queue_.misfit()));
+                           queue_.faults()));
 }
 
 void Courier::deliver()

@@ -21,6 +21,9 @@ public:
     /* The device reads the matrices within `copies` directly, if the system lets them be pinned. */
     void open(const rq_network &network, uint8_t *landings, rq_mapping copies, rq_pool *pool);
 
+    /* Whether the GPU reads the copies where they lie. */
+    bool is_direct() const { return registered_; }
+
     /* What is sent from now on starts after the event. */
     void wait_for(cudaEvent_t event);
     void send(const rq_tensor &matrix, size_t origin, const Matrix &layout);

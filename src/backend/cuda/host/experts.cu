@@ -27,7 +27,7 @@ size_t count_words(const rq_network &network)
 void HostScratch::plan(Arena &arena, const rq_network &network, const rq_backend_options &options)
 {
     if (options.experts.on_host)
-        *this = {arena.take<unsigned>(count_words(network)), arena.take<unsigned>(1),
+        *this = {arena.take<unsigned>(count_words(network)),
                  arena.take<uint8_t>(Courier::LANES * Courier::landing_bytes(network))};
 }
 
@@ -77,12 +77,15 @@ rq_status HostExperts::open(HostScratch scratch, rq_pool *pool, rq_progress prog
     experts_.reset(experts);
     scratch_ = scratch;
     courier_.open(network_, scratch.landings, rq_host_experts_memory(experts), pool);
+    if (options_.experts.copied && !courier_.is_direct() && options_.notify)
+        options_.notify("the driver refused to pin the experts on the host, as it does under WSL2 "
+                        "or when memory is short, so prompts will be read several times as slowly");
     queue_.check(
         cudaEventCreateWithFlags(&step_done_, cudaEventDisableTiming | cudaEventBlockingSync));
     for (cudaEvent_t &event : guests_done_)
         queue_.check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     reviewed_at_ = remembered_at_ = rq_seconds();
-    return relay_.open(queue_, experts, pool, network_.shape, scratch.ticket, err);
+    return relay_.open(queue_, experts, pool, network_.shape, err);
 }
 
 void HostExperts::take_counts()

@@ -16,7 +16,6 @@ namespace rq::cuda
 /* On the device; all null if no expert is on the host. It must start as zeros. */
 struct HostScratch {
     unsigned *counts; /* [layers and stages][experts], since the last review */
-    unsigned *ticket;
     uint8_t *landings;
 
     void plan(Arena &arena, const rq_network &network, const rq_backend_options &options);

@@ -10,8 +10,7 @@ namespace
 {
 
 constexpr int THREADS = RQ_DECODE_ROWS * RQ_MAX_EXPERTS_USED;
-constexpr int IN_FLIGHT = 4;      /* of a thread's loads, which cross the bus */
-constexpr int HOST_SECONDS = 120; /* a layer's experts may have to come from a slow disk */
+constexpr int IN_FLIGHT = 4; /* of a thread's loads, which cross the bus */
 
 /* One block, with a thread for each pick. */
 __global__ void __launch_bounds__(THREADS)
@@ -39,13 +38,12 @@ __global__ void __launch_bounds__(THREADS)
             for (int pair = threadIdx.x; pair < x.width / 2; pair += THREADS)
                 reinterpret_cast<float2 *>(x.inputs)[row * x.width / 2 + pair] =
                     input.load(row, pair);
-    __syncthreads(); /* the question is written, and the fence sends it ahead of its ticket */
+    __syncthreads(); /* the question is written, and the fence sends it ahead of its mark */
     if (threadIdx.x == 0) {
-        const unsigned ticket = ++*x.ticket;
         x.mailbox->layer = p.layer;
         x.mailbox->rows = p.rows;
         __threadfence_system();
-        *static_cast<volatile unsigned *>(&x.mailbox->asked) = ticket;
+        *static_cast<volatile uint32_t *>(&x.mailbox->pending) = 1;
     }
 }
 
@@ -56,25 +54,10 @@ __global__ void __launch_bounds__(THREADS)
 {
     turn.admit_next();
     const int pick = blockIdx.x;
-    const bool on_host = p.on_host(pick); /* the picks are older than the last products */
     turn.await();
-    if (!on_host)
+    if (!p.on_host(pick))
         return;
     const float weight = p.routing.weights[pick];
-    if (threadIdx.x == 0) {
-        const unsigned ticket = *x.ticket;
-        const Deadline deadline;
-        unsigned answered;
-        do {
-            asm volatile("ld.acquire.sys.u32 %0, [%1];"
-                         : "=r"(answered)
-                         : "l"(&x.mailbox->answered)
-                         : "memory");
-            deadline.check(HOST_SECONDS);
-        } while (answered != ticket);
-    }
-    __syncthreads(); /* the answer is there */
-
     const float2 *from = reinterpret_cast<const float2 *>(x.outputs) + pick * x.width / 2;
     for (int first = threadIdx.x; first < x.width / 2; first += IN_FLIGHT * THREADS) {
         float2 v[IN_FLIGHT];
@@ -92,15 +75,12 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 rq_status Relay::open(Queue &queue, rq_host_experts *experts, rq_pool *pool, const rq_shape &shape,
-                      unsigned *ticket, rq_error *err)
+                      rq_error *err)
 {
     const size_t values = static_cast<size_t>(RQ_DECODE_ROWS) * shape.width;
     const auto plan = [&](Arena arena) {
-        exchange_ = {arena.take<Mailbox>(1),
-                     arena.take<float>(values),
-                     arena.take<float>(values * shape.experts_used),
-                     ticket,
-                     shape.width,
+        exchange_ = {arena.take<Mailbox>(1), arena.take<float>(values),
+                     arena.take<float>(values * shape.experts_used), shape.width,
                      shape.experts_used};
         return arena.size();
     };
@@ -134,6 +114,8 @@ void Relay::ask(Queue &queue, const Picks &picks, Operand input) const
 void Relay::collect(Queue &queue, const Picks &picks, Operand outputs) const
 {
     queue.stage("experts on the host");
+    queue.note_start();
+    queue.wait_for_zero(&exchange_.mailbox->pending);
     queue.launch(collect_kernel, {picks.rows * exchange_.used, THREADS}, exchange_, picks, outputs);
 }
 
@@ -166,13 +148,12 @@ void Relay::poll()
 {
     Mailbox &box = *exchange_.mailbox;
     for (double roused = 0; on_duty_; rq_relax()) {
-        const unsigned ticket = __atomic_load_n(&box.asked, __ATOMIC_ACQUIRE);
-        if (ticket != box.answered) {
+        if (__atomic_load_n(&box.pending, __ATOMIC_ACQUIRE)) {
             rq_host_experts_run(experts_, exchange_.outputs, exchange_.inputs, box.picks, box.rows,
                                 box.layer);
             served_ += std::count_if(box.picks, box.picks + box.rows * exchange_.used,
                                      [](int32_t expert) { return expert >= 0; });
-            __atomic_store_n(&box.answered, ticket, __ATOMIC_RELEASE);
+            __atomic_store_n(&box.pending, 0, __ATOMIC_RELEASE);
         } else if (const double now = rq_seconds(); now - roused > RQ_POOL_SPIN_SECONDS / 2) {
             rq_pool_rouse(pool_);
             roused = now;

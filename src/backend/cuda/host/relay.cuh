@@ -1,11 +1,13 @@
 /* The CPU's part in a step of a few rows, which needs no break in the step's graph.
  *
  * After a layer's routing, a kernel *asks*: if any pick is of an expert on the host, it writes the
- * picks and their inputs into pinned memory, and then a new ticket. A thread on the host spins on
- * that ticket, has the pool compute those picks, and writes the ticket back. Meanwhile the GPU runs
- * all the picks. The host's get whatever lies in the guests' seats, which spares the products a
- * special case and takes far less time than the CPU needs. A last kernel *collects*: it waits for
- * the ticket, and overwrites those outputs. */
+ * picks and their inputs into pinned memory, and then marks them as pending. A thread on the host
+ * spins on that mark, has the pool compute those picks, and clears it. Meanwhile the GPU runs all
+ * the picks. The host's get whatever lies in the guests' seats, which spares the products a special
+ * case and takes far less time than the CPU needs. The stream then waits for the mark to clear, and
+ * a last kernel *collects*: it overwrites those outputs.
+ *
+ * No kernel waits for the host, which may be reading a slow disk, or be suspended. */
 #pragma once
 
 #include <atomic>
@@ -19,10 +21,9 @@
 namespace rq::cuda
 {
 
-/* In pinned memory. Each ticket has cache lines of its own, since the other side polls it. */
+/* In pinned memory. */
 struct Mailbox {
-    alignas(128) unsigned asked;
-    alignas(128) unsigned answered;
+    alignas(128) uint32_t pending; /* in a cache line of its own, since both sides poll it */
     alignas(128) int layer, rows;
     int32_t picks[RQ_DECODE_ROWS * RQ_MAX_EXPERTS_USED]; /* -1 for the GPU's */
 };
@@ -40,7 +41,6 @@ struct Picks {
 struct Exchange {
     Mailbox *mailbox;
     float *inputs, *outputs; /* pinned: [rows][width] and [picks][width] */
-    unsigned *ticket;        /* on the device: the last that was asked */
     int width, used;
 };
 
@@ -48,9 +48,8 @@ class Relay
 {
 public:
     ~Relay();
-    /* `ticket` is a word of device memory that is 0. */
     rq_status open(Queue &queue, rq_host_experts *experts, rq_pool *pool, const rq_shape &shape,
-                   unsigned *ticket, rq_error *err);
+                   rq_error *err);
 
     void ask(Queue &queue, const Picks &picks, Operand input) const;
     /* `outputs` has a row for each pick. */

@@ -70,7 +70,7 @@ struct IntegerDots {
     float sums[ROWS][2] = {};
 
     /* Rounds a chunk of F16_CHUNKS. Chunk 4q + t of a step is group q of lane t, so four threads of
-     * a warp share each block. */
+     * a warp share each block. A NaN spoils its scale, and so the product. */
     static RQ_DEVICE void stage(uint8_t *to, int chunk, uint4 halves)
     {
         constexpr float LARGEST_CODE = 127;
@@ -81,10 +81,10 @@ struct IntegerDots {
         for (int i = 0; i < GROUP_COLS; i++) {
             const float2 pair = from_halves(word_of(halves, i / 2));
             values[i] = i % 2 ? pair.y : pair.x;
-            largest = fmaxf(largest, fabsf(values[i]));
+            largest = max_or_nan(largest, fabsf(values[i]));
         }
-        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, QUAD));
-        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2 * QUAD));
+        largest = max_or_nan(largest, __shfl_xor_sync(ALL_LANES, largest, QUAD));
+        largest = max_or_nan(largest, __shfl_xor_sync(ALL_LANES, largest, 2 * QUAD));
         const float inverse = largest > 0 ? __fdividef(LARGEST_CODE, largest) : 0;
         int sum = 0;
 #pragma unroll

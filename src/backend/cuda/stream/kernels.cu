@@ -23,7 +23,7 @@ struct Results {
     float factors[ROWS];
     int count, first_pair, pairs, split_bits;
     bool gated;
-    float limit;
+    Swiglu swiglu;
 
     RQ_DEVICE float2 total(const float2 *sums, int matrix_tile) const
     {
@@ -50,13 +50,9 @@ struct Results {
                 continue;
             const float2 *sums = reinterpret_cast<const float2 *>(memory + layout.sums_at) +
                                  row * TILE_PAIRS + i % TILE_PAIRS;
-            float2 v = total(sums, gated ? 2 * tile : tile);
-            if (gated) {
-                const float2 up = total(sums, 2 * tile + 1);
-                v = {swiglu(v.x, up.x, limit), swiglu(v.y, up.y, limit)};
-            }
+            const float2 v = total(sums, gated ? 2 * tile : tile);
             output.store(output_rows[row], first_pair + pair,
-                         {v.x * factors[row], v.y * factors[row]});
+                         gated ? swiglu(v, total(sums, 2 * tile + 1)) : scaled(v, factors[row]));
         }
         __syncwarp();
     }
@@ -208,7 +204,7 @@ struct Task {
                        min(tiles * TILE_PAIRS, (p.weights.rows + 1) / 2 - first_pair),
                        job->split_bits,
                        p.gated(),
-                       p.limit};
+                       p.swiglu()};
 #pragma unroll
             for (int i = 0; i < ROWS; i++) {
                 results.output_rows[i] = output_row(i);
@@ -257,7 +253,7 @@ RQ_DEVICE void await_grid(unsigned *word, Meanwhile meanwhile)
     __syncwarp();
     meanwhile();
     if (uniform_warp_id() == 0) {
-        const Deadline deadline;
+        Deadline deadline;
         do {
             asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(word) : "memory");
             deadline.check();
@@ -368,18 +364,18 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 } // namespace
 
-void launch_lone(Queue &queue, Turn turn, const LoneLaunch &launch, int blocks, size_t shared_bytes)
+void launch_lone(Queue &queue, Turn turn, const LonePlan &plan)
 {
-    const auto kernel = launch.rows > 1            ? lone_kernel<LONE_ROWS, false>
-                        : launch.layout.has_blocks ? lone_kernel<1, true>
-                                                   : lone_kernel<1, false>;
-    queue.launch_as(turn, kernel, {blocks, THREADS, shared_bytes}, launch);
+    const auto kernel = plan.launch.rows > 1            ? lone_kernel<LONE_ROWS, false>
+                        : plan.launch.layout.has_blocks ? lone_kernel<1, true>
+                                                        : lone_kernel<1, false>;
+    queue.launch_as(turn, kernel, {plan.blocks, THREADS, plan.shared_bytes}, plan.launch);
 }
 
-void launch_crowd(Queue &queue, const CrowdLaunch &launch, int blocks, size_t shared_bytes)
+void launch_crowd(Queue &queue, const CrowdPlan &plan)
 {
-    queue.launch(launch.layout.has_blocks ? crowd_kernel<true> : crowd_kernel<false>,
-                 {blocks, THREADS, shared_bytes}, launch);
+    queue.launch(plan.launch.layout.has_blocks ? crowd_kernel<true> : crowd_kernel<false>,
+                 {plan.blocks, THREADS, plan.shared_bytes}, plan.launch);
 }
 
 } // namespace rq::cuda::stream

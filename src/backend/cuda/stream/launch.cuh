@@ -7,6 +7,8 @@
  */
 #pragma once
 
+#include <optional>
+
 #include "backend/cuda/codec/blocks.cuh"
 #include "backend/cuda/products.cuh"
 
@@ -44,7 +46,7 @@ struct LoneLaunch {
 
     Layout layout;
     int rows;
-    unsigned *barrier; /* between the stages; null if there is only one */
+    unsigned *barrier; /* between the stages, a word that began as 0; null if there is only one */
     Turn second_turn;
     int last_blocks[2][MAX_JOBS]; /* one past each job's; 0 for the jobs of the other stage */
     Job jobs[MAX_JOBS];
@@ -57,8 +59,36 @@ struct CrowdLaunch {
     Job job;
 };
 
-void launch_lone(Queue &queue, Turn turn, const LoneLaunch &launch, int blocks,
-                 size_t shared_bytes);
-void launch_crowd(Queue &queue, const CrowdLaunch &launch, int blocks, size_t shared_bytes);
+/* The kernels' own shared memory, and the driver's, beside a plan's. */
+constexpr int STATIC_BYTES = 3 << 10;
+
+template <class Launch>
+struct Plan {
+    Launch launch;
+    int blocks;
+    size_t shared_bytes;
+};
+using LonePlan = Plan<LoneLaunch>;
+using CrowdPlan = Plan<CrowdLaunch>;
+
+/* All of a stage's products, in launches that fit the card. */
+struct StagePlan {
+    std::vector<CrowdPlan> crowds;
+    std::vector<LonePlan> lones;
+    Products rest; /* for matvec */
+
+    bool is_one_launch() const { return lones.size() == 1 && crowds.empty() && !rest.count; }
+};
+
+/* Planning needs no GPU. */
+StagePlan plan_stage(const Card &card, int rows, const rq_codebooks *books,
+                     const Products &products);
+/* One launch for a whole stage, if the card has room for it. A second stage may share the launch,
+ * so that its weights arrive while the first ends. */
+std::optional<LonePlan> plan_lone(const Card &card, int rows, const rq_codebooks *books,
+                                  const Products &first, const Products &second = {});
+
+void launch_lone(Queue &queue, Turn turn, const LonePlan &plan);
+void launch_crowd(Queue &queue, const CrowdPlan &plan);
 
 } // namespace rq::cuda::stream

@@ -10,8 +10,6 @@ namespace rq::cuda::stream
 namespace
 {
 
-constexpr int STATIC_BYTES = 3 << 10; /* the kernels' own shared memory, and the driver's */
-
 /* Over half of an SM's shared memory keeps two blocks of a launch off the same SM, where they would
  * take twice as long. This much still leaves room for attention to start beside one. */
 constexpr int LONE_BYTES = 171 << 10;
@@ -148,131 +146,128 @@ size_t grow_rings(Layout &layout, Job *jobs, int count, int room)
     return layout.rings_at + WARPS * layout.ring_bytes;
 }
 
-class LonePlan
+/* The kernel has loops for one type at a time, and only for the types without a codec. */
+bool can_stream(const Product &p)
 {
-public:
-    LonePlan(Queue &queue, int rows, const rq_codebooks *books) : queue_(queue), books_(books)
-    {
-        launch_.rows = rows;
-    }
+    const Matrix &m = p.weights;
+    return m.codec != Codec::BLOCKS || (codec_for(static_cast<rq_type>(m.type)) == Codec::BLOCKS &&
+                                        (!p.gated() || p.up.type == m.type));
+}
 
-    void add_stage(int stage, const Products &products)
-    {
-        const int first = count_, rows = launch_.rows;
-        for (const Product &p : products)
-            launch_.jobs[count_++] =
-                p.routed() ? whole_job(p, rows * p.picks_per_row, 1) : whole_job(p, 1, rows);
-        deal_blocks(launch_.jobs + first, count_ - first, queue_.card().processors);
-        int blocks = 0;
-        for (int i = first; i < count_; i++) {
-            Job &job = launch_.jobs[i];
-            job.eager = std::max(EAGER_BYTES[stage] / unit_bytes(job), 1);
-            job.first_block = blocks;
-            launch_.last_blocks[stage][i] = blocks += tasks(job);
-        }
-        blocks_ = std::max(blocks_, blocks);
-        launch_.layout = lay_out(launch_.jobs, count_, books_);
-    }
-
-    bool fits_at_once() const { return blocks_ <= queue_.card().processors; }
-
-    /* Whether the rows' inputs leave room for rings that can keep the memory busy. */
-    bool has_room() const
-    {
-        return launch_.rows == 1 || room_for(launch_.layout, LEAST_SLOTS) <= most_room();
-    }
-
-    void launch(Turn turn, unsigned *barrier = nullptr, Turn second_turn = {})
-    {
-        launch_.barrier = barrier;
-        launch_.second_turn = second_turn;
-        const int wanted = launch_.rows == 1 ? 0 : room_for(launch_.layout, LEAST_SLOTS + 1);
-        const int room = wanted > LONE_BYTES
-                             ? most_room()
-                             : std::min<int>(LONE_BYTES, queue_.card().shared_bytes);
-        const size_t shared_bytes = grow_rings(launch_.layout, launch_.jobs, count_, room);
-        launch_lone(queue_, turn, launch_, blocks_, shared_bytes);
-    }
-
-private:
-    int most_room() const { return static_cast<int>(queue_.card().shared_bytes) - NEIGHBOUR_BYTES; }
-
-    Queue &queue_;
-    const rq_codebooks *books_;
-    LoneLaunch launch_{};
-    int count_ = 0, blocks_ = 0;
-};
-
-/* Whether the kernel for several rows has the product's arithmetic. */
+/* Whether the kernel for that many rows has the product's arithmetic. */
 bool suits_lone(const Product &p, int rows)
 {
     if (rows == 1)
-        return can_stream(p.weights, p.up);
+        return can_stream(p);
     if (rows > LONE_ROWS || p.weights.codec == Codec::BLOCKS)
         return false;
-    return p.routed() ? !p.grouped : !takes_integers(p.weights);
+    return p.routed() ? !p.grouped : !takes_integers(p.weights.codec);
 }
 
-void stream_crowd(Queue &queue, const Product &p, int rows, const rq_codebooks *books)
+/* Adds a stage's jobs after the first `count`, and returns how many blocks it has. */
+int add_stage(LoneLaunch &launch, int stage, int count, const Products &products, int processors)
 {
+    Job *const jobs = launch.jobs + count;
+    std::transform(products.begin(), products.end(), jobs, [&](const Product &p) {
+        return p.routed() ? whole_job(p, launch.rows * p.picks_per_row, 1)
+                          : whole_job(p, 1, launch.rows);
+    });
+    deal_blocks(jobs, products.count, processors);
+    int blocks = 0;
+    for (int i = 0; i < products.count; i++) {
+        jobs[i].eager = std::max(EAGER_BYTES[stage] / unit_bytes(jobs[i]), 1);
+        jobs[i].first_block = blocks;
+        launch.last_blocks[stage][count + i] = blocks += tasks(jobs[i]);
+    }
+    return blocks;
+}
+
+std::optional<CrowdPlan> plan_crowd(const Card &card, int rows, const rq_codebooks *books,
+                                    const Product &p)
+{
+    if (!can_stream(p) || !(p.routed() || takes_integers(p.weights.codec)))
+        return {};
     CrowdLaunch launch = {
         {}, rows, whole_job(p, p.max_bundles(rows, STREAM_BUNDLE), STREAM_BUNDLE)};
     Job &job = launch.job;
-    const int wanted_tasks = CROWD_WAVES * 2 * queue.card().processors;
-    const int segments = job.bundles * job.groups;
-    /* A task is one to eight runs for every warp. */
+    const int wanted_tasks = CROWD_WAVES * 2 * card.processors;
+    const int segments = job.bundles * job.groups, shared_bytes = card.shared_bytes;
+    /* A task is one to eight runs for every warp: fewer, if their sums would not fit. */
     const int round_tiles = WARPS / tile_runs(job);
-    const int rounds = segments * job.segment_tiles / round_tiles / wanted_tasks;
-    set_task_tiles(job, std::min(round_tiles * std::clamp(rounds, 1, 8), job.segment_tiles));
-    const int room = std::min<int>(CROWD_BYTES, queue.card().shared_bytes);
-    launch.layout = lay_out(&job, 1, books);
-    const size_t shared_bytes = grow_rings(launch.layout, &job, 1, room);
-    launch_crowd(queue, launch, tasks(job), shared_bytes);
+    const int wanted_rounds = segments * job.segment_tiles / round_tiles / wanted_tasks;
+    for (int rounds = std::clamp(wanted_rounds, 1, 8); rounds > 0; rounds /= 2) {
+        set_task_tiles(job, std::min(round_tiles * rounds, job.segment_tiles));
+        launch.layout = lay_out(&job, 1, books);
+        if (room_for(launch.layout, 1) > shared_bytes)
+            continue;
+        const size_t bytes =
+            grow_rings(launch.layout, &job, 1, std::min(CROWD_BYTES, shared_bytes));
+        return CrowdPlan{launch, tasks(job), bytes};
+    }
+    return {};
 }
 
 } // namespace
+
+std::optional<LonePlan> plan_lone(const Card &card, int rows, const rq_codebooks *books,
+                                  const Products &first, const Products &second)
+{
+    const auto suits = [&](const Product &p) { return suits_lone(p, rows); };
+    if (!std::all_of(first.begin(), first.end(), suits) ||
+        !std::all_of(second.begin(), second.end(), suits))
+        return {};
+    LonePlan plan{};
+    LoneLaunch &launch = plan.launch;
+    launch.rows = rows;
+    plan.blocks = std::max(add_stage(launch, 0, 0, first, card.processors),
+                           add_stage(launch, 1, first.count, second, card.processors));
+    if (second.count && plan.blocks > card.processors) /* the barrier needs all blocks at once */
+        return {};
+
+    const int count = first.count + second.count, shared_bytes = card.shared_bytes;
+    Layout &layout = launch.layout = lay_out(launch.jobs, count, books);
+    /* Several rows are only worth it if their inputs leave room for rings that keep the memory
+     * busy.
+     */
+    const int most_room = shared_bytes - NEIGHBOUR_BYTES;
+    if (rows == 1 ? room_for(layout, 1) > shared_bytes : room_for(layout, LEAST_SLOTS) > most_room)
+        return {};
+    const bool needs_more = rows > 1 && room_for(layout, LEAST_SLOTS + 1) > LONE_BYTES;
+    plan.shared_bytes = grow_rings(layout, launch.jobs, count,
+                                   needs_more ? most_room : std::min(LONE_BYTES, shared_bytes));
+    return plan;
+}
+
+/* What does not fit in one launch is split up. One row's products share as few launches as hold
+ * them, and a product that none holds goes the way of many rows. */
+StagePlan plan_stage(const Card &card, int rows, const rq_codebooks *books,
+                     const Products &products)
+{
+    StagePlan plan;
+    if (const auto whole = plan_lone(card, rows, books, products)) {
+        plan.lones.push_back(*whole);
+        return plan;
+    }
+    Products sharing; /* those of the last lone launch */
+    for (const Product &p : products) {
+        Products more = sharing;
+        more.add(p);
+        const auto alone = rows == 1 ? plan_lone(card, rows, books, p) : std::nullopt;
+        const auto shared =
+            alone && sharing.count ? plan_lone(card, rows, books, more) : std::nullopt;
+        if (shared) {
+            plan.lones.back() = *shared;
+            sharing = more;
+        } else if (alone) {
+            plan.lones.push_back(*alone);
+            sharing = p;
+        } else if (const auto crowd = plan_crowd(card, rows, books, p)) {
+            plan.crowds.push_back(*crowd);
+        } else {
+            plan.rest.add(p);
+        }
+    }
+    return plan;
+}
+
 } // namespace rq::cuda::stream
-
-namespace rq::cuda
-{
-
-bool streams_at_once(Queue &queue, const Products &products, int rows)
-{
-    if (!std::all_of(products.begin(), products.end(),
-                     [&](const Product &p) { return stream::suits_lone(p, rows); }))
-        return false;
-    stream::LonePlan plan(queue, rows, nullptr);
-    plan.add_stage(0, products);
-    return plan.has_room();
-}
-
-void stream_at_once(Queue &queue, const Stage &stage, int rows, const rq_codebooks *books)
-{
-    stream::LonePlan plan(queue, rows, books);
-    plan.add_stage(0, stage.products);
-    plan.launch(stage.turn);
-}
-
-void stream_some(Queue &queue, const Products &products, int rows, const rq_codebooks *books)
-{
-    Products lone;
-    for (const Product &p : products)
-        if (is_streamed(p, rows))
-            rows == 1 ? lone.add(p) : stream::stream_crowd(queue, p, rows, books);
-    if (lone.count)
-        stream_at_once(queue, {lone, queue.next_turn()}, rows, books);
-}
-
-void stream_two_stages(Queue &queue, const Stage &first, const Stage &second, int rows,
-                       unsigned *barrier, const rq_codebooks *books)
-{
-    stream::LonePlan both(queue, rows, books);
-    both.add_stage(0, first.products);
-    both.add_stage(1, second.products);
-    if (both.fits_at_once() && both.has_room())
-        return both.launch(first.turn, barrier, second.turn);
-    stream_at_once(queue, first, rows, books);
-    stream_at_once(queue, second, rows, books);
-}
-
-} // namespace rq::cuda

@@ -49,7 +49,7 @@ struct Arrival {
     {
         if (arrived(parity))
             return;
-        const Deadline deadline;
+        Deadline deadline;
         while (!arrived(parity))
             deadline.check();
     }

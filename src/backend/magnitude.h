@@ -1,0 +1,15 @@
+/* How large a tensor's values are, so that a back end that computes in F16 can scale them into its
+ * narrow range. Scaling by a power of two changes no digit. */
+#ifndef RQ_BACKEND_MAGNITUDE_H
+#define RQ_BACKEND_MAGNITUDE_H
+
+#include "backend/network.h"
+
+/* The root mean square of a few evenly spaced rows of `count` like tensors, `stride` bytes apart.
+ * It is 1 if they are absent, zero or not finite. */
+float rq_magnitude(const rq_tensor *first, int count, size_t stride);
+
+/* The power of two by which to divide values of that magnitude, to bring them near `target`. */
+int rq_scale_exponent(float magnitude, float target);
+
+#endif

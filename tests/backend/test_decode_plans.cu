@@ -1,0 +1,238 @@
+/* Every type in every role gets launches that fit a card with 99 KB of shared memory. Planning is
+ * the host's work, so this needs no GPU. */
+#include <algorithm>
+#include <cstdio>
+#include <vector>
+
+#include "backend/cuda/stream/launch.cuh"
+#include "backend/cuda/weights.cuh"
+
+extern "C" {
+#include <setjmp.h>
+
+#include <cmocka.h>
+}
+
+namespace
+{
+
+using namespace rq::cuda;
+using namespace rq::cuda::stream;
+
+#define TYPE_OF(type, decode, values, bytes) type,
+constexpr rq_type TYPES[] = {RQ_F32, RQ_F16, RQ_BF16, RQ_FP8, RQ_FP4, RQ_BLOCK_TYPES(TYPE_OF)};
+
+/* The RTX 3060, 4070, DGX Spark, 5070 Ti, 3090, 4090, 5090 and PRO 6000. */
+constexpr int PROCESSORS[] = {28, 46, 48, 70, 82, 128, 170, 188};
+
+constexpr rq_shape FLASH = {129280, 4096, 64, 1024, 8, 1024, 64, 512, 256, 6, 2048};
+constexpr rq_shape PRO = {129280, 7168, 128, 1536, 16, 1024, 64, 1024, 384, 6, 3072};
+
+enum Trait { PLAIN = 0, GATED = 1, ROUTED = 2, GROUPED = 4 };
+
+struct Role {
+    int rows, cols, traits;
+};
+
+/* Products that are launched together, and those of a stage that may share their launch. */
+struct Stages {
+    const char *name;
+    std::vector<Role> first, second;
+    int rows_a_token = 1;
+
+    size_t matrices() const { return 2 * (first.size() + second.size()); }
+};
+
+std::vector<Stages> stages_of(const rq_shape &s)
+{
+    const int w = s.width, groups = s.groups * s.group_rank, heads = s.heads * RQ_HEAD_DIM;
+    const Role q_a = {s.q_rank, w}, kv = {RQ_HEAD_DIM, w}, pool = {2 * RQ_HEAD_DIM, w};
+    const Role index_pool = {2 * RQ_INDEX_DIM, w}, down = {w, s.expert_width};
+    return {
+        {"projections", {q_a, kv}},
+        {"dense projections", {kv, kv, q_a, kv}},
+        {"indexed projections", {pool, pool, index_pool, index_pool, {s.index_heads, w}, q_a, kv}},
+        {"queries", {{s.index_heads * RQ_INDEX_DIM, s.q_rank}, {heads, s.q_rank}}},
+        {"output", {{groups, heads / s.groups, GROUPED}}, {{w, groups}}},
+        {"router", {{s.experts, w}, {s.expert_width, w, GATED}}},
+        {"experts", {{s.expert_width, w, GATED | ROUTED}}, {{w, s.expert_width, ROUTED}, down}},
+        {"head", {{s.vocab, w}}},
+        {"main_proj", {{w, 3 * w}}},
+        {"the widest main_proj", {{w, RQ_MAX_TAPS * w}}},
+        {"h_proj", {{w, w}}, {}, RQ_STREAMS},
+        {"markov", {{s.vocab, 256}}},
+    };
+}
+
+struct Case {
+    const rq_shape &shape;
+    const Stages &stages;
+    std::vector<rq_type> types; /* of each role's matrix and its `up` */
+    int rows;
+    Card card;
+
+    Matrix matrix(Role role, rq_type type, Codec codec) const
+    {
+        return describe_matrix({type, role.rows, role.cols}, codec, 1);
+    }
+
+    /* A product is known by its `limit`, which is its place in the stage. */
+    Products products(const std::vector<Role> &roles, const rq_type *type) const
+    {
+        Products all;
+        for (const Role role : roles) {
+            /* The checkpoint's types cannot be mixed with others in one expert. */
+            const bool alike = !(role.traits & GATED) || type[0] >= RQ_FP8 || type[1] >= RQ_FP8;
+            const rq_type gate = type[0], up = type[alike ? 0 : 1];
+            const Codec codec = codec_for(gate, up, role.cols);
+            Product p = {matrix(role, gate, codec)};
+            p.up = role.traits & GATED ? matrix(role, up, codec) : Matrix{};
+            p.limit = static_cast<float>(all.count);
+            p.group_rows = role.traits & GROUPED ? shape.group_rank : 0;
+            if (role.traits & ROUTED) {
+                p.picks_per_row = shape.experts_used;
+                p.experts = shape.experts;
+                p.grouped = should_group(rows, shape.experts_used, card);
+            }
+            all.add(p);
+            type += 2;
+        }
+        return all;
+    }
+
+    void expect(bool holds, const char *what) const
+    {
+        if (holds)
+            return;
+        for (const rq_type type : types)
+            print_error("%s ", rq_type_describe(type)->name);
+        fail_msg("%s at width %d, %d rows, %d SMs: %s", stages.name, shape.width, rows,
+                 card.processors, what);
+    }
+
+    void check_job(const Job &job, const Layout &layout) const
+    {
+        expect(job.slots >= 1, "a ring has no slot");
+        expect(job.slots * job.panel_bytes / job.panel_units <= layout.ring_bytes,
+               "the slots overrun their ring");
+        expect(job.task_tiles * job.segment_tasks * job.groups >= job.product.weights.tiles(),
+               "the tasks leave tiles out");
+    }
+
+    template <class Launch>
+    void check_size(const Plan<Launch> &plan) const
+    {
+        expect(plan.blocks > 0, "a launch has no blocks");
+        expect(plan.shared_bytes + STATIC_BYTES <= card.shared_bytes, "too much shared memory");
+    }
+
+    void check_stage(const Products &products) const
+    {
+        const StagePlan plan = plan_stage(card, rows, nullptr, products);
+        std::vector<int> launches(products.count);
+        const auto count = [&](const Product &p) { launches[static_cast<int>(p.limit)]++; };
+        for (const CrowdPlan &crowd : plan.crowds) {
+            check_size(crowd);
+            check_job(crowd.launch.job, crowd.launch.layout);
+            count(crowd.launch.job.product);
+        }
+        for (const LonePlan &lone : plan.lones) {
+            check_size(lone);
+            for (int i = 0; lone.launch.last_blocks[0][i]; i++) {
+                check_job(lone.launch.jobs[i], lone.launch.layout);
+                count(lone.launch.jobs[i].product);
+            }
+        }
+        for (const Product &p : plan.rest) {
+            expect(!takes_integers(p.weights.codec), "matvec has no integer products");
+            count(p);
+        }
+        expect(std::count(launches.begin(), launches.end(), 1) == products.count,
+               "a product is not launched exactly once");
+    }
+
+    void check() const
+    {
+        const Products first = products(stages.first, types.data());
+        check_stage(first);
+        if (stages.second.empty())
+            return;
+        const Products second = products(stages.second, &types[2 * stages.first.size()]);
+        check_stage(second);
+        if (const auto both = plan_lone(card, rows, nullptr, first, second)) {
+            check_size(*both);
+            expect(both->blocks <= card.processors, "a barrier's blocks do not all fit");
+            for (int i = 0; i < first.count + second.count; i++)
+                check_job(both->launch.jobs[i], both->launch.layout);
+        }
+    }
+};
+
+template <class Visit>
+void for_each_stage(Visit visit)
+{
+    for (const rq_shape &shape : {FLASH, PRO})
+        for (const Stages &stages : stages_of(shape))
+            visit(shape, stages);
+}
+
+void check(const rq_shape &shape, const Stages &stages, const std::vector<rq_type> &types,
+           int tokens, int processors)
+{
+    Case{shape, stages, types, tokens * stages.rows_a_token, {processors, LEAST_SHARED_BYTES}}
+        .check();
+}
+
+void test_one_type_throughout_with_every_number_of_rows(void **)
+{
+    for_each_stage([](const rq_shape &shape, const Stages &stages) {
+        for (const rq_type type : TYPES)
+            for (int rows = 1; rows <= RQ_DECODE_ROWS; rows++)
+                for (const int processors : PROCESSORS)
+                    check(shape, stages, std::vector(stages.matrices(), type), rows, processors);
+    });
+}
+
+void test_each_type_in_each_role_beside_each_other(void **)
+{
+    for_each_stage([](const rq_shape &shape, const Stages &stages) {
+        for (size_t role = 0; role < stages.matrices(); role += 2)
+            for (const rq_type own : TYPES)
+                for (const rq_type others : TYPES) {
+                    std::vector types(stages.matrices(), others);
+                    types[role] = types[role + 1] = own;
+                    for (const int rows : {1, 6})
+                        for (const int processors : {28, 188})
+                            check(shape, stages, types, rows, processors);
+                }
+    });
+}
+
+void test_random_mixes_on_every_number_of_processors(void **)
+{
+    constexpr int TRIALS = 16;
+    uint64_t seed = 1;
+    const auto below = [&](size_t end) { return static_cast<int>(rq_mix64(seed++) % end); };
+    for_each_stage([&](const rq_shape &shape, const Stages &stages) {
+        for (int processors = 28; processors <= 188; processors++)
+            for (int trial = 0; trial < TRIALS; trial++) {
+                std::vector<rq_type> types(stages.matrices());
+                for (size_t i = 0; i < types.size(); i++)
+                    types[i] = i % 2 && below(2) ? types[i - 1] : TYPES[below(RQ_COUNT(TYPES))];
+                const int most_rows[] = {1, LONE_ROWS, RQ_DECODE_ROWS};
+                check(shape, stages, types, 1 + below(most_rows[trial % 3]), processors);
+            }
+    });
+}
+
+} // namespace
+
+int main()
+{
+    const CMUnitTest tests[] = {
+        cmocka_unit_test(test_one_type_throughout_with_every_number_of_rows),
+        cmocka_unit_test(test_each_type_in_each_role_beside_each_other),
+        cmocka_unit_test(test_random_mixes_on_every_number_of_processors),
+    };
+    return cmocka_run_group_tests(tests, nullptr, nullptr);
+}
