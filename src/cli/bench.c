@@ -132,8 +132,8 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
     const double prefill = per_second((double)m->streams * o->prefill, &m->prefill);
     const double decode = per_second((double)m->streams * o->decode, &m->decode);
     const double flops = per_second(m->prefill.least.flops, &m->prefill);
-    /* Weights small enough to stay in a processor's cache can be read faster than memory. */
-    const double share = RQ_MIN(per_second(m->decode.least.bytes, &m->decode) / bandwidth, 1.0);
+    /* It passes 1 if the weights are small enough to stay in a processor's cache. */
+    const double share = per_second(m->decode.least.bytes, &m->decode) / bandwidth;
     if (o->json) {
         printf("%s{\"depth\": %d, \"streams\": %d, \"prefill_tps\": %.6g, \"decode_tps\": %.6g, "
                "\"bandwidth_share\": %.6g, \"bandwidth\": %.6g, \"prefill_flops\": %.6g, "

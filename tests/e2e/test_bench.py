@@ -2,6 +2,7 @@
 
 import re
 
+import gguf
 import numpy as np
 import pytest
 
@@ -16,8 +17,21 @@ def test_every_depth_with_every_number_of_streams(rorqual, device):
     assert [(r["depth"], r["streams"]) for r in results] == [(0, 1), (0, 3), (1024, 1), (1024, 3)]
     for result in results:
         assert result["prefill_tps"] > 0 and result["decode_tps"] > 0
-        assert 0 < result["bandwidth_share"] <= 1
         assert (result["distinct_experts"] == 2) == (result["streams"] == 1)
+
+
+def test_the_share_of_bandwidth_counts_the_weights_that_a_step_reads(rorqual, tmp_path):
+    path = tmp_path / "m.gguf"
+    rorqual("synth", "tiny:q2", "-o", path)
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors}
+    expert = sum(size for name, size in sizes.items() if "_exps" in name) / 6
+    partly_read = "_exps|token_embd|tid2eid|_ape"
+    dense = sum(size for name, size in sizes.items() if not re.search(partly_read, name))
+    for result in rorqual.json("bench", "-m", path, "--json", "--streams", "1,3", *BRIEF):
+        steps_a_second = result["decode_tps"] / result["streams"]
+        step_bytes = result["bandwidth_share"] * result["bandwidth"] / steps_a_second
+        # The rest is a few rows of the KV cache. One expert more or less would be 4%.
+        assert step_bytes == pytest.approx(dense + result["distinct_experts"] * expert, rel=0.01)
 
 
 @pytest.mark.parametrize("skipped", ["prefill", "decode"])

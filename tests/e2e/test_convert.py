@@ -1,5 +1,6 @@
 """`convert` and `imatrix`, with llama.cpp's `gguf` package as the judge of what they write."""
 
+import os
 import re
 import resource
 import shutil
@@ -318,21 +319,31 @@ def test_memory_stays_far_below_the_models_size(rorqual, tmp_path, choice):
     assert 0 < peak < source.stat().st_size / 4
 
 
-def bookmark(path):
-    """How many tensors an unfinished file says that it has."""
-    data = path.read_bytes() if path.exists() else b""
-    return struct.unpack("<Q", data[-8:])[0] if len(data) > 1 << 20 else 0
+DIE_AT_SECOND_FLUSH = """
+#include <signal.h>
+static int flushes;
+int fsync(int fd) { return ++flushes == 2 ? raise(SIGKILL) : 0; }
+int fdatasync(int fd) { return fsync(fd); }
+"""
+
+
+@pytest.fixture(scope="module")
+def run_until_killed(rorqual, tmp_path_factory):
+    """Kills a command at its second flush to disk. However fast it runs, it has then saved its
+    progress once, and has not yet renamed its output."""
+    library = tmp_path_factory.mktemp("preload") / "die.so"
+    compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+    subprocess.run(compiler, input=DIE_AT_SECOND_FLUSH, text=True, check=True)
+    environment = os.environ | {"LD_PRELOAD": str(library)}
+    return lambda *arguments: rorqual.refusal(*arguments, status=-signal.SIGKILL, env=environment)
 
 
 @pytest.mark.slow
-def test_a_killed_conversion_carries_on(rorqual, lossless, tmp_path):
+def test_a_killed_conversion_carries_on(rorqual, run_until_killed, lossless, tmp_path):
     path, partial = tmp_path / "m.gguf", tmp_path / "m.gguf.partial"
     arguments = ["convert", lossless, "--quant", "q2", "-t", "1", "-o"]
     path.write_text("older")
-    with subprocess.Popen([rorqual.path, *arguments, path]) as process:
-        while not bookmark(partial) and process.poll() is None:
-            time.sleep(0.002)
-        process.kill()
+    run_until_killed(*arguments, path)
     assert path.read_text() == "older"
     stale = shutil.copy(partial, tmp_path / "other.gguf.partial")
     assert "carried on" in rorqual.run(*arguments, path).stderr
@@ -345,14 +356,11 @@ def test_a_killed_conversion_carries_on(rorqual, lossless, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_importance_matrix_carries_on(rorqual, lossless, tmp_path):
+def test_a_killed_importance_matrix_carries_on(rorqual, run_until_killed, lossless, tmp_path):
     text, path, state = tmp_path / "text.txt", tmp_path / "i.gguf", tmp_path / "i.gguf.state"
     text.write_text(TEXT * 8)
     arguments = ["imatrix", "-m", lossless, "--device", "cpu", "-t", "1", "-f", text, "-o"]
-    with subprocess.Popen([rorqual.path, *arguments, path]) as process:
-        while not state.exists() and process.poll() is None:
-            time.sleep(0.002)
-        process.kill()
+    run_until_killed(*arguments, path)
     assert not path.exists()
     shutil.copy(state, tmp_path / "other.gguf.state")
     assert "carried on" in rorqual.run(*arguments, path).stderr

@@ -21,7 +21,11 @@ enum {
     ROW_BYTES = VOCAB * sizeof(float),
 };
 
-#define OUTLIER_KL 3e-3
+/* KL grows with the variance of the rounding. Inputs as 8-bit integers, with a scale for 32, give
+ * 4.5e-4 in the reference (tests/golden/README.md). A block's step follows its largest value, whose
+ * mean square is 5.7 for 32 normal values and 256 with an outlier among them. That is one block of
+ * an input's eight. This takes every matrix to read such an input, though only some do. */
+#define OUTLIER_KL (4.5e-4 * (7 + 256 / 5.7) / 8)
 
 /* The sizes of a prompt's batches, in turn and over again. A zero ends the list. */
 static const int WHOLE[] = {GOLDEN_LONGEST, 0};
