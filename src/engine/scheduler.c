@@ -248,8 +248,10 @@ static void fail(rq_scheduler *s, rq_job *job, const rq_error *err)
 {
     job->finish = RQ_FINISH_ERROR;
     job->error = *err;
-    if (err->status != RQ_ERR_FORMAT)
-        *s->failure = *err;
+    if (s->options.model) /* a changed file would be the real cause */
+        rq_model_check_files(s->options.model, &job->error);
+    if (job->error.status != RQ_ERR_FORMAT)
+        *s->failure = job->error;
 }
 
 /* Runs the step that has been built, and returns the seconds that it took. */

@@ -165,9 +165,8 @@ static rq_status hand_over_all(rq_step *step, double now, rq_error *err)
 
 rq_status rq_step_run(rq_step *step, rq_error *err)
 {
-    const rq_status status = compute(step, err);
-    RQ_TRY(check_files(step, err)); /* which would be the cause of any other failure */
-    RQ_TRY(status);
+    RQ_TRY(compute(step, err));
+    RQ_TRY(check_files(step, err));
     const double now = step->clock.seconds(step->clock.user);
     for (int i = 0; i < step->batch.span_count; i++) {
         const rq_step_entry *entry = &step->entries[i];

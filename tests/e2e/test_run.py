@@ -1,7 +1,10 @@
 """`rorqual run`, and the frame that all commands share."""
 
 import json
+import os
 import re
+import resource
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -9,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from checkpoint_files import read_checkpoint, write_checkpoint
+from terminals import Terminal
 
 GREEDY = ("--temp", 0, "-t", 1)
 STORY = ("-p", "It is a truth", "--raw", "-n", 16, "-t", 1)
@@ -89,6 +93,63 @@ def test_a_cache_folder_serves_only_the_same_weights(rorqual, demo_model, tmp_pa
     tensors[name].array[100, 50] ^= 1
     write_checkpoint(model, tensors, like=demo_model)
     assert cached_tokens(rorqual.run(*ask)) == 0
+
+
+def test_a_failed_cache_write_is_told_and_costs_no_answer(rorqual, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    ask = ("run", "-p", "What is 47 + 38?", "--cache-dir", tmp_path, *GREEDY)
+    done = rorqual.run(*ask, preexec_fn=limit_files)
+    assert (done.returncode, done.stdout) == (0, "47 + 38 = 85.\n")
+    assert done.stderr.count(f"cannot write to the disk cache in {tmp_path}: File too large") == 1
+
+
+@pytest.fixture
+def own_model(demo_model, tmp_path):
+    """A copy of the demo model that a test may change."""
+    return shutil.copytree(demo_model, tmp_path / "model")
+
+
+def test_sampling_follows_the_model_unless_it_is_set(rorqual, own_model):
+    (own_model / "generation_config.json").write_text('{"top_k": 1}')
+    seeded = (*STORY, "--seed", 1)
+    assert rorqual("run", "-m", own_model, *seeded) == rorqual("run", *STORY, "--temp", 0)
+    assert rorqual("run", "-m", own_model, *seeded, "--top-k", 0) == rorqual("run", *seeded)
+
+
+@pytest.mark.parametrize("change", ["overwrite", "truncate"])
+def test_a_model_changed_under_it_ends_it(rorqual, own_model, change):
+    part = own_model / "model-00002-of-00002.safetensors"
+    command = [rorqual.path, "run", "-m", own_model, "-p", "It is", "--raw", "--ignore-eos", "-t1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        if change == "truncate":
+            os.truncate(part, 0)
+        else:
+            with part.open("r+b") as file:
+                file.write(b"\x7f" * part.stat().st_size)
+        _, messages = process.communicate()
+    assert process.returncode == 1 and f"{part} was changed while in use" in messages.decode()
+
+
+def test_the_models_control_characters_reach_a_pipe_but_no_terminal(rorqual, own_model):
+    tokenizer = json.loads((own_model / "tokenizer.json").read_text())
+    ids, escape = tokenizer["model"]["vocab"], "\u011b"  # as byte-level BPE spells it
+    ids["5"], ids[escape] = ids[escape], ids["5"]
+    (own_model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    ask = ("run", "-m", own_model, "-p", "What is 12 + 13?", "--think", *GREEDY)
+    piped = rorqual.run(*ask)
+    assert piped.stdout == "12 + 13 = 2\033.\n" and "So it is 2\033." in piped.stderr
+    with Terminal(rorqual.path, *ask) as screen:
+        shown = re.sub(r"\033\[([02]m|K)", "", screen.expect("reply \\d+ tokens"))
+    assert "So it is 2\\x1B." in shown and "13 = 2\\x1B." in shown and "\033" not in shown
+
+
+def test_nor_do_those_in_a_message(rorqual):
+    name = "é\a\b\r\x7f\u009b\t\033]0;"
+    with Terminal(rorqual.path, "info", "-m", name) as screen:
+        assert "at é\\x07\\x08\\x7F\\xC2\\x9B\t\\x1B]0;" in screen.expect("pass a GGUF")
 
 
 def test_an_interrupt_ends_it(rorqual):
