@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 install(TARGETS rorqual rorqual_static rorqual_shared)
 install(FILES include/rorqual.h TYPE INCLUDE)
 install(DIRECTORY models DESTINATION ${CMAKE_INSTALL_DATADIR}/rorqual)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
 
 set(pc_folder ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
