@@ -101,13 +101,16 @@ suspended_run() {
     local model=$SCRATCH/suspended.gguf reply=$LOGS/suspended.txt
     "$RORQUAL" synth tiny:q2 --layers 2 --experts 128 -o "$model" || return
     local run=("$RORQUAL" run -m "$model" --device cuda --gpu-memory "$TINY_CARD" -c 8k --batch 64
-        --placement fixed -t 1 --draft none --seed 1 --ignore-eos -n 2000 -p Hello)
+        --placement fixed -t 1 --draft none --seed 1 --ignore-eos -n 4000 -p Hello)
     : >"$reply"
     "${run[@]}" >"$reply" &
-    local process=$!
+    local process=$! seconds
     until [ -s "$reply" ]; do kill -0 $process && sleep 0.01 || return; done
-    kill -STOP $process && sleep "${SUSPEND_SECONDS:-600}" && kill -CONT $process &&
-        wait $process && "${run[@]}" | cmp - "$reply"
+    # Several times, so that the GPU is surely caught waiting for the host.
+    for seconds in 1 1 1 1 1 1 1 1 "${SUSPEND_SECONDS:-600}"; do
+        kill -STOP $process && sleep "$seconds" && kill -CONT $process && sleep 0.005 || return
+    done
+    wait $process && "${run[@]}" | cmp - "$reply"
 }
 
 part_suspend() {

@@ -1,7 +1,7 @@
 /* The seam between the model and the hardware: a table of coarse operations over a batch of rows.
  *
  * A back end owns the weights' device copy, the cache and the activations, in whatever form suits
- * it. An operation reads and writes the activations named in its comment, for the rows of the
+ * it. An operation reads and writes what its arguments (operations.h) name, for the rows of the
  * current batch. It may only enqueue its work; a call that returns rq_status waits for all that is
  * queued and reports the first failure, unless it says otherwise. One thread at a time may call.
  */
@@ -10,7 +10,7 @@
 
 #include "backend/cache.h"
 #include "backend/draw.h"
-#include "backend/network.h"
+#include "backend/operations.h"
 #include "base/error.h"
 #include "base/file.h"
 
@@ -50,54 +50,14 @@ typedef struct {
     int first, count;
 } rq_window;
 
-/* `drafter` is the kind whose batch it is, if any. MTP pairs each token with the state before it,
- * so it has no row at position 0. DSpark's slots all see the window that ends before them, and one
- * another. */
-RQ_SHARED rq_window rq_window_of(rq_drafter_kind drafter, const rq_span *span, int position)
+RQ_SHARED rq_window rq_window_of(const rq_network *network, const rq_span *span, int position)
 {
-    const bool slots = drafter == RQ_DRAFTER_DSPARK;
-    const int earliest = drafter == RQ_DRAFTER_MTP ? 1 : 0;
-    const int first = RQ_MAX((slots ? span->position : position + 1) - RQ_WINDOW, earliest);
-    const rq_window window = {first, (slots ? span->position + span->rows : position + 1) - first};
+    const bool drafting = !span->pages, block = drafting && network->draft.sees_block;
+    const int earliest = drafting && network->draft.pairs_with_previous ? 1 : 0;
+    const int first = RQ_MAX((block ? span->position : position + 1) - RQ_WINDOW, earliest);
+    const rq_window window = {first, (block ? span->position + span->rows : position + 1) - first};
     return window;
 }
-
-/* What passes between operations, with the shape of one row as `get` and `put` show it: F32, or
- * I32 where marked, whatever the back end keeps. */
-typedef enum {
-    RQ_ACT_STREAMS,       /* [4][width] */
-    RQ_ACT_CONTROLS,      /* [24] scale * z + base of the last mixer: pre, post, comb[from][to] */
-    RQ_ACT_INPUT,         /* [width] the blended streams, after the norm */
-    RQ_ACT_RAW_LATENT,    /* [q_rank] */
-    RQ_ACT_RAW_KV,        /* [512] */
-    RQ_ACT_POOL,          /* [2][span] the compressor's values, then its gates without `ape` */
-    RQ_ACT_INDEX_POOL,    /* [2][256] the same for the indexer's compressor */
-    RQ_ACT_INDEX_WEIGHTS, /* [index_heads] before the division by sqrt(128 index_heads) */
-    RQ_ACT_LATENT,        /* [q_rank] after the norm */
-    RQ_ACT_QUERIES,       /* [heads][512] before the norm and the rotation */
-    RQ_ACT_INDEX_QUERIES, /* [index_heads][128] before the rotations and the rounding */
-    RQ_ACT_SELECTION,     /* I32 [top_k] ascending; set only for rows that see over top_k */
-    RQ_ACT_HEADS,         /* [heads][512] after the inverse rotation */
-    RQ_ACT_GROUPS,        /* [groups][group_rank] */
-    RQ_ACT_ROUTER,        /* [experts] before the softplus */
-    RQ_ACT_SHARED_HIDDEN, /* [expert_width] after the SwiGLU */
-    RQ_ACT_PICKS,         /* I32 [experts_used] best first, or in the hash table's order; no put */
-    RQ_ACT_PICK_WEIGHTS,  /* [experts_used]; no put */
-    RQ_ACT_HIDDEN,        /* [experts_used][expert_width] after the SwiGLU, not yet weighted */
-    RQ_ACT_OUTPUT,        /* [width] of the last sublayer, not yet written back to the streams */
-    RQ_ACT_COUNT
-} rq_activation;
-
-/* The values in one row of an activation; 0 if a layer of that ratio has none. */
-int rq_activation_width(const rq_shape *shape, int ratio, rq_activation which);
-
-typedef enum {
-    RQ_MIX_ATTENTION,
-    RQ_MIX_EXPERTS,
-    RQ_MIX_HEAD, /* the model's last mixer or, given a stage, the drafter's */
-    RQ_MIX_NONE, /* only write back */
-    RQ_MIX_MEMO, /* as for a stage's attention, but into the memo: INPUT stays as it is */
-} rq_mix_site;
 
 typedef enum { RQ_TAILS, RQ_PAGES } rq_cache_part;
 
@@ -129,43 +89,27 @@ typedef struct {
 } rq_host_traffic;
 
 typedef struct rq_backend rq_backend;
-typedef void (*rq_layer_op)(rq_backend *be, int layer);
 
 typedef struct {
     void (*close)(rq_backend *be);
 
     /* Makes `batch` current; it must stay valid until `end`. A caller that will enqueue the same
-     * operations as in its other steps of the same nonzero `recipe`, with no `get` or `put` among
-     * them, may be told (true) that the back end has them on record: it then goes straight to
+     * operations as in its other steps of the same nonzero `replay_key`, with no `get` or `put`
+     * among them, may be told (true) that the back end has them on record: it then goes straight to
      * `end`. */
-    bool (*begin)(rq_backend *be, const rq_batch *batch, int recipe);
+    bool (*begin)(rq_backend *be, const rq_batch *batch, int replay_key);
     void (*end)(rq_backend *be);
 
     /* tokens -> STREAMS */
     void (*embed)(rq_backend *be);
-    /* If `write_back`: STREAMS, CONTROLS, OUTPUT -> STREAMS. Then STREAMS -> CONTROLS, INPUT. */
-    void (*mix)(rq_backend *be, int layer, rq_mix_site site, bool write_back);
-    /* INPUT -> RAW_LATENT, RAW_KV, POOL, INDEX_POOL, INDEX_WEIGHTS */
-    rq_layer_op project;
-    /* RAW_LATENT -> LATENT; RAW_KV -> window rows; POOL, INDEX_POOL -> the rows of finished groups.
-     * The layer's part of the tails is up to date only after `attend`. */
-    rq_layer_op store;
-    /* LATENT -> QUERIES, and INDEX_QUERIES if a row of the batch sees over top_k index rows */
-    rq_layer_op query;
-    /* INDEX_QUERIES, INDEX_WEIGHTS, index rows -> SELECTION. Only at RQ_RATIO_INDEXED. */
-    rq_layer_op select;
-    /* QUERIES, SELECTION, window and compressed rows -> HEADS */
-    rq_layer_op attend;
-    /* HEADS -> GROUPS */
-    rq_layer_op output_a;
-    /* GROUPS -> OUTPUT */
-    rq_layer_op output_b;
-    /* INPUT -> ROUTER, SHARED_HIDDEN */
-    rq_layer_op route;
-    /* ROUTER, tokens -> PICKS, PICK_WEIGHTS; INPUT -> HIDDEN */
-    rq_layer_op experts_up;
-    /* HIDDEN, SHARED_HIDDEN, PICKS, PICK_WEIGHTS -> OUTPUT */
-    rq_layer_op experts_down;
+    void (*mix)(rq_backend *be, const rq_mix_args *args);
+    void (*multiply)(rq_backend *be, const rq_multiply_args *args);
+    void (*store)(rq_backend *be, const rq_store_args *args);
+    void (*select)(rq_backend *be, const rq_select_args *args);
+    void (*attend)(rq_backend *be, const rq_attend_args *args);
+    void (*route)(rq_backend *be, const rq_route_args *args);
+    /* OUTPUT += each of EXPERT_OUTPUTS times its PICK_WEIGHTS. The next `mix` may do it. */
+    void (*sum_experts)(rq_backend *be);
 
     /* After `end`, any number of times: INPUT of the named rows -> the logit rows from 0. */
     void (*head)(rq_backend *be, const int32_t *rows, int count);
@@ -176,21 +120,15 @@ typedef struct {
     rq_status (*logits)(rq_backend *be, float *out, int first, int count, rq_error *err);
     rq_status (*finish)(rq_backend *be, rq_error *err);
 
-    /* What a drafter needs beside the ordinary layer. They share two more activations: the
-     * *features*, and the *memo*, which has the shape of INPUT. */
-
-    /* STREAMS -> that tap's features. DSpark: their mean. RQ_TAP_TOKEN: the norm of the first.
-     * RQ_TAP_STATE: the norm of each stream of the row before, which for a span's first row is in
-     * the ring of states; STREAMS then join that ring. */
-    void (*tap)(rq_backend *be, int index);
-    /* features -> STREAMS (MTP) or the memo (DSpark). It may overwrite OUTPUT. */
-    void (*join)(rq_backend *be);
-    /* memo -> a stage's window rows, straight into the tails. It may overwrite RAW_KV. */
-    rq_layer_op remember;
+    /* What a drafter needs beside the ordinary layer. */
+    void (*tap)(rq_backend *be, const rq_tap_args *args);
+    void (*join)(rq_backend *be, const rq_join_args *args);
+    void (*remember)(rq_backend *be, const rq_remember_args *args);
     /* After the `end` of a drafter's batch: INPUT, STREAMS, CONTROLS -> a logit row and a guess for
-     * each row. Row i of span s is drawn by draws[s], i positions on. DSpark first adds the Markov
-     * term of the row's token or, past the first row, of the guess before. */
-    rq_status (*guess)(rq_backend *be, rq_guess *out, const rq_draw *draws, rq_error *err);
+     * each row. Row i of span s is drawn by draws[s], i positions on. The token before it is the
+     * span's own or, past the first row, the last guess. */
+    rq_status (*guess)(rq_backend *be, rq_guess *out, const rq_guess_args *args,
+                       const rq_draw *draws, rq_error *err);
 
     /* Copy an activation of `layer`, for all rows of the batch, out or in. */
     rq_status (*get)(rq_backend *be, void *out, int layer, rq_activation which, rq_error *err);
@@ -225,12 +163,13 @@ typedef struct {
 } rq_expert_options;
 
 typedef struct {
-    bool exact;   /* float32 products, and no rounding but that of cached rows */
-    bool plain;   /* CPU: use only the plain C twins */
-    bool profile; /* time each stage */
-    int threads;  /* on the host; 0 takes what the process may use */
-    int max_rows; /* in a batch; at least RQ_DECODE_ROWS */
-    int context;  /* positions in a sequence */
+    int device_number; /* as in rq_device_info */
+    bool exact;        /* float32 products, and no rounding but that of cached rows */
+    bool plain;        /* CPU: use only the plain C twins */
+    bool profile;      /* time each stage */
+    int threads;       /* on the host; 0 takes what the process may use */
+    int max_rows;      /* in a batch; at least RQ_DECODE_ROWS */
+    int context;       /* positions in a sequence */
     int tails, pages;
     rq_expert_options experts;
     /* CUDA: behave as a smaller card would, to test for one. 0 takes the device's own figure. */
@@ -247,6 +186,7 @@ typedef struct {
     int preferred_rows; /* the batch size past which prefill gains little */
     size_t host_bytes;  /* beside a GPU, the host's free memory */
     bool unified;       /* the GPU has no memory of its own: what it takes, the host loses */
+    int number;         /* among the devices of its kind */
     char details[160];  /* for a bug report: the hardware, the driver, and the form of the code */
     char notice[400];   /* what the user should know, such as why a GPU was passed over; or empty */
 } rq_device_info;
@@ -260,16 +200,17 @@ typedef struct {
 typedef struct {
     const char *name; /* as --device spells it */
     /* Fails, saying why, if the device cannot be used. */
-    rq_status (*probe)(rq_device_info *out, rq_error *err);
+    rq_status (*probe)(rq_device_info *out, int number, rq_error *err);
     rq_footprint (*footprint)(const rq_network *network, const rq_backend_options *options);
     /* Takes all the memory it will ever need. `network` must outlive the back end. */
     rq_status (*open)(rq_backend **out, const rq_network *network,
                       const rq_backend_options *options, rq_error *err);
     bool shares_experts; /* it can leave some on the host */
+    bool is_host;        /* it computes on the weights where they are mapped */
 } rq_device;
 
-/* Probes the device of that name. "auto" takes a GPU if it can, and otherwise the CPU, with the
- * reason in its notice. */
+/* Probes the device of that name, such as "cpu", "cuda" or "cuda:1". "auto" takes a GPU if it can,
+ * and otherwise the CPU, with the reason in its notice. */
 rq_status rq_device_find(const rq_device **out, rq_device_info *info, const char *name,
                          rq_error *err);
 

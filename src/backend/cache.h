@@ -32,10 +32,10 @@ enum {
     RQ_ROW_ROPE_AT = RQ_ROW_SCALES_AT + 16,
 };
 
-/* The index rows of one layer in a page: [64][64] bytes of E2M1 codes, the even value in the low
- * nibble, then [64][4] E8M0 scales. */
+/* Index rows come in *sheets* of 64: [64][64] bytes of E2M1 codes, the even value in the low
+ * nibble, then [64][4] E8M0 scales. A layer has whole sheets in a page. */
 enum {
-    RQ_INDEX_PAGE_ROWS = RQ_PAGE_TOKENS / RQ_RATIO_INDEXED,
+    RQ_INDEX_PAGE_ROWS = 64,
     RQ_INDEX_BLOCK = 32,
     RQ_INDEX_CODE_BYTES = RQ_INDEX_DIM / 2,
     RQ_INDEX_SCALE_BYTES = RQ_INDEX_DIM / RQ_INDEX_BLOCK,
@@ -43,29 +43,39 @@ enum {
     RQ_INDEX_PAGE_BYTES = RQ_INDEX_SCALES_AT + RQ_INDEX_PAGE_ROWS * RQ_INDEX_SCALE_BYTES,
 };
 
-RQ_SHARED int rq_row_bytes(bool exact)
+RQ_SHARED int rq_row_bytes(rq_row_format format)
 {
-    return RQ_ROW_ROPE_AT + RQ_ROPE_DIM * (exact ? 4 : 2);
+    return RQ_ROW_ROPE_AT + RQ_ROPE_DIM * (format == RQ_ROW_FP8_F32 ? 4 : 2);
 }
 
-/* How many tokens one compressed row pools. */
-RQ_SHARED int rq_pooled_tokens(int ratio)
+/* The largest that a row can be. */
+enum { RQ_MAX_ROW_BYTES = RQ_ROW_ROPE_AT + RQ_ROPE_DIM * 4 };
+
+RQ_SHARED rq_row_format rq_stored_format(const rq_layer_plan *plan, bool exact)
 {
-    return ratio == RQ_RATIO_INDEXED ? 2 * ratio : ratio;
+    return exact && plan->rows == RQ_ROW_FP8_BF16 ? RQ_ROW_FP8_F32 : plan->rows;
 }
 
-/* The length of a ring of open groups. A slot is F32 [2][span]: a token's values, then its gates
- * as projected, without `ape`. */
-RQ_SHARED int rq_open_slots(int ratio)
-{
-    return rq_pooled_tokens(ratio) + RQ_SPARE_SLOTS;
-}
-
-/* Where one layer's state lies, in bytes, each a multiple of 16. */
+/* Where one layer's state lies, in bytes, each a multiple of 16. A slot of a ring of open groups is
+ * F32 [2][span]: a token's values, then its gates as projected, without `ape`. */
 typedef struct {
     size_t window, open, index_open, states; /* within a tail; only MTP's stage has states */
-    size_t rows, index_rows;                 /* within a page */
+    size_t rows, index_rows; /* within a page; they are another layer's if the plan says so */
+    rq_row_format format;
 } rq_layer_cache;
+
+/* Where compressed row `row` is within its page, which is number row * ratio / RQ_PAGE_TOKENS. */
+RQ_SHARED size_t rq_compressed_row_at(const rq_layer_cache *at, int ratio, unsigned row)
+{
+    return at->rows + (size_t)(row & (RQ_PAGE_TOKENS / ratio - 1)) * rq_row_bytes(at->format);
+}
+
+/* The same for the sheet that has its index row. */
+RQ_SHARED size_t rq_index_sheet_at(const rq_layer_cache *at, int ratio, unsigned row)
+{
+    return at->index_rows +
+           (size_t)(row & (RQ_PAGE_TOKENS / ratio - 1)) / RQ_INDEX_PAGE_ROWS * RQ_INDEX_PAGE_BYTES;
+}
 
 typedef struct {
     size_t tail_bytes, page_bytes;

@@ -22,14 +22,16 @@ static double mean_square(const rq_tensor *tensor, int row)
     return sum / tensor->cols;
 }
 
-float rq_magnitude(const rq_tensor *first, int count, size_t stride)
+float rq_magnitude(const rq_network *network, int layer, rq_weight_role role)
 {
+    const rq_tensor *first = rq_network_weight(network, layer, role, 0);
+    const int count = rq_is_routed(role) ? network->shape.experts : 1;
     const int64_t rows = first->data ? (int64_t)count * first->rows : 0;
     const int samples = (int)RQ_MIN(rows, SAMPLE_ROWS);
     double sum = 0;
     for (int i = 0; i < samples; i++) {
         const int64_t row = rows * (2 * i + 1) / (2 * (int64_t)samples);
-        const rq_tensor *tensor = (const void *)((const char *)first + row / first->rows * stride);
+        const rq_tensor *tensor = rq_network_weight(network, layer, role, (int)(row / first->rows));
         sum += mean_square(tensor, (int)(row % first->rows));
     }
     return sum > 0 && isfinite(sum) ? (float)sqrt(sum / samples) : 1;

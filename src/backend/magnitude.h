@@ -5,9 +5,9 @@
 
 #include "backend/network.h"
 
-/* The root mean square of a few evenly spaced rows of `count` like tensors, `stride` bytes apart.
- * It is 1 if they are absent, zero or not finite. */
-float rq_magnitude(const rq_tensor *first, int count, size_t stride);
+/* The root mean square of a few evenly spaced rows of the weight in that role, over all the routed
+ * experts if it is theirs. It is 1 if they are absent, zero or not finite. */
+float rq_magnitude(const rq_network *network, int layer, rq_weight_role role);
 
 /* The power of two by which to divide values of that magnitude, to bring them near `target`. */
 int rq_scale_exponent(float magnitude, float target);

@@ -1,8 +1,9 @@
-/* What a back end is told about a model: its dimensions, and its weights by role. */
+/* What a back end is told about a model: its dimensions, a plan for each layer, and its weights by
+ * role. */
 #ifndef RQ_BACKEND_NETWORK_H
 #define RQ_BACKEND_NETWORK_H
 
-#include "format/tensor.h"
+#include "backend/roles.h"
 
 /* The dimensions that the whole V4 family shares. Kernels are shaped for them, and a file that
  * states others is refused. */
@@ -12,10 +13,8 @@ enum {
     RQ_ROPE_PAIRS = RQ_ROPE_DIM / 2,
     RQ_INDEX_DIM = 128,
     RQ_WINDOW = 128,
-    RQ_STREAMS = 4,
+    RQ_STREAMS = 4, /* residual streams, which hyper-connections mix */
     RQ_CONTROLS = 2 * RQ_STREAMS + RQ_STREAMS * RQ_STREAMS, /* pre, post, comb */
-    RQ_RATIO_INDEXED = 4, /* groups overlap, and an indexer selects among the rows */
-    RQ_RATIO_DENSE = 128, /* every compressed row is attended to */
 };
 
 /* Limits on the dimensions that vary, all at or above Pro's. */
@@ -26,6 +25,8 @@ enum {
     RQ_MAX_EXPERTS = 512,
     RQ_MAX_EXPERTS_USED = 8,
     RQ_MAX_CONTEXT = 1 << 20,
+    RQ_MAX_POOLED = 128,         /* tokens in one compressed row */
+    RQ_MAX_INDEX_ROWS = 1 << 18, /* that an indexer chooses among */
     RQ_MAX_STAGES = 8,
     RQ_MAX_TAPS = RQ_STREAMS, /* so that features are no wider than the streams */
 };
@@ -43,20 +44,34 @@ typedef struct {
     float norm_eps, mix_eps, route_scale;
 } rq_shape;
 
-/* A hyper-connection with the norm that follows it. The head's has only the `pre` controls. */
-typedef struct {
-    rq_tensor fn;    /* [24 or 4][4 width] */
-    rq_tensor base;  /* [24 or 4] */
-    rq_tensor scale; /* [3 or 1] */
-    rq_tensor norm;  /* [width] */
-} rq_mixer;
+/* How an attention row is stored; backend/cache.h gives the bytes. */
+typedef enum {
+    RQ_ROW_FP8_BF16, /* FP8, and BF16 for the values that rotate */
+    RQ_ROW_FP8_F32,  /* the same with those unrounded, as exact mode has it */
+} rq_row_format;
 
-/* Makes rows of w values (512, or 128 in the indexer). Its span is 2w at ratio 4, else w. */
+enum { RQ_NO_LAYER = -1 };
+
+/* What one layer does. An architecture's file, such as model/arch_v4.c, fills it in. */
 typedef struct {
-    rq_tensor value, gate; /* [span][width] */
-    rq_tensor ape;         /* [ratio][span] */
-    rq_tensor norm;        /* [w] */
-} rq_compressor;
+    int layer; /* its own number */
+
+    /* Every layer attends to a window of its own last RQ_WINDOW rows. Beyond that it may attend to
+     * compressed rows, and to all of them or only those that an indexer selects. */
+    int cache_from;     /* the layer whose compressed rows it reads, or RQ_NO_LAYER */
+    int selection_from; /* the layer whose indexer selects among them, or RQ_NO_LAYER */
+    int ratio;          /* tokens for each of those rows: a power of two, or 0 if there are none */
+    int top_k;          /* how many are selected; 0 if all are attended to */
+
+    bool overlaps;  /* a compressed row pools the group before its own too */
+    int open_slots; /* tokens that the compressor keeps until their rows are made */
+    rq_row_format rows;
+    bool normalises_queries;         /* each head's */
+    float rope_rates[RQ_ROPE_PAIRS]; /* radians a token */
+
+    bool hashed;                             /* a table of tokens picks the experts */
+    float swiglu_limit, shared_swiglu_limit; /* INFINITY for no clamp */
+} rq_layer_plan;
 
 typedef struct {
     rq_tensor gate, up; /* [expert_width][width] */
@@ -64,61 +79,34 @@ typedef struct {
 } rq_expert;
 
 typedef struct {
-    int ratio;                               /* 0, RQ_RATIO_INDEXED or RQ_RATIO_DENSE */
-    float rope_rates[RQ_ROPE_PAIRS];         /* radians a token */
-    float swiglu_limit, shared_swiglu_limit; /* INFINITY for no clamp */
-
-    rq_mixer attention_mixer;
-    rq_tensor q_a, q_norm, q_b; /* [q_rank][width], [q_rank], [512 heads][q_rank] */
-    rq_tensor kv, kv_norm;      /* [512][width], [512] */
-    rq_tensor sinks;            /* [heads] */
-    rq_tensor out_a;            /* [groups group_rank][512 heads / groups] */
-    rq_tensor out_b;            /* [width][groups group_rank] */
-    rq_compressor compressor;   /* absent at ratio 0 */
-
-    /* Only at RQ_RATIO_INDEXED. */
-    rq_compressor index_compressor;
-    rq_tensor index_q;       /* [128 index_heads][q_rank] */
-    rq_tensor index_weights; /* [index_heads][width] */
-
-    rq_mixer expert_mixer;
-    rq_tensor router;       /* [experts][width] */
-    rq_tensor router_bias;  /* [experts]; absent in a hash layer */
-    rq_tensor token_routes; /* [vocab][experts_used] integers below `experts`; hash layers only */
-    rq_expert shared;
-    rq_expert *experts; /* [experts]; a role has one type throughout a layer */
+    rq_layer_plan plan;
+    rq_tensor weights[RQ_FIRST_MODEL_ROLE]; /* by role, but for the routed experts' */
+    rq_expert *experts;                     /* [experts]; a role has one type throughout a layer */
 } rq_layer;
 
 typedef enum { RQ_DRAFTER_NONE, RQ_DRAFTER_MTP, RQ_DRAFTER_DSPARK } rq_drafter_kind;
 
-/* MTP's two taps: the embedding, and the last layer's output at the position before. */
-enum { RQ_TAP_TOKEN, RQ_TAP_STATE };
-
-/* What a drafter has beside its *stages*, which are ordinary layers of ratio 0. It shares the
+/* What a drafter has beside its *stages*, which are layers with only a window. It shares the
  * model's embedding and head. All zeros if there is none. */
 typedef struct {
     rq_drafter_kind kind;
     int stages;
     int taps[RQ_MAX_TAPS], tap_count; /* the layers whose output it reads; -1 is the embedding */
     int block_size;                   /* the tokens that one pass drafts */
-    rq_mixer head_mixer;
-
-    /* MTP: [width][width] for each stream, after the norm. DSpark: [width][taps width], before. */
-    rq_tensor state, state_norm;
-    rq_tensor token, token_norm; /* MTP: the same for the embedding */
-
-    /* DSpark. The rank is no more than the width. */
-    rq_tensor markov_in, markov_out; /* [vocab][rank] */
-    rq_tensor confidence;            /* [width + rank] */
-    int noise_token;
+    int markov_rank;                  /* no more than the width; 0 if it has no Markov head */
+    int noise_token;                  /* fills a block after its first token */
+    /* A token is paired with the residual streams of the one before, which a sequence's state then
+     * holds. So there is no row at position 0. */
+    bool pairs_with_previous;
+    bool sees_block; /* a block's rows all attend to the window before it, and to one another */
+    rq_tensor weights[RQ_W_COUNT]; /* by role */
 } rq_draft_network;
 
 typedef struct {
     rq_shape shape;
-    rq_tensor embedding, head; /* [vocab][width] */
-    rq_mixer head_mixer;
-    rq_layer *layers; /* the model's, then the drafter's stages */
-    int layer_count;  /* of the model's */
+    rq_tensor weights[RQ_FIRST_DRAFT_ROLE]; /* by role, for those outside the layers */
+    rq_layer *layers;                       /* the model's, then the drafter's stages */
+    int layer_count;                        /* of the model's */
     rq_draft_network draft;
 } rq_network;
 
@@ -127,10 +115,82 @@ RQ_SHARED int rq_layers_and_stages(const rq_network *network)
     return network->layer_count + network->draft.stages;
 }
 
-/* How many values a compressor of rows `row_dim` wide projects a token to, and as many gates. */
-RQ_SHARED int rq_compressor_span(int ratio, int row_dim)
+RQ_SHARED const rq_layer_plan *rq_plan_of_layer(const rq_network *network, int layer)
 {
-    return ratio == RQ_RATIO_INDEXED ? 2 * row_dim : row_dim;
+    return &network->layers[layer].plan;
 }
+
+/* The tensor in that role, which may be absent. Only a layer's roles look at `layer`, and only the
+ * routed experts' at `expert`. */
+const rq_tensor *rq_network_weight(const rq_network *network, int layer, rq_weight_role role,
+                                   int expert);
+
+RQ_SHARED const rq_expert *rq_network_experts(const rq_network *network, int layer)
+{
+    return network->layers[layer].experts;
+}
+
+typedef void (*rq_weight_visitor)(void *user, const rq_tensor *tensor, rq_weight_role role);
+
+/* Visits every tensor that is present, the drafter's too. */
+void rq_network_visit(const rq_network *network, rq_weight_visitor visit, void *user);
+
+/* A network of `count` of its layers, which are copied to `layers`, for a back end that cannot hold
+ * them all. None may read from a layer outside. It has no drafter. */
+rq_network rq_network_slice(rq_layer *layers, const rq_network *network, int first, int count);
+
+/* ---- What follows from a plan ---- */
+
+RQ_SHARED bool rq_compresses(const rq_layer_plan *plan)
+{
+    return plan->ratio && plan->cache_from == plan->layer;
+}
+
+RQ_SHARED bool rq_makes_index_rows(const rq_layer_plan *plan)
+{
+    return plan->top_k && rq_compresses(plan);
+}
+
+RQ_SHARED bool rq_selects(const rq_layer_plan *plan)
+{
+    return plan->top_k && plan->selection_from == plan->layer;
+}
+
+/* How many tokens one compressed row pools. */
+RQ_SHARED int rq_pooled_tokens(const rq_layer_plan *plan)
+{
+    return plan->overlaps ? 2 * plan->ratio : plan->ratio;
+}
+
+/* How many values a compressor of rows `row_dim` wide projects a token to, and as many gates. Where
+ * groups overlap, a token has a half for each of its two rows. */
+RQ_SHARED int rq_compressor_span(const rq_layer_plan *plan, int row_dim)
+{
+    return plan->overlaps ? 2 * row_dim : row_dim;
+}
+
+/* The compressed rows that are complete once the token at `position` is in. */
+RQ_SHARED int rq_visible_rows(const rq_layer_plan *plan, int position)
+{
+    return plan->ratio ? (position + 1) / plan->ratio : 0;
+}
+
+/* Whether those are more than it may attend to, so that the indexer must choose. */
+RQ_SHARED bool rq_must_select(const rq_layer_plan *plan, int position)
+{
+    return plan->top_k && rq_visible_rows(plan, position) > plan->top_k;
+}
+
+RQ_SHARED int rq_attended_rows(const rq_layer_plan *plan, int position)
+{
+    return rq_must_select(plan, position) ? plan->top_k : rq_visible_rows(plan, position);
+}
+
+/* The most compressed rows that any layer has in a sequence of `context` tokens. */
+typedef struct {
+    int visible, scored, attended;
+} rq_row_counts;
+
+rq_row_counts rq_most_rows(const rq_network *network, int context);
 
 #endif

@@ -237,8 +237,11 @@ static rq_status settle_device(cli_model_options *model, rq_error *err)
     const rq_device *device;
     rq_device_info info;
     RQ_TRY(rq_device_find(&device, &info, model->plan.device ? model->plan.device : "auto", err));
-    model->plan.device = device->name;
-    model->synthetic.overlap_experts = strcmp(device->name, "cpu") != 0;
+    if (!model->plan.device || strcmp(model->plan.device, "auto") == 0)
+        model->plan.device = device->name;
+    if (device->is_host && info.notice[0])
+        cli_notice("%s", info.notice);
+    model->synthetic.overlap_experts = !device->is_host;
     return RQ_OK;
 }
 

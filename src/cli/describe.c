@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "cli/environment.h"
 #include "cli/terminal.h"
+#include "model/arch_v4.h"
 #include "model/costs.h"
 
 #define FIELD "  %-14s"
@@ -14,7 +15,7 @@ static int layers_of_ratio(const rq_network *network, int ratio)
 {
     int count = 0;
     for (int i = 0; i < network->layer_count; i++)
-        count += network->layers[i].ratio == ratio;
+        count += network->layers[i].plan.ratio == ratio;
     return count;
 }
 
@@ -22,8 +23,8 @@ static void print_weights(const rq_network *network)
 {
     const rq_weight_totals totals = rq_network_weigh(network);
     const double active =
-        totals.values[RQ_USE_DENSE] + totals.values[RQ_USE_HEAD] +
-        totals.values[RQ_USE_EXPERT] * network->shape.experts_used / network->shape.experts;
+        totals.values[RQ_READ_ALL] + totals.values[RQ_READ_FOR_LOGITS] +
+        totals.values[RQ_READ_PICKED] * network->shape.experts_used / network->shape.experts;
     printf(FIELD "%.0f million, %.0f million of them for each token\n", "parameters",
            1e-6 * totals.total_values, 1e-6 * active);
     printf(FIELD "%s, %.2f bits a parameter\n", "weights", rq_size(totals.total_bytes).text,
@@ -44,8 +45,8 @@ static void print_model(const rq_model *model)
            hint ? ", a guess: " : "", hint ? hint : "");
     printf(FIELD "%d: %d with only a window, %d at ratio %d, %d at ratio %d\n", "layers",
            network->layer_count, layers_of_ratio(network, 0),
-           layers_of_ratio(network, RQ_RATIO_INDEXED), RQ_RATIO_INDEXED,
-           layers_of_ratio(network, RQ_RATIO_DENSE), RQ_RATIO_DENSE);
+           layers_of_ratio(network, RQ_V4_SPARSE_RATIO), RQ_V4_SPARSE_RATIO,
+           layers_of_ratio(network, RQ_V4_DENSE_RATIO), RQ_V4_DENSE_RATIO);
     printf(FIELD "%d, with %d heads\n", "width", shape->width, shape->heads);
     printf(FIELD "%d of width %d, %d used\n", "experts", shape->experts, shape->expert_width,
            shape->experts_used);

@@ -16,7 +16,7 @@ typedef struct {
     rq_writer *writer;
     const rq_model *model;
     int end; /* the weight after the layer's last */
-    site_statistics sites[RQ_SITE_NONE];
+    site_statistics sites[RQ_SITE_COUNT];
     rq_expert_traffic traffic; /* its first_weight is 0 if the experts need no guidance */
     const rq_sighting *seen;
     int unreached;
@@ -26,12 +26,12 @@ bool rq_is_guided(const rq_writer *writer, int weight)
 {
     const rq_weight *w = &writer->weights->items[weight];
     return rq_takes_guidance(writer->types[weight]) && writer->types[weight] != w->tensor->type &&
-           rq_weight_site(w) != RQ_SITE_NONE;
+           rq_roles[w->role].input != RQ_SITE_NONE;
 }
 
 static void forget_sites(calibration *c)
 {
-    for (site_statistics *site = c->sites; site < c->sites + RQ_SITE_NONE; site++)
+    for (site_statistics *site = c->sites; site < c->sites + RQ_SITE_COUNT; site++)
         while (site->part_count)
             rq_covariance_free(&site->parts[--site->part_count]);
 }
@@ -51,18 +51,18 @@ static rq_status begin_layer(void *user, int layer, rq_error *err)
     const rq_weights *weights = c->writer->weights;
     const rq_config *config = &c->model->config;
     c->traffic.rows = c->traffic.first_weight = 0;
-    c->traffic.swiglu_limit = c->model->network.layers[layer].swiglu_limit;
+    c->traffic.swiglu_limit = c->model->network.layers[layer].plan.swiglu_limit;
     for (; c->end < weights->count; c->end++) {
         const rq_weight *weight = &weights->items[c->end];
         if (rq_weight_stage(weight, config) != layer)
             break;
         if (c->end < c->writer->done || !rq_is_guided(c->writer, c->end))
             continue;
-        if (weight->role->presence != RQ_PER_EXPERT) {
-            RQ_TRY(watch_site(c, rq_weight_site(weight), weight->tensor->cols, err));
+        if (!rq_is_routed(weight->role)) {
+            RQ_TRY(watch_site(c, rq_roles[weight->role].input, weight->tensor->cols, err));
             continue;
         }
-        c->traffic.first_weight = c->end - (int)(weight->role->offset / sizeof(rq_tensor));
+        c->traffic.first_weight = c->end - (int)(weight->role - RQ_W_EXPERT_GATE);
         RQ_TRY(watch_site(c, RQ_SITE_EXPERT_INPUT, config->shape.width, err));
     }
     return RQ_OK;
@@ -108,8 +108,8 @@ static void see(void *user, const rq_sighting *seen)
 static void make_guidance(void *context, size_t item, int worker)
 {
     (void)worker;
-    site_statistics *site = &((calibration *)context)->sites[item % RQ_SITE_NONE];
-    const size_t part = item / RQ_SITE_NONE;
+    site_statistics *site = &((calibration *)context)->sites[item % RQ_SITE_COUNT];
+    const size_t part = item / RQ_SITE_COUNT;
     if (part < (size_t)site->part_count)
         site->guidance[part] = rq_covariance_guide(&site->parts[part], NULL, NULL);
 }
@@ -134,12 +134,12 @@ static rq_status end_layer(void *user, int layer, rq_error *err)
     c->unreached += count_unreached(&c->traffic, shape->experts);
     if (c->traffic.first_weight)
         RQ_TRY(rq_calibrate_experts(writer, &c->traffic, err));
-    rq_pool_for(writer->pool, (size_t)RQ_SITE_NONE * shape->groups, make_guidance, c);
+    rq_pool_for(writer->pool, (size_t)RQ_SITE_COUNT * shape->groups, make_guidance, c);
     for (int i = writer->done; i < c->end; i++) {
         const rq_weight *weight = &writer->weights->items[i];
-        if (weight->role->presence == RQ_PER_EXPERT && c->traffic.first_weight)
+        if (rq_is_routed(weight->role) && c->traffic.first_weight)
             continue;
-        const site_statistics *site = &c->sites[rq_weight_site(weight)];
+        const site_statistics *site = &c->sites[rq_roles[weight->role].input];
         RQ_TRY(rq_is_guided(writer, i)
                    ? rq_writer_weight(writer, i, site->guidance, site->part_count, err)
                    : rq_writer_weight(writer, i, &(rq_guidance){0}, 1, err));

@@ -3,7 +3,6 @@
  * types, bytes then go wherever they lower that sum fastest. */
 #include "convert/fit.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,43 +33,14 @@ typedef struct {
     menu *menus;
 } fitter;
 
-/* The KL divergence, in units of 1e-4, that a role causes when it is Q3_K in all layers. Only the
- * ratios matter. Measured on the demo model by bench/sensitivity.sh, on calibration text. */
+/* One weight's share of its role's. */
 static double sensitivity(const rq_weights *weights, const rq_weight *weight)
 {
-    static const struct {
-        const char *pattern;
-        double divergence;
-    } roles[] = {
-        {"token_embd.*", 150},
-        {"output.*", 114},
-        {"output_hc_fn.*", 1},
-        {"*.hc_attn_fn.*", 6.5},
-        {"*.hc_ffn_fn.*", 4.7},
-        {"*.indexer.attn_q_b.*", 1.5},
-        {"*.attn_q_?.*", 8.9},
-        {"*.attn_kv.*", 42},
-        {"*.attn_output_a.*", 38},
-        {"*.attn_output_b.*", 60},
-        {"*.attn_compressor_kv.*", 5.5},
-        {"*.attn_compressor_gate.*", 5.3},
-        {"*.indexer_compressor_kv.*", 3.4},
-        {"*.ffn_gate_inp.*", 71},
-        {"*.ffn_gate_shexp.*", 13},
-        {"*.ffn_up_shexp.*", 12},
-        {"*.ffn_down_shexp.*", 19},
-        {"*.ffn_gate_exps.*", 45},
-        {"*.ffn_up_exps.*", 35},
-        {"*.ffn_down_exps.*", 61},
-        {"*", 0.8},
-    };
-    size_t row = 0;
-    while (fnmatch(roles[row].pattern, weight->name, 0) != 0)
-        row++;
+    static const double LEAST = 0.8; /* about what the measurement cannot tell from none */
     int sharers = 0;
     for (int i = 0; i < weights->count; i++)
         sharers += weights->items[i].role == weight->role;
-    return roles[row].divergence / sharers;
+    return RQ_MAX(rq_roles[weight->role].sensitivity, LEAST) / sharers;
 }
 
 static uint64_t stored_bytes(const rq_weight *weight, rq_type type)

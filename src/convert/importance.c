@@ -48,7 +48,8 @@ void rq_importance_costs(float *out, const rq_importance *importance, int weight
     for (size_t i = 0; i < entry->parts * cols; i++)
         total += entry->sums[i];
     /* Experts share the columns of their input, but each has hidden values of its own. */
-    const bool shared = rq_weight_site(&importance->weights->items[weight]) == RQ_SITE_EXPERT_INPUT;
+    const bool shared =
+        rq_roles[importance->weights->items[weight].role].input == RQ_SITE_EXPERT_INPUT;
     const double mean = total > 0 && rows > 0 ? total / rows / (double)cols : 1;
     for (size_t col = 0; col < cols; col++) {
         double pooled = PRIOR_ROWS * mean;
@@ -68,7 +69,7 @@ int rq_importance_unreached(const rq_importance *importance)
     int unreached = 0;
     for (int i = 0; i < importance->weights->count; i++) {
         const rq_importance_entry *entry = &importance->entries[i];
-        if (rq_weight_site(&importance->weights->items[i]) != RQ_SITE_HIDDEN)
+        if (rq_roles[importance->weights->items[i].role].input != RQ_SITE_HIDDEN)
             continue;
         for (int part = 0; part < entry->parts; part++)
             unreached += entry->counts[part] == 0;

@@ -44,7 +44,7 @@ static void add_sighting(const rq_importance_entry *entry, const rq_weight *weig
 {
     const int cols = weight->tensor->cols;
     const int inputs = seen->width / cols;
-    const bool routed = weight->role->presence == RQ_PER_EXPERT;
+    const bool routed = rq_is_routed(weight->role);
     for (int row = 0; row < seen->rows; row++)
         for (int i = 0; i < (routed ? picks : inputs); i++)
             add_row(entry, routed ? seen->picks[row * picks + i] : 0,
@@ -57,7 +57,8 @@ static void see(void *user, const rq_sighting *seen)
     const rq_config *config = &c->model->config;
     for (int i = 0; i < c->model->weights.count; i++) {
         const rq_weight *weight = &c->model->weights.items[i];
-        if (rq_weight_stage(weight, config) == seen->layer && rq_weight_site(weight) == seen->site)
+        if (rq_weight_stage(weight, config) == seen->layer &&
+            rq_roles[weight->role].input == seen->site)
             add_sighting(&c->importance->entries[i], weight, seen, config->shape.experts_used);
     }
 }
@@ -162,7 +163,7 @@ rq_status rq_importance_collect(rq_importance *out, bool *resumed, const rq_mode
     out->chunk_size = corpus->chunk;
     out->chunks = RQ_CEIL_DIV(corpus->count, corpus->chunk);
     for (int i = 0; i < weights->count; i++)
-        if (rq_weight_site(&weights->items[i]) != RQ_SITE_NONE)
+        if (rq_roles[weights->items[i].role].input != RQ_SITE_NONE)
             RQ_TRY(rq_importance_add_entry(out, i, weights->items[i].count, err));
 
     const int capacity = RQ_MIN(rq_observe_capacity(model, corpus->chunk), corpus->count);

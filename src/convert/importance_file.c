@@ -79,8 +79,8 @@ static rq_status take_entry(reader *in, const stored_entry *stored, rq_error *er
     }
     const rq_weight *weight = &weights->items[index];
     const uint64_t cols = (uint64_t)weight->tensor->cols;
-    const bool by_group =
-        rq_weight_site(weight) == RQ_SITE_HEADS && stored->sum_count == cols * config->shape.groups;
+    const bool by_group = rq_roles[weight->role].input == RQ_SITE_HEADS &&
+                          stored->sum_count == cols * config->shape.groups;
     const int parts = by_group ? config->shape.groups : weight->count;
     if (stored->sum_count != cols * parts ||
         (stored->count_count != 1 && stored->count_count != (uint64_t)parts))

@@ -1,6 +1,5 @@
 #include "convert/observe.h"
 
-#include <fnmatch.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -9,36 +8,11 @@
 #define STREAM_BUDGET ((size_t)4 << 30)
 enum { BATCH_ROWS = 512 };
 
-rq_site rq_weight_site(const rq_weight *weight)
-{
-    static const struct {
-        const char *pattern;
-        rq_site site;
-    } sites[] = {
-        {"*_ape.*", RQ_SITE_NONE},
-        {"*_tid2eid.*", RQ_SITE_NONE},
-        {"*.hc_attn_fn.*", RQ_SITE_ATTENTION_STATE},
-        {"*.hc_ffn_fn.*", RQ_SITE_EXPERT_STATE},
-        {"*.attn_q_b.*", RQ_SITE_LATENT},
-        {"*.attn_output_a.*", RQ_SITE_HEADS},
-        {"*.attn_output_b.*", RQ_SITE_GROUPS},
-        {"*_down_shexp.*", RQ_SITE_SHARED_HIDDEN},
-        {"*_down_exps.*", RQ_SITE_HIDDEN},
-        {"*.ffn_*", RQ_SITE_EXPERT_INPUT},
-        {"blk.*", RQ_SITE_ATTENTION_INPUT},
-        {"output.*", RQ_SITE_HEAD_INPUT},
-    };
-    for (size_t i = 0; i < RQ_COUNT(sites) && weight->role->rows != RQ_DIM_ONE; i++)
-        if (fnmatch(sites[i].pattern, weight->name, 0) == 0)
-            return sites[i].site;
-    return RQ_SITE_NONE;
-}
-
 int rq_weight_stage(const rq_weight *weight, const rq_config *config)
 {
     if (weight->layer >= 0)
         return weight->layer;
-    return weight->role->offset == offsetof(rq_network, embedding) ? 0 : config->layers - 1;
+    return weight->role == RQ_W_EMBEDDING ? 0 : config->layers - 1;
 }
 
 static size_t state_width(const rq_model *model)
@@ -70,8 +44,7 @@ typedef struct {
 
     rq_backend *be;
     int layer, first, rows; /* of the batch in hand */
-    int inputs_seen;
-    rq_status status; /* the first failure inside the forward pass */
+    rq_status status;       /* the first failure inside the forward pass */
     rq_error *err;
 } walk;
 
@@ -92,10 +65,11 @@ static void normalise(float *row, int width, float eps)
         row[i] *= scale;
 }
 
-static void show(walk *w, rq_site site, rq_activation which)
+static void show(walk *w, rq_site site)
 {
     const rq_shape *shape = &w->model->config.shape;
-    const int width = rq_activation_width(shape, 0, which);
+    const rq_activation which = rq_site_activation(site);
+    const int width = rq_widest_activation(&w->model->network, which);
     if (!fetch(w, w->values, which))
         return;
     for (int row = 0; which == RQ_ACT_STREAMS && row < w->rows; row++)
@@ -105,52 +79,31 @@ static void show(walk *w, rq_site site, rq_activation which)
     w->watcher->see(w->watcher->user, &sighting);
 }
 
-/* The pass began from the embedding. Past the first layer, the saved streams replace that. */
-static void enter_layer(walk *w, const float *streams)
+static float *batch_streams(const walk *w)
 {
-    if (w->layer > 0 && w->status == RQ_OK) {
-        w->status = w->be->ops->put(w->be, streams, 0, RQ_ACT_STREAMS, w->err);
-        w->be->ops->mix(w->be, 0, RQ_MIX_ATTENTION, false);
-    }
-    show(w, RQ_SITE_ATTENTION_STATE, RQ_ACT_STREAMS);
-    show(w, RQ_SITE_ATTENTION_INPUT, RQ_ACT_INPUT);
+    return w->streams + w->first * state_width(w->model);
 }
 
-static void on_ready(void *user, rq_backend *be, int layer, rq_activation which)
+static void on_ready(void *user, rq_backend *be, int layer, rq_site site)
 {
-    (void)be;
+    (void)be, (void)layer;
     walk *w = user;
-    float *streams = w->streams + w->first * state_width(w->model);
-    switch (which) {
-    case RQ_ACT_INPUT:
-        if (w->inputs_seen++ == 0)
-            enter_layer(w, streams);
-        else if (layer == 0)
-            show(w, RQ_SITE_EXPERT_STATE, RQ_ACT_STREAMS);
-        else if (w->layer == w->model->config.layers - 1)
-            show(w, RQ_SITE_HEAD_INPUT, which);
+    switch (site) {
+    case RQ_SITE_EXPERT_INPUT: /* these wait for the picks */
+    case RQ_SITE_SHARED_HIDDEN:
         break;
-    case RQ_ACT_PICKS: /* the experts' input waits for these */
-        fetch(w, w->picks, which);
+    case RQ_SITE_HIDDEN:
+        fetch(w, w->picks, RQ_ACT_PICKS);
         fetch(w, w->pick_weights, RQ_ACT_PICK_WEIGHTS);
-        show(w, RQ_SITE_EXPERT_INPUT, RQ_ACT_INPUT);
-        show(w, RQ_SITE_SHARED_HIDDEN, RQ_ACT_SHARED_HIDDEN);
-        show(w, RQ_SITE_HIDDEN, RQ_ACT_HIDDEN);
+        for (rq_site waited = RQ_SITE_EXPERT_INPUT; waited <= site; waited++)
+            show(w, waited);
         break;
-    case RQ_ACT_LATENT:
-        show(w, RQ_SITE_LATENT, which);
-        break;
-    case RQ_ACT_HEADS:
-        show(w, RQ_SITE_HEADS, which);
-        break;
-    case RQ_ACT_GROUPS:
-        show(w, RQ_SITE_GROUPS, which);
-        break;
-    case RQ_ACT_STREAMS:
-        fetch(w, streams, which);
+    case RQ_SITE_LAYER_OUTPUT:
+        fetch(w, batch_streams(w), RQ_ACT_STREAMS);
         break;
     default:
-        break;
+        if (site != RQ_SITE_HEAD_INPUT || w->layer == w->model->config.layers - 1)
+            show(w, site);
     }
 }
 
@@ -172,10 +125,12 @@ static rq_status pass_tokens(walk *w, const rq_network *network, int batch_rows)
     for (w->first = 0; w->first < corpus->count; w->first += w->rows) {
         const int position = w->first % corpus->chunk;
         w->rows = RQ_MIN(RQ_MIN(batch_rows, corpus->chunk - position), corpus->count - w->first);
-        w->inputs_seen = 0;
         const rq_span span = {.position = position, .rows = w->rows, .pages = w->pages};
         const rq_batch batch = {corpus->tokens + w->first, w->rows, &span, 1};
-        rq_forward(w->be, network, &batch, &(rq_observer){on_ready, w});
+        rq_forward(w->be, network, &batch,
+                   &(rq_forward_options){.streams = w->layer > 0 ? batch_streams(w) : NULL,
+                                         .observe = on_ready,
+                                         .user = w});
         RQ_TRY(w->status);
         RQ_TRY(w->be->ops->finish(w->be, w->err));
         RQ_TRY(check_finite(w));
@@ -189,9 +144,8 @@ static rq_status pass_tokens(walk *w, const rq_network *network, int batch_rows)
 static rq_status pass_layer(walk *w)
 {
     const rq_watcher *watcher = w->watcher;
-    rq_network alone = w->model->network;
-    alone.layers += w->layer;
-    alone.layer_count = 1;
+    rq_layer layer;
+    const rq_network alone = rq_network_slice(&layer, &w->model->network, w->layer, 1);
     rq_plan_request request = w->corpus->device;
     request.context = w->corpus->chunk;
     request.model_context = w->model->config.context;
@@ -219,8 +173,8 @@ rq_status rq_observe(float *streams, int first_layer, const rq_model *model,
                      rq_error *err)
 {
     int widest = 0;
-    for (int which = 0; which < RQ_ACT_COUNT; which++)
-        widest = RQ_MAX(widest, rq_activation_width(&model->config.shape, 0, which));
+    for (rq_site site = 0; site < RQ_SITE_COUNT; site++)
+        widest = RQ_MAX(widest, rq_widest_activation(&model->network, rq_site_activation(site)));
     const int pages = RQ_CEIL_DIV(corpus->chunk, RQ_PAGE_TOKENS);
     walk w = {
         .model = model, .corpus = corpus, .watcher = watcher, .progress = progress, .err = err};

@@ -9,22 +9,6 @@
 #include "model/contents.h"
 #include "model/plan.h"
 
-/* The inputs that matrices read, in the order of the forward pass. */
-typedef enum {
-    RQ_SITE_ATTENTION_STATE, /* the streams, normalised together */
-    RQ_SITE_ATTENTION_INPUT,
-    RQ_SITE_LATENT,
-    RQ_SITE_HEADS, /* one input for each output group, side by side */
-    RQ_SITE_GROUPS,
-    RQ_SITE_EXPERT_STATE,
-    RQ_SITE_EXPERT_INPUT,
-    RQ_SITE_SHARED_HIDDEN,
-    RQ_SITE_HIDDEN,     /* one input for each pick, side by side */
-    RQ_SITE_HEAD_INPUT, /* shown with the last layer */
-    RQ_SITE_NONE
-} rq_site;
-
-rq_site rq_weight_site(const rq_weight *weight);
 /* The layer with which a weight's input is shown. */
 int rq_weight_stage(const rq_weight *weight, const rq_config *config);
 

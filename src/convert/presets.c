@@ -8,6 +8,7 @@
 #include <strings.h>
 
 #include "convert/recipe.h"
+#include "model/arch_v4.h"
 #include "model/drafter.h"
 
 typedef struct {
@@ -75,7 +76,7 @@ static void configure(rq_config *config, const preset *p, const rq_synthetic_spe
         config->shape.experts = spec->experts;
     if (spec->vocab)
         config->shape.vocab = spec->vocab;
-    const int fourth_ratio = RQ_RATIO_INDEXED + RQ_RATIO_DENSE - p->third_ratio;
+    const int fourth_ratio = RQ_V4_SPARSE_RATIO + RQ_V4_DENSE_RATIO - p->third_ratio;
     for (int i = 0; i < config->layers; i++) {
         config->ratios[i] = i < 2 ? p->first_ratios[i] : i % 2 ? fourth_ratio : p->third_ratio;
         config->swiglu_limits[i] = config->shared_swiglu_limits[i] = 10;
@@ -122,7 +123,8 @@ static void set_types(const rq_weights *weights, const rq_type_rule *rules)
 {
     for (int w = 0; w < weights->count; w++) {
         const rq_weight *weight = &weights->items[w];
-        const rq_type type = rules ? rq_rules_type(rules, weight) : weight->role->official_type;
+        const rq_type type =
+            rules ? rq_rules_type(rules, weight) : rq_roles[weight->role].official_type;
         for (int i = 0; i < weight->count; i++)
             rq_weight_matrix(weight, i)->type = type;
     }

@@ -44,13 +44,14 @@ const rq_recipe *rq_recipe_find(const char *name)
 
 bool rq_weight_is_matrix(const rq_weight *weight)
 {
-    return weight->role->rows != RQ_DIM_ONE && weight->role->official_type != RQ_I64;
+    return rq_roles[weight->role].rows != RQ_DIM_ONE &&
+           rq_roles[weight->role].official_type != RQ_I64;
 }
 
 rq_type rq_rules_type(const rq_type_rule *rules, const rq_weight *weight)
 {
     if (!rq_weight_is_matrix(weight))
-        return weight->role->official_type == RQ_I64 ? RQ_I32 : RQ_F32;
+        return rq_roles[weight->role].official_type == RQ_I64 ? RQ_I32 : RQ_F32;
     while (fnmatch(rules->pattern, weight->name, 0) != 0)
         rules++;
     return rules->type;

@@ -30,8 +30,9 @@ static void make_windows(void *context, size_t index, int worker)
     const rq_tensor *tensor = weight->tensor;
     rq_windows *codes = &synthesis->windows[2 * index];
     rq_windows *scales = codes + 1;
-    const uint64_t seed = rq_hash(0, weight->role->gguf, strlen(weight->role->gguf));
-    if (weight->role->official_type == RQ_I64) {
+    const uint64_t seed =
+        rq_hash(0, rq_roles[weight->role].gguf, strlen(rq_roles[weight->role].gguf));
+    if (rq_roles[weight->role].official_type == RQ_I64) {
         rq_random_routes(&codes->run, tensor, shape->experts, seed);
     } else {
         const rq_spread spread = rq_preset_spread(weight, shape, synthesis->skewed);

@@ -114,14 +114,14 @@ static void list_matrix(shard *s, rq_synthesis *synthesis, int w, int m)
     char name[RQ_MAX_NAME];
     rq_weight_official_name(name, weight, m);
     rq_synthesis_queue(synthesis, codes, m, 0, s->data_bytes);
-    list_tensor(s, name, dtype, weight->role->rows == RQ_DIM_ONE, t->rows,
+    list_tensor(s, name, dtype, rq_roles[weight->role].rows == RQ_DIM_ONE, t->rows,
                 fp4 ? t->cols / 2 : t->cols, rq_windows_bytes(codes));
     if (!scales->units)
         return;
     memcpy(strrchr(name, '.'), ".scale", sizeof ".scale"); /* in place of ".weight" */
     rq_synthesis_queue(synthesis, scales, m, 0, s->data_bytes);
-    list_tensor(s, name, "F8_E8M0", false, fp4 ? t->rows : RQ_CEIL_DIV(t->rows, RQ_FP8_TILE),
-                t->cols / (fp4 ? RQ_FP4_BLOCK : RQ_FP8_TILE), rq_windows_bytes(scales));
+    list_tensor(s, name, "F8_E8M0", false, fp4 ? t->rows : RQ_CEIL_DIV(t->rows, rq_fp8_tile(t)),
+                t->cols / (fp4 ? RQ_FP4_BLOCK : rq_fp8_tile(t)), rq_windows_bytes(scales));
 }
 
 static rq_status write_to_shard(void *user, int place, uint64_t offset, const void *data,

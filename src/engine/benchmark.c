@@ -114,28 +114,28 @@ static void add_span(rq_benchmark *bench, int stream, int position, int rows, bo
 }
 
 static rq_status run_through(rq_benchmark *bench, const rq_network *network,
-                             const rq_observer *observer, rq_error *err)
+                             const rq_forward_options *options, rq_error *err)
 {
     rq_backend *be = bench->be;
-    rq_forward(be, network, &bench->batch, observer);
+    rq_forward(be, network, &bench->batch, options);
     if (!bench->draw_count)
         return be->ops->finish(be, err);
     be->ops->head(be, bench->draw_rows, bench->draw_count);
     return be->ops->draw(be, bench->drawn, bench->draws, bench->draw_count, err);
 }
 
-static rq_status run_batch(rq_benchmark *bench, const rq_observer *observer, rq_error *err)
+static rq_status run_batch(rq_benchmark *bench, const rq_forward_options *options, rq_error *err)
 {
-    return run_through(bench, bench->network, observer, err);
+    return run_through(bench, bench->network, options, err);
 }
 
-static void count_picks(void *user, rq_backend *be, int layer, rq_activation which)
+static void count_picks(void *user, rq_backend *be, int layer, rq_site site)
 {
     census *c = user;
     int32_t picks[RQ_DECODE_ROWS * RQ_MAX_EXPERTS_USED];
-    if (which != RQ_ACT_PICKS || c->status != RQ_OK)
+    if (site != RQ_SITE_HIDDEN || c->status != RQ_OK)
         return;
-    c->status = be->ops->get(be, picks, layer, which, c->err);
+    c->status = be->ops->get(be, picks, layer, RQ_ACT_PICKS, c->err);
 
     const int count = c->bench->batch.rows * c->bench->network->shape.experts_used;
     bool seen[RQ_MAX_EXPERTS] = {0};
@@ -151,7 +151,7 @@ static void count_picks(void *user, rq_backend *be, int layer, rq_activation whi
 static rq_status run_census(census *out, rq_benchmark *bench, rq_error *err)
 {
     *out = (census){.bench = bench, .fewest = RQ_MAX_EXPERTS, .err = err};
-    RQ_TRY(run_batch(bench, &(rq_observer){count_picks, out}, err));
+    RQ_TRY(run_batch(bench, &(rq_forward_options){.observe = count_picks, .user = out}, err));
     return out->status;
 }
 
@@ -237,7 +237,7 @@ rq_status rq_benchmark_prefill(rq_bench_result *out, rq_benchmark *bench, rq_ben
 
     const double *values = bench->weights.values;
     const double used =
-        values[RQ_USE_DENSE] + values[RQ_USE_EXPERT] * shape->experts_used / shape->experts;
+        values[RQ_READ_ALL] + values[RQ_READ_PICKED] * shape->experts_used / shape->experts;
     out->least.flops = 2 * used * total + context_cost(bench, run, run.depth).flops;
     return RQ_OK;
 }
@@ -293,8 +293,8 @@ rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_benc
     out->distinct_experts = (double)picked.total / network->layer_count;
 
     const double *bytes = bench->weights.bytes;
-    const double step = bytes[RQ_USE_DENSE] + bytes[RQ_USE_HEAD] +
-                        bytes[RQ_USE_EXPERT] * out->distinct_experts / network->shape.experts;
+    const double step = bytes[RQ_READ_ALL] + bytes[RQ_READ_FOR_LOGITS] +
+                        bytes[RQ_READ_PICKED] * out->distinct_experts / network->shape.experts;
     out->least.bytes = step * run.tokens + context_cost(bench, run, first).bytes;
     return RQ_OK;
 }

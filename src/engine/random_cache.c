@@ -12,7 +12,7 @@ enum {
 
 typedef struct {
     const rq_network *network;
-    bool exact, lifelike;
+    bool lifelike;
     rq_layer_cache *layers;
     rq_cache_sizes sizes;
     uint8_t *bytes; /* of a tail, then of each page */
@@ -33,9 +33,9 @@ static void fill_floats(filler *f, uint8_t *out, size_t count, size_t value_byte
     }
 }
 
-static void fill_rows(filler *f, uint8_t *row, int count)
+static void fill_rows(filler *f, uint8_t *row, int count, rq_row_format format)
 {
-    const int row_bytes = rq_row_bytes(f->exact);
+    const int row_bytes = rq_row_bytes(format);
     for (; count > 0; count--, row += row_bytes) {
         memset(row, 0, row_bytes);
         for (int i = 0; i < RQ_ROW_CODES; i++)
@@ -70,16 +70,16 @@ static void fill_tail(filler *f)
 {
     const int count = rq_layers_and_stages(f->network);
     for (int i = 0; i < count; i++) {
-        const size_t start = f->layers[i].window + (size_t)RQ_WINDOW_SLOTS * rq_row_bytes(f->exact);
+        const size_t start =
+            f->layers[i].window + (size_t)RQ_WINDOW_SLOTS * rq_row_bytes(f->layers[i].format);
         const size_t end = i + 1 < count ? f->layers[i + 1].window : f->sizes.tail_bytes;
-        fill_rows(f, f->bytes + f->layers[i].window, RQ_WINDOW_SLOTS);
+        fill_rows(f, f->bytes + f->layers[i].window, RQ_WINDOW_SLOTS, f->layers[i].format);
         fill_floats(f, f->bytes + start, (end - start) / sizeof(float), sizeof(float));
     }
 }
 
 static rq_status fill(filler *f, rq_backend *be, const rq_random_cache *shape, rq_error *err)
 {
-    const rq_layer *layers = f->network->layers;
     const int layer_count = f->network->layer_count;
 
     fill_tail(f);
@@ -89,10 +89,13 @@ static rq_status fill(filler *f, rq_backend *be, const rq_random_cache *shape, r
     /* Pages may repeat their attention rows. Index rows all differ, or scores would tie. */
     for (int page = 0; page < shape->pages; page++) {
         for (int i = 0; i < layer_count; i++) {
-            if (layers[i].ratio && (page == 0 || f->lifelike))
-                fill_rows(f, f->bytes + f->layers[i].rows, RQ_PAGE_TOKENS / layers[i].ratio);
-            if (layers[i].ratio == RQ_RATIO_INDEXED)
-                fill_index_rows(f, f->bytes + f->layers[i].index_rows);
+            const rq_layer_plan *plan = rq_plan_of_layer(f->network, i);
+            const rq_layer_cache *at = &f->layers[i];
+            const int rows = rq_visible_rows(plan, RQ_PAGE_TOKENS - 1);
+            if (rq_compresses(plan) && (page == 0 || f->lifelike))
+                fill_rows(f, f->bytes + at->rows, rows, at->format);
+            for (int row = 0; rq_makes_index_rows(plan) && row < rows; row += RQ_INDEX_PAGE_ROWS)
+                fill_index_rows(f, f->bytes + rq_index_sheet_at(at, plan->ratio, row));
         }
         const rq_cache_range range = {RQ_PAGES, page, 0, f->sizes.page_bytes};
         RQ_TRY(spread(f, be, range, shape->streams, shape->page_stride, err));
@@ -103,7 +106,7 @@ static rq_status fill(filler *f, rq_backend *be, const rq_random_cache *shape, r
 rq_status rq_random_cache_fill(rq_backend *be, const rq_network *network,
                                const rq_random_cache *shape, rq_error *err)
 {
-    filler f = {.network = network, .exact = shape->exact, .lifelike = shape->lifelike};
+    filler f = {.network = network, .lifelike = shape->lifelike};
     f.layers = calloc(rq_layers_and_stages(network), sizeof *f.layers);
     f.sizes = rq_cache_layout(f.layers, network, shape->exact);
     f.bytes = malloc(RQ_MAX(f.sizes.tail_bytes, f.sizes.page_bytes));

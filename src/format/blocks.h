@@ -362,15 +362,13 @@ RQ_DECODER(rq_decode_iq1_m)
                  rq_odd_scale(rq_f16_to_float(factor), scale, 1), nibble >> 3);
 }
 
-/* The values under one scale of a checkpoint: a square of RQ_FP8, or part of a row of RQ_FP4. */
-enum { RQ_FP8_TILE = 128, RQ_FP4_BLOCK = 32 };
-
 /* The scale of the value at (row, col) of an RQ_FP8 or RQ_FP4 tensor. */
 RQ_SHARED float rq_tensor_scale(const rq_tensor *tensor, int row, int col)
 {
     const size_t cols = tensor->cols;
+    const int tile = rq_fp8_tile(tensor), bits = 5 + (tile > 32) + (tile > 64);
     const size_t at = tensor->type == RQ_FP8
-                          ? row / RQ_FP8_TILE * RQ_CEIL_DIV(cols, RQ_FP8_TILE) + col / RQ_FP8_TILE
+                          ? (row >> bits) * ((cols + tile - 1) >> bits) + (col >> bits)
                           : (row * cols + col) / RQ_FP4_BLOCK;
     return tensor->float_scales ? rq_bits_float(rq_load32(tensor->scales + 4 * at))
                                 : rq_e8m0_to_float(tensor->scales[at]);

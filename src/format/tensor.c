@@ -42,7 +42,8 @@ size_t rq_tensor_scale_bytes(const rq_tensor *tensor)
     const size_t cols = tensor->cols;
     const size_t each = tensor->float_scales ? sizeof(float) : 1;
     if (tensor->type == RQ_FP8)
-        return each * RQ_CEIL_DIV(rows, RQ_FP8_TILE) * RQ_CEIL_DIV(cols, RQ_FP8_TILE);
+        return each * RQ_CEIL_DIV(rows, rq_fp8_tile(tensor)) *
+               RQ_CEIL_DIV(cols, rq_fp8_tile(tensor));
     return tensor->type == RQ_FP4 ? each * rows * (cols / RQ_FP4_BLOCK) : 0;
 }
 
@@ -86,9 +87,9 @@ void rq_tensor_row(float *out, const rq_tensor *tensor, int row)
         for (int col = 0; col < cols; col += 8)
             rq_decode_fp4(out + col, data + col / 2, rq_tensor_scale(tensor, row, col));
     } else if (tensor->type == RQ_FP8) {
-        for (int first = 0; first < cols; first += RQ_FP8_TILE) {
+        for (int first = 0; first < cols; first += rq_fp8_tile(tensor)) {
             const float scale = rq_tensor_scale(tensor, row, first);
-            for (int col = first; col < RQ_MIN(first + RQ_FP8_TILE, cols); col++)
+            for (int col = first; col < RQ_MIN(first + rq_fp8_tile(tensor), cols); col++)
                 out[col] = scale * rq_e4m3_to_float(data[col]);
         }
     } else {

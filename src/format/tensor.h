@@ -31,7 +31,7 @@ typedef enum {
     RQ_IQ1_M = 29,
     RQ_BF16 = 30,
     RQ_MXFP4 = 39,
-    RQ_FP8 = 62, /* E4M3 codes, with scales [ceil(rows/128)][ceil(cols/128)] apart */
+    RQ_FP8 = 62, /* E4M3 codes, with a scale for each square of them apart, row by row */
     RQ_FP4 = 63, /* E2M1 codes, the even column in the low nibble; scales [rows][cols/32] apart */
     RQ_TYPE_LIMIT
 } rq_type;
@@ -54,14 +54,23 @@ typedef struct {
     const uint8_t *data;
     const uint8_t *scales; /* RQ_FP8 and RQ_FP4 only */
     bool float_scales;     /* each scale is an F32, not an E8M0 byte */
+    uint8_t scale_tile;    /* the side of RQ_FP8's squares: 32, 64, or 0 for the usual 128 */
 } rq_tensor;
+
+/* The values under one scale of a checkpoint: a square of RQ_FP8, or part of a row of RQ_FP4. */
+enum { RQ_FP8_TILE = 128, RQ_FP4_BLOCK = 32 };
+
+RQ_SHARED int rq_fp8_tile(const rq_tensor *tensor)
+{
+    return tensor->scale_tile ? tensor->scale_tile : (int)RQ_FP8_TILE;
+}
 
 size_t rq_tensor_row_bytes(const rq_tensor *tensor);
 size_t rq_tensor_scale_bytes(const rq_tensor *tensor);
 /* Codes and scales together; 0 for an absent tensor. */
 size_t rq_tensor_bytes(const rq_tensor *tensor);
 
-/* A view of `count` rows. For RQ_FP8, `first` must be a multiple of 128. */
+/* A view of `count` rows. For RQ_FP8, `first` must start a square. */
 rq_tensor rq_tensor_rows(const rq_tensor *tensor, int first, int count);
 
 /* The exact values of one row. Not for the integer types. */

@@ -9,6 +9,7 @@
 #include "engine/logprobs.h"
 #include "engine/model_tokenizer.h"
 #include "measure/reference.h"
+#include "model/arch_v4.h"
 
 enum {
     /* Few, for the CPU's sake, and odd, so that decoding starts within a compressor's group. */
@@ -52,7 +53,7 @@ typedef struct {
  * random tokens start at twice the length. */
 static rq_trial_prompt size_prompt(const rq_check_job *job)
 {
-    const int choosing = RQ_RATIO_INDEXED * rq_model_network(job->model)->shape.top_k;
+    const int choosing = RQ_V4_SPARSE_RATIO * rq_model_network(job->model)->shape.top_k;
     rq_trial_prompt prompt = {.count = PREFILLED + RQ_TRIAL_DECODED};
     if (job->random)
         prompt.depth = RQ_ROUND_UP(2 * choosing, RQ_PAGE_TOKENS) - BEFORE_PAGE_END;

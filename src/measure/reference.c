@@ -16,7 +16,6 @@ typedef struct {
     int32_t *pages;
     float *values; /* room for any activation of the whole prompt, or for the head's logits */
     bool rounds;
-    int inputs_seen; /* each layer shows attention's, then the experts' */
     rq_progress progress;
     int layers_done;
 } pass;
@@ -49,16 +48,17 @@ static void round_block(float *values, int count)
 }
 
 /* The CPU's `get` and `put` fail only on values that are not finite, which the logits show too. */
-static void observe(void *user, rq_backend *be, int layer, rq_activation which)
+static void observe(void *user, rq_backend *be, int layer, rq_site site)
 {
     pass *p = user;
-    if (which == RQ_ACT_STREAMS && p->progress.report)
+    const rq_activation which = rq_site_activation(site);
+    if (site == RQ_SITE_LAYER_OUTPUT && p->progress.report)
         p->progress.report(p->progress.user, ++p->layers_done, 2 * p->network->layer_count);
-    if (!p->rounds || which == RQ_ACT_STREAMS || which == RQ_ACT_PICKS)
+    if (!p->rounds || which == RQ_ACT_STREAMS)
         return;
-    const bool routed = which == RQ_ACT_HIDDEN || (which == RQ_ACT_INPUT && p->inputs_seen++ % 2);
+    const bool routed = site == RQ_SITE_EXPERT_INPUT || site == RQ_SITE_HIDDEN;
     const int block = routed ? ROUTED_BLOCK : DENSE_BLOCK;
-    const int count = p->prompt->count * rq_activation_width(&p->network->shape, 0, which);
+    const int count = p->prompt->count * rq_widest_activation(p->network, which);
     be->ops->get(be, p->values, layer, which, NULL);
     for (int at = 0; at < count; at += block)
         round_block(p->values + at, block);
@@ -72,7 +72,7 @@ static rq_status run_pass(rq_reference *out, pass *p, rq_error *err)
     const rq_span span = {0, p->prompt->depth, tokens, p->pages};
     const rq_batch batch = {p->prompt->ids, tokens, &span, 1};
     RQ_TRY(rq_trial_fill_cache(p->be, p->network, p->plan, err));
-    rq_forward(p->be, p->network, &batch, &(rq_observer){observe, p});
+    rq_forward(p->be, p->network, &batch, &(rq_forward_options){.observe = observe, .user = p});
     for (int first = 0; first < tokens; first += RQ_MAX_LOGIT_ROWS) {
         const int count = RQ_MIN(tokens - first, RQ_MAX_LOGIT_ROWS);
         int32_t rows[RQ_MAX_LOGIT_ROWS];
@@ -122,7 +122,7 @@ rq_status rq_reference_compute(rq_reference *out, const rq_network *network,
 
     size_t values = (size_t)RQ_MAX_LOGIT_ROWS * shape->vocab;
     for (rq_activation which = 0; which < RQ_ACT_COUNT; which++)
-        values = RQ_MAX(values, (size_t)prompt->count * rq_activation_width(shape, 0, which));
+        values = RQ_MAX(values, (size_t)prompt->count * rq_widest_activation(network, which));
     pass p = {.network = network,
               .prompt = prompt,
               .plan = &plan,

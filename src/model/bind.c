@@ -118,8 +118,8 @@ static bool bind_scales(binder *b, rq_tensor *tensor, const char *weight_name, i
     tensor->float_scales = record->type == RQ_F32;
     if (tensor->type == RQ_FP4)
         return check_shape(b, record, count, tensor->rows, tensor->cols / RQ_FP4_BLOCK);
-    return check_shape(b, record, count, RQ_CEIL_DIV(tensor->rows, RQ_FP8_TILE),
-                       RQ_CEIL_DIV(tensor->cols, RQ_FP8_TILE));
+    return check_shape(b, record, count, RQ_CEIL_DIV(tensor->rows, rq_fp8_tile(tensor)),
+                       RQ_CEIL_DIV(tensor->cols, rq_fp8_tile(tensor)));
 }
 
 /* `tensor` has the size of one matrix, and `record` should hold `count` of them. */
@@ -139,7 +139,7 @@ static bool bind_record(binder *b, rq_tensor *tensor, const rq_record *record, i
 
 static bool holds_integers(const rq_weight *weight)
 {
-    return weight->role->official_type == RQ_I64;
+    return rq_roles[weight->role].official_type == RQ_I64;
 }
 
 /* Each matrix of the record is `parts` roles' rows, one after another; the weight's is `part`. */
@@ -168,18 +168,17 @@ static void bind_gguf(binder *b, const rq_weight *weight)
 /* transformers may keep a layer's experts in two stacks, with gate and up in one. */
 static bool bind_fused_experts(binder *b, const rq_weight *weight)
 {
-    const bool down = weight->role->offset == offsetof(rq_expert, down);
+    const bool down = weight->role == RQ_W_EXPERT_DOWN;
     const rq_record *record = rq_catalog_find(b->catalog, "%sffn.experts.%s_proj",
                                               weight->official_prefix, down ? "down" : "gate_up");
     if (record)
-        bind_stack(b, weight, record, weight->role->offset == offsetof(rq_expert, up),
-                   down ? 1 : 2);
+        bind_stack(b, weight, record, weight->role == RQ_W_EXPERT_UP, down ? 1 : 2);
     return record != NULL;
 }
 
 static void bind_official(binder *b, const rq_weight *weight)
 {
-    if (weight->role->presence == RQ_PER_EXPERT && bind_fused_experts(b, weight))
+    if (rq_is_routed(weight->role) && bind_fused_experts(b, weight))
         return;
     const rq_tensor *first = weight->tensor;
     for (int i = 0; i < weight->count; i++) {

@@ -2,7 +2,7 @@
 #ifndef RQ_MODEL_BIND_H
 #define RQ_MODEL_BIND_H
 
-#include "model/roles.h"
+#include "model/layout.h"
 
 typedef enum { RQ_NAMING_GGUF, RQ_NAMING_OFFICIAL } rq_naming;
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "model/arch_v4.h"
 #include "model/problems.h"
 #include "model/settings.h"
 
@@ -127,7 +128,7 @@ static void check_together(const rq_config *config, rq_problems *problems)
                         shape->experts_used, shape->experts);
     for (int layer = 0; layer < config->layers; layer++) {
         const int ratio = config->ratios[layer];
-        if (ratio != 0 && ratio != RQ_RATIO_INDEXED && ratio != RQ_RATIO_DENSE)
+        if (!rq_v4_has_ratio(ratio))
             rq_problems_add(problems, "ratio",
                             "layer %d has the compression ratio %d, not 0, 4 or 128", layer, ratio);
     }
@@ -188,8 +189,8 @@ static json_object *ratio_of_layer_type(const json_object *json, size_t layer)
         const char *name;
         int ratio;
     } types[] = {{"sliding_attention", 0},
-                 {"compressed_sparse_attention", RQ_RATIO_INDEXED},
-                 {"heavily_compressed_attention", RQ_RATIO_DENSE}};
+                 {"compressed_sparse_attention", RQ_V4_SPARSE_RATIO},
+                 {"heavily_compressed_attention", RQ_V4_DENSE_RATIO}};
     for (size_t i = 0; i < RQ_COUNT(types); i++) {
         json_object *stated = rq_json_get(rq_json_get(json, "compress_rates"), types[i].name);
         if (item_is(rq_json_get(json, "layer_types"), layer, types[i].name))
@@ -288,26 +289,4 @@ rq_status rq_config_from_gguf(rq_config *out, const rq_gguf *gguf, const rq_cata
         !rq_catalog_find(catalog, "blk.0.attn_norm.weight"))
         return refuse_architecture("mtp", RQ_GGUF_ARCHITECTURE, path, err);
     return RQ_OK;
-}
-
-/* The pair that makes that many turns in the context that the model was first trained on. */
-static double pair_turning(const rq_config *config, double turns)
-{
-    return RQ_ROPE_DIM * log(config->yarn_context / (2 * M_PI * turns)) /
-           (2 * log((double)config->compress_rope_base));
-}
-
-/* The steps are DeepSeek's own, in float32: near a million tokens, a rate's last bit turns the
- * angle by hundredths of a radian. YaRN slows the slow pairs, and changes no magnitude. */
-void rq_config_rope_rates(float rates[RQ_ROPE_PAIRS], const rq_config *config, int ratio)
-{
-    const float base = ratio ? config->compress_rope_base : config->rope_base;
-    const double first = fmax(floor(pair_turning(config, config->yarn_fast)), 0);
-    const double last = fmin(ceil(pair_turning(config, config->yarn_slow)), RQ_ROPE_DIM - 1);
-    const float span = last == first ? 0.001F : (float)(last - first);
-    for (int i = 0; i < RQ_ROPE_PAIRS; i++) {
-        const float rate = 1 / powf(base, (float)i / RQ_ROPE_PAIRS);
-        const float kept = 1 - fminf(fmaxf(((float)i - (float)first) / span, 0), 1);
-        rates[i] = ratio ? rate / config->yarn_factor * (1 - kept) + rate * kept : rate;
-    }
 }

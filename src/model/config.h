@@ -33,7 +33,4 @@ json_object *rq_config_to_json(const rq_config *config);
 /* Writes general.architecture, and every setting under it. */
 void rq_config_to_gguf(rq_gguf_header *header, const rq_config *config, const char *architecture);
 
-/* Radians a token, for a layer of that ratio. */
-void rq_config_rope_rates(float rates[RQ_ROPE_PAIRS], const rq_config *config, int ratio);
-
 #endif

@@ -2,13 +2,21 @@
 
 #include "backend/cache.h"
 
-static void add_to_totals(void *user, const rq_tensor *tensor, rq_use use)
+static rq_reading reading_of(rq_use use)
 {
+    if (use == RQ_USE_EXPERT)
+        return RQ_READ_PICKED;
+    return use == RQ_USE_HEAD ? RQ_READ_FOR_LOGITS : rq_is_sparse(use) ? RQ_READ_ROW : RQ_READ_ALL;
+}
+
+static void add_to_totals(void *user, const rq_tensor *tensor, rq_weight_role role)
+{
+    const rq_reading read = reading_of(rq_roles[role].use);
     rq_weight_totals *totals = user;
     const double bytes = (double)rq_tensor_bytes(tensor);
     const double values = (double)tensor->rows * tensor->cols;
-    totals->bytes[use] += bytes;
-    totals->values[use] += values;
+    totals->bytes[read] += bytes;
+    totals->values[read] += values;
     totals->total_bytes += bytes;
     totals->total_values += values;
     totals->type_bytes[tensor->type] += bytes;
@@ -30,18 +38,18 @@ double rq_drafter_bytes(const rq_network *network)
 rq_cost rq_context_cost(const rq_network *network, int position, bool exact)
 {
     const rq_shape *shape = &network->shape;
-    double attended = 0, scored = 0;
+    double attended = 0, attended_bytes = 0, scored = 0;
     for (int i = 0; i < network->layer_count; i++) {
-        const int ratio = network->layers[i].ratio;
-        const int compressed = ratio ? (position + 1) / ratio : 0;
-        const bool selects = ratio == RQ_RATIO_INDEXED && compressed > shape->top_k;
-        attended += RQ_MIN(position + 1, RQ_WINDOW) + (selects ? shape->top_k : compressed);
-        scored += selects ? compressed : 0;
+        const rq_layer_plan *plan = rq_plan_of_layer(network, i);
+        const double rows = RQ_MIN(position + 1, RQ_WINDOW) + rq_attended_rows(plan, position);
+        attended += rows;
+        attended_bytes += rows * rq_row_bytes(rq_stored_format(plan, exact));
+        if (rq_selects(plan) && rq_must_select(plan, position))
+            scored += rq_visible_rows(plan, position);
     }
     /* An attention row is multiplied twice, as key and as value. */
     return (rq_cost){
-        .bytes =
-            attended * rq_row_bytes(exact) + scored * (RQ_INDEX_CODE_BYTES + RQ_INDEX_SCALE_BYTES),
+        .bytes = attended_bytes + scored * (RQ_INDEX_CODE_BYTES + RQ_INDEX_SCALE_BYTES),
         .flops = 2 * (2 * attended * shape->heads * RQ_HEAD_DIM +
                       scored * shape->index_heads * RQ_INDEX_DIM),
     };

@@ -2,10 +2,19 @@
 #ifndef RQ_MODEL_COSTS_H
 #define RQ_MODEL_COSTS_H
 
-#include "backend/visit.h"
+#include "backend/network.h"
+
+/* How much of a weight a token reads. */
+typedef enum {
+    RQ_READ_ALL,
+    RQ_READ_PICKED,     /* those of its experts */
+    RQ_READ_FOR_LOGITS, /* all, if they are wanted */
+    RQ_READ_ROW,
+    RQ_READ_COUNT
+} rq_reading;
 
 typedef struct {
-    double bytes[RQ_USE_COUNT], values[RQ_USE_COUNT];
+    double bytes[RQ_READ_COUNT], values[RQ_READ_COUNT];
     double total_bytes, total_values;
     double type_bytes[RQ_TYPE_LIMIT];
 } rq_weight_totals;

@@ -1,57 +1,17 @@
-/* The table of a drafter's tensors, beside those of the ordinary layer. */
+/* Lays a drafter out, with the names that its file's dialect gives the tensors. */
 #include "model/drafter.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Their sizes are given where they are listed; `rows` only tells vectors from matrices. */
-#define VECTOR(gguf, official)                                                                     \
-    {                                                                                              \
-        gguf, official, .rows = RQ_DIM_ONE, .official_type = RQ_F32                                \
-    }
-#define MATRIX(gguf, official, type)                                                               \
-    {                                                                                              \
-        gguf, official, .rows = RQ_DIM_WIDTH, .official_type = (type)                              \
-    }
-
-static const rq_weight_role mixer_roles[] = {
-    MATRIX("output_hc_fn.weight", "hc_head_fn", RQ_F32),
-    VECTOR("output_hc_base.weight", "hc_head_base"),
-    VECTOR("output_hc_scale.weight", "hc_head_scale"),
-};
-
-/* The projections come last, where rq_drafter_list_joined() finds them. */
-static const rq_weight_role mtp_roles[] = {
-    VECTOR("nextn.enorm.weight", "enorm.weight"),
-    VECTOR("nextn.hnorm.weight", "hnorm.weight"),
-    VECTOR("nextn.shared_head_norm.weight", "norm.weight"),
-    MATRIX("nextn.eh_proj.weight", "e_proj.weight", RQ_FP8),
-    MATRIX("", "h_proj.weight", RQ_FP8),
-};
-
-static const rq_weight_role dspark_input_roles[] = {
-    MATRIX("fc.weight", "main_proj.weight", RQ_FP8),
-    VECTOR("enc.output_norm.weight", "main_norm.weight"),
-};
-
-static const rq_weight_role dspark_output_roles[] = {
-    VECTOR("output_norm.weight", "norm.weight"),
-    MATRIX("markov_w1.weight", "markov_head.markov_w1.weight", RQ_BF16),
-    MATRIX("markov_w2.weight", "markov_head.markov_w2.weight", RQ_BF16),
-    VECTOR("conf_proj.weight", "confidence_head.proj.weight"),
-};
+#include "model/arch_v4.h"
 
 typedef struct {
     rq_drafter *drafter;
     rq_drafter_dialect dialect;
     rq_error *err;
 } lister;
-
-typedef struct {
-    rq_tensor *tensor;
-    int rows, cols;
-} slot;
 
 const char *rq_drafter_name(rq_drafter_kind kind)
 {
@@ -70,18 +30,17 @@ static rq_prefix prefix_of(const lister *l, int block, int stage)
     return prefix;
 }
 
-/* Outside the layers, ds4 keeps the official names. */
-static rq_status add_slots(const lister *l, const rq_weight_role *roles, const slot *slots,
-                           size_t count, rq_prefix prefix)
+/* Lists the roles from `first` to `last`. Outside the layers, ds4 keeps the official names. */
+static rq_status add_roles(const lister *l, rq_weight_role first, rq_weight_role last,
+                           rq_prefix prefix)
 {
     rq_weights *weights = &l->drafter->weights;
-    for (size_t i = 0; i < count; i++) {
-        *slots[i].tensor = (rq_tensor){.rows = slots[i].rows, .cols = slots[i].cols};
-        RQ_TRY(rq_weights_add(weights, &roles[i], slots[i].tensor, 1, &prefix, l->err));
+    for (rq_weight_role role = first; role <= last; role++) {
+        const char *official = rq_roles[role].official;
+        RQ_TRY(rq_role_lay_out(&l->drafter->network, weights, RQ_NO_LAYER, role, &prefix, l->err));
         if (l->dialect == RQ_DIALECT_DS4)
             snprintf(weights->items[weights->count - 1].name, RQ_WEIGHT_NAME, "%.16s%s%s",
-                     prefix.gguf, roles[i].official,
-                     strstr(roles[i].official, ".weight") ? "" : ".weight");
+                     prefix.gguf, official, strstr(official, ".weight") ? "" : ".weight");
     }
     return RQ_OK;
 }
@@ -100,52 +59,33 @@ static rq_status add_stages(const lister *l, int first_block)
         const rq_prefix prefix = prefix_of(l, block, stage);
         config->ratios[block] = 0;
         config->swiglu_limits[block] = config->shared_swiglu_limits[block] = limit;
-        RQ_TRY(rq_layer_lay_out(&d->network.layers[d->network.layer_count + stage], &d->weights,
-                                config, block, &prefix, l->err));
+        RQ_TRY(rq_layer_lay_out(&d->network, &d->weights, config, block,
+                                d->network.layer_count + stage, &prefix, l->err));
     }
-    const slot slots[] = {{&draft->head_mixer.fn, RQ_STREAMS, RQ_STREAMS * config->shape.width},
-                          {&draft->head_mixer.base, 1, RQ_STREAMS},
-                          {&draft->head_mixer.scale, 1, 1}};
-    return add_slots(l, mixer_roles, slots, RQ_COUNT(slots), prefix_of(l, -1, draft->stages - 1));
+    return add_roles(l, RQ_W_DRAFT_MIX_FN, RQ_W_DRAFT_MIX_SCALE,
+                     prefix_of(l, -1, draft->stages - 1));
 }
 
 /* llama.cpp numbers the block after the model's last. */
 static rq_status lay_out_mtp(const lister *l)
 {
-    rq_draft_network *draft = &l->drafter->network.draft;
-    const int width = l->drafter->network.shape.width, block = l->drafter->network.layer_count;
+    const int block = l->drafter->network.layer_count;
     if (block == RQ_MAX_LAYERS)
         return rq_fail(l->err, RQ_ERR_UNSUPPORTED, "a model of %d layers can have no MTP block",
                        block);
-    *draft = (rq_draft_network){.kind = RQ_DRAFTER_MTP,
-                                .stages = 1,
-                                .taps = {[RQ_TAP_TOKEN] = -1, [RQ_TAP_STATE] = block - 1},
-                                .tap_count = 2,
-                                .block_size = 1};
-    const slot slots[] = {{&draft->token_norm, 1, width},
-                          {&draft->state_norm, 1, width},
-                          {&draft->head_mixer.norm, 1, width},
-                          {&draft->token, width, width},
-                          {&draft->state, width, width}};
+    l->drafter->network.draft = rq_v4_plan_mtp(block);
     RQ_TRY(add_stages(l, block));
-    return add_slots(l, mtp_roles, slots, RQ_COUNT(slots), prefix_of(l, block, 0));
+    /* The projections come last, where rq_drafter_list_joined() finds them. */
+    return add_roles(l, RQ_W_MTP_TOKEN_NORM, RQ_W_MTP_STATE, prefix_of(l, block, 0));
 }
 
 static rq_status lay_out_dspark(const lister *l, const rq_draft_network *settings, int rank)
 {
-    rq_draft_network *draft = &l->drafter->network.draft;
-    const int vocab = l->drafter->network.shape.vocab, width = l->drafter->network.shape.width;
-    *draft = *settings;
-    const slot inputs[] = {{&draft->state, width, draft->tap_count * width},
-                           {&draft->state_norm, 1, width}};
-    const slot outputs[] = {{&draft->head_mixer.norm, 1, width},
-                            {&draft->markov_in, vocab, rank},
-                            {&draft->markov_out, vocab, rank},
-                            {&draft->confidence, 1, width + rank}};
-    RQ_TRY(add_slots(l, dspark_input_roles, inputs, RQ_COUNT(inputs), prefix_of(l, -1, 0)));
+    l->drafter->network.draft = rq_v4_plan_dspark(settings, rank);
+    RQ_TRY(add_roles(l, RQ_W_DSPARK_MAIN, RQ_W_DSPARK_MAIN_NORM, prefix_of(l, -1, 0)));
     RQ_TRY(add_stages(l, 0));
-    return add_slots(l, dspark_output_roles, outputs, RQ_COUNT(outputs),
-                     prefix_of(l, -1, draft->stages - 1));
+    return add_roles(l, RQ_W_DSPARK_HEAD_NORM, RQ_W_CONFIDENCE,
+                     prefix_of(l, -1, settings->stages - 1));
 }
 
 void rq_drafter_follow_model(rq_drafter *drafter, const rq_model *model)

@@ -37,7 +37,7 @@ uint32_t rq_model_signature(const rq_tensor *final_norm)
 /* A norm that a converter has rounded tells nothing. */
 static rq_status check_signature(const reader *in, double signature)
 {
-    const rq_tensor *norm = &in->model->network.head_mixer.norm;
+    const rq_tensor *norm = &in->model->network.weights[RQ_W_HEAD_NORM];
     if (in->catalog->headers_only || (norm->type != RQ_F32 && norm->type != RQ_BF16) ||
         signature == rq_model_signature(norm))
         return RQ_OK;
@@ -124,7 +124,7 @@ static rq_status read_checkpoint(reader *in, const rq_model *source)
         s.draft.taps[i] = json_count(json_object_array_get_idx(taps, i));
     in->catalog = &source->catalog;
     in->naming = RQ_NAMING_OFFICIAL;
-    RQ_TRY(check_signature(in, rq_model_signature(&source->network.head_mixer.norm)));
+    RQ_TRY(check_signature(in, rq_model_signature(&source->network.weights[RQ_W_HEAD_NORM])));
     RQ_TRY(lay_out(in, &s));
     return bind(in);
 }
@@ -161,9 +161,9 @@ static rq_status split_projections(rq_drafter *d, rq_error *err)
         return rq_fail_memory(err);
     for (size_t i = 0; i < 2 * rows; i++)
         memcpy(bytes + (i % 2 * rows + i / 2) * half, d->joined.data + i * half, half);
-    draft->token.type = draft->state.type = d->joined.type;
-    draft->token.data = bytes;
-    draft->state.data = bytes + rows * half;
+    draft->weights[RQ_W_MTP_TOKEN].type = draft->weights[RQ_W_MTP_STATE].type = d->joined.type;
+    draft->weights[RQ_W_MTP_TOKEN].data = bytes;
+    draft->weights[RQ_W_MTP_STATE].data = bytes + rows * half;
     return RQ_OK;
 }
 

@@ -14,7 +14,9 @@ static rq_status join_projections(rq_drafter *d, rq_error *err)
     if (!values)
         return rq_fail_memory(err);
     for (size_t i = 0; i < 2 * width; i++)
-        rq_tensor_row(values + i * width, i % 2 ? &draft->state : &draft->token, (int)(i / 2));
+        rq_tensor_row(values + i * width,
+                      i % 2 ? &draft->weights[RQ_W_MTP_STATE] : &draft->weights[RQ_W_MTP_TOKEN],
+                      (int)(i / 2));
     bool narrow = true;
     for (size_t i = 0; i < count; i++)
         narrow &= rq_round_to_bf16(values[i]) == values[i];
@@ -33,11 +35,9 @@ rq_status rq_drafter_export(rq_drafter *out, const rq_model *model, rq_error *er
     if (out->network.draft.kind != RQ_DRAFTER_MTP)
         return RQ_OK;
     RQ_TRY(join_projections(out, err));
-    const rq_network *network = &model->network;
     for (int i = 0; i < model->weights.count; i++) {
         const rq_weight *w = &model->weights.items[i];
-        if (w->tensor == &network->embedding || w->tensor == &network->head ||
-            w->tensor == &network->head_mixer.norm)
+        if (w->role == RQ_W_EMBEDDING || w->role == RQ_W_HEAD || w->role == RQ_W_HEAD_NORM)
             RQ_TRY(rq_weights_add(&out->weights, w->role, w->tensor, 1, &(rq_prefix){.layer = -1},
                                   err));
     }
@@ -56,7 +56,7 @@ static void put_ds4_keys(rq_gguf_header *header, const rq_draft_network *draft)
     if (mtp)
         return;
     put_count(header, "dspark.block_size", draft->block_size);
-    put_count(header, "dspark.markov_rank", draft->markov_in.cols);
+    put_count(header, "dspark.markov_rank", draft->markov_rank);
     put_count(header, "dspark.noise_token_id", draft->noise_token);
     put_count(header, "dspark.stage_count", draft->stages);
     put_count(header, "dspark.n_layers", draft->stages);
@@ -67,7 +67,8 @@ static void put_ds4_keys(rq_gguf_header *header, const rq_draft_network *draft)
 static void put_llama_keys(rq_gguf_header *header, const rq_drafter *drafter)
 {
     const rq_draft_network *draft = &drafter->network.draft;
-    put_count(header, RQ_SIGNATURE_KEY, rq_model_signature(&drafter->network.head_mixer.norm));
+    put_count(header, RQ_SIGNATURE_KEY,
+              rq_model_signature(&drafter->network.weights[RQ_W_HEAD_NORM]));
     if (draft->kind == RQ_DRAFTER_MTP) {
         rq_config_to_gguf(header, &drafter->config, RQ_GGUF_ARCHITECTURE);
         put_count(header, RQ_GGUF_ARCHITECTURE ".nextn_predict_layers", 1);
@@ -111,7 +112,7 @@ void rq_drafter_to_json(json_object *config, const rq_drafter *drafter)
     json_object_object_add(config, "dspark_target_layer_ids", taps);
     add_count(config, "dspark_block_size", draft->block_size);
     add_count(config, "dspark_noise_token_id", draft->noise_token);
-    add_count(config, "dspark_markov_rank", draft->markov_in.cols);
+    add_count(config, "dspark_markov_rank", draft->markov_rank);
 }
 
 rq_path rq_drafter_path(const char *model_path, rq_drafter_kind kind)

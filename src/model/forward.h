@@ -4,22 +4,28 @@
 
 #include "backend/backend.h"
 
-/* Called once `which` of `layer` is ready for the back end's `get`: RQ_ACT_INPUT twice a layer,
- * before attention and before the experts, and once more with layer_count for the head's;
- * RQ_ACT_STREAMS for the layer's output. */
+/* For passes other than the usual one. Zero takes the default for everything. */
 typedef struct {
-    void (*ready)(void *user, rq_backend *be, int layer, rq_activation which);
+    /* The layers that run: from `first_layer` up to, but not including, `end_layer`. A pass that
+     * stops short leaves its output in RQ_ACT_STREAMS, and has nothing for `head`. */
+    int first_layer, end_layer;
+    const float *streams; /* [rows][4][width] that enter the first, in place of the embedding */
+
+    /* Called once rq_site_activation(site) is ready for the back end's `get` or `put`. The head's
+     * input comes with the last layer, and the picks are ready with RQ_SITE_HIDDEN. */
+    void (*observe)(void *user, rq_backend *be, int layer, rq_site site);
     void *user;
-} rq_observer;
+} rq_forward_options;
 
-/* Enqueues every layer for `batch`, which leaves its rows ready for the back end's `head`.
- * It keeps the windows of the network's drafter up to date. `observer` may be NULL. */
+/* Enqueues the layers for `batch`, which leaves its rows ready for the back end's `head`. It keeps
+ * the windows of the network's drafter up to date. `options` may be NULL. */
 void rq_forward(rq_backend *be, const rq_network *network, const rq_batch *batch,
-                const rq_observer *observer);
+                const rq_forward_options *options);
 
-/* The same through the drafter's stages, for a batch with no pages. Each span starts where
- * the model, or for MTP an earlier draft, has stopped, and writes to its tail's spare slots. The
- * back end's `guess` follows. */
-void rq_forward_drafter(rq_backend *be, const rq_network *network, const rq_batch *batch);
+/* The same through the drafter's stages, for a batch with no pages, and then the back end's
+ * `guess`. Each span starts where the model, or for MTP an earlier draft, has stopped, and writes
+ * to its tail's spare slots. */
+rq_status rq_forward_drafter(rq_guess *out, rq_backend *be, const rq_network *network,
+                             const rq_batch *batch, const rq_draw *draws, rq_error *err);
 
 #endif

@@ -11,7 +11,7 @@ static rq_status run_batch(rq_backend *be, const rq_network *network,
     const int size = draft->block_size;
     int32_t tokens[RQ_DECODE_ROWS];
     rq_span spans[RQ_DECODE_ROWS];
-    rq_draw draws[RQ_DECODE_ROWS];
+    rq_draw draws[RQ_DECODE_ROWS] = {{0}};
     for (int s = 0; s < count; s++) {
         spans[s] = (rq_span){requests[s].tail, requests[s].position, size, NULL};
         draws[s] = requests[s].draw;
@@ -19,10 +19,8 @@ static rq_status run_batch(rq_backend *be, const rq_network *network,
             tokens[s * size + slot] = slot ? draft->noise_token : requests[s].token;
     }
     const rq_batch batch = {tokens, count * size, spans, count};
-    rq_forward_drafter(be, network, &batch);
-
     rq_guess guesses[RQ_DECODE_ROWS];
-    RQ_TRY(be->ops->guess(be, guesses, draws, err));
+    RQ_TRY(rq_forward_drafter(guesses, be, network, &batch, draws, err));
     for (int s = 0; s < count; s++)
         memcpy(requests[s].out, guesses + s * size, size * sizeof *guesses);
     return RQ_OK;

@@ -314,8 +314,11 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
     *plan = (rq_plan){
         .device = device,
         .info = *info,
-        .on_host = strcmp(device->name, "cpu") == 0,
-        .options = {.exact = request->exact, .threads = request->threads, .unified = info->unified},
+        .on_host = device->is_host,
+        .options = {.device_number = info->number,
+                    .exact = request->exact,
+                    .threads = request->threads,
+                    .unified = info->unified},
         .streams = RQ_MAX(request->streams, 1),
         .sizes = rq_cache_layout(NULL, p->network, request->exact),
         .budget = info->free_bytes,

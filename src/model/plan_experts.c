@@ -14,9 +14,9 @@ rq_status rq_plan_placement(rq_expert_options *experts, const rq_network *networ
     const char *given = request->placement;
     experts->fixed = given && strcasecmp(given, "auto") != 0;
     if (!experts->fixed && request->counts_folder)
-        experts->counts =
-            rq_path_format("%s/experts-%08x-%d.json", request->counts_folder,
-                           rq_model_signature(&network->head_mixer.norm), network->shape.experts);
+        experts->counts = rq_path_format("%s/experts-%08x-%d.json", request->counts_folder,
+                                         rq_model_signature(&network->weights[RQ_W_HEAD_NORM]),
+                                         network->shape.experts);
     if (!experts->fixed || strcasecmp(given, "fixed") == 0)
         return RQ_OK;
     experts->counts = rq_path_format("%s", given);

@@ -1,5 +1,7 @@
 #include "model/settings.h"
 
+#include "model/arch_v4.h"
+
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -31,7 +33,7 @@ const rq_setting rq_settings[] = {
     {"o_lora_rank", "attention.output_lora_rank",
      INTEGER(shape.group_rank, GROUP_RANK_STEP, MAX_WIDTH), .step = GROUP_RANK_STEP},
     {"sliding_window", "attention.sliding_window", FIXED(RQ_WINDOW)},
-    {"compress_ratios", "attention.compress_ratios", INTEGER(ratios, 0, RQ_RATIO_DENSE),
+    {"compress_ratios", "attention.compress_ratios", INTEGER(ratios, 0, RQ_V4_DENSE_RATIO),
      .per_layer = true},
     {"index_n_heads", "attention.indexer.head_count",
      INTEGER(shape.index_heads, 1, RQ_MAX_INDEX_HEADS)},

@@ -13,7 +13,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/sample.h"
 #include "convert/random.h"
 #include "convert/synthetic.h"
 #include "format/blocks.h"
@@ -79,7 +78,7 @@ static void test_ragged_batches_from_an_empty_cache(void **state)
 {
     (void)state;
     rq_model *model = synthetic("tiny:q2", 0, 7);
-    const scope all = {0, 3, .head = true};
+    const scope all = {0, .head = true}, fused = {0, .fused = true};
     for (int exact = 0; exact < 2; exact++) {
         twins t;
         open_twins(&t, rq_model_network(model), exact, 512, 3);
@@ -89,6 +88,8 @@ static void test_ragged_batches_from_an_empty_cache(void **state)
         CHECK(&t, all, {126, 8}, {6, 7}, {9, 3});
         CHECK(&t, all, {134, 141}, {13, 33});
         CHECK(&t, all, {275, 1});
+        CHECK(&t, fused, {276, 1});
+        CHECK(&t, fused, {277, 5}, {46, 1});
         report(&t, "tiny:q2");
     }
     rq_model_close(model);
@@ -98,7 +99,7 @@ static void test_crowded_decode_steps(void **state)
 {
     (void)state;
     rq_model *model = synthetic("tiny:official", 0, 0);
-    const scope all = {0, 3, .ties = true, .head = true};
+    const scope all = {0, .ties = true, .head = true};
     for (int exact = 0; exact < 2; exact++) {
         twins t;
         open_twins(&t, rq_model_network(model), exact, 1024, MAX_SPANS);
@@ -128,26 +129,28 @@ static void check_long_caches(const char *name, int layers, int experts, scope s
 static void test_long_caches(void **state)
 {
     (void)state;
-    check_long_caches("tiny:q2", 3, 0, (scope){1, 2, .ties = true}, 9);
+    check_long_caches("tiny:q2", 3, 0, (scope){1, .ties = true}, 9);
 }
 
 static void test_long_caches_at_real_size(void **state)
 {
     (void)state;
     needs_real();
-    check_long_caches("flash:q2", 4, 8, (scope){2, 3, .ties = true}, 9);
+    check_long_caches("flash:q2", 4, 8, (scope){2, .ties = true}, 9);
 }
 
 static void check_real_size(const char *name, int experts, int first_choice)
 {
     rq_model *model = synthetic(name, 4, experts);
-    const scope last_two = {2, 3, .head = true};
+    const scope last_two = {2, .head = true}, fused = {2, .fused = true};
     for (int exact = 0; exact < 2; exact++) {
         twins t;
         open_twins(&t, rq_model_network(model), exact, 2 * first_choice, 11);
         twins_fill_cache(&t, pages_each(&t));
         CHECK(&t, last_two, {first_choice - 6, 11});
         CHECK(&t, last_two, {first_choice + 124, 1});
+        CHECK(&t, fused, {first_choice + 125, 1});
+        CHECK(&t, fused, {first_choice + 126, 6});
         if (!exact)
             check_crowd(&t, 11, 1, last_two);
         report(&t, name);
@@ -169,6 +172,52 @@ static void test_pro_at_real_size(void **state)
     check_real_size("pro:official", 8, 4099);
 }
 
+/* ---- Plans ---- */
+
+/* Not V4's: the last layer reads the rows and the selection of the one before, and no layer
+ * normalises its queries. */
+static void test_layers_that_share_rows_and_a_selection(void **state)
+{
+    (void)state;
+    rq_model *model = synthetic("tiny:q2", 3, 0);
+    rq_layer layers[3];
+    const rq_network network = rq_network_slice(layers, rq_model_network(model), 0, 3);
+    layers[2].plan = layers[1].plan;
+    layers[2].plan.layer = 2;
+    for (size_t i = 0; i < RQ_COUNT(layers); i++)
+        layers[i].plan.normalises_queries = false;
+    for (int exact = 0; exact < 2; exact++) {
+        twins t;
+        open_twins(&t, &network, exact, 512, 1);
+        CHECK(&t, (scope){0}, {0, 270});
+        CHECK(&t, (scope){0}, {270, 2});
+        report(&t, "shared rows");
+    }
+    rq_model_close(model);
+}
+
+/* ---- Drafters ---- */
+
+static void test_drafters(void **state)
+{
+    (void)state;
+    for (rq_drafter_kind kind = RQ_DRAFTER_MTP; kind <= RQ_DRAFTER_DSPARK; kind++) {
+        rq_model *model;
+        rq_error err;
+        const rq_synthetic_spec spec = {"tiny:official", 3, .drafter = kind};
+        assert_ok(rq_synthetic_open(&model, &spec, &err), err);
+        for (int exact = 0; exact < 2; exact++) {
+            twins t;
+            open_twins(&t, rq_model_network(model), exact, 256, 2);
+            CHECK(&t, (scope){0}, {0, 140}, {0, 3});
+            CHECK(&t, (scope){0}, {140, 2}, {3, 1});
+            check_draft(&t, (int[]){142, 4}, 2);
+            report(&t, kind == RQ_DRAFTER_MTP ? "MTP" : "DSpark");
+        }
+        rq_model_close(model);
+    }
+}
+
 /* ---- Block types ---- */
 
 #define TYPE_OF(type, decode, values, bytes) type,
@@ -186,15 +235,16 @@ typedef struct {
 static void retype(retyped *r, rq_tensor *tensor, rq_type type)
 {
     *tensor = (rq_tensor){.type = type, .rows = tensor->rows, .cols = tensor->cols};
+    tensor->scale_tile = type == RQ_FP8 && r->stored % 2 ? 32 : 0;
     void *storage = r->storage[r->stored++] = malloc(rq_tensor_bytes(tensor));
     assert_non_null(storage);
     rq_random_fill(tensor, storage, 1 / sqrtf((float)tensor->cols), r->stored);
 }
 
-static void retype_expert(retyped *r, rq_expert *expert, rq_type type, rq_type up_type)
+static void retype_expert(retyped *r, rq_expert *expert, rq_type type)
 {
     retype(r, &expert->gate, type);
-    retype(r, &expert->up, up_type);
+    retype(r, &expert->up, type);
     retype(r, &expert->down, type);
 }
 
@@ -204,15 +254,16 @@ static void retype_layer(retyped *r, const rq_network *from, rq_type type)
     r->network.layers = &r->layer;
     r->network.layer_count = 1;
     rq_layer *l = &r->layer;
-    rq_tensor *dense[] = {&l->q_a, &l->q_b, &l->kv, &l->out_a, &l->out_b, &l->router};
+    const rq_weight_role dense[] = {RQ_W_Q_A,   RQ_W_Q_B,    RQ_W_KV,          RQ_W_OUT_A,
+                                    RQ_W_OUT_B, RQ_W_ROUTER, RQ_W_SHARED_GATE, RQ_W_SHARED_DOWN};
     for (size_t i = 0; i < RQ_COUNT(dense); i++)
-        retype(r, dense[i], type);
+        retype(r, &l->weights[dense[i]], type);
     /* Files do mix a gate and an up matrix, but only of GGUF's types. */
-    retype_expert(r, &l->shared, type, type == RQ_FP8 || type == RQ_FP4 ? type : RQ_Q4_K);
+    retype(r, &l->weights[RQ_W_SHARED_UP], type == RQ_FP8 || type == RQ_FP4 ? type : RQ_Q4_K);
     memcpy(r->experts, l->experts, from->shape.experts * sizeof *l->experts);
     l->experts = r->experts;
     for (int e = 0; e < from->shape.experts; e++)
-        retype_expert(r, &r->experts[e], type, type);
+        retype_expert(r, &r->experts[e], type);
 }
 
 static void print_times(twins *t, int rows)
@@ -242,6 +293,7 @@ static void check_types(const char *name, int prefill_rows, int modes)
             CHECK(&t, (scope){0}, {0, prefill_rows});
             CHECK(&t, (scope){0}, {prefill_rows, 1});
             CHECK(&t, (scope){0}, {prefill_rows + 1, 8}, {0, 1});
+            CHECK(&t, (scope){.fused = true}, {prefill_rows + 9, 1});
             if (settings.time && !exact) {
                 print_times(&t, 1);
                 print_times(&t, MAX_ROWS);
@@ -286,6 +338,51 @@ static rq_draw varied_draw(uint64_t seed, const rq_adjustment *adjustments, cons
                      .allowed = bits >> 9 & 1 ? allowed : NULL};
 }
 
+typedef struct {
+    double value;
+    int32_t token;
+} candidate;
+
+static int best_first(const void *a, const void *b)
+{
+    const candidate *x = a, *y = b;
+    return x->value != y->value ? (x->value < y->value) - (x->value > y->value)
+                                : x->token - y->token;
+}
+
+/* The rule of backend/draw.h, by sorting. It shares nothing with either back end but the noise. */
+static int32_t draw_by_sorting(const float *logits, int vocab, const rq_draw *draw)
+{
+    candidate *all = test_malloc(vocab * sizeof *all);
+    for (int32_t token = 0; token < vocab; token++)
+        all[token] = (candidate){logits[token], token};
+    for (const rq_adjustment *by = draw->adjustments;
+         by < draw->adjustments + draw->adjustment_count; by++)
+        all[by->token].value = rq_adjusted(logits[by->token], *by);
+    for (int token = 0; draw->allowed && token < vocab; token++)
+        if (!(draw->allowed[token / 32] >> token % 32 & 1))
+            all[token].value = -INFINITY;
+    qsort(all, vocab, sizeof *all, best_first);
+
+    int32_t drawn = all->token;
+    const int kept = draw->temperature == 0 ? 0 : draw->top_k ? draw->top_k : vocab;
+    double total = 0, before = 0, winning = -INFINITY;
+    for (int i = 0; i < kept; i++)
+        total += exp((all[i].value - all->value) / draw->temperature);
+    for (int i = 0; i < kept && (draw->top_p == 1 || before < draw->top_p * total); i++) {
+        const double mass = exp((all[i].value - all->value) / draw->temperature);
+        const double noisy = all[i].value / draw->temperature +
+                             rq_draw_noise(rq_draw_key(draw->seed, draw->position), all[i].token);
+        before += mass;
+        if (mass >= draw->min_p && noisy > winning) {
+            winning = noisy;
+            drawn = all[i].token;
+        }
+    }
+    test_free(all);
+    return drawn;
+}
+
 static void check_draws(const char *name)
 {
     enum { ROWS = RQ_MAX_LOGIT_ROWS, ROUNDS = 8, ADJUSTED = 300 };
@@ -308,7 +405,7 @@ static void check_draws(const char *name)
     uint32_t *allowed = test_malloc(RQ_CEIL_DIV(vocab, 32) * sizeof *allowed);
     for (size_t i = 0; i < RQ_CEIL_DIV(vocab, 32); i++)
         allowed[i] = (uint32_t)rq_mix64(i);
-    float *logits = test_malloc((ROWS + 2) * vocab * sizeof *logits);
+    float *logits = test_malloc(ROWS * vocab * sizeof *logits);
     rq_error err;
     be->ops->head(be, rows, ROWS);
     assert_ok(be->ops->logits(be, logits, 0, ROWS, &err), err);
@@ -319,8 +416,7 @@ static void check_draws(const char *name)
             draws[i] = varied_draw((uint64_t)round * ROWS + i, adjustments, allowed);
         assert_ok(be->ops->draw(be, tokens, draws, ROWS, &err), err);
         for (int i = 0; i < ROWS; i++)
-            assert_int_equal(tokens[i], rq_sample(logits + i * vocab, (int)vocab, &draws[i],
-                                                  logits + ROWS * vocab));
+            assert_int_equal(tokens[i], draw_by_sorting(logits + i * vocab, (int)vocab, &draws[i]));
     }
     test_free(logits);
     test_free(allowed);
@@ -379,6 +475,8 @@ int main(int argc, char **argv)
         cmocka_unit_test_teardown(test_ragged_batches_from_an_empty_cache, count_faults),
         cmocka_unit_test_teardown(test_crowded_decode_steps, count_faults),
         cmocka_unit_test_teardown(test_long_caches, count_faults),
+        cmocka_unit_test_teardown(test_layers_that_share_rows_and_a_selection, count_faults),
+        cmocka_unit_test_teardown(test_drafters, count_faults),
         cmocka_unit_test_teardown(test_block_types, count_faults),
         cmocka_unit_test_teardown(test_draws, count_faults),
         cmocka_unit_test_teardown(test_flash_at_real_size, count_faults),

@@ -70,7 +70,7 @@ static void memory_windows_and_files_hold_one_model(void **state)
         const rq_layer *layers = apart->network.layers;
         assert_false(same_tensor(&layers[0].experts[0].up, &layers[0].experts[1].up));
         assert_false(same_tensor(&layers[0].experts[0].up, &layers[0].experts[0].gate));
-        assert_false(same_tensor(&layers[0].kv, &layers[1].kv));
+        assert_false(same_tensor(&layers[0].weights[RQ_W_KV], &layers[1].weights[RQ_W_KV]));
 
         spec.threads = 3;
         spec.overlap_experts = true;
@@ -92,19 +92,19 @@ static void memory_windows_and_files_hold_one_model(void **state)
 
 enum { TOKENS = 96, EXPERTS = 16, LAYERS = 43, STATE = RQ_STREAMS * 256 };
 
-static void check_layer(void *user, rq_backend *be, int layer, rq_activation which)
+static void check_layer(void *user, rq_backend *be, int layer, rq_site site)
 {
     static float streams[TOKENS * STATE];
     int32_t picks[TOKENS][2];
-    if (which == RQ_ACT_STREAMS) {
-        assert_ok(be->ops->get(be, streams, layer, which, &err), err);
+    if (site == RQ_SITE_LAYER_OUTPUT) {
+        assert_ok(be->ops->get(be, streams, layer, RQ_ACT_STREAMS, &err), err);
         double squares = 0;
         for (size_t i = 0; i < RQ_COUNT(streams); i++)
             squares += streams[i] * streams[i] / (TOKENS * STATE);
         assert_true(squares > 0.5 && squares < 25);
         ++*(int *)user;
-    } else if (which == RQ_ACT_PICKS) {
-        assert_ok(be->ops->get(be, picks, layer, which, &err), err);
+    } else if (site == RQ_SITE_HIDDEN) {
+        assert_ok(be->ops->get(be, picks, layer, RQ_ACT_PICKS, &err), err);
         int uses[EXPERTS] = {0};
         for (int t = 0; t < TOKENS; t++) {
             assert_int_not_equal(picks[t][0], picks[t][1]);
@@ -134,7 +134,7 @@ static void a_deep_model_stays_in_range_and_spreads_its_tokens(void **state)
     const rq_span span = {.rows = TOKENS, .pages = &(int32_t){0}};
     int layers_seen = 0;
     rq_forward(be, &model->network, &(rq_batch){tokens, TOKENS, &span, 1},
-               &(rq_observer){check_layer, &layers_seen});
+               &(rq_forward_options){.observe = check_layer, .user = &layers_seen});
     assert_int_equal(layers_seen, LAYERS);
     be->ops->close(be);
     rq_model_close(model);

@@ -22,7 +22,7 @@ static void assert_output(const float *output, const rq_layer *layer, int expert
                           const float *input)
 {
     const rq_expert *e = &layer->experts[expert];
-    const float limit = layer->swiglu_limit;
+    const float limit = layer->plan.swiglu_limit;
     float hidden[WIDTH];
     for (int i = 0; i < WIDTH; i++) {
         const float gate = fminf(dot_row(&e->gate, i, input), limit);

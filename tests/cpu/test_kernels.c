@@ -187,8 +187,8 @@ static void run_product(const trial *t, rq_team *team, float *out, bool singly)
 {
     const int step = singly ? 1 : t->count;
     for (size_t i = 0; i < (size_t)t->count; i += step) {
-        const rq_product product = {t->matrix, out + i * t->matrix.rows, t->matrix.rows, NULL, NULL,
-                                    step};
+        const rq_cpu_product product = {
+            t->matrix, out + i * t->matrix.rows, t->matrix.rows, NULL, NULL, step};
         rq_multiply(team, t->in + i * t->matrix.cols, step, &product, 1);
     }
 }
@@ -264,19 +264,20 @@ static void run_attention(const trial *t, rq_team *team, float *out, bool singly
     }
 }
 
-static void try_attention(harness *h, int heads, int rows, bool exact)
+static void try_attention(harness *h, int heads, int rows, rq_row_format format)
 {
     trial t;
-    if (!begin(h, &t, "attend %d heads to %d %srows", heads, rows, exact ? "exact " : ""))
+    if (!begin(h, &t, "attend %d heads to %d %srows", heads, rows,
+               format == RQ_ROW_FP8_F32 ? "exact " : ""))
         return;
-    uint8_t *cache = guarded_take(&t.buffers, (size_t)rows * rq_row_bytes(exact));
+    uint8_t *cache = guarded_take(&t.buffers, (size_t)rows * rq_row_bytes(format));
     const uint8_t **list = guarded_take(&t.buffers, rows * sizeof *list);
     for (int j = 0; j < rows; j++) {
         float values[RQ_HEAD_DIM];
         for (int i = 0; i < RQ_HEAD_DIM; i++)
             values[i] = uniform(h) * (float)(1 + (i / RQ_ROW_BLOCK + j) % 3);
-        uint8_t *row = cache + (size_t)(rows - 1 - j) * rq_row_bytes(exact);
-        rq_row_encode(row, values, exact);
+        uint8_t *row = cache + (size_t)(rows - 1 - j) * rq_row_bytes(format);
+        rq_row_encode(row, values, format);
         list[j] = row;
     }
     t.attention =
@@ -285,10 +286,10 @@ static void try_attention(harness *h, int heads, int rows, bool exact)
                        .heads = heads,
                        .rows = list,
                        .row_count = rows,
-                       .exact = exact};
+                       .format = format};
     t.run = run_attention;
     t.outputs = (size_t)heads * RQ_HEAD_DIM;
-    t.bytes = (double)rows * rq_row_bytes(exact);
+    t.bytes = (double)rows * rq_row_bytes(format);
     t.flops = 4.0 * (double)t.outputs * rows;
     finish(h, &t);
 }

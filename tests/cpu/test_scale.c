@@ -168,7 +168,7 @@ static void leaves_the_experts_on_disk_only_if_they_do_not_fit(void **state)
     assert_int_equal(dense[0], dense[1]);
     const rq_weight_totals totals = rq_network_weigh(demo);
     assert_int_equal(all[1], totals.total_bytes);
-    assert_int_equal(dense[1], totals.bytes[RQ_USE_DENSE] + totals.bytes[RQ_USE_HEAD]);
+    assert_int_equal(dense[1], totals.bytes[RQ_READ_ALL] + totals.bytes[RQ_READ_FOR_LOGITS]);
 }
 
 static int open_model(void **state)

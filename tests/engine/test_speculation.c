@@ -27,7 +27,7 @@ static struct {
     int32_t next[RQ_DECODE_ROWS], draft_after[RQ_MAX_LOGIT_ROWS]; /* -1 for none */
 } spy;
 
-static bool spy_begin(rq_backend *be, const rq_batch *batch, int recipe)
+static bool spy_begin(rq_backend *be, const rq_batch *batch, int replay_key)
 {
     const rq_span *span = batch->spans;
     if (!rq_is_for_drafter(batch)) {
@@ -37,7 +37,7 @@ static bool spy_begin(rq_backend *be, const rq_batch *batch, int recipe)
     for (int row = 0; batch->rows <= RQ_DECODE_ROWS && row < batch->rows; span++)
         for (int i = 1; i <= span->rows; i++, row++)
             spy.next[row] = i < span->rows ? batch->tokens[row + 1] : -1;
-    return spy.real->begin(be, batch, recipe);
+    return spy.real->begin(be, batch, replay_key);
 }
 
 static void spy_head(rq_backend *be, const int32_t *rows, int count)
@@ -61,9 +61,10 @@ static rq_status spy_draw(rq_backend *be, int32_t *tokens, const rq_draw *draws,
     return RQ_OK;
 }
 
-static rq_status spy_guess(rq_backend *be, rq_guess *out, const rq_draw *draws, rq_error *err)
+static rq_status spy_guess(rq_backend *be, rq_guess *out, const rq_guess_args *args,
+                           const rq_draw *draws, rq_error *err)
 {
-    RQ_TRY(spy.real->guess(be, out, spy.takes_likeliest ? GREEDY : draws, err));
+    RQ_TRY(spy.real->guess(be, out, args, spy.takes_likeliest ? GREEDY : draws, err));
     if (draws->position == spy.spoiled)
         out->token = spy.vocab - 1; /* a marker that prose never has */
     return RQ_OK;

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "format/safetensors.h"
+#include "model/arch_v4.h"
 #include "model/contents.h"
 
 static void check_inside(const rq_tensor *tensor, rq_mapping file)
@@ -26,7 +27,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                                .expert_width = 2},
                                      .layers = 1,
                                      .hash_layers = 1,
-                                     .ratios = {RQ_RATIO_INDEXED}};
+                                     .ratios = {RQ_V4_SPARSE_RATIO}};
     const rq_mapping file = {data, size};
     rq_model *model = calloc(1, sizeof *model);
     rq_error err;

@@ -23,11 +23,11 @@ static void (*plant)(void);
 static const rq_batch *batch;
 static float values[BATCH * 4 * RQ_HEAD_DIM];
 
-static bool note_batch(rq_backend *be, const rq_batch *next, int recipe)
+static bool note_batch(rq_backend *be, const rq_batch *next, int replay_key)
 {
-    assert_int_not_equal(recipe, 0); /* a GPU would neither record the step nor fuse launches */
+    assert_int_not_equal(replay_key, 0); /* a GPU would neither record the step nor fuse launches */
     batch = next;
-    return right.begin(be, next, recipe);
+    return right.begin(be, next, replay_key);
 }
 
 static rq_status open_planted(rq_backend **out, const rq_network *network,
@@ -62,7 +62,7 @@ static rq_check_result check_planted(void (*fault)(void), uint64_t seed)
 static void scale(rq_backend *be, int layer, rq_activation which, int first, int count, int stride,
                   float factor)
 {
-    const int size = batch->rows * rq_activation_width(&rq_model_network(model)->shape, 0, which);
+    const int size = batch->rows * rq_widest_activation(rq_model_network(model), which);
     right.get(be, values, layer, which, NULL);
     for (; first < size; first += stride)
         for (int i = 0; i < count; i++)
@@ -70,66 +70,83 @@ static void scale(rq_backend *be, int layer, rq_activation which, int first, int
     right.put(be, values, layer, which, NULL); /* which may object to a NaN */
 }
 
-static void attend_without_a_head(rq_backend *be, int layer)
+/* Multiplies rightly, and tells whether the list starts with that role. */
+static bool multiplied_by(rq_weight_role role, rq_backend *be, const rq_multiply_args *args)
 {
-    right.attend(be, layer);
+    right.multiply(be, args);
+    return args->products->weights == role;
+}
+
+static void attend_without_a_head(rq_backend *be, const rq_attend_args *args)
+{
+    const int layer = args->plan->layer;
+    right.attend(be, args);
     scale(be, layer, RQ_ACT_HEADS, 0, RQ_HEAD_DIM, 4 * RQ_HEAD_DIM, 0);
 }
 
-static void select_the_latest(rq_backend *be, int layer)
+static void select_the_latest(rq_backend *be, const rq_select_args *args)
 {
+    const int layer = args->plan->layer;
     int32_t selection[BATCH][TOP_K];
     int row = 0;
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         for (int at = span->position; at < span->position + span->rows; at++, row++)
             for (int i = 0; i < TOP_K; i++)
-                selection[row][i] = (at + 1) / RQ_RATIO_INDEXED - TOP_K + i;
+                selection[row][i] = (at + 1) / args->plan->ratio - TOP_K + i;
     assert_ok(right.put(be, selection, layer, RQ_ACT_SELECTION, &err), err);
 }
 
-static void up_with_one_expert_negated(rq_backend *be, int layer)
+static void up_with_one_expert_negated(rq_backend *be, const rq_multiply_args *args)
 {
+    const int layer = args->plan->layer;
     int32_t picks[BATCH * 2];
-    right.experts_up(be, layer);
+    if (!multiplied_by(RQ_W_EXPERT_GATE, be, args))
+        return;
     assert_ok(right.get(be, picks, layer, RQ_ACT_PICKS, &err), err);
     for (int slot = 0; slot < 2 * batch->rows; slot++)
         if (picks[slot] == 5)
             scale(be, layer, RQ_ACT_HIDDEN, slot * WIDTH, WIDTH, RQ_COUNT(values), -1);
 }
 
-static void down_wrong_in_large_batches(rq_backend *be, int layer)
+static void down_wrong_in_large_batches(rq_backend *be)
 {
-    right.experts_down(be, layer);
+    right.sum_experts(be);
     if (batch->rows > LARGE_BATCH)
-        scale(be, layer, RQ_ACT_OUTPUT, 0, WIDTH / 8, WIDTH, 0);
+        scale(be, 0, RQ_ACT_OUTPUT, 0, WIDTH / 8, WIDTH, 0);
 }
 
 /* Far below rounding, and in one row. */
-static void output_off_in_a_crowd(rq_backend *be, int layer)
+static void output_off_in_a_crowd(rq_backend *be, const rq_multiply_args *args)
 {
-    right.output_b(be, layer);
+    const int layer = args->plan->layer;
+    if (!multiplied_by(RQ_W_OUT_B, be, args))
+        return;
     if (batch->span_count == RQ_TRIAL_CROWD_ROWS)
         scale(be, layer, RQ_ACT_OUTPUT, (batch->rows - 1) * WIDTH, WIDTH, WIDTH, 1.001F);
 }
 
-static void output_with_one_nan(rq_backend *be, int layer)
+static void output_with_one_nan(rq_backend *be, const rq_multiply_args *args)
 {
-    right.output_b(be, layer);
+    const int layer = args->plan->layer;
+    if (!multiplied_by(RQ_W_OUT_B, be, args))
+        return;
     if (layer == LAST_LAYER && batch->rows > LARGE_BATCH)
         scale(be, layer, RQ_ACT_OUTPUT, 0, 1, RQ_COUNT(values), NAN);
 }
 
-static void output_wild_in_the_last_row(rq_backend *be, int layer)
+static void output_wild_in_the_last_row(rq_backend *be, const rq_multiply_args *args)
 {
-    right.output_b(be, layer);
+    const int layer = args->plan->layer;
+    if (!multiplied_by(RQ_W_OUT_B, be, args))
+        return;
     if (layer == LAST_LAYER && batch->span_count == 1 && batch->rows > RQ_DECODE_ROWS)
         scale(be, layer, RQ_ACT_OUTPUT, (batch->rows - 1) * WIDTH, WIDTH, WIDTH, 100);
 }
 
-static void store_nothing_in_drafts(rq_backend *be, int layer)
+static void store_nothing_in_drafts(rq_backend *be, const rq_store_args *args)
 {
-    if (batch->rows != RQ_TRIAL_DRAFT_ROWS || layer > 0)
-        right.store(be, layer);
+    if (batch->rows != RQ_TRIAL_DRAFT_ROWS || args->plan->layer > 0)
+        right.store(be, args);
 }
 
 static rq_status draw_the_next(rq_backend *be, int32_t *tokens, const rq_draw *draws, int count,
@@ -171,11 +188,11 @@ static rq_status finish_lost_in_drafts(rq_backend *be, rq_error *error)
     }
 PLANTER(attend, attend_without_a_head)
 PLANTER(select, select_the_latest)
-PLANTER(experts_up, up_with_one_expert_negated)
-PLANTER(experts_down, down_wrong_in_large_batches)
-PLANTER(output_b, output_off_in_a_crowd)
-PLANTER(output_b, output_with_one_nan)
-PLANTER(output_b, output_wild_in_the_last_row)
+PLANTER(multiply, up_with_one_expert_negated)
+PLANTER(sum_experts, down_wrong_in_large_batches)
+PLANTER(multiply, output_off_in_a_crowd)
+PLANTER(multiply, output_with_one_nan)
+PLANTER(multiply, output_wild_in_the_last_row)
 PLANTER(store, store_nothing_in_drafts)
 PLANTER(draw, draw_the_next)
 PLANTER(draw, draw_meeting_a_nan)

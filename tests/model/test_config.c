@@ -34,7 +34,7 @@ static void only_compressed_layers_use_yarn(void **state)
     assert_ok(rq_model_open(&model, DEMO_MODEL, &err), err);
     for (int layer = 0; layer < 4; layer++) {
         for (size_t i = 0; i < RQ_COUNT(pairs); i++) {
-            const float rate = model->network.layers[layer].rope_rates[pairs[i]];
+            const float rate = model->network.layers[layer].plan.rope_rates[pairs[i]];
             assert_true(fabs(rate / expected[layer > 0][i] - 1) < 0x1p-22); /* four roundings */
         }
     }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/arch_v4.h"
 #include "model/costs.h"
 #include "model/plan.h"
 #include "support/scratch.h"
@@ -26,8 +27,11 @@ static const rq_network NETWORK = {
 static int set_ratios(void **state)
 {
     (void)state;
-    for (int i = 2; i < LAYERS; i++)
-        layers[i].ratio = i % 2 ? RQ_RATIO_DENSE : RQ_RATIO_INDEXED;
+    rq_config config = {.shape = NETWORK.shape};
+    for (int i = 0; i < LAYERS; i++) {
+        config.ratios[i] = i < 2 ? 0 : i % 2 ? RQ_V4_DENSE_RATIO : RQ_V4_SPARSE_RATIO;
+        layers[i].plan = rq_v4_plan_layer(&config, i, i);
+    }
     return 0;
 }
 
@@ -223,7 +227,7 @@ static void test_the_cpu_is_never_taken_in_silence(void **state)
     const char *reason = strstr(info.notice, ": ");
     assert_true(reason && strlen(reason) > 10 && strstr(err.message, reason));
 
-    static const rq_device CPU = {.name = "cpu", .footprint = footprint};
+    static const rq_device CPU = {.name = "cpu", .footprint = footprint, .is_host = true};
     info.free_bytes = 128 * GIB;
     rq_plan plan;
     rq_network alone = NETWORK;

@@ -18,8 +18,11 @@ typedef struct {
 } made_batch;
 
 typedef struct {
-    int first_layer, last_layer;
+    int first_layer; /* which reads the embedding */
     bool ties, head;
+    /* Products that follow one another, and a sum of experts with its `mix`, are compared only when
+     * all are done. A GPU may then fuse them, as it does in real steps. */
+    bool fused;
 } scope;
 
 int pages_each(const twins *t);
@@ -28,6 +31,9 @@ int pages_each(const twins *t);
 void make_batch(made_batch *out, const twins *t, const stretch *stretches, int count);
 
 void check_batch(twins *t, const stretch *stretches, int count, scope scope);
+
+/* A block of the drafter's own, for each sequence at its position. */
+void check_draft(twins *t, const int *positions, int count);
 
 #define CHECK(t, scope, ...)                                                                       \
     do {                                                                                           \

@@ -53,31 +53,15 @@ static void scale_column(outlier_network *o, rq_tensor *tensor, rq_type type, in
     *tensor = scaled;
 }
 
-static void change_attention(outlier_network *o, rq_layer *layer, rq_type type, int channel)
+/* Every matrix that reads the norm's output gets the channel as much smaller. */
+static void change_site(outlier_network *o, int layer, rq_weight_role norm, rq_site site,
+                        rq_type type, int channel)
 {
-    rq_tensor *readers[] = {&layer->q_a,
-                            &layer->kv,
-                            &layer->compressor.value,
-                            &layer->compressor.gate,
-                            &layer->index_compressor.value,
-                            &layer->index_compressor.gate,
-                            &layer->index_weights};
-    scale_column(o, &layer->attention_mixer.norm, type, channel, FACTOR);
-    for (size_t i = 0; i < RQ_COUNT(readers); i++)
-        scale_column(o, readers[i], type, channel, 1 / FACTOR);
-}
-
-static void change_experts(outlier_network *o, rq_layer *layer, rq_type type, int channel)
-{
-    const int experts = o->network.shape.experts;
-    const size_t bytes = experts * sizeof(rq_expert);
-    layer->experts = memcpy(own(o, bytes), layer->experts, bytes);
-    scale_column(o, &layer->expert_mixer.norm, type, channel, FACTOR);
-    scale_column(o, &layer->router, type, channel, 1 / FACTOR);
-    for (int e = 0; e <= experts; e++) {
-        rq_expert *expert = e < experts ? &layer->experts[e] : &layer->shared;
-        scale_column(o, &expert->gate, type, channel, 1 / FACTOR);
-        scale_column(o, &expert->up, type, channel, 1 / FACTOR);
+    for (rq_weight_role role = RQ_FIRST_LAYER_ROLE; role < RQ_FIRST_MODEL_ROLE; role++) {
+        const int count = rq_is_routed(role) ? o->network.shape.experts : 1;
+        for (int e = 0; e < count && (role == norm || rq_roles[role].input == site); e++)
+            scale_column(o, (rq_tensor *)rq_network_weight(&o->network, layer, role, e), type,
+                         channel, role == norm ? FACTOR : 1 / FACTOR);
     }
 }
 
@@ -88,8 +72,11 @@ outlier_network outliers_add(const rq_network *source, rq_type type)
     o.network.layers = memcpy(own(&o, bytes), source->layers, bytes);
     for (int i = 0; i < source->layer_count; i++) {
         const int width = source->shape.width;
-        change_attention(&o, &o.network.layers[i], type, (17 + 50 * i) % width);
-        change_experts(&o, &o.network.layers[i], type, (42 + 50 * i) % width);
+        const size_t expert_bytes = source->shape.experts * sizeof(rq_expert);
+        o.network.layers[i].experts =
+            memcpy(own(&o, expert_bytes), source->layers[i].experts, expert_bytes);
+        change_site(&o, i, RQ_W_ATTN_NORM, RQ_SITE_ATTENTION_INPUT, type, (17 + 50 * i) % width);
+        change_site(&o, i, RQ_W_FFN_NORM, RQ_SITE_EXPERT_INPUT, type, (42 + 50 * i) % width);
     }
     return o;
 }

@@ -108,10 +108,10 @@ static void run_drafter(scripted_backend *be, const rq_batch *batch)
     take_time(be, batch->rows, be->draft_share);
 }
 
-static bool begin(rq_backend *base, const rq_batch *batch, int recipe)
+static bool begin(rq_backend *base, const rq_batch *batch, int replay_key)
 {
     scripted_backend *be = (scripted_backend *)base;
-    assert_int_not_equal(recipe, 0);
+    assert_int_not_equal(replay_key, 0);
     for (int i = 0; i < batch->span_count; i++)
         be->furthest = RQ_MAX(be->furthest, batch->spans[i].position + batch->spans[i].rows);
     if (rq_is_for_drafter(batch)) {
@@ -170,9 +170,10 @@ static rq_status draw(rq_backend *base, int32_t *tokens, const rq_draw *draws, i
     return finish(base, err);
 }
 
-static rq_status guess(rq_backend *base, rq_guess *out, const rq_draw *draws, rq_error *err)
+static rq_status guess(rq_backend *base, rq_guess *out, const rq_guess_args *args,
+                       const rq_draw *draws, rq_error *err)
 {
-    (void)draws;
+    (void)args, (void)draws;
     const scripted_backend *be = (scripted_backend *)base;
     for (int i = 0; i < be->drafted_rows; i++)
         out[i] = (rq_guess){be->predictions[i], 1};

@@ -58,7 +58,7 @@ void twins_fill_cache(twins *t, int pages)
 
 static size_t width_of(const twins *t, int layer, rq_activation which)
 {
-    return rq_activation_width(&t->network->shape, t->network->layers[layer].ratio, which);
+    return rq_activation_width(&t->network->shape, rq_plan_of_layer(t->network, layer), which);
 }
 
 static void *fetch(const twins *t, rq_backend *be, int layer, rq_activation which)
@@ -140,7 +140,7 @@ void twins_compare_selection(twins *t, int layer, int allowed)
     size_t row = 0;
     for (const rq_span *s = t->batch->spans; s < t->batch->spans + t->batch->span_count; s++)
         for (int position = s->position; position < s->position + s->rows; position++, row++) {
-            if ((size_t)(position + 1) / RQ_RATIO_INDEXED <= top_k)
+            if (!rq_must_select(rq_plan_of_layer(t->network, layer), position))
                 continue;
             const int absent = missing(got + row * top_k, want + row * top_k, (int)top_k);
             if (absent > allowed)
@@ -176,14 +176,15 @@ static void count_flips(flips *f, const uint8_t *got, const uint8_t *want, size_
         f->different += got[i] != want[i];
 }
 
-static void compare_packed_row(const twins *t, flips *f, rq_cache_part part, int index, size_t at)
+static void compare_packed_row(const twins *t, flips *f, rq_row_format format, rq_cache_part part,
+                               int index, size_t at)
 {
-    uint8_t got[RQ_ROW_ROPE_AT + RQ_ROPE_DIM * sizeof(float)], want[sizeof got];
-    read_both(t, got, want, (rq_cache_range){part, index, at, rq_row_bytes(t->options.exact)});
+    uint8_t got[RQ_MAX_ROW_BYTES], want[sizeof got];
+    read_both(t, got, want, (rq_cache_range){part, index, at, rq_row_bytes(format)});
     count_flips(f, got, want, RQ_ROW_ROPE_AT);
     float got_values[RQ_HEAD_DIM], want_values[RQ_HEAD_DIM];
-    rq_row_decode(got_values, got, t->options.exact);
-    rq_row_decode(want_values, want, t->options.exact);
+    rq_row_decode(got_values, got, format);
+    rq_row_decode(want_values, want, format);
     for (int i = RQ_ROW_CODES; i < RQ_HEAD_DIM; i++, f->values++)
         f->different += !(fabsf(got_values[i] - want_values[i]) <= 1e-5F);
 }
@@ -200,25 +201,28 @@ static void compare_index_row(const twins *t, flips *f, int page, size_t at, siz
 
 bool twins_compare_cache(twins *t, int layer)
 {
-    rq_layer_cache *layout = test_calloc(t->network->layer_count, sizeof *layout);
+    rq_layer_cache *layout = test_calloc(rq_layers_and_stages(t->network), sizeof *layout);
     rq_cache_layout(layout, t->network, t->options.exact);
     const rq_layer_cache at = layout[layer];
     test_free(layout);
-    const int ratio = t->network->layers[layer].ratio;
-    const size_t row_bytes = rq_row_bytes(t->options.exact);
+    const rq_layer_plan *plan = rq_plan_of_layer(t->network, layer);
+    const int ratio = plan->ratio;
+    const size_t row_bytes = rq_row_bytes(at.format);
     flips f = {0};
     for (const rq_span *s = t->batch->spans; s < t->batch->spans + t->batch->span_count; s++)
         for (int position = s->position; position < s->position + s->rows; position++) {
             if (position + RQ_WINDOW_SLOTS >= s->position + s->rows)
-                compare_packed_row(t, &f, RQ_TAILS, s->tail,
+                compare_packed_row(t, &f, at.format, RQ_TAILS, s->tail,
                                    at.window + position % RQ_WINDOW_SLOTS * row_bytes);
-            if (!ratio || (position + 1) % ratio)
+            if (!rq_compresses(plan) || (position + 1) % ratio)
                 continue;
             const int page = s->pages[position / RQ_PAGE_TOKENS];
-            const size_t slot = position % RQ_PAGE_TOKENS / ratio;
-            compare_packed_row(t, &f, RQ_PAGES, page, at.rows + slot * row_bytes);
-            if (ratio == RQ_RATIO_INDEXED)
-                compare_index_row(t, &f, page, at.index_rows, slot);
+            const int row = position / ratio;
+            compare_packed_row(t, &f, at.format, RQ_PAGES, page,
+                               rq_compressed_row_at(&at, ratio, row));
+            if (rq_makes_index_rows(plan))
+                compare_index_row(t, &f, page, rq_index_sheet_at(&at, ratio, row),
+                                  row % RQ_INDEX_PAGE_ROWS);
         }
     /* Inputs differ by 1e-7 and BF16's steps are 4e-3, so about one value in 10,000 flips. */
     if (f.different > 2 + f.values / 2000)
@@ -226,14 +230,12 @@ bool twins_compare_cache(twins *t, int layer)
     return f.different == 0;
 }
 
-void twins_compare_logits(twins *t, const int32_t *rows, int count)
+void twins_compare_logits(twins *t, int count)
 {
     rq_error err;
     const size_t vocab = t->network->shape.vocab;
     float *want = test_malloc(count * vocab * sizeof *want);
     float *got = test_malloc(count * vocab * sizeof *got);
-    t->twin->ops->head(t->twin, rows, count);
-    t->tested->ops->head(t->tested, rows, count);
     assert_ok(t->twin->ops->logits(t->twin, want, 0, count, &err), err);
     assert_ok(t->tested->ops->logits(t->tested, got, 0, count, &err), err);
     compare_rows(t, got, want, count, vocab, t->network->layer_count, RQ_ACT_COUNT);

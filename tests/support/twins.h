@@ -36,6 +36,6 @@ void twins_put(twins *t, int layer, rq_activation which, const float *values);
 bool twins_compare_cache(twins *t, int layer); /* true if not one value was rounded otherwise */
 void twins_compare_selection(twins *t, int layer, int allowed);
 void twins_compare_picks(twins *t, int layer);
-void twins_compare_logits(twins *t, const int32_t *rows, int count);
+void twins_compare_logits(twins *t, int count);
 
 #endif

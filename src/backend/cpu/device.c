@@ -12,9 +12,9 @@ enum {
     LARGE_WIDTH = 1024,
 };
 
-static rq_status probe(rq_device_info *out, rq_error *err)
+static rq_status probe(rq_device_info *out, int number, rq_error *err)
 {
-    (void)err;
+    (void)number, (void)err;
     rq_host host;
     rq_host_describe(&host, "");
     *out = (rq_device_info){.free_bytes = host.free_bytes, .preferred_rows = PREFERRED_ROWS};
@@ -106,4 +106,4 @@ void rq_cpu_close(rq_cpu *cpu)
     free(cpu);
 }
 
-const rq_device rq_cpu_device = {"cpu", probe, footprint, open_cpu, false};
+const rq_device rq_cpu_device = {"cpu", probe, footprint, open_cpu, .is_host = true};

@@ -5,7 +5,7 @@ void rq_expert_scratch_take(rq_expert_scratch *out, rq_arena *arena, size_t slot
     out->slots = rq_arena_take(arena, slots, sizeof(int32_t));
     out->sources = rq_arena_take(arena, slots, sizeof(int32_t));
     out->up = rq_arena_take(arena, slots * expert_width, sizeof(float));
-    out->products = rq_arena_take(arena, RQ_MAX_PRODUCTS, sizeof(rq_product));
+    out->products = rq_arena_take(arena, RQ_MAX_CPU_PRODUCTS, sizeof(rq_cpu_product));
 }
 
 /* Expert e's slots are those from starts[e] up to starts[e + 1]. */
@@ -63,8 +63,9 @@ void rq_experts_up(rq_team *team, const rq_expert_scratch *scratch, float *hidde
         const int32_t *from = scratch->sources + first;
         const int32_t *to = scratch->slots + first;
         const rq_expert *expert = &routing->experts[e];
-        scratch->products[count++] = (rq_product){expert->gate, hidden, width, from, to, rows};
-        scratch->products[count++] = (rq_product){expert->up, scratch->up, width, from, to, rows};
+        scratch->products[count++] = (rq_cpu_product){expert->gate, hidden, width, from, to, rows};
+        scratch->products[count++] =
+            (rq_cpu_product){expert->up, scratch->up, width, from, to, rows};
     }
     rq_multiply(team, input, routing->rows, scratch->products, count);
 
@@ -82,7 +83,8 @@ void rq_experts_down(rq_team *team, const rq_expert_scratch *scratch, float *out
         const int rows = g.starts[e + 1] - g.starts[e];
         const rq_tensor *down = &routing->experts[e].down;
         if (rows > 0)
-            scratch->products[count++] = (rq_product){*down, out, down->rows, slots, slots, rows};
+            scratch->products[count++] =
+                (rq_cpu_product){*down, out, down->rows, slots, slots, rows};
     }
     rq_multiply(team, hidden, routing->rows * routing->used, scratch->products, count);
 }

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     int32_t *slots, *sources; /* the slots by expert, and the row of each */
     float *up;                /* [slots][expert_width] */
-    rq_product *products;
+    rq_cpu_product *products;
 } rq_expert_scratch;
 
 void rq_expert_scratch_take(rq_expert_scratch *out, rq_arena *arena, size_t slots,

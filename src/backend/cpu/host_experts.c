@@ -34,9 +34,8 @@ size_t rq_copied_bytes(const rq_tensor *matrix)
            RQ_ROUND_UP(rq_tensor_scale_bytes(matrix), RQ_LINE);
 }
 
-static size_t seat_bytes(const rq_layer *layer)
+static size_t seat_bytes(const rq_expert *any)
 {
-    const rq_expert *any = layer->experts;
     return rq_copied_bytes(&any->gate) + rq_copied_bytes(&any->up) + rq_copied_bytes(&any->down);
 }
 
@@ -45,7 +44,7 @@ size_t rq_host_experts_bytes(const rq_network *network, int on_host)
     size_t bytes = 0;
     for (int i = 0; i < rq_layers_and_stages(network); i++)
         bytes += (network->shape.experts - rq_resident_seats(network, on_host, i)) *
-                 seat_bytes(&network->layers[i]);
+                 seat_bytes(rq_network_experts(network, i));
     return bytes;
 }
 
@@ -85,10 +84,10 @@ rq_tensor rq_copy_matrix(uint8_t *to, const rq_tensor *matrix, rq_pool *pool)
 
 static void fill_seat(rq_host_experts *host, int layer, int seat, rq_pool *pool)
 {
-    const rq_layer *filed = &host->network->layers[layer];
+    const rq_expert *filed = rq_network_experts(host->network, layer);
     const rq_seating *seating = &host->placement->layers[layer];
     rq_expert *expert = &host->layers[layer].experts[seating->expert_in[seat]];
-    *expert = filed->experts[seating->expert_in[seat]];
+    *expert = filed[seating->expert_in[seat]];
     if (!host->copies.base)
         return;
     uint8_t *to = host->layers[layer].copies + (seat - seating->resident) * seat_bytes(filed);
@@ -119,11 +118,11 @@ static void fill_seats(rq_host_experts *host, rq_progress progress)
     size_t done = 0;
     for (int i = 0; i < host->placement->layer_count; i++) {
         const int seats = host->placement->experts - host->placement->layers[i].resident;
-        memcpy(host->layers[i].experts, host->network->layers[i].experts,
+        memcpy(host->layers[i].experts, rq_network_experts(host->network, i),
                host->placement->experts * sizeof(rq_expert));
         host->layers[i].copies = host->copies.base ? host->copies.base + done : NULL;
         rq_pool_for(host->team.pool, seats, fill_host_seat, &(filling){host, i});
-        done += seats * seat_bytes(&host->network->layers[i]);
+        done += seats * seat_bytes(rq_network_experts(host->network, i));
         if (progress.report && host->copies.base)
             progress.report(progress.user, done, host->copies.size);
     }
@@ -207,6 +206,6 @@ void rq_host_experts_run(rq_host_experts *host, float *out, const float *input,
     if (!host->copies.base)
         rq_request_experts(&host->team, &routing);
     rq_experts_up(&host->team, &host->expert_scratch, host->hidden, input, &routing,
-                  host->network->layers[layer].swiglu_limit);
+                  rq_plan_of_layer(host->network, layer)->swiglu_limit);
     rq_experts_down(&host->team, &host->expert_scratch, out, host->hidden, &routing);
 }

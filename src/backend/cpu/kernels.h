@@ -47,7 +47,7 @@ typedef struct {
     int heads;
     const uint8_t *const *rows;
     int row_count;
-    bool exact; /* how the rows are stored */
+    rq_row_format format;
     void *scratch;
 } rq_attention;
 

@@ -21,8 +21,8 @@ typedef struct {
     int rows, cols;
     int tile_rows;
     int count;
-    const rq_product *products[RQ_MAX_PRODUCTS];
-    uint32_t tiles_before[RQ_MAX_PRODUCTS + 1];
+    const rq_cpu_product *products[RQ_MAX_CPU_PRODUCTS];
+    uint32_t tiles_before[RQ_MAX_CPU_PRODUCTS + 1];
 } job;
 
 void rq_team_take(rq_team *team, rq_arena *arena, size_t packed_bytes)
@@ -41,7 +41,7 @@ int rq_node_row(const rq_tensor *matrix, int node, int nodes)
     return RQ_MIN(node * node_rows(matrix, nodes), matrix->rows);
 }
 
-static const rq_product_kernel *kernel_of(const rq_team *team, const rq_product *product)
+static const rq_product_kernel *kernel_of(const rq_team *team, const rq_cpu_product *product)
 {
     const rq_product_kernel *prefill = &team->kernels.prefill_products[product->matrix.type];
     const bool large =
@@ -51,12 +51,12 @@ static const rq_product_kernel *kernel_of(const rq_team *team, const rq_product 
                : &team->kernels.products[product->matrix.type];
 }
 
-static int input_blocks(const job *j, const rq_product *product)
+static int input_blocks(const job *j, const rq_cpu_product *product)
 {
     return RQ_CEIL_DIV(product->count, kernel_of(j->team, product)->inputs);
 }
 
-static int row_blocks(const job *j, const rq_product *product)
+static int row_blocks(const job *j, const rq_cpu_product *product)
 {
     return RQ_CEIL_DIV(node_rows(&product->matrix, j->team->nodes), j->tile_rows);
 }
@@ -97,7 +97,7 @@ static void run_tile(void *context, size_t item, int worker)
     const int node = (int)(item / j->tiles_before[j->count]);
     const uint32_t of_node = item % j->tiles_before[j->count];
     const int index = product_of_tile(j, of_node);
-    const rq_product *product = j->products[index];
+    const rq_cpu_product *product = j->products[index];
     const int of_product = (int)(of_node - j->tiles_before[index]);
 
     const int first = rq_node_row(&product->matrix, node, j->team->nodes) +
@@ -133,7 +133,7 @@ static void run_job(job *j)
     size_t rows = 0;
     int most_rows = INT_MAX;
     for (int i = 0; i < j->count; i++) {
-        const rq_product *product = j->products[i];
+        const rq_cpu_product *product = j->products[i];
         rows += (size_t)product->matrix.rows * input_blocks(j, product);
         most_rows = RQ_MIN(most_rows, kernel_of(team, product)->rows);
         team->bytes += (double)rq_tensor_bytes(&product->matrix);
@@ -152,10 +152,11 @@ static void run_job(job *j)
     rq_pool_for(team->pool, (size_t)team->nodes * j->tiles_before[j->count], run_tile, j);
 }
 
-void rq_multiply(rq_team *team, const float *input, int rows, const rq_product *products, int count)
+void rq_multiply(rq_team *team, const float *input, int rows, const rq_cpu_product *products,
+                 int count)
 {
-    assert(count <= RQ_MAX_PRODUCTS);
-    bool done[RQ_MAX_PRODUCTS] = {false};
+    assert(count <= RQ_MAX_CPU_PRODUCTS);
+    bool done[RQ_MAX_CPU_PRODUCTS] = {false};
     for (int first = 0; first < count; first++) {
         if (done[first] || products[first].matrix.rows == 0)
             continue;

@@ -7,7 +7,7 @@
 #include "base/host.h"
 #include "base/pool.h"
 
-enum { RQ_MAX_PRODUCTS = 2 * RQ_MAX_EXPERTS };
+enum { RQ_MAX_CPU_PRODUCTS = 2 * RQ_MAX_EXPERTS };
 
 /* The threads, the kernels and their working memory. */
 typedef struct {
@@ -38,10 +38,10 @@ typedef struct {
     size_t out_width;
     const int32_t *in_rows, *out_rows;
     int count;
-} rq_product;
+} rq_cpu_product;
 
 /* Runs products that all read `input`, [rows][their matrices' columns]. Absent ones are skipped. */
-void rq_multiply(rq_team *team, const float *input, int rows, const rq_product *products,
+void rq_multiply(rq_team *team, const float *input, int rows, const rq_cpu_product *products,
                  int count);
 
 /* The first row of a matrix that `node` reads; for `nodes` itself, the end. */

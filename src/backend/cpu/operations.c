@@ -11,10 +11,15 @@ static rq_cpu *cpu_of(rq_backend *be)
     return (rq_cpu *)be;
 }
 
-static rq_step step_of(rq_backend *be, int layer)
+static rq_cpu_op op_in(rq_backend *be, const rq_layer_plan *plan)
 {
-    rq_cpu *cpu = cpu_of(be);
-    return (rq_step){cpu, &cpu->network->layers[layer], &cpu->floats[layer], &cpu->layout[layer]};
+    return (rq_cpu_op){cpu_of(be), plan, &cpu_of(be)->layout[plan->layer]};
+}
+
+/* For the operations that belong to no layer. */
+static rq_cpu_op op_outside(rq_backend *be)
+{
+    return op_in(be, rq_plan_of_layer(cpu_of(be)->network, 0));
 }
 
 static rq_stage_time start_stage(const rq_cpu *cpu, const char *name)
@@ -43,13 +48,11 @@ static int profile(rq_backend *be, rq_stage_time *out, int capacity)
     return count;
 }
 
-static bool begin(rq_backend *be, const rq_batch *batch, int recipe)
+static bool begin(rq_backend *be, const rq_batch *batch, int replay_key)
 {
-    (void)recipe;
+    (void)replay_key;
     rq_cpu *cpu = cpu_of(be);
     assert(batch->rows <= cpu->options.max_rows);
-    const rq_drafter_kind drafter =
-        rq_is_for_drafter(batch) ? cpu->network->draft.kind : RQ_DRAFTER_NONE;
     cpu->tokens = batch->tokens;
     cpu->rows = 0;
     cpu->team.prefill = batch->rows > RQ_DECODE_ROWS;
@@ -58,7 +61,7 @@ static bool begin(rq_backend *be, const rq_batch *batch, int recipe)
         assert(span->position + span->rows <= cpu->options.context);
         cpu->team.prefill |= span->rows > RQ_DECODE_SPAN;
         for (int at = span->position; at < span->position + span->rows; at++)
-            cpu->places[cpu->rows++] = (rq_place){span, at, rq_window_of(drafter, span, at)};
+            cpu->places[cpu->rows++] = (rq_place){span, at, rq_window_of(cpu->network, span, at)};
     }
     assert(cpu->rows == batch->rows);
     memset(cpu->stages, 0, sizeof cpu->stages);
@@ -75,42 +78,39 @@ static rq_status finish(rq_backend *be, rq_error *err)
     return atomic_exchange(&cpu_of(be)->not_finite, false) ? rq_fail_not_finite(err) : RQ_OK;
 }
 
-static void run_stage(rq_backend *be, int layer, const char *name, void (*operation)(rq_step *))
-{
-    rq_step step = step_of(be, layer);
-    const rq_stage_time start = start_stage(step.cpu, name);
-    operation(&step);
-    end_stage(step.cpu, start);
-}
+#define TIMED(op, name, call)                                                                      \
+    do {                                                                                           \
+        const rq_stage_time start = start_stage((op).cpu, name);                                   \
+        call;                                                                                      \
+        end_stage((op).cpu, start);                                                                \
+    } while (0)
 
-#define LAYER_OPERATION(name)                                                                      \
-    static void run_##name(rq_backend *be, int layer)                                              \
+#define LAYER_OPERATION(name, stage)                                                               \
+    static void run_##name(rq_backend *be, const rq_##name##_args *args)                           \
     {                                                                                              \
-        run_stage(be, layer, #name, rq_cpu_##name);                                                \
+        rq_cpu_op op = op_in(be, args->plan);                                                      \
+        TIMED(op, stage, rq_cpu_##name(&op, args));                                                \
     }
-LAYER_OPERATION(project)
-LAYER_OPERATION(store)
-LAYER_OPERATION(query)
-LAYER_OPERATION(select)
-LAYER_OPERATION(attend)
-LAYER_OPERATION(output_a)
-LAYER_OPERATION(output_b)
-LAYER_OPERATION(route)
-LAYER_OPERATION(experts_up)
-LAYER_OPERATION(experts_down)
-LAYER_OPERATION(remember)
+LAYER_OPERATION(mix, "hyper-connections")
+LAYER_OPERATION(multiply, args->name)
+LAYER_OPERATION(store, "cache rows")
+LAYER_OPERATION(select, "indexer")
+LAYER_OPERATION(attend, "attention")
+LAYER_OPERATION(route, "routing")
+LAYER_OPERATION(tap, "drafter's taps")
+LAYER_OPERATION(join, "drafter's input")
+LAYER_OPERATION(remember, "drafter's rows")
 
 static void embed(rq_backend *be)
 {
-    run_stage(be, 0, "embed", rq_cpu_embed);
+    rq_cpu_op op = op_outside(be);
+    TIMED(op, __func__, rq_cpu_embed(&op));
 }
 
-static void mix(rq_backend *be, int layer, rq_mix_site site, bool write_back)
+static void sum_experts(rq_backend *be)
 {
-    rq_step step = step_of(be, layer);
-    const rq_stage_time start = start_stage(step.cpu, __func__);
-    rq_cpu_mix(&step, site, write_back);
-    end_stage(step.cpu, start);
+    rq_cpu_op op = op_outside(be);
+    TIMED(op, "sum of experts", rq_cpu_sum_experts(&op));
 }
 
 static void head(rq_backend *be, const int32_t *rows, int count)
@@ -122,8 +122,8 @@ static void head(rq_backend *be, const int32_t *rows, int count)
     const float *input = cpu->activations[RQ_ACT_INPUT];
     for (int i = 0; i < count; i++)
         memcpy(cpu->head_input + i * width, input + rows[i] * width, width * sizeof(float));
-    const rq_product product = {
-        cpu->network->head, cpu->logits, cpu->shape.vocab, NULL, NULL, count};
+    const rq_cpu_product product = {
+        cpu->network->weights[RQ_W_HEAD], cpu->logits, cpu->shape.vocab, NULL, NULL, count};
     rq_multiply(&cpu->team, cpu->head_input, count, &product, 1);
     end_stage(cpu, start);
 }
@@ -160,38 +160,18 @@ static rq_status logits(rq_backend *be, float *out, int first, int count, rq_err
     return finish(be, err);
 }
 
-static int first_stage(rq_backend *be)
+static rq_status guess(rq_backend *be, rq_guess *out, const rq_guess_args *args,
+                       const rq_draw *draws, rq_error *err)
 {
-    return cpu_of(be)->network->layer_count;
-}
-
-static void tap(rq_backend *be, int index)
-{
-    rq_step step = step_of(be, first_stage(be));
-    const rq_stage_time start = start_stage(step.cpu, __func__);
-    rq_cpu_tap(&step, index);
-    end_stage(step.cpu, start);
-}
-
-static void join(rq_backend *be)
-{
-    run_stage(be, first_stage(be), __func__, rq_cpu_join);
-}
-
-static rq_status guess(rq_backend *be, rq_guess *out, const rq_draw *draws, rq_error *err)
-{
-    rq_step step = step_of(be, first_stage(be));
-    const rq_stage_time start = start_stage(step.cpu, __func__);
-    rq_cpu_guess(&step, out, draws);
-    end_stage(step.cpu, start);
+    rq_cpu_op op = op_outside(be);
+    TIMED(op, __func__, rq_cpu_guess(&op, out, args, draws));
     return finish(be, err);
 }
 
-/* The head's input comes with a layer one past the last. */
 static size_t activation_bytes(const rq_cpu *cpu, int layer, rq_activation which)
 {
-    const int ratio = layer < cpu->network->layer_count ? cpu->network->layers[layer].ratio : 0;
-    return sizeof(float) * cpu->rows * rq_activation_width(&cpu->shape, ratio, which);
+    return sizeof(float) * cpu->rows *
+           rq_activation_width(&cpu->shape, rq_plan_of_layer(cpu->network, layer), which);
 }
 
 static rq_status get(rq_backend *be, void *out, int layer, rq_activation which, rq_error *err)
@@ -252,23 +232,19 @@ const rq_backend_ops rq_cpu_operations = {
     .begin = begin,
     .end = end,
     .embed = embed,
-    .mix = mix,
-    .project = run_project,
+    .mix = run_mix,
+    .multiply = run_multiply,
     .store = run_store,
-    .query = run_query,
     .select = run_select,
     .attend = run_attend,
-    .output_a = run_output_a,
-    .output_b = run_output_b,
     .route = run_route,
-    .experts_up = run_experts_up,
-    .experts_down = run_experts_down,
+    .sum_experts = sum_experts,
     .head = head,
     .draw = draw,
     .logits = logits,
     .finish = finish,
-    .tap = tap,
-    .join = join,
+    .tap = run_tap,
+    .join = run_join,
     .remember = run_remember,
     .guess = guess,
     .get = get,

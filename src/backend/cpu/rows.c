@@ -1,11 +1,11 @@
 #include "backend/cpu/rows.h"
 
-rq_rotation rq_rotation_at(const rq_layer *layer, int position)
+rq_rotation rq_rotation_at(const rq_layer_plan *plan, int position)
 {
     rq_rotation rotation;
     for (int i = 0; i < RQ_ROPE_PAIRS; i++) {
         /* The model rounds the angle to float32, which far into a sequence is part of it. */
-        const float angle = (float)position * layer->rope_rates[i];
+        const float angle = (float)position * plan->rope_rates[i];
         rotation.cos[i] = cosf(angle);
         rotation.sin[i] = sinf(angle);
     }
@@ -32,7 +32,7 @@ float rq_largest_magnitude(const float *values, int count)
     return rq_bits_float(largest);
 }
 
-void rq_row_encode(uint8_t *out, const float *values, bool exact)
+void rq_row_encode(uint8_t *out, const float *values, rq_row_format format)
 {
     memset(out + RQ_ROW_SCALES_AT, 0, RQ_ROW_ROPE_AT - RQ_ROW_SCALES_AT);
     for (int first = 0; first < RQ_ROW_CODES; first += RQ_ROW_BLOCK) {
@@ -44,7 +44,7 @@ void rq_row_encode(uint8_t *out, const float *values, bool exact)
     }
 
     const float *rotary = values + RQ_ROW_CODES;
-    if (exact) {
+    if (format == RQ_ROW_FP8_F32) {
         memcpy(out + RQ_ROW_ROPE_AT, rotary, RQ_ROPE_DIM * sizeof(float));
         return;
     }
@@ -54,15 +54,16 @@ void rq_row_encode(uint8_t *out, const float *values, bool exact)
     memcpy(out + RQ_ROW_ROPE_AT, rounded, sizeof rounded);
 }
 
-void rq_row_decode(float *out, const uint8_t *row, bool exact)
+void rq_row_decode(float *out, const uint8_t *row, rq_row_format format)
 {
     for (int i = 0; i < RQ_ROW_CODES; i++)
         out[i] =
             rq_e4m3_to_float(row[i]) * rq_e8m0_to_float(row[RQ_ROW_SCALES_AT + i / RQ_ROW_BLOCK]);
     const uint8_t *rotary = row + RQ_ROW_ROPE_AT;
     for (int i = 0; i < RQ_ROPE_DIM; i++)
-        out[RQ_ROW_CODES + i] = exact ? rq_bits_float(rq_load32(&rotary[4 * i]))
-                                      : rq_bf16_to_float(rq_load16(&rotary[2 * i]));
+        out[RQ_ROW_CODES + i] = format == RQ_ROW_FP8_F32
+                                    ? rq_bits_float(rq_load32(&rotary[4 * i]))
+                                    : rq_bf16_to_float(rq_load16(&rotary[2 * i]));
 }
 
 /* Each pass combines neighbours and deals the results out to the two halves, so all passes have

@@ -15,16 +15,16 @@ typedef struct {
 } rq_rotation;
 
 /* A negative position gives the inverse rotation. */
-rq_rotation rq_rotation_at(const rq_layer *layer, int position);
+rq_rotation rq_rotation_at(const rq_layer_plan *plan, int position);
 /* Turns the last RQ_ROPE_DIM of `count` values, in adjacent pairs. */
 void rq_rotate(float *values, int count, const rq_rotation *rotation);
 
 /* NaN if any value is. */
 float rq_largest_magnitude(const float *values, int count);
 
-/* An attention row of RQ_HEAD_DIM values, to and from its rq_row_bytes(exact). */
-void rq_row_encode(uint8_t *out, const float *values, bool exact);
-void rq_row_decode(float *out, const uint8_t *row, bool exact);
+/* An attention row of RQ_HEAD_DIM values, to and from its rq_row_bytes(format). */
+void rq_row_encode(uint8_t *out, const float *values, rq_row_format format);
+void rq_row_decode(float *out, const uint8_t *row, rq_row_format format);
 
 /* Twice an E2M1 value is a small integer. */
 static inline int8_t rq_doubled_e2m1(uint32_t code)

@@ -9,17 +9,12 @@ static const float *take_floats(rq_arena *arena, const rq_tensor *tensor)
     return values;
 }
 
-static rq_mixer_floats take_mixer(rq_arena *arena, const rq_mixer *mixer)
+static void take_roles(rq_role_floats *out, rq_arena *arena, const rq_network *network, int layer,
+                       rq_weight_role first, rq_weight_role end)
 {
-    return (rq_mixer_floats){.base = take_floats(arena, &mixer->base),
-                             .scale = take_floats(arena, &mixer->scale),
-                             .norm = take_floats(arena, &mixer->norm)};
-}
-
-static rq_compressor_floats take_compressor(rq_arena *arena, const rq_compressor *compressor)
-{
-    return (rq_compressor_floats){.ape = take_floats(arena, &compressor->ape),
-                                  .norm = take_floats(arena, &compressor->norm)};
+    for (rq_weight_role role = first; role < end; role++)
+        if (rq_roles[role].use == RQ_USE_FLOATS)
+            out->of[role] = take_floats(arena, rq_network_weight(network, layer, role, 0));
 }
 
 static void take_layers(rq_cpu *cpu, rq_arena *arena)
@@ -28,20 +23,11 @@ static void take_layers(rq_cpu *cpu, rq_arena *arena)
     const int layers = rq_layers_and_stages(network);
     cpu->layout = rq_arena_take(arena, layers, sizeof(rq_layer_cache));
     cpu->sizes = rq_cache_layout(cpu->layout, network, cpu->options.exact);
-    cpu->head_floats = take_mixer(arena, &network->head_mixer);
-    cpu->floats = rq_arena_take(arena, layers, sizeof(rq_layer_floats));
+    cpu->floats = rq_arena_take(arena, layers, sizeof *cpu->floats);
+    rq_role_floats floats = {{NULL}};
+    take_roles(&floats, arena, network, RQ_NO_LAYER, RQ_FIRST_MODEL_ROLE, RQ_W_COUNT);
     for (int i = 0; i < layers; i++) {
-        const rq_layer *layer = &network->layers[i];
-        const rq_layer_floats floats = {
-            .attention_mixer = take_mixer(arena, &layer->attention_mixer),
-            .expert_mixer = take_mixer(arena, &layer->expert_mixer),
-            .compressor = take_compressor(arena, &layer->compressor),
-            .index_compressor = take_compressor(arena, &layer->index_compressor),
-            .q_norm = take_floats(arena, &layer->q_norm),
-            .kv_norm = take_floats(arena, &layer->kv_norm),
-            .sinks = take_floats(arena, &layer->sinks),
-            .router_bias = take_floats(arena, &layer->router_bias),
-        };
+        take_roles(&floats, arena, network, i, RQ_FIRST_LAYER_ROLE, RQ_FIRST_MODEL_ROLE);
         if (cpu->floats)
             cpu->floats[i] = floats;
     }
@@ -50,18 +36,11 @@ static void take_layers(rq_cpu *cpu, rq_arena *arena)
 static void take_drafter(rq_cpu *cpu, rq_arena *arena)
 {
     const rq_draft_network *draft = &cpu->network->draft;
-    if (!draft->kind)
-        return;
     const size_t values = (size_t)cpu->options.max_rows * cpu->shape.width;
-    const int parts = draft->kind == RQ_DRAFTER_MTP ? RQ_STREAMS + 1 : draft->tap_count;
-    const size_t linked = draft->kind == RQ_DRAFTER_MTP ? 0 : RQ_DECODE_ROWS / draft->block_size;
+    const int parts = draft->pairs_with_previous ? RQ_STREAMS + 1 : draft->tap_count;
+    const size_t linked = draft->markov_rank ? RQ_DECODE_ROWS / draft->block_size : 0;
     cpu->drafter = (rq_cpu_drafter){
-        .head_mixer = take_mixer(arena, &draft->head_mixer),
-        .state_norm = take_floats(arena, &draft->state_norm),
-        .token_norm = take_floats(arena, &draft->token_norm),
-        .confidence = take_floats(arena, &draft->confidence),
         .features = rq_arena_take(arena, parts * values, sizeof(float)),
-        .memo = rq_arena_take(arena, values, sizeof(float)),
         .markov_terms = rq_arena_take(arena, linked * cpu->shape.vocab, sizeof(float)),
     };
 }
@@ -71,7 +50,7 @@ static void take_workers(rq_cpu *cpu, rq_arena *arena)
     const rq_shape *shape = &cpu->shape;
     const int values = RQ_MAX(RQ_MAX(RQ_STREAMS * shape->width, 2 * shape->vocab),
                               RQ_ATTENTION_HEADS * RQ_HEAD_DIM);
-    const int rows = RQ_WINDOW_SLOTS + RQ_MAX(shape->top_k, cpu->options.context / RQ_RATIO_DENSE);
+    const int rows = RQ_WINDOW_SLOTS + rq_most_rows(cpu->network, cpu->options.context).attended;
     cpu->workers = rq_arena_take(arena, cpu->team.threads, sizeof(rq_worker));
     for (int i = 0; i < cpu->team.threads; i++) {
         const rq_worker worker = {.values = rq_arena_take(arena, values, sizeof(float)),
@@ -121,20 +100,19 @@ void rq_cpu_take_scratch(rq_cpu *cpu)
     take_group_rows(cpu, arena);
     rq_team_take(&cpu->team, arena, rows * packed_row_bytes(shape));
     for (int i = 0; i < RQ_ACT_COUNT; i++)
-        cpu->activations[i] = rq_arena_take(
-            arena, rows * rq_activation_width(shape, RQ_RATIO_INDEXED, i), sizeof(float));
+        cpu->activations[i] =
+            rq_arena_take(arena, rows * rq_widest_activation(cpu->network, i), sizeof(float));
     cpu->places = rq_arena_take(arena, rows, sizeof(rq_place));
-    cpu->fresh_rows = rq_arena_take(arena, rows, rq_row_bytes(cpu->options.exact));
+    cpu->fresh_rows = rq_arena_take(arena, rows, RQ_MAX_ROW_BYTES);
 
     cpu->index_queries =
         rq_arena_take(arena, (size_t)RQ_SCORED_ROWS * shape->index_heads, sizeof(rq_index_query));
     cpu->score_stride =
-        (size_t)RQ_CEIL_DIV(cpu->options.context, RQ_PAGE_TOKENS) * RQ_INDEX_PAGE_ROWS;
+        RQ_ROUND_UP(rq_most_rows(cpu->network, cpu->options.context).scored, RQ_INDEX_PAGE_ROWS);
     cpu->scores = rq_arena_take(arena, RQ_SCORED_ROWS * cpu->score_stride, sizeof(float));
 
     cpu->zeros = rq_arena_take(arena, rows, sizeof(int32_t));
     rq_expert_scratch_take(&cpu->expert_scratch, arena, slots, shape->expert_width);
-    cpu->expert_outputs = rq_arena_take(arena, slots * shape->width, sizeof(float));
 
     cpu->head_input = rq_arena_take(arena, (size_t)RQ_MAX_LOGIT_ROWS * shape->width, sizeof(float));
     cpu->logits = rq_arena_take(arena, (size_t)RQ_MAX_LOGIT_ROWS * shape->vocab, sizeof(float));

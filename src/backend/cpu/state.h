@@ -12,27 +12,15 @@ enum {
     RQ_CPU_STAGES = 24,
 };
 
-/* The small tensors as floats, which spares every operation their types. */
+/* By role, the weights that are RQ_USE_FLOATS, which spares every operation their types. */
 typedef struct {
-    const float *base, *scale, *norm;
-} rq_mixer_floats;
+    const float *of[RQ_W_COUNT];
+} rq_role_floats;
 
 typedef struct {
-    const float *ape, *norm;
-} rq_compressor_floats;
-
-typedef struct {
-    rq_mixer_floats attention_mixer, expert_mixer;
-    rq_compressor_floats compressor, index_compressor;
-    const float *q_norm, *kv_norm, *sinks, *router_bias;
-} rq_layer_floats;
-
-typedef struct {
-    rq_mixer_floats head_mixer;
-    const float *state_norm, *token_norm, *confidence;
-    /* DSpark: [max_rows][taps][width]. MTP: [max_rows][4][width], then [max_rows][width]. */
+    /* The means, [max_rows][taps][width]; or the streams', [max_rows][4][width], and then the
+     * token's, [max_rows][width]. */
     float *features;
-    float *memo;         /* [max_rows][width] */
     float *markov_terms; /* [the spans of a batch][vocab] */
 } rq_cpu_drafter;
 
@@ -63,8 +51,7 @@ typedef struct {
 
     rq_arena scratch; /* holds everything below */
     rq_layer_cache *layout;
-    rq_layer_floats *floats;
-    rq_mixer_floats head_floats;
+    rq_role_floats *floats; /* for each layer; each has those outside the layers too */
     rq_worker *workers;
     void *activations[RQ_ACT_COUNT]; /* [max_rows][rq_activation_width()], as `get` shows them */
     rq_place *places;
@@ -75,7 +62,6 @@ typedef struct {
     int32_t *group_rows; /* [groups][max_rows] row * groups + group */
     int32_t *zeros;      /* [max_rows] every row's pick among the one shared expert */
     rq_expert_scratch expert_scratch;
-    float *expert_outputs; /* [max_rows][experts_used][width] */
     float *head_input, *logits;
     rq_cpu_drafter drafter;
 
@@ -85,38 +71,40 @@ typedef struct {
     rq_stage_time stages[RQ_CPU_STAGES];
 } rq_cpu;
 
-/* One layer, for the rows of the current batch. */
+/* An operation in one layer, on the rows of the current batch. */
 typedef struct {
     rq_cpu *cpu;
-    const rq_layer *weights;
-    const rq_layer_floats *floats;
+    const rq_layer_plan *plan;
     const rq_layer_cache *cache;
-} rq_step;
+} rq_cpu_op;
+
+static inline const rq_tensor *rq_op_weight(const rq_cpu_op *op, rq_weight_role role)
+{
+    return rq_network_weight(op->cpu->network, op->plan->layer, role, 0);
+}
+
+static inline const float *rq_op_floats(const rq_cpu_op *op, rq_weight_role role)
+{
+    return op->cpu->floats[op->plan->layer].of[role];
+}
 
 /* One row of an activation. */
-static inline void *rq_step_row(const rq_step *step, rq_activation which, size_t row)
+static inline void *rq_op_row(const rq_cpu_op *op, rq_activation which, size_t row)
 {
-    const rq_cpu *cpu = step->cpu;
+    const rq_cpu *cpu = op->cpu;
     return (float *)cpu->activations[which] +
-           row * rq_activation_width(&cpu->shape, step->weights->ratio, which);
+           row * rq_activation_width(&cpu->shape, op->plan, which);
 }
 
-/* The product of `matrix` with every row of the batch, into activation `to` from column `col`. */
-static inline rq_product rq_step_product(const rq_step *step, const rq_tensor *matrix,
-                                         rq_activation to, int col)
+/* The product of a matrix with every row of the batch, into activation `to`. */
+static inline rq_cpu_product rq_op_product(const rq_cpu_op *op, rq_weight_role role,
+                                           rq_activation to)
 {
-    const rq_cpu *cpu = step->cpu;
-    return (rq_product){.matrix = *matrix,
-                        .out = (float *)cpu->activations[to] + col,
-                        .out_width = rq_activation_width(&cpu->shape, step->weights->ratio, to),
-                        .count = cpu->rows};
-}
-
-static inline void rq_step_multiply(const rq_step *step, rq_activation from,
-                                    const rq_product *products, int count)
-{
-    rq_cpu *cpu = step->cpu;
-    rq_multiply(&cpu->team, cpu->activations[from], cpu->rows, products, count);
+    const rq_cpu *cpu = op->cpu;
+    return (rq_cpu_product){.matrix = *rq_op_weight(op, role),
+                            .out = cpu->activations[to],
+                            .out_width = rq_activation_width(&cpu->shape, op->plan, to),
+                            .count = cpu->rows};
 }
 
 /* The slot for `position` in a ring of the span's tail, which starts `ring` bytes into it. */
@@ -132,25 +120,17 @@ static inline uint8_t *rq_page_at(const rq_cpu *cpu, const rq_span *span, int po
     return cpu->pages + span->pages[position / RQ_PAGE_TOKENS] * cpu->sizes.page_bytes;
 }
 
-static inline uint8_t *rq_compressed_row(const rq_step *step, const rq_span *span, int row)
+static inline uint8_t *rq_compressed_row(const rq_cpu_op *op, const rq_span *span, int row)
 {
-    const int ratio = step->weights->ratio;
-    const size_t slot = row % (RQ_PAGE_TOKENS / ratio);
-    return rq_page_at(step->cpu, span, row * ratio) + step->cache->rows +
-           slot * rq_row_bytes(step->cpu->options.exact);
+    const int ratio = op->plan->ratio;
+    return rq_page_at(op->cpu, span, row * ratio) + rq_compressed_row_at(op->cache, ratio, row);
 }
 
-/* How many compressed rows the token at `position` can see. */
-static inline int rq_visible_rows(const rq_step *step, int position)
+/* The sheet that has the index row of that compressed row. */
+static inline uint8_t *rq_index_sheet(const rq_cpu_op *op, const rq_span *span, int row)
 {
-    return step->weights->ratio ? (position + 1) / step->weights->ratio : 0;
-}
-
-/* Whether it sees more than it may attend to, so that the indexer must choose. */
-static inline bool rq_must_select(const rq_step *step, int position)
-{
-    return step->weights->ratio == RQ_RATIO_INDEXED &&
-           rq_visible_rows(step, position) > step->cpu->shape.top_k;
+    const int ratio = op->plan->ratio;
+    return rq_page_at(op->cpu, span, row * ratio) + rq_index_sheet_at(op->cache, ratio, row);
 }
 
 /* One over the root mean square. */
@@ -161,7 +141,7 @@ static inline float rq_inverse_rms(const rq_cpu *cpu, const float *values, int c
 }
 
 /* For values that go into a choice, which would pass over a NaN in silence. If one is not finite,
- * the calls that wait fail from then on. */
+ * the next call that waits fails. */
 static inline void rq_cpu_expect_finite(rq_cpu *cpu, const float *values, int count)
 {
     if (!isfinite(rq_largest_magnitude(values, count)))
@@ -173,29 +153,25 @@ void rq_cpu_normalise(const rq_cpu *cpu, float *out, const float *in, const floa
                       int count);
 
 /* The operations of backend.h. */
-void rq_cpu_embed(rq_step *step);
-void rq_cpu_mix(rq_step *step, rq_mix_site site, bool write_back);
-void rq_cpu_project(rq_step *step);
-void rq_cpu_store(rq_step *step);
-void rq_cpu_query(rq_step *step);
-void rq_cpu_select(rq_step *step);
-void rq_cpu_attend(rq_step *step);
-void rq_cpu_output_a(rq_step *step);
-void rq_cpu_output_b(rq_step *step);
-void rq_cpu_route(rq_step *step);
-void rq_cpu_experts_up(rq_step *step);
-void rq_cpu_experts_down(rq_step *step);
-void rq_cpu_tap(rq_step *step, int index);
-void rq_cpu_join(rq_step *step);
-void rq_cpu_remember(rq_step *step);
-void rq_cpu_guess(rq_step *step, rq_guess *out, const rq_draw *draws);
+void rq_cpu_embed(rq_cpu_op *op);
+void rq_cpu_mix(rq_cpu_op *op, const rq_mix_args *args);
+void rq_cpu_multiply(rq_cpu_op *op, const rq_multiply_args *args);
+void rq_cpu_store(rq_cpu_op *op, const rq_store_args *args);
+void rq_cpu_select(rq_cpu_op *op, const rq_select_args *args);
+void rq_cpu_attend(rq_cpu_op *op, const rq_attend_args *args);
+void rq_cpu_route(rq_cpu_op *op, const rq_route_args *args);
+void rq_cpu_sum_experts(rq_cpu_op *op);
+void rq_cpu_tap(rq_cpu_op *op, const rq_tap_args *args);
+void rq_cpu_join(rq_cpu_op *op, const rq_join_args *args);
+void rq_cpu_remember(rq_cpu_op *op, const rq_remember_args *args);
+void rq_cpu_guess(rq_cpu_op *op, rq_guess *out, const rq_guess_args *args, const rq_draw *draws);
 
 /* A row's streams, weighted by its `pre` controls: the next sublayer's input before its norm. */
-void rq_cpu_blend(const rq_step *step, float *out, size_t row);
+void rq_cpu_blend(const rq_cpu_op *op, float *out, size_t row);
 /* The window row of the token at `position`, which is not after the span of row `row`. */
-const uint8_t *rq_window_row(const rq_step *step, size_t row, int position);
+const uint8_t *rq_window_row(const rq_cpu_op *op, size_t row, int position);
 /* Moves the batch's tokens into the layer's rings, over tokens that only the batch still needed. */
-void rq_update_tails(rq_step *step);
+void rq_update_tails(rq_cpu_op *op);
 
 /* Measures, then after rq_arena_reserve() hands out, all of `cpu->scratch`. */
 void rq_cpu_take_scratch(rq_cpu *cpu);

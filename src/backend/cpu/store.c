@@ -5,94 +5,82 @@
 
 /* The attention's compressor or the indexer's. */
 typedef struct {
-    const rq_compressor_floats *floats;
     rq_activation pool;
     size_t ring;
     int row_dim;
 } compressor;
 
-static compressor attention_compressor(const rq_step *step)
+static compressor attention_compressor(const rq_cpu_op *op)
 {
-    return (compressor){&step->floats->compressor, RQ_ACT_POOL, step->cache->open, RQ_HEAD_DIM};
+    return (compressor){RQ_ACT_POOL, op->cache->open, RQ_HEAD_DIM};
 }
 
-static compressor index_compressor(const rq_step *step)
+static compressor index_compressor(const rq_cpu_op *op)
 {
-    return (compressor){&step->floats->index_compressor, RQ_ACT_INDEX_POOL, step->cache->index_open,
-                        RQ_INDEX_DIM};
+    return (compressor){RQ_ACT_INDEX_POOL, op->cache->index_open, RQ_INDEX_DIM};
 }
 
-void rq_cpu_project(rq_step *step)
+typedef struct {
+    const rq_cpu_op *op;
+    const rq_store_args *args;
+} storing;
+
+static uint8_t *window_slot(const rq_cpu_op *op, const rq_span *span, int position)
 {
-    const rq_layer *w = step->weights;
-    const rq_compressor *index = &w->index_compressor;
-    const rq_product products[] = {
-        rq_step_product(step, &w->q_a, RQ_ACT_RAW_LATENT, 0),
-        rq_step_product(step, &w->kv, RQ_ACT_RAW_KV, 0),
-        rq_step_product(step, &w->compressor.value, RQ_ACT_POOL, 0),
-        rq_step_product(step, &w->compressor.gate, RQ_ACT_POOL, w->compressor.value.rows),
-        rq_step_product(step, &index->value, RQ_ACT_INDEX_POOL, 0),
-        rq_step_product(step, &index->gate, RQ_ACT_INDEX_POOL, index->value.rows),
-        rq_step_product(step, &w->index_weights, RQ_ACT_INDEX_WEIGHTS, 0),
-    };
-    rq_step_multiply(step, RQ_ACT_INPUT, products, RQ_COUNT(products));
+    return rq_ring_slot(op->cpu, span, op->cache->window, RQ_WINDOW_SLOTS,
+                        rq_row_bytes(op->cache->format), position);
 }
 
-static uint8_t *window_slot(const rq_step *step, const rq_span *span, int position)
+static uint8_t *fresh_row(const rq_cpu_op *op, size_t row)
 {
-    return rq_ring_slot(step->cpu, span, step->cache->window, RQ_WINDOW_SLOTS,
-                        rq_row_bytes(step->cpu->options.exact), position);
+    return op->cpu->fresh_rows + row * rq_row_bytes(op->cache->format);
 }
 
-static uint8_t *fresh_row(const rq_cpu *cpu, size_t row)
+const uint8_t *rq_window_row(const rq_cpu_op *op, size_t row, int position)
 {
-    return cpu->fresh_rows + row * rq_row_bytes(cpu->options.exact);
-}
-
-const uint8_t *rq_window_row(const rq_step *step, size_t row, int position)
-{
-    const rq_place *place = &step->cpu->places[row];
+    const rq_place *place = &op->cpu->places[row];
     if (position < place->span->position)
-        return window_slot(step, place->span, position);
-    return fresh_row(step->cpu, row - (place->position - position));
+        return window_slot(op, place->span, position);
+    return fresh_row(op, row - (place->position - position));
 }
 
-static size_t open_slot_bytes(const rq_step *step, const compressor *c)
+static size_t open_slot_bytes(const rq_cpu_op *op, const compressor *c)
 {
-    return sizeof(float) * 2 * rq_compressor_span(step->weights->ratio, c->row_dim);
+    return sizeof(float) * 2 * rq_compressor_span(op->plan, c->row_dim);
 }
 
-static void *open_slot(const rq_step *step, const compressor *c, const rq_span *span, int position)
+static void *open_slot(const rq_cpu_op *op, const compressor *c, const rq_span *span, int position)
 {
-    return rq_ring_slot(step->cpu, span, c->ring, rq_open_slots(step->weights->ratio),
-                        open_slot_bytes(step, c), position);
+    return rq_ring_slot(op->cpu, span, c->ring, op->plan->open_slots, open_slot_bytes(op, c),
+                        position);
 }
 
 /* The values, then the gates, of the token at `position`, which is not after `row`. */
-static const float *projected(const rq_step *step, const compressor *c, size_t row, int position)
+static const float *projected(const rq_cpu_op *op, const compressor *c, size_t row, int position)
 {
-    const rq_place *place = &step->cpu->places[row];
+    const rq_place *place = &op->cpu->places[row];
     if (position < place->span->position)
-        return open_slot(step, c, place->span, position);
-    return rq_step_row(step, c->pool, row - (place->position - position));
+        return open_slot(op, c, place->span, position);
+    return rq_op_row(op, c->pool, row - (place->position - position));
 }
 
 /* The row of the group that `row` completes, before rounding. Each channel is a softmax-weighted
  * mean over the members. Overlapping groups take the first half of each earlier token's channels,
  * and the second half of their own tokens'. */
-static void compress(float *out, const rq_step *step, const compressor *c, size_t row)
+static void compress(float *out, const rq_cpu_op *op, const compressor *c, rq_compressor weights,
+                     size_t row)
 {
-    const int ratio = step->weights->ratio;
-    const int span = rq_compressor_span(ratio, c->row_dim);
-    const int end = step->cpu->places[row].position + 1;
-    const int first = RQ_MAX(end - rq_pooled_tokens(ratio), 0);
+    const int ratio = op->plan->ratio;
+    const int span = rq_compressor_span(op->plan, c->row_dim);
+    const int end = op->cpu->places[row].position + 1;
+    const int first = RQ_MAX(end - rq_pooled_tokens(op->plan), 0);
 
-    const float *values[RQ_RATIO_DENSE];
-    const float *apes[RQ_RATIO_DENSE];
+    const float *values[RQ_MAX_POOLED];
+    const float *apes[RQ_MAX_POOLED];
     for (int position = first; position < end; position++) {
         const int half = position >= end - ratio ? span - c->row_dim : 0;
-        values[position - first] = projected(step, c, row, position) + half;
-        apes[position - first] = c->floats->ape + position % ratio * span + half;
+        values[position - first] = projected(op, c, row, position) + half;
+        apes[position - first] = rq_op_floats(op, weights.ape) + position % ratio * span + half;
     }
 
     float largest[RQ_HEAD_DIM];
@@ -114,99 +102,97 @@ static void compress(float *out, const rq_step *step, const compressor *c, size_
     for (int i = 0; i < c->row_dim; i++)
         out[i] /= total[i];
 
-    rq_cpu_normalise(step->cpu, out, out, c->floats->norm, c->row_dim);
-    const rq_rotation rotation = rq_rotation_at(step->weights, end - ratio);
+    rq_cpu_normalise(op->cpu, out, out, rq_op_floats(op, weights.norm), c->row_dim);
+    const rq_rotation rotation = rq_rotation_at(op->plan, end - ratio);
     rq_rotate(out, c->row_dim, &rotation);
 }
 
-static void store_group(const rq_step *step, size_t row)
+static void store_group(const rq_cpu_op *op, const rq_store_args *args, size_t row)
 {
-    const rq_place *place = &step->cpu->places[row];
-    const int group = place->position / step->weights->ratio;
+    const rq_place *place = &op->cpu->places[row];
+    const int group = place->position / op->plan->ratio;
     float values[RQ_HEAD_DIM];
 
-    compressor c = attention_compressor(step);
-    compress(values, step, &c, row);
-    rq_row_encode(rq_compressed_row(step, place->span, group), values, step->cpu->options.exact);
-    if (step->weights->ratio != RQ_RATIO_INDEXED)
+    compressor c = attention_compressor(op);
+    compress(values, op, &c, args->compressor, row);
+    rq_row_encode(rq_compressed_row(op, place->span, group), values, op->cache->format);
+    if (args->index_compressor.norm == RQ_W_NONE)
         return;
 
-    c = index_compressor(step);
-    compress(values, step, &c, row);
-    rq_cpu_expect_finite(step->cpu, values, RQ_INDEX_DIM);
-    uint8_t *page = rq_page_at(step->cpu, place->span, place->position);
-    rq_index_row_encode(page + step->cache->index_rows, group % RQ_INDEX_PAGE_ROWS, values);
+    c = index_compressor(op);
+    compress(values, op, &c, args->index_compressor, row);
+    rq_cpu_expect_finite(op->cpu, values, RQ_INDEX_DIM);
+    rq_index_row_encode(rq_index_sheet(op, place->span, group), group % RQ_INDEX_PAGE_ROWS, values);
 }
 
-static void store_window_row(const rq_step *step, size_t row)
+static void store_window_row(const rq_cpu_op *op, rq_weight_role norm, size_t row)
 {
-    const rq_cpu *cpu = step->cpu;
+    const rq_cpu *cpu = op->cpu;
     float values[RQ_HEAD_DIM];
-    rq_cpu_normalise(cpu, values, rq_step_row(step, RQ_ACT_RAW_KV, row), step->floats->kv_norm,
+    rq_cpu_normalise(cpu, values, rq_op_row(op, RQ_ACT_RAW_KV, row), rq_op_floats(op, norm),
                      RQ_HEAD_DIM);
-    const rq_rotation rotation = rq_rotation_at(step->weights, cpu->places[row].position);
+    const rq_rotation rotation = rq_rotation_at(op->plan, cpu->places[row].position);
     rq_rotate(values, RQ_HEAD_DIM, &rotation);
-    rq_row_encode(fresh_row(cpu, row), values, cpu->options.exact);
+    rq_row_encode(fresh_row(op, row), values, op->cache->format);
 }
 
 static void store_row(void *context, size_t row, int worker)
 {
     (void)worker;
-    const rq_step *step = context;
-    const rq_cpu *cpu = step->cpu;
+    const storing *s = context;
+    const rq_cpu_op *op = s->op;
+    const rq_cpu *cpu = op->cpu;
     const int position = cpu->places[row].position;
-    rq_cpu_normalise(cpu, rq_step_row(step, RQ_ACT_LATENT, row),
-                     rq_step_row(step, RQ_ACT_RAW_LATENT, row), step->floats->q_norm,
-                     cpu->shape.q_rank);
-    store_window_row(step, row);
-    if (step->weights->ratio && (position + 1) % step->weights->ratio == 0)
-        store_group(step, row);
+    rq_cpu_normalise(cpu, rq_op_row(op, RQ_ACT_LATENT, row), rq_op_row(op, RQ_ACT_RAW_LATENT, row),
+                     rq_op_floats(op, s->args->latent_norm), cpu->shape.q_rank);
+    store_window_row(op, s->args->window_norm, row);
+    if (s->args->compressor.norm != RQ_W_NONE && (position + 1) % op->plan->ratio == 0)
+        store_group(op, s->args, row);
 }
 
-void rq_cpu_store(rq_step *step)
+void rq_cpu_store(rq_cpu_op *op, const rq_store_args *args)
 {
-    rq_pool_for(step->cpu->team.pool, step->cpu->rows, store_row, step);
+    rq_pool_for(op->cpu->team.pool, op->cpu->rows, store_row, &(storing){op, args});
 }
 
-static void keep_open(const rq_step *step, compressor c, size_t row)
+static void keep_open(const rq_cpu_op *op, compressor c, size_t row)
 {
-    const rq_place *place = &step->cpu->places[row];
-    memcpy(open_slot(step, &c, place->span, place->position), rq_step_row(step, c.pool, row),
-           open_slot_bytes(step, &c));
+    const rq_place *place = &op->cpu->places[row];
+    memcpy(open_slot(op, &c, place->span, place->position), rq_op_row(op, c.pool, row),
+           open_slot_bytes(op, &c));
 }
 
 /* A token goes only into the rings where no later token of its span would replace it. */
 static void keep_row(void *context, size_t row, int worker)
 {
     (void)worker;
-    const rq_step *step = context;
-    const rq_place *place = &step->cpu->places[row];
-    const int ratio = step->weights->ratio;
+    const rq_cpu_op *op = context;
+    const rq_place *place = &op->cpu->places[row];
     const int later = place->span->position + place->span->rows - 1 - place->position;
     if (later < RQ_WINDOW_SLOTS)
-        memcpy(window_slot(step, place->span, place->position), fresh_row(step->cpu, row),
-               rq_row_bytes(step->cpu->options.exact));
-    if (!ratio || later >= rq_open_slots(ratio))
+        memcpy(window_slot(op, place->span, place->position), fresh_row(op, row),
+               rq_row_bytes(op->cache->format));
+    if (!rq_compresses(op->plan) || later >= op->plan->open_slots)
         return;
-    keep_open(step, attention_compressor(step), row);
-    if (ratio == RQ_RATIO_INDEXED)
-        keep_open(step, index_compressor(step), row);
+    keep_open(op, attention_compressor(op), row);
+    if (rq_makes_index_rows(op->plan))
+        keep_open(op, index_compressor(op), row);
 }
 
-void rq_update_tails(rq_step *step)
+void rq_update_tails(rq_cpu_op *op)
 {
-    rq_pool_for(step->cpu->team.pool, step->cpu->rows, keep_row, step);
+    rq_pool_for(op->cpu->team.pool, op->cpu->rows, keep_row, op);
 }
 
 static void remember_row(void *context, size_t row, int worker)
 {
-    store_window_row(context, row);
-    keep_row(context, row, worker);
+    const storing *s = context;
+    store_window_row(s->op, s->args->window_norm, row);
+    keep_row((void *)s->op, row, worker);
 }
 
-void rq_cpu_remember(rq_step *step)
+void rq_cpu_remember(rq_cpu_op *op, const rq_remember_args *args)
 {
-    const rq_product product = rq_step_product(step, &step->weights->kv, RQ_ACT_RAW_KV, 0);
-    rq_multiply(&step->cpu->team, step->cpu->drafter.memo, step->cpu->rows, &product, 1);
-    rq_pool_for(step->cpu->team.pool, step->cpu->rows, remember_row, step);
+    const rq_store_args window = {args->plan, .window_norm = args->window_norm};
+    rq_pool_for(op->cpu->team.pool, op->cpu->rows, remember_row, &(storing){op, &window});
 }

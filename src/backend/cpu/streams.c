@@ -17,17 +17,17 @@ void rq_cpu_normalise(const rq_cpu *cpu, float *out, const float *in, const floa
 static void embed_row(void *context, size_t row, int worker)
 {
     (void)worker;
-    const rq_step *step = context;
-    const size_t width = step->cpu->shape.width;
-    float *streams = rq_step_row(step, RQ_ACT_STREAMS, row);
-    rq_tensor_row(streams, &step->cpu->network->embedding, step->cpu->tokens[row]);
+    const rq_cpu_op *op = context;
+    const size_t width = op->cpu->shape.width;
+    float *streams = rq_op_row(op, RQ_ACT_STREAMS, row);
+    rq_tensor_row(streams, rq_op_weight(op, RQ_W_EMBEDDING), op->cpu->tokens[row]);
     for (int i = 1; i < RQ_STREAMS; i++)
         memcpy(streams + i * width, streams, width * sizeof(float));
 }
 
-void rq_cpu_embed(rq_step *step)
+void rq_cpu_embed(rq_cpu_op *op)
 {
-    rq_pool_for(step->cpu->team.pool, step->cpu->rows, embed_row, step);
+    rq_pool_for(op->cpu->team.pool, op->cpu->rows, embed_row, op);
 }
 
 static float sigmoid(float z)
@@ -73,18 +73,18 @@ static void sinkhorn(float *comb, const float *logits, const rq_shape *shape)
 /* stream[to] = post[to] output + the sum over `from` of comb[from][to] stream[from] */
 static void write_back_row(void *context, size_t row, int worker)
 {
-    const rq_step *step = context;
-    const rq_cpu *cpu = step->cpu;
+    const rq_cpu_op *op = context;
+    const rq_cpu *cpu = op->cpu;
     const int width = cpu->shape.width;
-    float *streams = rq_step_row(step, RQ_ACT_STREAMS, row);
-    const float *controls = rq_step_row(step, RQ_ACT_CONTROLS, row);
+    float *streams = rq_op_row(op, RQ_ACT_STREAMS, row);
+    const float *controls = rq_op_row(op, RQ_ACT_CONTROLS, row);
     float comb[RQ_STREAMS][RQ_STREAMS];
     sinkhorn(&comb[0][0], controls + COMB, &cpu->shape);
 
     float *before = cpu->workers[worker].values;
     memcpy(before, streams, sizeof(float) * RQ_STREAMS * width);
     for (int to = 0; to < RQ_STREAMS; to++) {
-        const float *terms[1 + RQ_STREAMS] = {rq_step_row(step, RQ_ACT_OUTPUT, row)};
+        const float *terms[1 + RQ_STREAMS] = {rq_op_row(op, RQ_ACT_OUTPUT, row)};
         float weights[1 + RQ_STREAMS] = {2 * sigmoid(controls[POST + to])};
         for (int from = 0; from < RQ_STREAMS; from++) {
             terms[1 + from] = before + from * width;
@@ -94,11 +94,11 @@ static void write_back_row(void *context, size_t row, int worker)
     }
 }
 
-void rq_cpu_blend(const rq_step *step, float *out, size_t row)
+void rq_cpu_blend(const rq_cpu_op *op, float *out, size_t row)
 {
-    const rq_cpu *cpu = step->cpu;
-    const float *streams = rq_step_row(step, RQ_ACT_STREAMS, row);
-    const float *controls = rq_step_row(step, RQ_ACT_CONTROLS, row);
+    const rq_cpu *cpu = op->cpu;
+    const float *streams = rq_op_row(op, RQ_ACT_STREAMS, row);
+    const float *controls = rq_op_row(op, RQ_ACT_CONTROLS, row);
     const float *terms[RQ_STREAMS];
     float weights[RQ_STREAMS];
     for (int i = 0; i < RQ_STREAMS; i++) {
@@ -109,9 +109,9 @@ void rq_cpu_blend(const rq_step *step, float *out, size_t row)
 }
 
 typedef struct {
-    const rq_step *step;
+    const rq_cpu_op *op;
     const rq_tensor *fn;
-    const rq_mixer_floats *mixer;
+    const float *base, *scale, *norm;
     bool write_back;
     float *out; /* [rows][width] */
 } blending;
@@ -121,35 +121,35 @@ static void blend_row(void *context, size_t row, int worker)
 {
     (void)worker;
     const blending *b = context;
-    const rq_cpu *cpu = b->step->cpu;
+    const rq_cpu *cpu = b->op->cpu;
     const int width = cpu->shape.width;
-    const float *streams = rq_step_row(b->step, RQ_ACT_STREAMS, row);
-    float *controls = rq_step_row(b->step, RQ_ACT_CONTROLS, row);
+    const float *streams = rq_op_row(b->op, RQ_ACT_STREAMS, row);
+    float *controls = rq_op_row(b->op, RQ_ACT_CONTROLS, row);
     const float factor = rq_inverse_rms(cpu, streams, RQ_STREAMS * width);
     for (int i = 0; i < b->fn->rows; i++) {
         const int kind = (i >= POST) + (i >= COMB);
-        controls[i] = b->mixer->scale[kind] * (controls[i] * factor) + b->mixer->base[i];
+        controls[i] = b->scale[kind] * (controls[i] * factor) + b->base[i];
     }
 
     float *input = b->out + row * width;
-    rq_cpu_blend(b->step, input, row);
-    rq_cpu_normalise(cpu, input, input, b->mixer->norm, width);
+    rq_cpu_blend(b->op, input, row);
+    rq_cpu_normalise(cpu, input, input, b->norm, width);
 }
 
 /* Some rows go all the way while their streams are in the core's cache. The bits are the same. */
 static void mix_run(void *context, size_t run, int worker)
 {
     const blending *b = context;
-    const rq_team *team = &b->step->cpu->team;
+    const rq_team *team = &b->op->cpu->team;
     const size_t first = run * RUN_ROWS;
-    const int count = RQ_MIN(RUN_ROWS, b->step->cpu->rows - (int)first);
+    const int count = RQ_MIN(RUN_ROWS, b->op->cpu->rows - (int)first);
     const void *streams[RUN_ROWS];
     float *controls[RUN_ROWS];
     for (int i = 0; i < count; i++) {
         if (b->write_back)
-            write_back_row((void *)b->step, first + i, worker);
-        streams[i] = rq_step_row(b->step, RQ_ACT_STREAMS, first + i);
-        controls[i] = rq_step_row(b->step, RQ_ACT_CONTROLS, first + i);
+            write_back_row((void *)b->op, first + i, worker);
+        streams[i] = rq_op_row(b->op, RQ_ACT_STREAMS, first + i);
+        controls[i] = rq_op_row(b->op, RQ_ACT_CONTROLS, first + i);
     }
     team->kernels.products[b->fn->type].multiply(
         &(rq_tile){b->fn, 0, b->fn->rows, streams, controls, count, rq_team_scratch(team, worker)});
@@ -157,38 +157,28 @@ static void mix_run(void *context, size_t run, int worker)
         blend_row(context, first + i, worker);
 }
 
-static void blend(rq_step *step, const rq_mixer *mixer, const rq_mixer_floats *floats,
-                  bool write_back, float *out)
+void rq_cpu_mix(rq_cpu_op *op, const rq_mix_args *args)
 {
-    rq_cpu *cpu = step->cpu;
-    blending b = {step, &mixer->fn, floats, write_back, out};
-    if (cpu->rows >= RUN_ROWS * cpu->team.threads &&
-        !cpu->team.kernels.products[mixer->fn.type].pack) {
+    rq_cpu *cpu = op->cpu;
+    const rq_mixer *mixer = &args->mixer;
+    blending b = {op,
+                  rq_op_weight(op, mixer->fn),
+                  rq_op_floats(op, mixer->base),
+                  rq_op_floats(op, mixer->scale),
+                  rq_op_floats(op, mixer->norm),
+                  args->write_back,
+                  cpu->activations[args->to]};
+    const bool blends = mixer->fn != RQ_W_NONE;
+    if (blends && cpu->rows >= RUN_ROWS * cpu->team.threads &&
+        !cpu->team.kernels.products[b.fn->type].pack) {
         rq_pool_for(cpu->team.pool, RQ_CEIL_DIV(cpu->rows, RUN_ROWS), mix_run, &b);
         return;
     }
-    if (write_back)
-        rq_pool_for(cpu->team.pool, cpu->rows, write_back_row, step);
-    const rq_product product = rq_step_product(step, &mixer->fn, RQ_ACT_CONTROLS, 0);
-    rq_step_multiply(step, RQ_ACT_STREAMS, &product, 1);
+    if (args->write_back)
+        rq_pool_for(cpu->team.pool, cpu->rows, write_back_row, op);
+    if (!blends)
+        return;
+    const rq_cpu_product product = rq_op_product(op, mixer->fn, RQ_ACT_CONTROLS);
+    rq_multiply(&cpu->team, cpu->activations[RQ_ACT_STREAMS], cpu->rows, &product, 1);
     rq_pool_for(cpu->team.pool, cpu->rows, blend_row, &b);
-}
-
-void rq_cpu_mix(rq_step *step, rq_mix_site site, bool write_back)
-{
-    const rq_cpu *cpu = step->cpu;
-    const rq_network *network = cpu->network;
-    const bool in_drafter = step->weights >= network->layers + network->layer_count;
-    float *out = site == RQ_MIX_MEMO ? cpu->drafter.memo : cpu->activations[RQ_ACT_INPUT];
-    if (site == RQ_MIX_ATTENTION || site == RQ_MIX_MEMO)
-        blend(step, &step->weights->attention_mixer, &step->floats->attention_mixer, write_back,
-              out);
-    else if (site == RQ_MIX_EXPERTS)
-        blend(step, &step->weights->expert_mixer, &step->floats->expert_mixer, write_back, out);
-    else if (site == RQ_MIX_HEAD && in_drafter)
-        blend(step, &network->draft.head_mixer, &cpu->drafter.head_mixer, write_back, out);
-    else if (site == RQ_MIX_HEAD)
-        blend(step, &network->head_mixer, &cpu->head_floats, write_back, out);
-    else if (write_back)
-        rq_pool_for(cpu->team.pool, cpu->rows, write_back_row, step);
 }

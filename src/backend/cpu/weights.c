@@ -5,7 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "backend/visit.h"
+#include "backend/network.h"
 
 enum {
     PIECE_BYTES = 2 << 20,
@@ -17,8 +17,7 @@ typedef struct {
     rq_team *team;
     const rq_network *network;
     rq_progress progress;
-    uint64_t bytes[RQ_USE_COUNT];
-    uint64_t done, total;
+    uint64_t done, total, sparse;
     bool everything;
     /* The matrix in hand. */
     rq_tensor matrix;
@@ -70,21 +69,14 @@ static void load_piece(void *context, size_t item, int worker)
         move_to_node(l->matrix.data + first, size, l->team->node_ids[node]);
 }
 
-/* Each group of an output projection is a product of its own, with its own slices. */
-static int parts_of(const rq_network *network, const rq_tensor *tensor)
-{
-    for (int i = 0; i < rq_layers_and_stages(network); i++)
-        if (tensor == &network->layers[i].out_a)
-            return network->shape.groups;
-    return 1;
-}
-
-static void load_tensor(void *user, const rq_tensor *tensor, rq_use use)
+/* Each group of heads has a product of its own, with its own slices. */
+static void load_tensor(void *user, const rq_tensor *tensor, rq_weight_role role)
 {
     loading *l = user;
-    if (!l->everything && (use == RQ_USE_TABLE || use == RQ_USE_EXPERT))
+    if (!l->everything && rq_is_sparse(rq_roles[role].use))
         return;
-    const int rows = tensor->rows / parts_of(l->network, tensor);
+    const int groups = rq_roles[role].input == RQ_SITE_HEADS ? l->network->shape.groups : 1;
+    const int rows = tensor->rows / groups;
     for (int first = 0; first < tensor->rows; first += rows) {
         l->matrix = rq_tensor_rows(tensor, first, rows);
         const size_t slice =
@@ -98,19 +90,18 @@ static void load_tensor(void *user, const rq_tensor *tensor, rq_use use)
         l->progress.report(l->progress.user, l->done, l->total);
 }
 
-static void weigh_tensor(void *user, const rq_tensor *tensor, rq_use use)
+static void weigh_tensor(void *user, const rq_tensor *tensor, rq_weight_role role)
 {
-    ((loading *)user)->bytes[use] += rq_tensor_bytes(tensor);
+    loading *l = user;
+    *(rq_is_sparse(rq_roles[role].use) ? &l->sparse : &l->total) += rq_tensor_bytes(tensor);
 }
 
 bool rq_load_weights(rq_team *team, const rq_network *network, size_t room, rq_progress progress)
 {
     loading l = {.team = team, .network = network, .progress = progress};
     rq_network_visit(network, weigh_tensor, &l);
-    const uint64_t sparse = l.bytes[RQ_USE_TABLE] + l.bytes[RQ_USE_EXPERT];
-    l.total = l.bytes[RQ_USE_DENSE] + l.bytes[RQ_USE_HEAD];
-    l.everything = l.total + sparse <= room;
-    l.total += l.everything ? sparse : 0;
+    l.everything = l.total + l.sparse <= room;
+    l.total += l.everything ? l.sparse : 0;
     rq_network_visit(network, load_tensor, &l);
     return l.everything;
 }

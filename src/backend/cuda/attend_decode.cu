@@ -249,14 +249,13 @@ RQ_DEVICE void write_part(const float (&output)[SLAB_VALUES / 2], const Softmax 
 
 /* With few rows each 16 heads have a block. With many, one block takes them in turn, and a part of
  * a single tile is unpacked once. */
-__global__ void __launch_bounds__(THREADS, 2)
-    part_kernel(Turn turn, const __grid_constant__ AttendArgs a)
+RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
 {
     extern __shared__ __align__(16) uint8_t dynamic[];
     Shared &shared = *reinterpret_cast<Shared *>(dynamic);
     turn.admit_next();
 
-    const int part = blockIdx.x, row = blockIdx.z;
+    const int part = item.x, row = item.z;
     const RowInfo info = a.state.rows[row];
     const Keys keys(info, a.state);
     const Parts parts(keys.count);
@@ -274,20 +273,20 @@ __global__ void __launch_bounds__(THREADS, 2)
     Queries queries(a, row);
     if (needs_selection) {
         turn.await();
-        queries.load(a, blockIdx.y * HEADS);
+        queries.load(a, item.y * HEADS);
     }
     load_tile(first);
     block.unpack(shared.keys[warp_id()], a.state.key_factor);
     if (!needs_selection) {
         turn.await();
-        queries.load(a, blockIdx.y * HEADS);
+        queries.load(a, item.y * HEADS);
     }
 
     const bool many_tiles = last - first > TILE_KEYS;
 #pragma unroll 1
-    for (int first_head = blockIdx.y * HEADS; first_head < a.heads;
-         first_head += gridDim.y * HEADS) {
-        const int next_head = first_head + gridDim.y * HEADS;
+    for (int first_head = item.y * HEADS; first_head < a.heads;
+         first_head += item.count.y * HEADS) {
+        const int next_head = first_head + item.count.y * HEADS;
         queries.prepare(shared);
         Softmax softmax;
         float output[SLAB_VALUES / 2] = {};
@@ -313,15 +312,20 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
 }
 
+__global__ void __launch_bounds__(THREADS, 2)
+    part_kernel(Turn turn, const __grid_constant__ AttendArgs a)
+{
+    part_item(turn, Item::of_this_block(), a);
+}
+
 /* A block for each head of each row, and a thread for each pair. */
-__global__ void __launch_bounds__(HEAD_PAIRS)
-    merge_kernel(Turn turn, const __grid_constant__ AttendArgs a)
+RQ_DEVICE void merge_item(Turn turn, Item item, const AttendArgs &a)
 {
     constexpr int IN_FLIGHT = MAX_ATTENTION_PARTS / 2;
     static_assert(IN_FLIGHT <= WARP);
     turn.admit_next();
 
-    const int head = blockIdx.x, row = blockIdx.y;
+    const int head = item.x, row = item.y;
     const int pair = warp_id() * WARP + lane_id() % SLAB_CHUNKS * QUAD + lane_id() / SLAB_CHUNKS;
     const int parts = Parts(Keys(a.state.rows[row], a.state).count).count;
     const float2 rotation = pair < FIRST_ROPE_PAIR
@@ -356,6 +360,12 @@ __global__ void __launch_bounds__(HEAD_PAIRS)
     const float inverse = __fdividef(1, total);
     a.queries.store(row, head * HEAD_PAIRS + pair,
                     rotated_back({sum.x * inverse, sum.y * inverse}, rotation));
+}
+
+__global__ void __launch_bounds__(HEAD_PAIRS)
+    merge_kernel(Turn turn, const __grid_constant__ AttendArgs a)
+{
+    merge_item(turn, Item::of_this_block(), a);
 }
 
 } // namespace

@@ -236,7 +236,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     float4 *swap = reinterpret_cast<float4 *>(memory + Ring::bytes(ASYNC_PRODUCTS));
 
     const Place place = {a, span.first_row + blockIdx.x};
-    const Keys keys(span.position + blockIdx.x, a.state.ratio, a.state.top_k);
+    const Keys keys(span.position + blockIdx.x, a.state.plan);
 
     /* Eight threads copy a key. Each looks up its key a tile early; a short tile repeats its last.
      */
@@ -297,15 +297,14 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 } // namespace
 
-size_t attend_prefill_scratch(int max_rows, int context)
+size_t attend_prefill_scratch(int max_rows, int most_visible)
 {
-    return (RQ_WINDOW + max_rows + context / RQ_RATIO_INDEXED) * size_t{KEY_CHUNKS * sizeof(uint4)};
+    return (RQ_WINDOW + max_rows + most_visible) * size_t{KEY_CHUNKS * sizeof(uint4)};
 }
 
 void attend_prefill(Queue &queue, const AttendArgs &args, Span span)
 {
-    const int ratio = args.state.ratio;
-    const int lines = window_lines(span) + (ratio ? (span.position + span.rows) / ratio : 0);
+    const int lines = window_lines(span) + args.state.plan.visible(span.position + span.rows - 1);
     queue.launch(unpack_kernel, {RQ_CEIL_DIV(lines, THREADS / KEY_CHUNKS), THREADS}, args, span,
                  lines);
     const size_t shared_bytes = SLAB_ALIGNMENT + Ring::bytes(queue.card().hopper) + SWAP_BYTES;

@@ -1,4 +1,8 @@
-/* The CUDA back end's state. Its methods are the operations of backend/backend.h. */
+/* The CUDA back end's state. Its public methods are the operations of backend/backend.h.
+ *
+ * The operations of a step are first *collected* into a list. When the step ends, or somebody wants
+ * to look at a result, the list is *lowered* to launches, with all of it in view. A decode step is
+ * lowered once, into a graph. */
 #pragma once
 
 #include <optional>
@@ -18,37 +22,21 @@ public:
     Backend(const rq_network &network, const rq_backend_options &options);
     ~Backend();
     rq_status open(rq_error *err);
-    rq_status finish(rq_error *err);
+    rq_status finish(rq_error *err) { return queue_.finish(err); }
     rq_host_traffic traffic() { return host_ ? host_->traffic() : rq_host_traffic{}; }
     int profile(rq_stage_time *out, int capacity) { return queue_.report(out, capacity); }
 
     /* step.cu */
-    bool begin(const rq_batch *batch, int recipe);
+    bool begin(const rq_batch *batch, int replay_key);
+    void collect(const Operation &operation) { collected_.push_back(operation); }
+    /* It comes before each call that is not `collect`, on whichever thread that is made. */
+    void lower();
     void end();
-    void embed();
     void head(const int32_t *rows, int count);
     rq_status draw(int32_t *tokens, const rq_draw *draws, int count, rq_error *err);
 
-    /* layer.cu */
-    void mix(int layer, rq_mix_site site, bool write_back);
-    void project(int layer);
-    void store(int layer);
-    void query(int layer);
-    void select(int layer);
-    void attend(int layer);
-    void output_a(int layer);
-    void output_b(int layer);
-    void route(int layer);
-    void experts_up(int layer);
-    void experts_down(int layer);
-
-    /* drafter.cu */
-    void tap(int index);
-    void join();
-    void remember(int stage);
-
     /* guess.cu */
-    rq_status guess(rq_guess *out, const rq_draw *draws, rq_error *err);
+    rq_status guess(rq_guess *out, const rq_guess_args *args, const rq_draw *draws, rq_error *err);
 
     /* transfer.cu */
     rq_status logits(float *out, int first, int count, rq_error *err);
@@ -66,39 +54,57 @@ private:
     rq_status load_weights(rq_error *err);
     size_t describe_rows(const rq_batch &batch);
     void look_up_embeddings();
-    void guess_slots(int first_span, const Drawing &drawing);
+    void repeat_patiently();
+    void guess_slots(const rq_guess_args &args, int first_span, const Drawing &drawing);
     uint8_t *cache_at(rq_cache_part part, int index) const;
 
-    /* The head counts as one more layer. */
-    int ratio(int layer) const
+    /* Each launches one operation: step.cu, layer.cu, multiply.cu and drafter.cu. */
+    void launch(Embed);
+    void launch(const rq_mix_args &args);
+    void launch(const rq_store_args &args);
+    void launch(const rq_select_args &args);
+    void launch(const rq_attend_args &args);
+    void launch(const rq_route_args &args);
+    void launch(SumExperts) { routed_parts_ = shape_.experts_used; }
+    void launch(const rq_multiply_args &args);
+    void launch(const rq_tap_args &args);
+    void launch(const rq_join_args &args);
+    void launch(const rq_remember_args &args);
+    /* Or, if they can share a launch, two. */
+    bool launch_together(const rq_multiply_args &first, const rq_multiply_args &second);
+
+    /* multiply.cu */
+    Product resolve(const rq_layer_plan &plan, const rq_product &product, bool settled);
+    Products resolve(const rq_multiply_args &args, bool settled);
+    void name_stage(const char *name, const Products &products, int rows);
+    void multiply(const char *stage, const Products &products, int rows, Path path);
+    void before_products(const rq_multiply_args &args);
+    void after_products(const rq_multiply_args &args);
+    bool groups_picks() const;
+
+    const LayerWeights &weights(const rq_layer_plan &plan) const
     {
-        return layer < network_.layer_count ? network_.layers[layer].ratio : 0;
+        return weights_.layers[plan.layer];
     }
-    bool selecting(int layer) const;
-    Operand act(rq_activation which, int layer = 0) const
+    const Matrix &outside(rq_weight_role role) const { return weights_.layers[0][role]; }
+
+    Operand act(rq_activation which, const rq_layer_plan &plan) const
     {
-        return scratch_.operand(shape_, ratio(layer), which, path_)
-            .for_magnitude(magnitudes_[which]);
+        return scratch_.operand(shape_, plan, which, path_).for_magnitude(magnitudes_[which]);
     }
+    /* For the activations that are alike in all layers. */
+    Operand act(rq_activation which) const { return act(which, *rq_plan_of_layer(&network_, 0)); }
     /* The same, for an operation that is about to write values of that magnitude. */
-    Operand output(rq_activation which, float magnitude, int layer = 0)
+    Operand output(rq_activation which, const rq_layer_plan &plan, float magnitude)
     {
         magnitudes_[which] = magnitude;
-        return act(which, layer);
+        return act(which, plan);
     }
-    Product projection(const Matrix &weights, rq_activation from, rq_activation to, int layer = 0);
-    Operand hidden(const ExpertWeights &weights, float limit, rq_activation which);
-    float key_magnitude(int layer) const;
-    Operand routed_output() const;
     Operand logit_rows() const { return {scratch_.logits, logit_pitch(shape_.vocab), Format::F32}; }
-    Operand memo() const;
-    Operand features(int tap) const;
-    LayerState state(int layer) const;
-    StoreArgs store_args(int layer) const;
-    Product routed(const Matrix &weights, Operand input, Operand output, int picks_per_input) const;
-    void multiply(const char *stage, const Products &products, int rows, Path path,
-                  bool leads = false);
-    void multiply_decode(const Products &products, int rows, bool leads);
+    Operand features(rq_tap_source source) const;
+    float key_magnitude(const rq_layer_plan &plan) const;
+    LayerState state(const rq_layer_plan &plan) const;
+    StoreArgs store_args(const rq_store_args &args) const;
     template <class Visit>
     void for_each_span(Visit visit) const;
 
@@ -130,11 +136,15 @@ private:
     int rows_ = 0, reach_ = 0;
     double mean_position_ = 0;
     Path path_ = Path::DECODE;
-    rq_drafter_kind drafting_ = RQ_DRAFTER_NONE; /* whose batch it is */
-    bool decoding_ = false, on_record_ = false;
-    std::optional<Stage> held_; /* a stage that `leads`, until the next is launched with it */
+    bool drafting_ = false, decoding_ = false, on_record_ = false;
+    std::vector<Operation> collected_;
+
+    /* What the operations lowered so far have left. */
     Magnitudes magnitudes_;
-    int routed_parts_ = 0; /* of the output that awaits its write-back */
+    float feature_magnitudes_[RQ_TAP_PREVIOUS + 1] = {1, 1, 1};
+    std::vector<rq_store_args> stores_; /* each layer's last, whose norms give its rows' size */
+    bool routing_is_new_ = false;       /* no product has been launched since the picks were made */
+    int routed_parts_ = 0;              /* of the output, that the next `mix` must add up */
 };
 
 } // namespace rq::cuda

@@ -43,26 +43,34 @@ RQ_DEVICE int uniform_warp_id()
     return __shfl_sync(ALL_LANES, warp_id(), 0);
 }
 
-/* Bounds a wait to about a second, so that a fault ends the kernel with an error before a display's
- * watchdog would. A long gap between two checks is time in which the kernel was not running,
- * because another program had the card or the machine slept, and counts for little. */
+/* Bounds a wait, well within the seconds that a display's watchdog allows a kernel. A long gap
+ * between two looks is time in which the kernel was not running, because another program had the
+ * card or the machine slept, and counts for little. */
 class Deadline
 {
 public:
-    RQ_DEVICE Deadline() : checked_at_(clock()) {}
+    static constexpr uint32_t SECOND = 1U << 31; /* in cycles, roughly */
 
+    RQ_DEVICE Deadline() : looked_at_(clock()) {}
+
+    RQ_DEVICE bool has_passed(uint32_t cycles)
+    {
+        constexpr uint32_t LONGEST_GAP = 1U << 24;
+        const uint32_t now = clock();
+        waited_ += min(now - looked_at_, LONGEST_GAP);
+        looked_at_ = now;
+        return waited_ > cycles;
+    }
+
+    /* For what only a fault can delay: it ends the kernel with an error. */
     RQ_DEVICE void check()
     {
-        constexpr uint32_t MOST_CYCLES = 1U << 31, LONGEST_GAP = 1U << 24;
-        const uint32_t now = clock();
-        waited_ += min(now - checked_at_, LONGEST_GAP);
-        checked_at_ = now;
-        if (waited_ > MOST_CYCLES)
+        if (has_passed(SECOND))
             __trap();
     }
 
 private:
-    uint32_t checked_at_, waited_ = 0;
+    uint32_t looked_at_, waited_ = 0;
 };
 
 /* What kernels tell the host, in pinned memory. They only ever set these. */

@@ -5,7 +5,6 @@
 
 extern "C" {
 #include "backend/devices.h"
-#include "backend/visit.h"
 }
 
 namespace rq::cuda
@@ -20,21 +19,31 @@ template <class Result, class... Args, Result (Backend::*METHOD)(Args...)>
 struct Entry<METHOD> {
     static Result call(rq_backend *be, Args... args) noexcept
     {
-        return (static_cast<Backend *>(be)->*METHOD)(args...);
+        Backend &backend = *static_cast<Backend *>(be);
+        backend.lower();
+        return (backend.*METHOD)(args...);
     }
 };
+
+/* The same for an operation that is only collected. */
+template <class Args>
+void collect(rq_backend *be, const Args *args) noexcept
+{
+    static_cast<Backend *>(be)->collect(*args);
+}
 
 constexpr rq_backend_ops make_ops()
 {
     rq_backend_ops ops{};
     ops.close = [](rq_backend *be) { delete static_cast<Backend *>(be); };
+    ops.embed = [](rq_backend *be) { static_cast<Backend *>(be)->collect(Embed{}); };
+    ops.sum_experts = [](rq_backend *be) { static_cast<Backend *>(be)->collect(SumExperts{}); };
+    ops.mix = collect, ops.multiply = collect, ops.store = collect, ops.select = collect;
+    ops.attend = collect, ops.route = collect;
+    ops.tap = collect, ops.join = collect, ops.remember = collect;
 #define RQ_ENTRY(name) ops.name = Entry<&Backend::name>::call
-    RQ_ENTRY(begin), RQ_ENTRY(end), RQ_ENTRY(embed), RQ_ENTRY(mix), RQ_ENTRY(project);
-    RQ_ENTRY(store), RQ_ENTRY(query), RQ_ENTRY(select), RQ_ENTRY(attend), RQ_ENTRY(output_a);
-    RQ_ENTRY(output_b), RQ_ENTRY(route), RQ_ENTRY(experts_up), RQ_ENTRY(experts_down);
-    RQ_ENTRY(head), RQ_ENTRY(draw), RQ_ENTRY(logits), RQ_ENTRY(finish), RQ_ENTRY(get),
-        RQ_ENTRY(put);
-    RQ_ENTRY(tap), RQ_ENTRY(join), RQ_ENTRY(remember), RQ_ENTRY(guess);
+    RQ_ENTRY(begin), RQ_ENTRY(end), RQ_ENTRY(head), RQ_ENTRY(draw), RQ_ENTRY(logits);
+    RQ_ENTRY(finish), RQ_ENTRY(guess), RQ_ENTRY(get), RQ_ENTRY(put);
     RQ_ENTRY(cache_read), RQ_ENTRY(cache_write), RQ_ENTRY(cache_copy);
     RQ_ENTRY(bandwidth), RQ_ENTRY(profile), RQ_ENTRY(traffic);
 #undef RQ_ENTRY
@@ -88,7 +97,8 @@ void make_room(const rq_network &network, size_t wanted_bytes)
     cudaMemGetInfo(&free_bytes, &total_bytes);
     if (free_bytes < wanted_bytes)
         rq_network_visit(
-            &network, [](void *, const rq_tensor *tensor, rq_use) { evict(*tensor); }, nullptr);
+            &network, [](void *, const rq_tensor *tensor, rq_weight_role) { evict(*tensor); },
+            nullptr);
 }
 
 /* One of two parts of loading, reported as a stretch of the whole. */
@@ -110,14 +120,17 @@ struct Stretch {
 
 Backend::Backend(const rq_network &network, const rq_backend_options &options)
     : rq_backend{&OPS}, network_(network), shape_(network.shape), options_(options),
-      layer_caches_(rq_layers_and_stages(&network))
+      layer_caches_(rq_layers_and_stages(&network)), stores_(layer_caches_.size())
 {
+    constexpr int LAYER_OPERATIONS = 16; /* at most */
+    collected_.reserve((layer_caches_.size() + 1) * LAYER_OPERATIONS);
     magnitudes_.fill(1);
     cache_sizes_ = rq_cache_layout(layer_caches_.data(), &network, options.exact);
 }
 
 Backend::~Backend()
 {
+    lower();
     finish(nullptr);
     host_.reset();
     if (inputs_read_)
@@ -191,13 +204,6 @@ rq_status Backend::load_weights(rq_error *err)
         options_.notify("some weights are so much smaller than the rest of their matrix that the "
                         "GPU rounds them to zero; 'rorqual check -m' shows whether that matters");
     return host_ ? host_->open(scratch_.host, pool_, to_host.progress(), err) : RQ_OK;
-}
-
-rq_status Backend::finish(rq_error *err)
-{
-    if (host_)
-        host_->settle();
-    return queue_.finish(err);
 }
 
 } // namespace rq::cuda

@@ -153,75 +153,56 @@ __global__ void __launch_bounds__(THREADS) add_kernel(Turn turn, Operand streams
 
 } // namespace
 
-/* DSpark's taps lie side by side, so the first one's rows have them all. */
-Operand Backend::features(int tap) const
+/* The means lie side by side, so their rows have them all. */
+Operand Backend::features(rq_tap_source source) const
 {
-    const rq_draft_network &draft = network_.draft;
-    const Format format = input_format(path_);
-    if (draft.kind == RQ_DRAFTER_DSPARK)
-        return Operand{scratch_.draft.features, draft.tap_count * shape_.width, format}.from_col(
-            tap * shape_.width);
-    const DraftWeights &w = weights_.draft;
-    const bool token = tap == RQ_TAP_TOKEN;
-    return Operand{token ? scratch_.draft.token_features : scratch_.draft.features, shape_.width,
-                   format}
-        .for_magnitude((token ? w.token_norm : w.state_norm).magnitude);
+    const Operand stored = {
+        source == RQ_TAP_FIRST ? scratch_.draft.token_features : scratch_.draft.features,
+        (source == RQ_TAP_MEAN ? network_.draft.tap_count : 1) * shape_.width, input_format(path_)};
+    return source == RQ_TAP_MEAN ? stored : stored.for_magnitude(feature_magnitudes_[source]);
 }
 
-Operand Backend::memo() const
+void Backend::launch(const rq_tap_args &args)
 {
-    const float magnitude = network_.draft.kind == RQ_DRAFTER_DSPARK
-                                ? weights_.draft.state_norm.magnitude
-                                : weights_.layers[network_.layer_count].attention_mixer.magnitude;
-    return Operand{scratch_.draft.memo, shape_.width, input_format(path_)}.for_magnitude(magnitude);
-}
-
-void Backend::tap(int index)
-{
-    const DraftWeights &w = weights_.draft;
-    const Streams streams = {act(RQ_ACT_STREAMS), state(network_.layer_count), shape_.width};
+    const LayerWeights &w = weights(*args.plan);
+    const Streams streams = {act(RQ_ACT_STREAMS), state(*args.plan), shape_.width};
+    const Norm norm = {w.values(args.norm), shape_.width, shape_.norm_eps};
+    feature_magnitudes_[args.source] = w[args.norm].magnitude;
+    const Operand to = features(args.source);
     queue_.stage("drafter's taps");
-    if (network_.draft.kind == RQ_DRAFTER_DSPARK) {
-        queue_.launch(mean_kernel, {rows_, THREADS}, features(index),
-                      scratch_.draft.exponents + index, streams);
-    } else if (index == RQ_TAP_TOKEN) {
-        queue_.launch(norm_kernel, {rows_, THREADS}, features(index), streams.batch, nullptr, 0,
-                      Norm{w.token_norm.values, shape_.width, shape_.norm_eps});
+    if (args.source == RQ_TAP_MEAN) {
+        queue_.launch(mean_kernel, {rows_, THREADS}, to.from_col(args.slot * shape_.width),
+                      scratch_.draft.exponents + args.slot, streams);
+    } else if (args.source == RQ_TAP_FIRST) {
+        queue_.launch(norm_kernel, {rows_, THREADS}, to, streams.batch, nullptr, 0, norm);
     } else {
         const Grid grid = {dim3(rows_, RQ_STREAMS), THREADS};
-        queue_.launch(state_kernel, grid, features(index), streams,
-                      Norm{w.state_norm.values, shape_.width, shape_.norm_eps});
+        queue_.launch(state_kernel, grid, to, streams, norm);
         queue_.launch(keep_kernel, grid, streams);
     }
 }
 
-void Backend::join()
+void Backend::launch(const rq_join_args &args)
 {
     const char *const stage = "drafter's input";
-    const DraftWeights &w = weights_.draft;
-    const Operand output = act(RQ_ACT_OUTPUT);
-    routed_parts_ = 0;
-    if (network_.draft.kind == RQ_DRAFTER_DSPARK) {
+    const LayerWeights &w = weights(*args.plan);
+    const Operand sum = act(RQ_ACT_OUTPUT);
+    if (!args.token) {
         const int taps = network_.draft.tap_count, *exponents = scratch_.draft.exponents;
+        const Operand means = features(RQ_TAP_MEAN);
         queue_.stage(stage);
-        queue_.launch(align_kernel, {dim3(rows_, taps), THREADS}, features(0), exponents,
-                      shape_.width);
-        multiply(stage, {dense(w.state, features(0), output)}, rows_, path_);
-        queue_.launch(norm_kernel, {rows_, THREADS}, memo(), output, exponents, taps,
-                      Norm{w.state_norm.values, shape_.width, shape_.norm_eps});
+        queue_.launch(align_kernel, {dim3(rows_, taps), THREADS}, means, exponents, shape_.width);
+        multiply(stage, {dense(w[args.state], means, sum)}, rows_, path_);
+        queue_.launch(norm_kernel, {rows_, THREADS},
+                      output(RQ_ACT_MEMO, *args.plan, w[args.norm].magnitude), sum, exponents, taps,
+                      Norm{w.values(args.norm), shape_.width, shape_.norm_eps});
         return;
     }
     const Operand streams = {act(RQ_ACT_STREAMS).data, shape_.width, Format::F32};
-    multiply(stage, {dense(w.token, features(RQ_TAP_TOKEN), output)}, rows_, path_);
-    multiply(stage, {dense(w.state, features(RQ_TAP_STATE), streams)}, RQ_STREAMS * rows_, path_);
-    queue_.launch(add_kernel, {dim3(rows_, RQ_STREAMS), THREADS}, streams, output);
-}
-
-void Backend::remember(int stage)
-{
-    const Product p = dense(weights_.layers[stage].kv, memo(), act(RQ_ACT_RAW_KV));
-    multiply("drafter's windows", {p}, rows_, path_);
-    commit(queue_, store_args(stage), rows_);
+    multiply(stage, {dense(w[args.token], features(RQ_TAP_FIRST), sum)}, rows_, path_);
+    multiply(stage, {dense(w[args.state], features(RQ_TAP_PREVIOUS), streams)}, RQ_STREAMS * rows_,
+             path_);
+    queue_.launch(add_kernel, {dim3(rows_, RQ_STREAMS), THREADS}, streams, sum);
 }
 
 } // namespace rq::cuda

@@ -114,49 +114,50 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-void Backend::guess_slots(int first_span, const Drawing &drawing)
+void Backend::guess_slots(const rq_guess_args &args, int first_span, const Drawing &drawing)
 {
-    const DraftWeights &w = weights_.draft;
+    const Matrix &table = outside(args.markov_in);
     const int spans = drawing.count(), size = network_.draft.block_size;
-    const bool dspark = drafting_ == RQ_DRAFTER_DSPARK;
     const Operand all_logits = logit_rows();
-    const Confidence confidence = {w.confidence, act(RQ_ACT_STREAMS), act(RQ_ACT_CONTROLS),
-                                   shape_.width, shape_.mix_eps};
+    const Confidence confidence = {weights_.layers[0].values(args.confidence), act(RQ_ACT_STREAMS),
+                                   act(RQ_ACT_CONTROLS), shape_.width, shape_.mix_eps};
     for (int i = 0; i < size; i++) {
         const int first_row = first_span * size + i;
         const Slot slot = {
             first_row,
             size,
             {all_logits.row(first_row), size * all_logits.stride, Format::F32},
-            Operand{scratch_.head_input, w.markov_in.cols, input_format(path_)}.for_magnitude(
-                w.markov_in.magnitude),
+            Operand{scratch_.head_input, table.cols, input_format(path_)}.for_magnitude(
+                table.magnitude),
             {scratch_.draft.markov_terms, all_logits.stride, Format::F32},
             scratch_.draft.candidates,
             shape_.vocab};
-        if (dspark) {
+        if (args.markov_out) {
             queue_.stage("Markov terms");
-            queue_.launch(markov_kernel, {spans, WARP}, slot, Rows{scratch_.row_words}, w.markov_in,
+            queue_.launch(markov_kernel, {spans, WARP}, slot, Rows{scratch_.row_words}, table,
                           weights_.books);
-            multiply("Markov terms", {dense(w.markov_out, slot.markov_rows, slot.markov_terms)},
-                     spans, path_);
+            multiply("Markov terms",
+                     {dense(outside(args.markov_out), slot.markov_rows, slot.markov_terms)}, spans,
+                     path_);
             queue_.launch(add_terms_kernel,
                           {dim3(spans, RQ_CEIL_DIV(shape_.vocab, THREADS)), THREADS}, slot);
         }
         drawing.launch(slot.logits, i, scratch_.draft.candidates);
-        if (dspark)
+        if (args.confidence)
             queue_.launch(stated_confidence_kernel, {spans, THREADS}, slot, confidence, guesses_);
         else
             queue_.launch(probability_kernel, {spans, THREADS}, slot, guesses_);
     }
 }
 
-rq_status Backend::guess(rq_guess *out, const rq_draw *draws, rq_error *err)
+rq_status Backend::guess(rq_guess *out, const rq_guess_args *args, const rq_draw *draws,
+                         rq_error *err)
 {
     const int spans = rows_ / network_.draft.block_size;
-    multiply("head", {dense(weights_.head, act(RQ_ACT_INPUT), logit_rows())}, rows_, path_);
+    multiply("head", {dense(outside(RQ_W_HEAD), act(RQ_ACT_INPUT), logit_rows())}, rows_, path_);
     for (int done = 0; done < spans;) {
         const Drawing drawing(queue_, scratch_.draw, draw_pinned_, draws + done, spans - done);
-        guess_slots(done, drawing);
+        guess_slots(*args, done, drawing);
         queue_.pause();
         RQ_TRY(finish(err));
         done += drawing.count();

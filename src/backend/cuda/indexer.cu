@@ -42,12 +42,11 @@ RQ_DEVICE int query_place(int col)
 }
 
 /* A warp for each head of each row. */
-__global__ void __launch_bounds__(ROUND_WARPS *WARP)
-    round_kernel(Turn turn, const __grid_constant__ IndexArgs a)
+RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
 {
     turn.admit_next();
-    const size_t row = blockIdx.x;
-    const int head = blockIdx.y * ROUND_WARPS + warp_id();
+    const size_t row = item.x;
+    const int head = item.y * ROUND_WARPS + warp_id();
     const bool real = head < a.heads;
     float2 turns[2], pairs[2];
 #pragma unroll
@@ -77,6 +76,12 @@ __global__ void __launch_bounds__(ROUND_WARPS *WARP)
     }
     if (lane_id() == 0)
         a.weights[row * HEADS + head] = weight;
+}
+
+__global__ void __launch_bounds__(ROUND_WARPS *WARP)
+    round_kernel(Turn turn, const __grid_constant__ IndexArgs a)
+{
+    round_item(turn, Item::of_this_block(), a);
 }
 
 /* Which rows of the batch a launch scores. Block row y takes `block_tokens` of one sequence. */
@@ -130,20 +135,19 @@ RQ_DEVICE float score_rows(const Fragment (&rows)[DEPTHS], uint32_t stage,
 }
 
 template <int PASSES>
-__global__ void __launch_bounds__(THREADS)
-    score_kernel(Turn turn, const __grid_constant__ IndexArgs a, Slice slice)
+RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
 {
     extern __shared__ uint8_t dynamic[];
     turn.admit_next();
 
-    const int first_token = blockIdx.y * slice.block_tokens;
+    const int first_token = item.y * slice.block_tokens;
     const int tokens = min(slice.block_tokens, slice.rows - first_token);
     const size_t first_row = slice.first_row + first_token;
     const RowInfo last = a.state.rows[first_row + tokens - 1];
-    const int visible = (last.position + 1) / RQ_RATIO_INDEXED;
-    const int first_j = blockIdx.x * PASSES * PASS_ROWS;
-    if (visible <= a.state.top_k || first_j >= visible) {
-        if (blockIdx.x == 0)
+    const int visible = a.state.plan.visible(last.position);
+    const int first_j = item.x * PASSES * PASS_ROWS;
+    if (visible <= a.state.plan.top_k || first_j >= visible) {
+        if (item.x == 0)
             turn.await();
         return;
     }
@@ -194,6 +198,13 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
+template <int PASSES>
+__global__ void __launch_bounds__(THREADS)
+    score_kernel(Turn turn, const __grid_constant__ IndexArgs a, Slice slice)
+{
+    score_item<PASSES>(turn, Item::of_this_block(), a, slice);
+}
+
 /* A thread for each score. */
 __global__ void __launch_bounds__(THREADS)
     exact_score_kernel(Turn turn, const __grid_constant__ IndexArgs a, Slice slice)
@@ -201,9 +212,8 @@ __global__ void __launch_bounds__(THREADS)
     turn.await();
     const size_t row = slice.first_row + blockIdx.y;
     const RowInfo info = a.state.rows[row];
-    const int visible = (info.position + 1) / RQ_RATIO_INDEXED,
-              j = blockIdx.x * THREADS + threadIdx.x;
-    if (visible <= a.state.top_k || j >= visible)
+    const int visible = a.state.plan.visible(info.position), j = blockIdx.x * THREADS + threadIdx.x;
+    if (visible <= a.state.plan.top_k || j >= visible)
         return;
     const uint8_t *codes = a.state.index_codes(info, j), *scales = a.state.index_scales(info, j);
     float values[RQ_INDEX_DIM];
@@ -224,10 +234,10 @@ __global__ void __launch_bounds__(THREADS)
     a.scores[static_cast<size_t>(blockIdx.y) * slice.pitch + j] = score;
 }
 
-/* Room for the scores of a row at that position, in whole blocks. */
-int score_pitch(int position)
+/* Room for that many scores, in whole blocks. */
+int score_pitch(int visible)
 {
-    return RQ_ROUND_UP((position + 1) / RQ_RATIO_INDEXED, PREFILL_PASSES * PASS_ROWS);
+    return RQ_ROUND_UP(visible, PREFILL_PASSES * PASS_ROWS);
 }
 
 template <int PASSES>
@@ -255,10 +265,10 @@ void score_and_select(Queue &queue, const IndexArgs &args, Slice slice, double m
 
 } // namespace
 
-size_t index_score_capacity(int max_rows, int context)
+size_t index_score_capacity(int max_rows, int most_scored)
 {
     constexpr size_t MOST = size_t{1} << 27;
-    return std::min(static_cast<size_t>(max_rows) * score_pitch(context + RQ_RATIO_INDEXED), MOST);
+    return std::min(static_cast<size_t>(max_rows) * score_pitch(most_scored), MOST);
 }
 
 void round_index_queries(Queue &queue, const IndexArgs &args, int rows)
@@ -270,20 +280,21 @@ void round_index_queries(Queue &queue, const IndexArgs &args, int rows)
 
 void select_decode(Queue &queue, const IndexArgs &args, int rows, int reach, double mean_position)
 {
-    score_and_select<1>(queue, args, {0, rows, 1, score_pitch(reach)},
-                        mean_position / RQ_RATIO_INDEXED);
+    score_and_select<1>(queue, args, {0, rows, 1, score_pitch(args.state.plan.visible(reach))},
+                        mean_position / args.state.plan.ratio);
 }
 
 void select_prefill(Queue &queue, const IndexArgs &args, Span span)
 {
-    const int first_choice = RQ_RATIO_INDEXED * (args.state.top_k + 1) - 1;
-    const int pitch = score_pitch(span.position + span.rows - 1);
+    const Compression &plan = args.state.plan;
+    const int first_choice = plan.ratio * (plan.top_k + 1) - 1;
+    const int pitch = score_pitch(plan.visible(span.position + span.rows - 1));
     for (int done = std::max(first_choice - span.position, 0), rows; done < span.rows;
          done += rows) {
         rows = static_cast<int>(std::min<size_t>(span.rows - done, args.score_capacity / pitch));
         score_and_select<PREFILL_PASSES>(queue, args,
                                          {span.first_row + done, rows, PREFILL_TOKENS, pitch},
-                                         (span.position + done + rows / 2.0) / RQ_RATIO_INDEXED);
+                                         (span.position + done + rows / 2.0) / plan.ratio);
     }
 }
 

@@ -266,7 +266,7 @@ void launch_bundles(Queue &queue, const Product &p, int rows, const rq_codebooks
 
 void matmul(Queue &queue, const Product &p, int rows, const rq_codebooks *books)
 {
-    if (matmul_bundle(p, rows) == SHORT_BUNDLE)
+    if (p.routed() && matmul_bundle(rows * p.picks_per_row, p.experts) == SHORT_BUNDLE)
         launch_bundles<SHORT_BUNDLE>(queue, p, rows, books);
     else
         launch_bundles<MATMUL_BUNDLE>(queue, p, rows, books);

@@ -80,6 +80,7 @@ struct Matrix {
     Codec codec;
     uint8_t type;
     bool float_scales;
+    uint8_t scale_tile;
     int8_t exponent; /* a weight is what its codec gives, times 2^exponent */
     float magnitude; /* the weights' root mean square */
 
@@ -111,7 +112,8 @@ struct Matrix {
                 cols,
                 reinterpret_cast<const uint8_t *>(origin + at),
                 reinterpret_cast<const uint8_t *>(origin + scales_at),
-                float_scales};
+                float_scales,
+                scale_tile};
     }
 };
 

@@ -49,6 +49,7 @@ Matrix describe_matrix(const rq_tensor &tensor, Codec codec, float magnitude)
                 codec,
                 static_cast<uint8_t>(tensor.type),
                 tensor.float_scales,
+                tensor.scale_tile,
                 0,
                 magnitude};
     if (codec == Codec::BLOCKS)

@@ -77,13 +77,22 @@ rq_status explain(cudaError_t result, const cudaDeviceProp &card, rq_error *err)
     return rq_fail(err, RQ_ERR_DEVICE, "the NVIDIA driver says: %s", cudaGetErrorString(result));
 }
 
-rq_status find_card(cudaDeviceProp &card, Form &form, rq_error *err)
+/* It becomes the calling thread's. */
+rq_status find_card(cudaDeviceProp &card, Form &form, int number, rq_error *err)
 {
-    cudaError_t result = cudaGetDeviceProperties(&card, 0);
+    int count = 0;
+    cudaError_t result = cudaGetDeviceCount(&count);
+    if (result == cudaSuccess && number >= count)
+        return rq_fail(err, RQ_ERR_DEVICE, "there is no GPU number %d; they are 0 to %d", number,
+                       count - 1);
+    if (result == cudaSuccess)
+        result = cudaGetDeviceProperties(&card, number);
     if (result == cudaSuccess && card.major < OLDEST_MAJOR)
         return rq_fail(err, RQ_ERR_DEVICE,
                        "the %s has compute capability %d.%d, and %d.0 is needed", card.name,
                        card.major, card.minor, OLDEST_MAJOR);
+    if (result == cudaSuccess)
+        result = cudaSetDevice(number);
     if (result == cudaSuccess)
         result = cudaMemcpyFromSymbol(&form, compiled_form, sizeof form);
     return result == cudaSuccess ? RQ_OK : explain(result, card, err);
@@ -111,11 +120,11 @@ void write_details(rq_device_info *out, const cudaDeviceProp &card, Form form)
 
 } // namespace
 
-rq_status probe(rq_device_info *out, rq_error *err)
+rq_status probe(rq_device_info *out, int number, rq_error *err)
 {
     cudaDeviceProp card{};
     Form form{};
-    RQ_TRY(find_card(card, form, err));
+    RQ_TRY(find_card(card, form, number, err));
     size_t free_bytes = 0, total_bytes = 0;
     if (const cudaError_t result = cudaMemGetInfo(&free_bytes, &total_bytes))
         return explain(result, card, err);
@@ -129,6 +138,7 @@ rq_status probe(rq_device_info *out, rq_error *err)
     out->free_bytes = free_bytes - std::min(free_bytes, DRIVER_BYTES);
     out->preferred_rows = total_bytes >= LARGE_CARD_BYTES ? LARGE_CARD_ROWS : SMALL_CARD_ROWS;
     out->host_bytes = host.free_bytes;
+    out->number = number;
     out->unified = card.integrated;
     write_details(out, card, form);
     return RQ_OK;
@@ -138,7 +148,7 @@ rq_status describe_card(Card *out, const rq_backend_options &options, rq_error *
 {
     cudaDeviceProp card{};
     Form form{};
-    RQ_TRY(find_card(card, form, err));
+    RQ_TRY(find_card(card, form, options.device_number, err));
     *out = {options.processors ? options.processors : card.multiProcessorCount,
             options.shared_memory ? options.shared_memory : card.sharedMemPerBlockOptin,
             form.async_products, form.overlaps()};

@@ -18,7 +18,7 @@ struct Card {
 };
 
 /* As in rq_device. */
-rq_status probe(rq_device_info *out, rq_error *err);
+rq_status probe(rq_device_info *out, int number, rq_error *err);
 
 /* The card as it is, or as the smaller one that `options` describe. */
 rq_status describe_card(Card *out, const rq_backend_options &options, rq_error *err);

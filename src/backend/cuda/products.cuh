@@ -25,11 +25,10 @@ inline bool should_group(int rows, int picks_per_row, const Card &card)
 }
 
 /* matmul takes short bundles while most experts' picks fit in one. */
-inline int matmul_bundle(const Product &p, int rows)
+inline int matmul_bundle(int picks, int experts)
 {
     constexpr int MOST_MEAN_PICKS = SHORT_BUNDLE * 3 / 4;
-    const bool few = p.routed() && rows * p.picks_per_row <= p.experts * MOST_MEAN_PICKS;
-    return few ? SHORT_BUNDLE : MATMUL_BUNDLE;
+    return picks <= experts * MOST_MEAN_PICKS ? SHORT_BUNDLE : MATMUL_BUNDLE;
 }
 
 inline Product dense(const Matrix &weights, Operand input, Operand output)
@@ -38,7 +37,7 @@ inline Product dense(const Matrix &weights, Operand input, Operand output)
 }
 
 /* Products that do not depend on one another. */
-constexpr int MAX_PRODUCTS = 7;
+constexpr int MAX_PRODUCTS = RQ_MAX_PRODUCTS;
 struct Products {
     Product items[MAX_PRODUCTS];
     int count = 0;
@@ -49,12 +48,6 @@ struct Products {
     void add(const Product &product) { items[count++] = product; }
     const Product *begin() const { return items; }
     const Product *end() const { return items + count; }
-};
-
-/* A stage's products, and its turn to be launched with. */
-struct Stage {
-    Products products;
-    Turn turn;
 };
 
 /* For decode, which is bound by reading the weights, there are two kernels: that of stream/, and

@@ -51,6 +51,15 @@ struct Turn {
     }
 };
 
+/* One block's worth of a stage's work. The bodies of a decode step's small stages take this, and
+ * never look at blockIdx, so that any block of any launch can do any item. */
+struct Item {
+    unsigned x, y, z;
+    dim3 count;
+
+    static RQ_DEVICE Item of_this_block() { return {blockIdx.x, blockIdx.y, blockIdx.z, gridDim}; }
+};
+
 struct Grid {
     dim3 blocks;
     int threads;

@@ -4,23 +4,32 @@
 #include <algorithm>
 #include <array>
 #include <list>
+#include <variant>
 
 #include "backend/cuda/queue.cuh"
 
 namespace rq::cuda
 {
 
+struct Embed {
+};
+struct SumExperts {
+};
+using Operation = std::variant<Embed, rq_mix_args, rq_multiply_args, rq_store_args, rq_select_args,
+                               rq_attend_args, rq_route_args, SumExperts, rq_tap_args, rq_join_args,
+                               rq_remember_args>;
+
 /* The root mean square that each activation is expected to have, from the weights that last wrote
  * it. It gives the activation's scale: see operand.cuh. */
 using Magnitudes = std::array<float, RQ_ACT_COUNT>;
 
 struct StepShape {
-    int recipe, rows;
+    int replay_key, rows;
     int reach; /* no row's position is higher */
 
     bool operator==(const StepShape &other) const
     {
-        return recipe == other.recipe && rows == other.rows && reach == other.reach;
+        return replay_key == other.replay_key && rows == other.rows && reach == other.reach;
     }
 };
 
@@ -49,6 +58,9 @@ public:
         queue.check(cudaStreamBeginCapture(queue.stream(), cudaStreamCaptureModeRelaxed));
         return false;
     }
+
+    /* Those of the step that was begun last. */
+    std::vector<Operation> &operations() { return steps_.front().operations; }
 
     /* Runs the step, and leaves `magnitudes` as its operations did. */
     void end(Queue &queue, Magnitudes &magnitudes)
@@ -79,6 +91,7 @@ private:
         cudaGraphExec_t graph;
         std::vector<rq_stage_time> stages;
         Magnitudes magnitudes;
+        std::vector<Operation> operations;
     };
 
     void forget_oldest()

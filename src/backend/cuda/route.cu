@@ -43,14 +43,13 @@ RQ_DEVICE int best_experts(const uint32_t *keys, int used)
 }
 
 /* A thread scores one expert for each of the block's rows, and then a warp picks for one row. */
-__global__ void __launch_bounds__(THREADS)
-    pick_kernel(Turn turn, const __grid_constant__ RouteArgs a, int rows, int block_rows)
+RQ_DEVICE void pick_item(Turn turn, Item item, const RouteArgs &a, int rows, int block_rows)
 {
     __shared__ uint32_t keys[BLOCK_ROWS][RQ_MAX_EXPERTS];
     __shared__ size_t origins[RQ_MAX_EXPERTS];
     turn.admit_next();
 
-    const int first_row = blockIdx.x * block_rows, row = first_row + warp_id();
+    const int first_row = item.x * block_rows, row = first_row + warp_id();
     const int end = min(first_row + block_rows, rows);
     const bool scoring = a.bias && threadIdx.x < a.experts,
                picking = row < end && lane_id() < a.used;
@@ -89,6 +88,12 @@ __global__ void __launch_bounds__(THREADS)
         if (pick == 0)
             *a.routing.bundle_count = rows * a.used;
     }
+}
+
+__global__ void __launch_bounds__(THREADS)
+    pick_kernel(Turn turn, const __grid_constant__ RouteArgs a, int rows, int block_rows)
+{
+    pick_item(turn, Item::of_this_block(), a, rows, block_rows);
 }
 
 /* A counting sort, in one block. The order within an expert varies, but no result depends on it. */

@@ -18,8 +18,10 @@ Format format_of(rq_activation which, Path path)
     case RQ_ACT_GROUPS:
     case RQ_ACT_SHARED_HIDDEN:
     case RQ_ACT_HIDDEN:
+    case RQ_ACT_MEMO:
         return input_format(path);
-    case RQ_ACT_OUTPUT: /* no norm has bounded it, so it may be too large for F16 */
+    case RQ_ACT_EXPERT_OUTPUTS:
+    case RQ_ACT_OUTPUT: /* no norm has bounded these, so they may be too large for F16 */
         return path == Path::PREFILL ? Format::BF16 : Format::F32;
     default:
         return Format::F32;
@@ -27,9 +29,8 @@ Format format_of(rq_activation which, Path path)
 }
 
 /* Products write pairs, so the two widths that may be odd are padded. */
-int stride_of(const rq_shape &shape, int ratio, rq_activation which)
+int stride_of(rq_activation which, int width)
 {
-    const int width = rq_activation_width(&shape, ratio, which);
     return which == RQ_ACT_ROUTER || which == RQ_ACT_INDEX_WEIGHTS ? RQ_ROUND_UP(width, 2) : width;
 }
 
@@ -49,27 +50,29 @@ size_t max_row_words(const rq_backend_options &options)
            spans * RQ_CEIL_DIV(options.context, RQ_PAGE_TOKENS);
 }
 
-Operand Scratch::operand(const rq_shape &shape, int ratio, rq_activation which, Path path) const
+Operand Scratch::operand(const rq_shape &shape, const rq_layer_plan &plan, rq_activation which,
+                         Path path) const
 {
+    const int width = rq_activation_width(&shape, &plan, which);
     return {activations[which],
-            which == RQ_ACT_HIDDEN ? shape.expert_width : stride_of(shape, ratio, which),
+            stride_of(which, is_by_pick(which) ? width / shape.experts_used : width),
             format_of(which, path)};
 }
 
 void DraftScratch::plan(Arena &arena, const rq_network &network, const rq_backend_options &options)
 {
     const rq_draft_network &draft = network.draft;
-    if (!draft.kind)
+    if (!draft.stages)
         return;
-    const bool mtp = draft.kind == RQ_DRAFTER_MTP;
     const size_t spans = RQ_DECODE_ROWS / draft.block_size;
     const size_t input_bytes =
         static_cast<size_t>(options.max_rows) * network.shape.width * (options.exact ? 4 : 2);
-    features = arena.take<uint8_t>((mtp ? RQ_STREAMS : draft.tap_count) * input_bytes);
+    features = arena.take<uint8_t>((draft.pairs_with_previous ? RQ_STREAMS : draft.tap_count) *
+                                   input_bytes);
     exponents = arena.take<int>(static_cast<size_t>(options.max_rows) * RQ_MAX_TAPS);
-    /* The token's features are used up before there is a memo. */
-    token_features = memo = arena.take<uint8_t>(input_bytes);
-    markov_terms = arena.take<float>(mtp ? 0 : spans * logit_pitch(network.shape.vocab));
+    token_features = arena.take<uint8_t>(input_bytes);
+    markov_terms =
+        arena.take<float>(draft.markov_rank ? spans * logit_pitch(network.shape.vocab) : 0);
     candidates = arena.take<uint64_t>(spans * DRAW_BLOCKS);
 }
 
@@ -79,7 +82,7 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
     const rq_shape &shape = network.shape;
     const size_t rows = options.max_rows, picks = rows * shape.experts_used;
     const auto row_bytes = [&](rq_activation which, Path path) {
-        return static_cast<size_t>(stride_of(shape, RQ_RATIO_INDEXED, which)) *
+        return static_cast<size_t>(stride_of(which, rq_widest_activation(&network, which))) *
                (format_of(which, path) == Format::F32 ? 4 : 2);
     };
     const auto bytes = [&](rq_activation which) {
@@ -104,25 +107,26 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
     logits = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * logit_pitch(shape.vocab));
     draw.plan(arena, shape.vocab);
     draft.plan(arena, network, options);
+    activations[RQ_ACT_MEMO] = draft.token_features; /* which are used up before there is a memo */
     host.plan(arena, network, options);
 
     /* Attention and the experts take turns, so they share the rest. */
     const size_t shared = arena.mark();
-    take({RQ_ACT_SHARED_HIDDEN, RQ_ACT_HIDDEN});
-    routed_output = arena.take<uint8_t>(shape.experts_used * bytes(RQ_ACT_OUTPUT));
+    take({RQ_ACT_SHARED_HIDDEN, RQ_ACT_HIDDEN, RQ_ACT_EXPERT_OUTPUTS});
 
     arena.rewind(shared);
     take({RQ_ACT_RAW_LATENT, RQ_ACT_RAW_KV, RQ_ACT_POOL, RQ_ACT_INDEX_POOL, RQ_ACT_LATENT,
           RQ_ACT_QUERIES});
     activations[RQ_ACT_HEADS] = activations[RQ_ACT_QUERIES];
-    fresh_rows = arena.take<uint8_t>(rows * rq_row_bytes(options.exact));
+    fresh_rows = arena.take<uint8_t>(rows * RQ_MAX_ROW_BYTES);
     index_weights = arena.take<float>(rows * RQ_MAX_INDEX_HEADS);
     winner_scores = arena.take<float>(RQ_DECODE_ROWS * winner_capacity(shape.top_k));
     winner_rows = arena.take<int32_t>(RQ_DECODE_ROWS * winner_capacity(shape.top_k));
-    score_capacity = index_score_capacity(options.max_rows, options.context);
+    const rq_row_counts most = rq_most_rows(&network, options.context);
+    score_capacity = index_score_capacity(options.max_rows, most.scored);
     work = arena.take<uint8_t>(
         std::max({score_capacity * sizeof(float), attend_decode_scratch(shape.heads),
-                  attend_prefill_scratch(options.max_rows, options.context)}));
+                  attend_prefill_scratch(options.max_rows, most.visible)}));
 
     /* The indexer is done with its queries before there are any groups. */
     const size_t late = arena.mark();

@@ -14,18 +14,17 @@ enum class Path { DECODE, PREFILL, EXACT };
 
 /* All null without a drafter. */
 struct DraftScratch {
-    void *features; /* DSpark: [rows][taps width]. MTP: [rows][4][width], of its state */
-    int *exponents; /* DSpark: [rows][RQ_MAX_TAPS], of the features' scales */
-    void *token_features, *memo; /* [rows][width] */
-    float *markov_terms;         /* [the spans of a batch][logit_pitch] */
-    uint64_t *candidates;        /* [the spans of a batch][DRAW_BLOCKS] */
+    void *features;       /* DSpark: [rows][taps width]. MTP: [rows][4][width], of its state */
+    int *exponents;       /* DSpark: [rows][RQ_MAX_TAPS], of the features' scales */
+    void *token_features; /* [rows][width] */
+    float *markov_terms;  /* [the spans of a batch][logit_pitch] */
+    uint64_t *candidates; /* [the spans of a batch][DRAW_BLOCKS] */
 
     void plan(Arena &arena, const rq_network &network, const rq_backend_options &options);
 };
 
 struct Scratch {
-    void *activations[RQ_ACT_COUNT]; /* HEADS is QUERIES; OUTPUT is only the dense part of it */
-    void *routed_output;             /* [rows][experts_used][width], already weighted */
+    void *activations[RQ_ACT_COUNT]; /* HEADS is QUERIES; EXPERT_OUTPUTS are already weighted */
     int *row_words;                  /* see Rows */
     float2 *turns;                   /* [rope tables][max_rows][32] */
     float *mix_sums;
@@ -37,7 +36,7 @@ struct Scratch {
     float *winner_scores;
     int32_t *winner_rows;
     Routing routing;
-    unsigned *barrier; /* of stream_two_stages */
+    unsigned *barrier; /* between two stages that share a launch */
     void *head_input;  /* [64][width] */
     float *logits;     /* [64][logit_pitch] */
     DrawMemory draw;
@@ -47,9 +46,15 @@ struct Scratch {
     void plan(Arena &arena, const rq_network &network, const rq_backend_options &options,
               int rope_tables);
 
-    /* An activation of a layer with that ratio. A row of HIDDEN is one pick. */
-    Operand operand(const rq_shape &shape, int ratio, rq_activation which, Path path) const;
+    /* An activation of that layer. If it is the routed experts', a row is one pick. */
+    Operand operand(const rq_shape &shape, const rq_layer_plan &plan, rq_activation which,
+                    Path path) const;
 };
+
+inline bool is_by_pick(rq_activation which)
+{
+    return which == RQ_ACT_HIDDEN || which == RQ_ACT_EXPERT_OUTPUTS;
+}
 
 /* The most words that Rows can have. */
 size_t max_row_words(const rq_backend_options &options);

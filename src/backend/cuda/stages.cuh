@@ -56,8 +56,8 @@ void mix(Queue &queue, const MixArgs &args);
 /* ---- store.cu ---- */
 
 struct Compressor {
-    const float *pool; /* [rows][2][span] of the batch */
-    const float *ape, *norm;
+    const float *pool;       /* [rows][2][span] of the batch */
+    const float *ape, *norm; /* null if the layer does not run it */
 };
 
 struct StoreArgs {
@@ -93,7 +93,7 @@ __host__ __device__ constexpr size_t winner_capacity(int top_k)
 {
     return size_t{16} * top_k;
 }
-size_t index_score_capacity(int max_rows, int context);
+size_t index_score_capacity(int max_rows, int most_scored);
 void round_index_queries(Queue &queue, const IndexArgs &args, int rows);
 
 /* Scores and selects for rows of any sequences, none of which is past position `reach`. */
@@ -114,20 +114,21 @@ struct AttendArgs {
     Operand queries; /* [rows][heads 512], unscaled; the result replaces them */
     const float *sinks;
     int heads;
+    bool normalises;   /* each head's query */
     float norm_eps;    /* on the scale of the stored queries */
-    float logit_scale; /* log2(e) / sqrt(512) / key_factor */
+    float logit_scale; /* log2(e) / sqrt(512), times the scales that remain */
     void *scratch;     /* attend_decode_scratch() or attend_prefill_scratch() bytes */
 
     /* What multiplies a head's dot products to give logits in base 2, given its sum of squares. */
     RQ_DEVICE float logit_factor(float squares) const
     {
-        return rsqrtf(squares / RQ_HEAD_DIM + norm_eps) * logit_scale;
+        return (normalises ? rsqrtf(squares / RQ_HEAD_DIM + norm_eps) : 1) * logit_scale;
     }
 };
 
 size_t attend_decode_scratch(int heads);
 void attend_decode(Queue &queue, const AttendArgs &args, int rows, int most_keys);
-size_t attend_prefill_scratch(int max_rows, int context);
+size_t attend_prefill_scratch(int max_rows, int most_visible);
 void attend_prefill(Queue &queue, const AttendArgs &args, Span span);
 void attend_exact(Queue &queue, const AttendArgs &args, int rows);
 

@@ -27,14 +27,34 @@ struct Rows {
     }
 };
 
+/* What kernels need of a layer's plan. */
+struct Compression {
+    int ratio, ratio_bits; /* both 0 if it has no compressed rows */
+    int top_k;             /* 0 if all of them are attended to */
+    int open_slots;
+    bool overlaps;
+
+    Compression() = default;
+    explicit Compression(const rq_layer_plan &plan)
+        : ratio(plan.ratio), ratio_bits(plan.ratio ? __builtin_ctz(plan.ratio) : 0),
+          top_k(plan.top_k), open_slots(plan.open_slots), overlaps(plan.overlaps)
+    {
+    }
+
+    __host__ __device__ int visible(int position) const
+    {
+        return ratio ? (position + 1) >> ratio_bits : 0;
+    }
+};
+
 /* One layer's view of the cache. */
 struct LayerState {
     Rows rows;
     uint8_t *tails, *pages;
     size_t tail_bytes, page_bytes;
     rq_layer_cache at;
-    int ratio, top_k;
-    bool exact;
+    Compression plan;
+    bool exact; /* the indexer's queries are F32 */
     /* [row] packed window rows of a prefill batch, which would overrun the rings. Null in a decode
      * step, whose rows go straight into the rings' spare slots. */
     uint8_t *fresh;
@@ -54,7 +74,7 @@ struct LayerState {
 
     RQ_DEVICE uint8_t *window_slot(const RowInfo &info, int position) const
     {
-        return tail(info) + at.window + position % RQ_WINDOW_SLOTS * rq_row_bytes(exact);
+        return tail(info) + at.window + position % RQ_WINDOW_SLOTS * rq_row_bytes(at.format);
     }
 
     /* The window row of a position in the sequence of `row`, up to the end of its span. */
@@ -62,28 +82,39 @@ struct LayerState {
     {
         const int back = info.position - position;
         return fresh && back <= info.before
-                   ? fresh + static_cast<size_t>(row - back) * rq_row_bytes(exact)
+                   ? fresh + static_cast<size_t>(row - back) * rq_row_bytes(at.format)
                    : window_slot(info, position);
     }
 
-    RQ_DEVICE int ratio_bits() const { return 31 - __clz(ratio); }
+    /* The page that has compressed row j, and j's place among that page's rows. */
+    RQ_DEVICE uint8_t *page_of(const RowInfo &info, unsigned j) const
+    {
+        return page(info, (j << plan.ratio_bits) / RQ_PAGE_TOKENS);
+    }
+    RQ_DEVICE unsigned in_page(unsigned j) const
+    {
+        return j & ((RQ_PAGE_TOKENS >> plan.ratio_bits) - 1);
+    }
 
     RQ_DEVICE uint8_t *compressed_row(const RowInfo &info, int j) const
     {
-        const unsigned position = j << ratio_bits();
-        return page(info, position / RQ_PAGE_TOKENS) + at.rows +
-               (position % RQ_PAGE_TOKENS >> ratio_bits()) * rq_row_bytes(exact);
+        return page_of(info, j) + at.rows + in_page(j) * rq_row_bytes(at.format);
     }
 
-    RQ_DEVICE uint8_t *index_codes(const RowInfo &info, int j) const
+    RQ_DEVICE uint8_t *index_sheet(const RowInfo &info, int j) const
     {
-        return page(info, j / RQ_INDEX_PAGE_ROWS) + at.index_rows +
-               j % RQ_INDEX_PAGE_ROWS * RQ_INDEX_CODE_BYTES;
+        return page_of(info, j) + at.index_rows +
+               in_page(j) / RQ_INDEX_PAGE_ROWS * RQ_INDEX_PAGE_BYTES;
     }
 
-    RQ_DEVICE uint8_t *index_scales(const RowInfo &info, int j) const
+    RQ_DEVICE uint8_t *index_codes(const RowInfo &info, unsigned j) const
     {
-        return page(info, j / RQ_INDEX_PAGE_ROWS) + at.index_rows + RQ_INDEX_SCALES_AT +
+        return index_sheet(info, j) + j % RQ_INDEX_PAGE_ROWS * RQ_INDEX_CODE_BYTES;
+    }
+
+    RQ_DEVICE uint8_t *index_scales(const RowInfo &info, unsigned j) const
+    {
+        return index_sheet(info, j) + RQ_INDEX_SCALES_AT +
                j % RQ_INDEX_PAGE_ROWS * RQ_INDEX_SCALE_BYTES;
     }
 };
@@ -93,17 +124,16 @@ struct Keys {
     int window, count;
     bool selected; /* the indexer chose among the compressed rows */
 
-    __host__ __device__ Keys(int position, int ratio, int top_k)
+    __host__ __device__ Keys(int position, const Compression &plan)
     {
-        const int visible = ratio ? (position + 1) / ratio : 0;
+        const int visible = plan.visible(position);
         window = RQ_MIN(position + 1, static_cast<int>(RQ_WINDOW));
-        selected = ratio == RQ_RATIO_INDEXED && visible > top_k;
-        count = window + (selected ? top_k : visible);
+        selected = plan.top_k && visible > plan.top_k;
+        count = window + (selected ? plan.top_k : visible);
     }
 
     /* A drafter's window is not the one that its position gives. */
-    RQ_DEVICE Keys(const RowInfo &info, const LayerState &state)
-        : Keys(info.position, state.ratio, state.top_k)
+    RQ_DEVICE Keys(const RowInfo &info, const LayerState &state) : Keys(info.position, state.plan)
     {
         count += info.window.count - window;
         window = info.window.count;
@@ -112,7 +142,7 @@ struct Keys {
     /* Which compressed row is key i, for an i past the window. */
     RQ_DEVICE int compressed(const LayerState &state, int row, int i) const
     {
-        return selected ? state.selection[static_cast<size_t>(row) * state.top_k + i - window]
+        return selected ? state.selection[static_cast<size_t>(row) * state.plan.top_k + i - window]
                         : i - window;
     }
 

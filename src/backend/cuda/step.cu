@@ -13,14 +13,13 @@ bool is_decode_step(const rq_batch &batch)
                        [](const rq_span &span) { return span.rows <= RQ_DECODE_SPAN; });
 }
 
-/* Grids are sized for a position at or above the highest, so that one recording serves many steps:
- * the last position at which the indexer has no choice, and then each power of two. */
-int rounded_reach(int position, int top_k, int context)
+/* Grids are sized for a position at or above the highest, so that one recording serves many steps.
+ */
+int rounded_reach(int position, int context)
 {
-    int reach = RQ_RATIO_INDEXED * (top_k + 1) - 2;
-    if (position > reach)
-        for (reach = 1; reach < position;)
-            reach = 2 * reach + 1;
+    int reach = 2047;
+    while (reach < position)
+        reach = 2 * reach + 1;
     return std::min(reach, context - 1);
 }
 
@@ -31,7 +30,7 @@ size_t Backend::describe_rows(const rq_batch &batch)
 {
     RowInfo *info = reinterpret_cast<RowInfo *>(row_words_);
     int words = static_cast<int>(batch.rows * sizeof *info / sizeof(int)), row = 0;
-    drafting_ = rq_is_for_drafter(&batch) ? network_.draft.kind : RQ_DRAFTER_NONE;
+    drafting_ = rq_is_for_drafter(&batch);
     reach_ = 0;
     mean_position_ = 0;
     for (const rq_span *span = batch.spans; span < batch.spans + batch.span_count; span++) {
@@ -42,7 +41,7 @@ size_t Backend::describe_rows(const rq_batch &batch)
                          words,
                          i,
                          span->rows - 1 - i,
-                         rq_window_of(drafting_, span, span->position + i)};
+                         rq_window_of(&network_, span, span->position + i)};
         const int last = span->position + span->rows - 1;
         const int pages = drafting_ ? 0 : last / RQ_PAGE_TOKENS + 1;
         std::copy_n(span->pages, pages, row_words_ + words);
@@ -58,8 +57,8 @@ void Backend::look_up_embeddings()
 {
     const rq_task look_up = [](void *context, size_t row, int) {
         const Backend &self = *static_cast<const Backend *>(context);
-        rq_tensor_row(self.embedded_ + row * self.shape_.width, &self.network_.embedding,
-                      self.batch_->tokens[row]);
+        rq_tensor_row(self.embedded_ + row * self.shape_.width,
+                      &self.network_.weights[RQ_W_EMBEDDING], self.batch_->tokens[row]);
     };
     if (rows_ > RQ_DECODE_SPAN)
         rq_pool_for(pool_, rows_, look_up, this);
@@ -68,7 +67,7 @@ void Backend::look_up_embeddings()
             look_up(this, row, 0);
 }
 
-bool Backend::begin(const rq_batch *batch, int recipe)
+bool Backend::begin(const rq_batch *batch, int replay_key)
 {
     if (host_)
         host_->review();
@@ -86,26 +85,43 @@ bool Backend::begin(const rq_batch *batch, int recipe)
     if (drafting_) /* its stages see a window and no further */
         reach_ = RQ_WINDOW;
     else if (decoding_)
-        reach_ = rounded_reach(reach_, shape_.top_k, options_.context);
+        reach_ = rounded_reach(reach_, options_.context);
+    on_record_ = decoding_ && replay_key;
     if (host_)
-        host_->begin(rows_, recipe);
-    on_record_ = decoding_ && recipe;
-    return on_record_ && recordings_.begin(queue_, {recipe, rows_, reach_});
+        host_->begin(rows_, replay_key, !on_record_);
+    return on_record_ && recordings_.begin(queue_, {replay_key, rows_, reach_});
 }
 
-void Backend::embed()
+void Backend::lower()
+{
+    queue_.check(cudaSetDevice(options_.device_number));
+    if (on_record_ && !collected_.empty())
+        recordings_.operations() = collected_;
+    for (size_t i = 0; i < collected_.size(); i++) {
+        const auto *first = std::get_if<rq_multiply_args>(&collected_[i]);
+        const auto *second =
+            i + 1 < collected_.size() ? std::get_if<rq_multiply_args>(&collected_[i + 1]) : nullptr;
+        if (first && second && launch_together(*first, *second))
+            i++;
+        else
+            std::visit([&](const auto &args) { launch(args); }, collected_[i]);
+    }
+    collected_.clear();
+}
+
+void Backend::launch(Embed)
 {
     queue_.stage("embed", 1.0 * rows_ * RQ_STREAMS * shape_.width * sizeof(float));
-    cuda::embed(queue_,
-                {act(RQ_ACT_STREAMS).row<float>(0),
-                 scratch_.turns,
-                 embedded_,
-                 weights_.rope_rates,
-                 {scratch_.row_words},
-                 shape_.width,
-                 weights_.rope_tables,
-                 options_.max_rows},
-                rows_);
+    embed(queue_,
+          {act(RQ_ACT_STREAMS).row<float>(0),
+           scratch_.turns,
+           embedded_,
+           weights_.rope_rates,
+           {scratch_.row_words},
+           shape_.width,
+           weights_.rope_tables,
+           options_.max_rows},
+          rows_);
     if (!on_record_) /* the host can prepare the next batch while this one runs */
         queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
 }
@@ -117,8 +133,21 @@ void Backend::end()
         recordings_.end(queue_, magnitudes_);
         queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
     }
-    if (host_)
-        host_->end();
+    if (host_ && !host_->end())
+        repeat_patiently();
+}
+
+/* A decode step writes only to slots of the cache that it does not read first, so it can be done
+ * over. */
+void Backend::repeat_patiently()
+{
+    on_record_ = false;
+    queue_.faults()->not_finite = false; /* it ran on without some experts */
+    queue_.stages().clear();
+    collected_ = recordings_.operations();
+    host_->begin(rows_, true, true);
+    lower();
+    end();
 }
 
 /* Logits always come from the decode kernels, so they do not depend on how many are asked for. */
@@ -130,14 +159,12 @@ void Backend::head(const int32_t *rows, int count)
             magnitudes_[RQ_ACT_INPUT]);
     queue_.stage("head");
     gather_rows(queue_, input, act(RQ_ACT_INPUT), rows, count, shape_.width);
-    multiply("head", {dense(weights_.head, input, logit_rows())}, count, path);
+    multiply("head", {dense(outside(RQ_W_HEAD), input, logit_rows())}, count, path);
     queue_.pause();
 }
 
 rq_status Backend::draw(int32_t *tokens, const rq_draw *draws, int count, rq_error *err)
 {
-    if (host_)
-        host_->settle();
     return cuda::draw(queue_, scratch_.draw, draw_pinned_, logit_rows(), tokens, draws, count, err);
 }
 

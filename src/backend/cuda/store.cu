@@ -50,7 +50,7 @@ RQ_DEVICE float2 turn_at(const LayerState &state, int position, int rope_pair)
 }
 
 /* Packs a normed row. `turn` matters only to the last warp. */
-RQ_DEVICE void pack_row(uint8_t *row, float2 v, float2 turn, bool exact)
+RQ_DEVICE void pack_row(uint8_t *row, float2 v, float2 turn, rq_row_format format)
 {
     if (threadIdx.x < FIRST_ROPE_PAIR) {
         const uint8_t scale = rq_e4m3_block_scale(lanes_max(fmaxf(fabsf(v.x), fabsf(v.y))));
@@ -64,7 +64,7 @@ RQ_DEVICE void pack_row(uint8_t *row, float2 v, float2 turn, bool exact)
     if (lane_id() >= warp_id() && RQ_ROW_SCALES_AT + lane_id() < RQ_ROW_ROPE_AT)
         row[RQ_ROW_SCALES_AT + lane_id()] = 0;
     v = rotated(v, turn);
-    if (exact)
+    if (format == RQ_ROW_FP8_F32)
         reinterpret_cast<float2 *>(row + RQ_ROW_ROPE_AT)[lane_id()] = v;
     else
         reinterpret_cast<uint32_t *>(row + RQ_ROW_ROPE_AT)[lane_id()] = to_bfloats(v.x, v.y);
@@ -77,7 +77,7 @@ RQ_DEVICE void store_window(Turn turn, const StoreArgs &a, size_t row, uint8_t *
     const float2 rotation = a.state.turns[row * RQ_ROPE_PAIRS + lane_id()];
     const float2 v = pair_of(a.raw_kv, row * HEAD_PAIRS + threadIdx.x);
     pack_row(to, normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps)), rotation,
-             a.state.exact);
+             a.state.at.format);
 }
 
 RQ_DEVICE void store_latent(Turn turn, const StoreArgs &a, size_t row)
@@ -114,15 +114,14 @@ struct Pool {
     float *ring;
     size_t row;
     const RowInfo &info;
-    int ratio, dim;
+    const Compression &plan;
+    int dim;
 
-    RQ_DEVICE int span() const { return rq_compressor_span(ratio, dim); }
+    RQ_DEVICE int span() const { return plan.overlaps ? 2 * dim : dim; }
 
     RQ_DEVICE float *slot(int position) const
     {
-        const int index = ratio == RQ_RATIO_INDEXED ? position % rq_open_slots(RQ_RATIO_INDEXED)
-                                                    : position % rq_open_slots(RQ_RATIO_DENSE);
-        return ring + index * 2 * span();
+        return ring + static_cast<unsigned>(position) % plan.open_slots * 2 * span();
     }
 
     RQ_DEVICE const float *token(int position) const
@@ -134,7 +133,7 @@ struct Pool {
     /* Copies the row's own projections into the ring, unless a later row would replace them. */
     RQ_DEVICE void keep() const
     {
-        if (info.after >= rq_open_slots(ratio))
+        if (info.after >= plan.open_slots)
             return;
         const float4 *from = reinterpret_cast<const float4 *>(token(info.position));
         for (int i = threadIdx.x; i < span() / 2; i += THREADS)
@@ -144,15 +143,16 @@ struct Pool {
     /* Two channels of the group that the row ends: a softmax over the members, eight at a time. */
     RQ_DEVICE float2 pooled(int pair) const
     {
-        constexpr int RUN = 2 * RQ_RATIO_INDEXED;
+        constexpr int RUN = 8; /* divides the number of members */
+        const int ratio = plan.ratio, own_first = info.position + 1 - ratio;
         float largest[2] = {-INFINITY, -INFINITY}, total[2] = {}, sum[2] = {};
-        for (int first = info.position + 1 - rq_pooled_tokens(ratio); first <= info.position;
+        for (int first = own_first - (plan.overlaps ? ratio : 0); first <= info.position;
              first += RUN) {
             float values[2][RUN], gates[2][RUN];
 #pragma unroll
             for (int i = 0; i < RUN; i++) {
                 /* The earlier group lends its first half, and the row's own group its second. */
-                const int at = pair + (ratio == RQ_RATIO_INDEXED && i >= ratio ? dim / 2 : 0);
+                const int at = pair + (plan.overlaps && first + i >= own_first ? dim / 2 : 0);
                 const float *projected = token(max(first + i, 0));
                 const float2 value = pair_of(projected, at), gate = pair_of(projected + span(), at);
                 const float2 ape = pair_of(weights.ape + (first + i & ratio - 1) * span(), at);
@@ -182,26 +182,26 @@ struct Pool {
 
 RQ_DEVICE void compress(Turn turn, const StoreArgs &a, const Pool &pool)
 {
-    const int j = pool.info.position / pool.ratio;
+    const int j = pool.info.position / pool.plan.ratio;
     uint8_t *to = a.state.compressed_row(pool.info, j);
     const float2 weight = pair_of(pool.weights.norm, threadIdx.x);
-    const float2 rotation = turn_at(a.state, j * pool.ratio, lane_id());
+    const float2 rotation = turn_at(a.state, j * pool.plan.ratio, lane_id());
     turn.await();
     const float2 v = pool.pooled(threadIdx.x);
     pack_row(to, normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps)), rotation,
-             a.state.exact);
+             a.state.at.format);
 }
 
 /* The first two warps pool the row, and the first of them rounds it. */
 RQ_DEVICE void compress_index(Turn turn, const StoreArgs &a, const Pool &pool)
 {
     __shared__ float2 vector[RQ_INDEX_DIM / 2];
-    const int j = pool.info.position / pool.ratio, pair = threadIdx.x % (RQ_INDEX_DIM / 2);
+    const int j = pool.info.position / pool.plan.ratio, pair = threadIdx.x % (RQ_INDEX_DIM / 2);
     const bool working = pair == threadIdx.x;
     uint8_t *codes_to = a.state.index_codes(pool.info, j),
             *scales_to = a.state.index_scales(pool.info, j);
     const float2 weight = pair_of(pool.weights.norm, pair);
-    const float2 rotation = turn_at(a.state, j * pool.ratio, lane_id());
+    const float2 rotation = turn_at(a.state, j * pool.plan.ratio, lane_id());
     turn.await();
     float2 v = working ? pool.pooled(pair) : float2{};
     v = normed(v, weight, norm_factor(squares(v), RQ_INDEX_DIM, a.norm_eps));
@@ -218,36 +218,41 @@ RQ_DEVICE void compress_index(Turn turn, const StoreArgs &a, const Pool &pool)
 }
 
 /* With `to_rings`, the first two jobs write the rings. */
-__global__ void __launch_bounds__(THREADS)
-    store_kernel(Turn turn, const __grid_constant__ StoreArgs a, bool to_rings)
+RQ_DEVICE void store_item(Turn turn, Item item, const StoreArgs &a, bool to_rings)
 {
     turn.admit_next();
-    const size_t row = blockIdx.x;
+    const size_t row = item.x;
     const LayerState &state = a.state;
     const RowInfo info = state.rows[row];
     const auto ring = [&](size_t at) { return reinterpret_cast<float *>(state.tail(info) + at); };
-    const Pool pool = {a.compressor, ring(state.at.open), row, info, state.ratio, RQ_HEAD_DIM};
-    const Pool index_pool = {
-        a.index_compressor, ring(state.at.index_open), row, info, RQ_RATIO_INDEXED, RQ_INDEX_DIM};
-    const bool indexed = state.ratio == RQ_RATIO_INDEXED;
-    const bool ends_group = state.ratio && (info.position + 1) % state.ratio == 0;
+    const Pool pool = {a.compressor, ring(state.at.open), row, info, state.plan, RQ_HEAD_DIM};
+    const Pool index_pool = {a.index_compressor, ring(state.at.index_open), row, info, state.plan,
+                             RQ_INDEX_DIM};
+    const bool compresses = a.compressor.norm, indexed = a.index_compressor.norm;
+    const bool ends_group = compresses && ((info.position + 1) & (state.plan.ratio - 1)) == 0;
 
-    if (blockIdx.y == WINDOW && !to_rings) {
+    if (item.y == WINDOW && !to_rings) {
         store_window(turn, a, row, state.window_row(row, info, info.position));
-    } else if (blockIdx.y == WINDOW && info.after < RQ_WINDOW_SLOTS) {
+    } else if (item.y == WINDOW && info.after < RQ_WINDOW_SLOTS) {
         store_window(turn, a, row, state.window_slot(info, info.position));
-    } else if (blockIdx.y == OPEN_GROUPS && to_rings && state.ratio) {
+    } else if (item.y == OPEN_GROUPS && to_rings && compresses) {
         turn.await();
         pool.keep();
         if (indexed)
             index_pool.keep();
-    } else if (blockIdx.y == LATENT) {
+    } else if (item.y == LATENT) {
         store_latent(turn, a, row);
-    } else if (blockIdx.y == COMPRESS && ends_group) {
+    } else if (item.y == COMPRESS && ends_group) {
         compress(turn, a, pool);
-    } else if (blockIdx.y == COMPRESS_INDEX && ends_group && indexed) {
+    } else if (item.y == COMPRESS_INDEX && ends_group && indexed) {
         compress_index(turn, a, index_pool);
     }
+}
+
+__global__ void __launch_bounds__(THREADS)
+    store_kernel(Turn turn, const __grid_constant__ StoreArgs a, bool to_rings)
+{
+    store_item(turn, Item::of_this_block(), a, to_rings);
 }
 
 } // namespace

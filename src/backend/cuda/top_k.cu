@@ -13,7 +13,7 @@ namespace
 {
 
 constexpr int PLACE_BITS = 18;
-static_assert(RQ_MAX_CONTEXT / RQ_RATIO_INDEXED <= 1 << PLACE_BITS);
+static_assert(RQ_MAX_INDEX_ROWS <= 1 << PLACE_BITS);
 
 constexpr int SECTION = 1 << 14;
 constexpr int SECTIONS_ABOVE = 2 * SECTION;
@@ -57,20 +57,19 @@ RQ_DEVICE void select(const float *scores, int count, int wanted, uint32_t *chos
             emit(rank++, 32 * i + __ffs(bits) - 1);
 }
 
-__global__ void __launch_bounds__(SELECT_THREADS, 2)
-    top_k_kernel(Turn turn, const __grid_constant__ IndexArgs a, int first_row, int pitch,
-                 Round round)
+RQ_DEVICE void top_k_item(Turn turn, Item item, const IndexArgs &a, int first_row, int pitch,
+                          Round round)
 {
     extern __shared__ uint32_t chosen[];
     turn.admit_next();
 
-    const size_t row = first_row + blockIdx.x;
-    const int k = a.state.top_k, visible = (a.state.rows[row].position + 1) / RQ_RATIO_INDEXED;
-    const int first = blockIdx.y * SECTION;
-    const size_t winners_at = blockIdx.x * winner_capacity(k) + blockIdx.y * k;
+    const size_t row = first_row + item.x;
+    const int k = a.state.plan.top_k, visible = a.state.plan.visible(a.state.rows[row].position);
+    const int first = item.y * SECTION;
+    const size_t winners_at = item.x * winner_capacity(k) + item.y * k;
     const float *scores = round == Round::FINAL
                               ? a.winner_scores + winners_at
-                              : a.scores + static_cast<size_t>(blockIdx.x) * pitch + first;
+                              : a.scores + static_cast<size_t>(item.x) * pitch + first;
     const int count = round == Round::WHOLE ? visible
                       : round == Round::SECTIONS
                           ? min(visible - first, SECTION)
@@ -92,11 +91,18 @@ __global__ void __launch_bounds__(SELECT_THREADS, 2)
     });
 }
 
+__global__ void __launch_bounds__(SELECT_THREADS, 2)
+    top_k_kernel(Turn turn, const __grid_constant__ IndexArgs a, int first_row, int pitch,
+                 Round round)
+{
+    top_k_item(turn, Item::of_this_block(), a, first_row, pitch, round);
+}
+
 } // namespace
 
 void top_k(Queue &queue, const IndexArgs &args, int first_row, int rows, int pitch)
 {
-    static_assert(winner_capacity(4) == RQ_MAX_CONTEXT / RQ_RATIO_INDEXED / SECTION * 4);
+    static_assert(winner_capacity(4) == RQ_MAX_INDEX_ROWS / SECTION * 4);
     const auto launch = [&](Round round, int sections, int count) {
         const size_t shared_bytes = RQ_CEIL_DIV(count, 32) * sizeof(uint32_t);
         queue.launch(top_k_kernel, {dim3(rows, sections), SELECT_THREADS, shared_bytes}, args,
@@ -105,7 +111,7 @@ void top_k(Queue &queue, const IndexArgs &args, int first_row, int rows, int pit
     if (pitch <= SECTIONS_ABOVE || rows > RQ_DECODE_ROWS)
         return launch(Round::WHOLE, 1, pitch);
     launch(Round::SECTIONS, RQ_CEIL_DIV(pitch, SECTION), SECTION);
-    launch(Round::FINAL, 1, static_cast<int>(winner_capacity(args.state.top_k)));
+    launch(Round::FINAL, 1, static_cast<int>(winner_capacity(args.state.plan.top_k)));
 }
 
 } // namespace rq::cuda

@@ -65,11 +65,11 @@ struct Extent {
     size_t rows;
     int cols;
 
-    Extent(const rq_shape &shape, int ratio, rq_activation which, int batch_rows)
+    Extent(const rq_shape &shape, const rq_layer_plan &plan, rq_activation which, int batch_rows)
     {
-        const int parts = which == RQ_ACT_HIDDEN ? shape.experts_used : 1;
+        const int parts = is_by_pick(which) ? shape.experts_used : 1;
         rows = static_cast<size_t>(batch_rows) * parts;
-        cols = rq_activation_width(&shape, ratio, which) / parts;
+        cols = rq_activation_width(&shape, &plan, which) / parts;
     }
 };
 
@@ -86,9 +86,11 @@ rq_status Backend::logits(float *out, int first, int count, rq_error *err)
 
 rq_status Backend::get(void *out, int layer, rq_activation which, rq_error *err)
 {
-    const Extent extent(shape_, ratio(layer), which, rows_);
+    const rq_layer_plan &plan = *rq_plan_of_layer(&network_, layer);
+    const Extent extent(shape_, plan, which, rows_);
     const int parts = which == RQ_ACT_OUTPUT ? routed_parts_ : 0;
-    Mirror mirror(act(which, layer), extent.rows), routed(routed_output(), extent.rows * parts);
+    Mirror mirror(act(which, plan), extent.rows),
+        routed(act(RQ_ACT_EXPERT_OUTPUTS), extent.rows * parts);
     RQ_TRY(mirror.read(queue_, err));
     RQ_TRY(routed.read(queue_, err));
     float *values = static_cast<float *>(out);
@@ -103,8 +105,9 @@ rq_status Backend::get(void *out, int layer, rq_activation which, rq_error *err)
 
 rq_status Backend::put(const void *in, int layer, rq_activation which, rq_error *err)
 {
-    const Extent extent(shape_, ratio(layer), which, rows_);
-    Mirror mirror(act(which, layer), extent.rows);
+    const rq_layer_plan &plan = *rq_plan_of_layer(&network_, layer);
+    const Extent extent(shape_, plan, which, rows_);
+    Mirror mirror(act(which, plan), extent.rows);
     const float *values = static_cast<const float *>(in);
     for (size_t row = 0; row < extent.rows; row++)
         for (int col = 0; col < extent.cols; col++)

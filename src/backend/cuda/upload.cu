@@ -17,7 +17,8 @@ namespace rq::cuda
 namespace
 {
 
-constexpr int FP8_BLOCK = 128; /* pieces start at multiples of it, and so at a row of scales */
+constexpr int PIECE_STEP =
+    RQ_FP8_TILE; /* pieces start at multiples of it, and so at a row of scales */
 
 cudaError_t send(cudaStream_t stream, size_t to, const void *from, size_t bytes)
 {
@@ -38,9 +39,9 @@ std::vector<Piece> cut(const std::vector<Upload> &uploads)
         int step = u.tensor.rows;
         if (u.kind == Upload::MATRIX) {
             const size_t block_bytes =
-                RQ_CEIL_DIV(u.bytes, u.tensor.rows) * FP8_BLOCK + Arena::ALIGNMENT;
-            step =
-                static_cast<int>(std::max<size_t>(UPLOAD_PIECE_BYTES / block_bytes, 1)) * FP8_BLOCK;
+                RQ_CEIL_DIV(u.bytes, u.tensor.rows) * PIECE_STEP + Arena::ALIGNMENT;
+            step = static_cast<int>(std::max<size_t>(UPLOAD_PIECE_BYTES / block_bytes, 1)) *
+                   PIECE_STEP;
         }
         int row = 0;
         do
@@ -58,6 +59,7 @@ public:
         : pieces_(cut(uploads)), scratch_(scratch), faults_(faults), evict_(evict),
           progress_(progress)
     {
+        check(cudaGetDevice(&device_));
         for (const Upload &u : uploads)
             total_ += u.bytes;
     }
@@ -105,6 +107,7 @@ private:
     {
         Lane lane = {nullptr, pinned_.get() + index * UPLOAD_PIECE_BYTES,
                      scratch_ + index * UPLOAD_PIECE_BYTES};
+        check(cudaSetDevice(device_));
         check(cudaStreamCreateWithFlags(&lane.stream, cudaStreamNonBlocking));
         for (size_t i; failure_ == cudaSuccess && (i = next_++) < pieces_.size();) {
             const Piece &piece = pieces_[i];
@@ -156,6 +159,7 @@ private:
     Faults *const faults_;
     const bool evict_;
     const rq_progress progress_;
+    int device_ = 0; /* the caller's, for the pool's threads */
     size_t total_ = 0;
     PinnedMemory pinned_;
     std::atomic<size_t> next_{0}, done_{0};

@@ -9,7 +9,8 @@ namespace
 class Planner
 {
 public:
-    Planner(Weights &weights, Arena &arena, bool exact) : w_(weights), arena_(arena), exact_(exact)
+    Planner(Weights &weights, Arena &arena, const rq_network &network, bool exact)
+        : w_(weights), arena_(arena), network_(network), exact_(exact)
     {
     }
 
@@ -20,138 +21,97 @@ public:
         return add(Upload::BYTES, source, size);
     }
 
-    const float *floats(const rq_tensor &tensor, size_t at_least = 0)
+    void place(RoleMatrices &out, int layer, rq_weight_role first, rq_weight_role end)
     {
-        return static_cast<const float *>(
-            add(Upload::FLOATS, tensor, sizeof(float) * std::max(values(tensor), at_least)));
-    }
-
-    NormWeights norm(const rq_tensor &tensor) { return {floats(tensor), magnitude(tensor)}; }
-
-    Matrix dense(const rq_tensor &tensor, Codec codec)
-    {
-        const Matrix m = lay_out(arena_, tensor, codec, 1);
-        add_matrix(0, tensor, m);
-        return m;
-    }
-
-    Matrix dense(const rq_tensor &tensor)
-    {
-        return dense(tensor, codec_for(tensor.type, tensor.cols));
-    }
-
-    MixerWeights mixer(const rq_mixer &m)
-    {
-        return {{floats(m.fn, static_cast<size_t>(RQ_CONTROLS) * m.fn.cols),
-                 floats(m.base, RQ_CONTROLS), floats(m.scale, 3), floats(m.norm)},
-                magnitude(m.norm)};
+        for (int role = first; role < end; role++)
+            if (!rq_is_routed(static_cast<rq_weight_role>(role)))
+                out[role] = place(layer, static_cast<rq_weight_role>(role));
     }
 
     /* The origins are filled in later, at the end of `host_origins`. */
-    LayerWeights layer(const rq_layer &layer, int experts, int resident, const rq_seating *seating)
+    LayerWeights layer(int index, const RoleMatrices &outside, int resident,
+                       const rq_seating *seating)
     {
-        LayerWeights l{};
-        l.rope_table = rope_table(layer.rope_rates);
-        l.attention_mixer = mixer(layer.attention_mixer);
-        l.q_a = dense(layer.q_a);
-        l.kv = dense(layer.kv);
-        l.compressor = compressor(layer.compressor);
-        l.index_compressor = compressor(layer.index_compressor);
-        l.index_weights = dense(layer.index_weights);
-        l.q_norm = norm(layer.q_norm);
-        l.kv_norm = norm(layer.kv_norm);
-        l.q_b = dense(layer.q_b);
-        l.index_q = dense(layer.index_q);
-        l.sinks = floats(layer.sinks);
-        l.out_a = dense(layer.out_a);
-        l.out_b = dense(layer.out_b);
-        l.expert_mixer = mixer(layer.expert_mixer);
-        l.router = dense(layer.router);
-        l.router_bias = floats(layer.router_bias);
-        l.token_routes = static_cast<const int32_t *>(add(
-            Upload::INTEGERS, layer.token_routes, sizeof(int32_t) * values(layer.token_routes)));
-        l.shared = lay_out(arena_, layer.shared, 1);
-        add_expert(0, layer.shared, l.shared);
+        LayerWeights l = {outside, rope_table(rq_plan_of_layer(&network_, index)->rope_rates)};
+        place(l.roles, index, RQ_FIRST_LAYER_ROLE, RQ_FIRST_MODEL_ROLE);
 
         Arena within;
-        l.routed = lay_out(within, layer.experts[0], experts);
+        for (const rq_weight_role role : EXPERT_ROLES)
+            l.roles[role] = lay_out(within, index, role);
         l.resident = resident;
         l.seat_bytes = within.size();
         l.seats_at = arena_.take_bytes(resident * l.seat_bytes);
         for (int seat = 0; seat < resident; seat++)
-            add_expert(l.seats_at + seat * l.seat_bytes,
-                       layer.experts[seating ? seating->expert_in[seat] : seat], l.routed);
+            for (const rq_weight_role role : EXPERT_ROLES)
+                add_matrix(l.seats_at + seat * l.seat_bytes,
+                           tensor(index, role, seating ? seating->expert_in[seat] : seat), l[role]);
+
+        const int experts = network_.shape.experts;
         w_.host_origins.resize(w_.host_origins.size() + experts);
         l.origins = static_cast<size_t *>(
             bytes(&*(w_.host_origins.end() - experts), experts * sizeof(size_t)));
         return l;
     }
 
-    DraftWeights draft(const rq_draft_network &d)
+private:
+    static constexpr rq_weight_role EXPERT_ROLES[] = {RQ_W_EXPERT_GATE, RQ_W_EXPERT_UP,
+                                                      RQ_W_EXPERT_DOWN};
+
+    const rq_tensor &tensor(int layer, rq_weight_role role, int expert = 0) const
     {
-        return {mixer(d.head_mixer), dense(d.state),
-                dense(d.token),      dense(d.markov_in, Codec::AS_FILED),
-                dense(d.markov_out), norm(d.state_norm),
-                norm(d.token_norm),  floats(d.confidence)};
+        return *rq_network_weight(&network_, layer, role, expert);
     }
 
-private:
-    static size_t values(const rq_tensor &tensor)
+    float magnitude(int layer, rq_weight_role role) const
     {
-        return static_cast<size_t>(tensor.rows) * tensor.cols;
+        return arena_.only_measures() || exact_ ? 1 : rq_magnitude(&network_, layer, role);
     }
 
     void *add(Upload::Kind kind, const rq_tensor &tensor, size_t size)
     {
-        if (!tensor.data)
-            return nullptr;
         w_.uploads.push_back({kind, arena_.take_bytes(size), size, tensor});
         return reinterpret_cast<void *>(w_.uploads.back().to);
     }
 
-    /* Of the same matrix in `experts` consecutive experts, which share one layout. */
-    float magnitude(const rq_tensor &tensor, int experts = 1) const
+    void add_matrix(size_t origin, const rq_tensor &tensor, const Matrix &m)
     {
-        return arena_.only_measures() || exact_ ? 1
-                                                : rq_magnitude(&tensor, experts, sizeof(rq_expert));
+        w_.uploads.push_back({Upload::MATRIX, origin, rq_tensor_bytes(&tensor), tensor, m});
     }
 
-    Matrix lay_out(Arena &arena, const rq_tensor &tensor, Codec codec, int experts) const
+    Matrix lay_out(Arena &arena, int layer, rq_weight_role role) const
     {
-        if (!tensor.data)
-            return {};
+        const rq_role_info &info = rq_roles[role];
+        const rq_tensor &own = tensor(layer, role);
+        const rq_type partner = info.partner ? tensor(layer, info.partner).type : own.type;
+        const bool filed = exact_ || info.use == RQ_USE_TABLE;
         Matrix m =
-            describe_matrix(tensor, exact_ ? Codec::AS_FILED : codec, magnitude(tensor, experts));
+            describe_matrix(own, filed ? Codec::AS_FILED : codec_for(own.type, partner, own.cols),
+                            magnitude(layer, role));
         m.at = arena.take_bytes(m.bytes());
-        m.scales_at =
-            arena.take_bytes(m.codec == Codec::AS_FILED ? rq_tensor_scale_bytes(&tensor) : 0);
+        m.scales_at = arena.take_bytes(filed ? rq_tensor_scale_bytes(&own) : 0);
         return m;
     }
 
-    ExpertWeights lay_out(Arena &arena, const rq_expert &first, int experts) const
+    /* The head's mixer has fewer controls than the others, and is padded with zeros to match. */
+    Matrix place(int layer, rq_weight_role role)
     {
-        const Codec common = codec_for(first.gate.type, first.up.type, first.gate.cols);
-        return {lay_out(arena, first.gate, common, experts),
-                lay_out(arena, first.up, common, experts),
-                lay_out(arena, first.down, codec_for(first.down.type, first.down.cols), experts)};
-    }
-
-    void add_matrix(size_t origin, const rq_tensor &tensor, const Matrix &m)
-    {
-        if (tensor.data)
-            w_.uploads.push_back({Upload::MATRIX, origin, rq_tensor_bytes(&tensor), tensor, m});
-    }
-
-    void add_expert(size_t origin, const rq_expert &expert, const ExpertWeights &layout)
-    {
-        add_matrix(origin, expert.gate, layout.gate);
-        add_matrix(origin, expert.up, layout.up);
-        add_matrix(origin, expert.down, layout.down);
-    }
-
-    CompressorWeights compressor(const rq_compressor &c)
-    {
-        return {dense(c.value), dense(c.gate), floats(c.ape), norm(c.norm)};
+        const rq_tensor &t = tensor(layer, role);
+        const rq_use use = rq_roles[role].use;
+        Matrix m{};
+        if (!t.data || use == RQ_USE_EMBEDDING)
+            return m;
+        if (use == RQ_USE_MIXER || use == RQ_USE_FLOATS || use == RQ_USE_ROUTES) {
+            const size_t rows = use == RQ_USE_MIXER ? RQ_CONTROLS : t.rows;
+            const size_t words = std::max<size_t>(rows * t.cols, RQ_CONTROLS);
+            m.at = reinterpret_cast<size_t>(
+                add(use == RQ_USE_ROUTES ? Upload::INTEGERS : Upload::FLOATS, t,
+                    words * sizeof(uint32_t)));
+            m.magnitude = use == RQ_USE_FLOATS ? magnitude(layer, role) : 1;
+            return m;
+        }
+        m = lay_out(arena_, layer, role);
+        add_matrix(0, t, m);
+        return m;
     }
 
     int rope_table(const float *rates)
@@ -167,6 +127,7 @@ private:
 
     Weights &w_;
     Arena &arena_;
+    const rq_network &network_;
     bool exact_;
 };
 
@@ -181,14 +142,12 @@ void Weights::plan(Arena &arena, const rq_network &network, const rq_backend_opt
     model_layers = network.layer_count;
     /* Reserved, because uploads point into it as it grows. */
     host_origins.reserve(static_cast<size_t>(count) * experts);
-    Planner planner(*this, arena, options.exact);
+    Planner planner(*this, arena, network, options.exact);
+    RoleMatrices outside{};
+    planner.place(outside, RQ_NO_LAYER, RQ_FIRST_MODEL_ROLE, RQ_W_COUNT);
     for (int i = 0; i < count; i++)
-        layers.push_back(planner.layer(network.layers[i], experts,
-                                       rq_resident_seats(&network, options.experts.on_host, i),
-                                       seating(i)));
-    head_mixer = planner.mixer(network.head_mixer);
-    head = planner.dense(network.head);
-    draft = planner.draft(network.draft);
+        layers.push_back(planner.layer(
+            i, outside, rq_resident_seats(&network, options.experts.on_host, i), seating(i)));
     books = static_cast<const rq_codebooks *>(planner.bytes(&rq_codebook_tables, sizeof *books));
     rope_rates = static_cast<const float *>(
         planner.bytes(host_rope_rates.data(), host_rope_rates.size() * sizeof(float)));

@@ -1,6 +1,7 @@
 /* The network's weights in device memory, and their way there. */
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "backend/cuda/arena.cuh"
@@ -9,48 +10,25 @@
 namespace rq::cuda
 {
 
-/* A norm's weights. Their root mean square is that of what it gives. */
-struct NormWeights {
-    const float *values;
-    float magnitude;
-};
+/* By role. What is not a product's matrix has only an address and a magnitude. A routed expert's
+ * matrices are placed within any one expert. */
+using RoleMatrices = std::array<Matrix, RQ_W_COUNT>;
 
-struct MixerWeights {
-    Mixer mixer;
-    float magnitude; /* of its norm */
-};
-
-struct CompressorWeights {
-    Matrix value, gate;
-    const float *ape;
-    NormWeights norm;
-};
-
-struct ExpertWeights {
-    Matrix gate, up, down;
-};
-
-/* rq_layer, member for member. */
 struct LayerWeights {
+    RoleMatrices roles; /* those outside the layers too */
     int rope_table;
-    MixerWeights attention_mixer, expert_mixer;
-    Matrix q_a, q_b, kv, out_a, out_b, index_q, index_weights, router;
-    NormWeights q_norm, kv_norm;
-    const float *sinks, *router_bias;
-    const int32_t *token_routes;
-    CompressorWeights compressor, index_compressor;
-    ExpertWeights shared, routed; /* `routed` is the layout within any one expert */
-    size_t *origins;              /* [experts] on the device: where each one starts */
-    size_t seats_at, seat_bytes;  /* of the experts that are resident: see backend/placement.h */
+    size_t *origins;             /* [experts] on the device: where each one starts */
+    size_t seats_at, seat_bytes; /* of the experts that are resident: see backend/placement.h */
     int resident;
-};
 
-/* rq_draft_network, likewise. `markov_in` is a table, and stays as filed. */
-struct DraftWeights {
-    MixerWeights head_mixer;
-    Matrix state, token, markov_in, markov_out;
-    NormWeights state_norm, token_norm;
-    const float *confidence;
+    const Matrix &operator[](rq_weight_role role) const { return roles[role]; }
+
+    /* Null for a role that is absent. */
+    template <class T = float>
+    const T *values(rq_weight_role role) const
+    {
+        return reinterpret_cast<const T *>(roles[role].at);
+    }
 };
 
 /* Something to be copied to the device. */
@@ -68,9 +46,6 @@ struct Upload {
 
 struct Weights {
     std::vector<LayerWeights> layers;
-    Matrix head;
-    MixerWeights head_mixer;
-    DraftWeights draft;
     const rq_codebooks *books;
     const float *rope_rates; /* [rope_tables][32], each distinct set once */
     int rope_tables;

@@ -54,7 +54,7 @@ static void unpack_band(workspace *w, const rq_attention *args, int first, int b
         for (int i = 0; i < 2; i++) {
             fetch_cache_row(args, first + row + i + ROWS);
             load_cache_row(values[i], 1, args->rows[RQ_MIN(first + row + i, args->row_count - 1)],
-                           args->exact);
+                           args->format);
             for (int k = 0; k < KEY_BLOCKS; k++)
                 w->keys[k][row / SIDE].line[row % SIDE + i] =
                     pair_up(values[i][2 * k], values[i][2 * k + 1]);

@@ -95,8 +95,10 @@ INLINE void convert_values(block (*out)[2], int first, const rq_tensor *matrix, 
         const uint8_t *at =
             matrix->data + segment_row(s, r) * row_bytes + s.col * value_bytes(type);
         for (int col = 0; col < s.cols; col += RQ_FP8_TILE) {
-            const float scale = type == RQ_FP8 ? rq_tensor_scale(matrix, s.row, s.col + col) : 1;
+            float scale = 1;
             UNROLLED (k, RQ_FP8_TILE / DEPTH) {
+                if (type == RQ_FP8 && (k == 0 || matrix->scale_tile))
+                    scale = rq_tensor_scale(matrix, s.row, s.col + col + k * DEPTH);
                 floats values[2];
                 fetch_near((uintptr_t)at + ahead);
                 load_values(values, type, at, scale);

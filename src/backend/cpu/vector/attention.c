@@ -35,7 +35,7 @@ static void score_tile(workspace *w, const rq_attention *args, int first, int ro
         for (int r = 0; r < ROWS; r++) {
             fetch_cache_row(args, first + row + ROWS + r);
             load_cache_row(&w->panels[row / ROWS][0][r], ROWS,
-                           args->rows[first + segment_row(s, r)], args->exact);
+                           args->rows[first + segment_row(s, r)], args->format);
         }
         TARGETED(rq_multiply_panel)
         (logits, w->panels[row / ROWS][0], queries, args->heads, s);

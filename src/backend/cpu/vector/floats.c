@@ -18,11 +18,12 @@ INLINE void sweep(floats *out, const rq_tensor *matrix, rq_type type, const int 
     const uint8_t *starts[ROWS];
     UNROLLED (r, ROWS)
         starts[r] = matrix->data + ((size_t)rows[r] * matrix->cols + s.col) * value_bytes(type);
-    for (size_t tile = 0; tile < (size_t)s.cols; tile += RQ_FP8_TILE) {
+    const size_t side = type == RQ_FP8 ? rq_fp8_tile(matrix) : RQ_FP8_TILE;
+    for (size_t tile = 0; tile < (size_t)s.cols; tile += side) {
         float scales[ROWS];
         UNROLLED (r, ROWS)
             scales[r] = type == RQ_FP8 ? rq_tensor_scale(matrix, rows[r], s.col + (int)tile) : 1;
-        for (size_t col = tile; col < tile + RQ_FP8_TILE; col += STEP) {
+        for (size_t col = tile; col < tile + side; col += STEP) {
             UNROLLED (r, ROWS) {
                 const uint8_t *at = starts[r] + col * value_bytes(type);
                 UNROLLED (line, RQ_CEIL_DIV(STEP * value_bytes(type), RQ_LINE))

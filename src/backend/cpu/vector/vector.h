@@ -75,7 +75,7 @@ INLINE void load_values(floats out[2], rq_type type, const uint8_t *at, float sc
 }
 
 /* An attention row, into every `stride`-th vector. */
-INLINE void load_cache_row(floats *out, int stride, const uint8_t *row, bool exact)
+INLINE void load_cache_row(floats *out, int stride, const uint8_t *row, rq_row_format format)
 {
     for (int block = 0; block < RQ_ROW_CODES / RQ_ROW_BLOCK; block++) {
         const float scale = rq_e8m0_to_float(row[RQ_ROW_SCALES_AT + block]);
@@ -89,7 +89,7 @@ INLINE void load_cache_row(floats *out, int stride, const uint8_t *row, bool exa
     }
     const uint8_t *rotary = row + RQ_ROW_ROPE_AT;
     for (int i = 0; i < RQ_ROPE_DIM; i += LANES, out += stride)
-        *out = exact ? load(rotary + 4 * i) : load_bf16(rotary + 2 * i);
+        *out = format == RQ_ROW_FP8_F32 ? load(rotary + 4 * i) : load_bf16(rotary + 2 * i);
 }
 
 /* A table for look_up() of twice the E2M1 values, plus `centre`. */
@@ -208,7 +208,7 @@ INLINE size_t fetch_distance(size_t row_bytes, size_t part_bytes)
 INLINE void fetch_cache_row(const rq_attention *args, int row)
 {
     const uintptr_t start = (uintptr_t)args->rows[RQ_MIN(row, args->row_count - 1)];
-    for (int at = 0; at < rq_row_bytes(args->exact) + RQ_LINE; at += RQ_LINE)
+    for (int at = 0; at < rq_row_bytes(args->format) + RQ_LINE; at += RQ_LINE)
         fetch_far(start + at);
 }
 

@@ -88,12 +88,6 @@ struct Source {
 
     /* Which 32 of a 256-value block they are. */
     RQ_DEVICE int piece() const { return col % PANEL_COLS / LANE_COLS; }
-
-    RQ_DEVICE float scale(size_t index) const
-    {
-        return tensor.float_scales ? reinterpret_cast<const float *>(tensor.scales)[index]
-                                   : rq_e8m0_to_float(tensor.scales[index]);
-    }
 };
 
 template <class T>

@@ -36,8 +36,7 @@ struct Fp4Codec {
     {
         if (source.tensor.type == RQ_MXFP4)
             return rq_e8m0_to_float(source.block<32, 17>(row)[0]);
-        return source.scale(
-            (static_cast<size_t>(source.rows[row]) * source.tensor.cols + source.col) / LANE_COLS);
+        return rq_tensor_scale(&source.tensor, source.rows[row], source.col);
     }
 
     static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)

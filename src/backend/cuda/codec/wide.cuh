@@ -142,10 +142,10 @@ struct Q8Codec : ByteLayout<WARP * sizeof(uint32_t)> {
     }
 };
 
-/* The checkpoint's FP8. A step lies within one 128 x 128 block, so it has a single scale, in a
- * sector of its own. */
+/* The checkpoint's FP8. A tile's rows share their scales, so a step has one for each lane of a
+ * quad, in a sector of their own. */
 struct Fp8Codec : ByteLayout<32> {
-    static constexpr int BLOCK = 128, NAN_CODE = 0x7F;
+    static constexpr int NAN_CODE = 0x7F;
 
     static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
@@ -154,20 +154,18 @@ struct Fp8Codec : ByteLayout<32> {
         int largest_code = 0;
         for (int i = 0; i < 2 * LANE_COLS; i++)
             largest_code = max(largest_code, source.block<1, 1>(i % 2)[i / 2] & NAN_CODE);
-        float scale =
-            source.factor * source.scale(source.rows[0] / BLOCK * (source.tensor.cols / BLOCK) +
-                                         source.col / BLOCK);
+        float scale = source.factor * rq_tensor_scale(&source.tensor, source.rows[0], source.col);
         if (largest_code)
             source.expect_range(scale, largest_code == NAN_CODE ? NAN : scale * RQ_E4M3_MAX);
         scale = fminf(scale, F16_LARGEST); /* a block of zeros may have any */
-        if (lane_id() == 0)
-            store_at(step + SCALES_AT, 0, to_halves(scale, scale));
+        if (lane_id() < QUAD)
+            store_at(step + SCALES_AT, lane_id(), to_halves(scale, scale));
     }
 
     template <class Address>
     static RQ_DEVICE Raw load(Address panel, int half)
     {
-        return load_step(panel + half * STEP_BYTES, 0);
+        return load_step(panel + half * STEP_BYTES, lane_id() % QUAD);
     }
 
     static RQ_DEVICE Group expand(const Raw &raw, int group, uint32_t)

@@ -7,7 +7,7 @@ size_t Courier::landing_bytes(const rq_network &network)
 {
     size_t bytes = 0;
     for (int i = 0; i < rq_layers_and_stages(&network); i++) {
-        const rq_expert &any = *network.layers[i].experts;
+        const rq_expert &any = *rq_network_experts(&network, i);
         for (const rq_tensor *matrix : {&any.gate, &any.up, &any.down})
             bytes = std::max(bytes, rq_copied_bytes(matrix));
     }

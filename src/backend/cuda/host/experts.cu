@@ -27,7 +27,7 @@ size_t count_words(const rq_network &network)
 void HostScratch::plan(Arena &arena, const rq_network &network, const rq_backend_options &options)
 {
     if (options.experts.on_host)
-        *this = {arena.take<unsigned>(count_words(network)),
+        *this = {arena.take<unsigned>(count_words(network)), arena.take<bool>(1),
                  arena.take<uint8_t>(Courier::LANES * Courier::landing_bytes(network))};
 }
 
@@ -85,7 +85,7 @@ rq_status HostExperts::open(HostScratch scratch, rq_pool *pool, rq_progress prog
     for (cudaEvent_t &event : guests_done_)
         queue_.check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     reviewed_at_ = remembered_at_ = rq_seconds();
-    return relay_.open(queue_, experts, pool, network_.shape, err);
+    return relay_.open(queue_, experts, pool, network_.shape, scratch.abandoned, err);
 }
 
 void HostExperts::take_counts()
@@ -117,7 +117,6 @@ void HostExperts::swap(rq_swap seats)
 
 void HostExperts::review()
 {
-    settle();
     if (options_.experts.fixed || unreviewed_steps_ < REVIEW_STEPS)
         return;
     take_counts();
@@ -134,8 +133,9 @@ void HostExperts::review()
     }
 }
 
-void HostExperts::begin(int rows, bool unobserved)
+void HostExperts::begin(int rows, bool unobserved, bool patient)
 {
+    patient_ = patient;
     rows_ = rows;
     on_cpu_ = unobserved && rows <= RQ_DECODE_ROWS;
     unreviewed_steps_ += options_.experts.fixed ? 0 : on_cpu_ ? 1 : REVIEW_STEPS;
@@ -143,20 +143,14 @@ void HostExperts::begin(int rows, bool unobserved)
         relay_.start();
 }
 
-void HostExperts::end()
+bool HostExperts::end()
 {
-    unsettled_ = on_cpu_;
-    if (on_cpu_)
-        queue_.check(cudaEventRecord(step_done_, queue_.stream()));
-}
-
-void HostExperts::settle()
-{
-    if (!unsettled_)
-        return;
+    if (!on_cpu_)
+        return true;
+    queue_.check(cudaEventRecord(step_done_, queue_.stream()));
     queue_.check(cudaEventSynchronize(step_done_));
     relay_.stop();
-    unsettled_ = false;
+    return !relay_.take_abandoned(queue_);
 }
 
 void HostExperts::count(RouteArgs &args, int layer) const
@@ -173,11 +167,11 @@ Picks HostExperts::picks(int layer, const Routing &routing) const
 void HostExperts::send(int layer, int seat, size_t origin, Half half)
 {
     const rq_expert &expert = *rq_host_expert(experts_.get(), layer, seat);
-    const ExpertWeights &layout = weights_.layers[layer].routed;
+    const LayerWeights &layout = weights_.layers[layer];
     if (half == DOWN)
-        return courier_.send(expert.down, origin, layout.down);
-    courier_.send(expert.gate, origin, layout.gate);
-    courier_.send(expert.up, origin, layout.up);
+        return courier_.send(expert.down, origin, layout[RQ_W_EXPERT_DOWN]);
+    courier_.send(expert.gate, origin, layout[RQ_W_EXPERT_GATE]);
+    courier_.send(expert.up, origin, layout[RQ_W_EXPERT_UP]);
 }
 
 /* The host enqueues far ahead of the device, so the lanes start as soon as the last guests are done
@@ -186,7 +180,7 @@ void HostExperts::invite(int layer, Half half)
 {
     const LayerWeights &now = weights_.layers[layer], &last = weights_.layers[last_guests_];
     const bool alike =
-        now.seat_bytes == last.seat_bytes && now.routed.down.at == last.routed.down.at;
+        now.seat_bytes == last.seat_bytes && now[RQ_W_EXPERT_DOWN].at == last[RQ_W_EXPERT_DOWN].at;
     courier_.wait_for(guests_done_[alike ? half : DOWN]);
     for (int seat = now.resident; seat < placement_.experts; seat++)
         send(layer, seat, weights_.origin(layer, seat), half);
@@ -212,7 +206,7 @@ void HostExperts::after_down(int layer, const Routing &routing, Operand outputs)
     if (!has_any(layer))
         return;
     if (on_cpu_)
-        return relay_.collect(queue_, picks(layer, routing), outputs);
+        return relay_.collect(queue_, picks(layer, routing), outputs, patient_);
     queue_.check(cudaEventRecord(guests_done_[DOWN], queue_.stream()));
     last_guests_ = layer;
 }

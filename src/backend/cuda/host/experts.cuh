@@ -16,6 +16,7 @@ namespace rq::cuda
 /* On the device; all null if no expert is on the host. It must start as zeros. */
 struct HostScratch {
     unsigned *counts; /* [layers and stages][experts], since the last review */
+    bool *abandoned;
     uint8_t *landings;
 
     void plan(Arena &arena, const rq_network &network, const rq_backend_options &options);
@@ -35,12 +36,15 @@ public:
 
     /* Around a step. The CPU takes part only if nobody will look at what the experts compute. */
     void review();
-    void begin(int rows, bool unobserved);
-    void end();
-    /* Sleeps until a step in which the CPU takes part is over, which leaves it all the cores. */
-    void settle();
+    /* Only a step that can be run again is not `patient`: see relay.cuh. */
+    void begin(int rows, bool unobserved, bool patient);
+    /* Sleeps until a step in which the CPU takes part is over, which leaves it all the cores. False
+     * if the step was abandoned. */
+    bool end();
 
     /* Around a layer's operations. */
+    /* Otherwise they come over the bus, and a layer's two products cannot share a launch. */
+    bool on_cpu() const { return on_cpu_; }
     void count(RouteArgs &args, int layer) const;
     void before_up(int layer, const Routing &routing, Operand input);
     void before_down(int layer);
@@ -71,7 +75,7 @@ private:
     Relay relay_;
 
     int rows_ = 0;
-    bool on_cpu_ = false, unsettled_ = false;
+    bool on_cpu_ = false, patient_ = false;
     cudaEvent_t step_done_ = nullptr;
     cudaEvent_t guests_done_[2] = {}; /* the GPU no longer reads that half of them */
     int last_guests_ = 0;             /* the layer whose they were */

@@ -1,5 +1,7 @@
 #include "backend/cuda/host/relay.cuh"
 
+#include <utility>
+
 extern "C" {
 #include "base/clock.h"
 }
@@ -25,7 +27,8 @@ __global__ void __launch_bounds__(THREADS)
     turn.await();
 
     const int pick = threadIdx.x;
-    const bool real = pick < p.rows * x.used, on_host = real && p.on_host(pick);
+    const bool abandoned = __ldcg(reinterpret_cast<const char *>(x.abandoned));
+    const bool real = pick < p.rows * x.used, on_host = real && p.on_host(pick) && !abandoned;
     if (on_host)
         wanted[pick / x.used] = true;
     if (!__syncthreads_or(on_host)) /* the wanted rows are marked */
@@ -47,6 +50,21 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
+RQ_DEVICE void await_answer(const Exchange &x)
+{
+    for (Deadline deadline;;) {
+        uint32_t pending;
+        asm volatile("ld.acquire.sys.u32 %0, [%1];"
+                     : "=r"(pending)
+                     : "l"(&x.mailbox->pending)
+                     : "memory");
+        if (!pending || *static_cast<volatile bool *>(x.abandoned))
+            return;
+        if (deadline.has_passed(Deadline::SECOND / 4))
+            *x.abandoned = x.mailbox->abandoned = true;
+    }
+}
+
 /* A block for each pick. */
 __global__ void __launch_bounds__(THREADS)
     collect_kernel(Turn turn, const __grid_constant__ Exchange x, const __grid_constant__ Picks p,
@@ -54,10 +72,15 @@ __global__ void __launch_bounds__(THREADS)
 {
     turn.admit_next();
     const int pick = blockIdx.x;
+    const bool on_host = p.on_host(pick); /* the picks are older than the last products */
     turn.await();
-    if (!p.on_host(pick))
+    if (!on_host)
         return;
     const float weight = p.routing.weights[pick];
+    if (threadIdx.x == 0)
+        await_answer(x);
+    __syncthreads(); /* the answer is there, or nobody will use it */
+
     const float2 *from = reinterpret_cast<const float2 *>(x.outputs) + pick * x.width / 2;
     for (int first = threadIdx.x; first < x.width / 2; first += IN_FLIGHT * THREADS) {
         float2 v[IN_FLIGHT];
@@ -75,12 +98,15 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 rq_status Relay::open(Queue &queue, rq_host_experts *experts, rq_pool *pool, const rq_shape &shape,
-                      rq_error *err)
+                      bool *abandoned, rq_error *err)
 {
     const size_t values = static_cast<size_t>(RQ_DECODE_ROWS) * shape.width;
     const auto plan = [&](Arena arena) {
-        exchange_ = {arena.take<Mailbox>(1), arena.take<float>(values),
-                     arena.take<float>(values * shape.experts_used), shape.width,
+        exchange_ = {arena.take<Mailbox>(1),
+                     arena.take<float>(values),
+                     arena.take<float>(values * shape.experts_used),
+                     abandoned,
+                     shape.width,
                      shape.experts_used};
         return arena.size();
     };
@@ -111,11 +137,13 @@ void Relay::ask(Queue &queue, const Picks &picks, Operand input) const
     queue.launch(ask_kernel, {1, THREADS}, exchange_, picks, input);
 }
 
-void Relay::collect(Queue &queue, const Picks &picks, Operand outputs) const
+void Relay::collect(Queue &queue, const Picks &picks, Operand outputs, bool patient) const
 {
     queue.stage("experts on the host");
-    queue.note_start();
-    queue.wait_for_zero(&exchange_.mailbox->pending);
+    if (patient) {
+        queue.note_start();
+        queue.wait_for_zero(&exchange_.mailbox->pending);
+    }
     queue.launch(collect_kernel, {picks.rows * exchange_.used, THREADS}, exchange_, picks, outputs);
 }
 
@@ -132,6 +160,16 @@ void Relay::stop()
 {
     on_duty_ = false;
     const std::lock_guard lock(mutex_);
+}
+
+/* Its last question may be unanswered, and no longer needs to be. */
+bool Relay::take_abandoned(Queue &queue)
+{
+    if (!std::exchange(exchange_.mailbox->abandoned, false))
+        return false;
+    exchange_.mailbox->pending = 0;
+    queue.check(cudaMemsetAsync(exchange_.abandoned, 0, sizeof(bool), queue.stream()));
+    return true;
 }
 
 void Relay::serve()

@@ -4,10 +4,13 @@
  * picks and their inputs into pinned memory, and then marks them as pending. A thread on the host
  * spins on that mark, has the pool compute those picks, and clears it. Meanwhile the GPU runs all
  * the picks. The host's get whatever lies in the guests' seats, which spares the products a special
- * case and takes far less time than the CPU needs. The stream then waits for the mark to clear, and
- * a last kernel *collects*: it overwrites those outputs.
+ * case and takes far less time than the CPU needs. A last kernel *collects*: once the mark is
+ * clear, it overwrites those outputs.
  *
- * No kernel waits for the host, which may be reading a slow disk, or be suspended. */
+ * The quickest way to wait is for that kernel to spin. But the host may be reading a slow disk, or
+ * be suspended, so after a quarter of a second it *abandons* the step, whose later layers then ask
+ * nothing. The host runs such a step again *patiently*: the stream waits, with no kernel running,
+ * at a cost of about 10 microseconds a layer. */
 #pragma once
 
 #include <atomic>
@@ -25,6 +28,7 @@ namespace rq::cuda
 struct Mailbox {
     alignas(128) uint32_t pending; /* in a cache line of its own, since both sides poll it */
     alignas(128) int layer, rows;
+    bool abandoned;
     int32_t picks[RQ_DECODE_ROWS * RQ_MAX_EXPERTS_USED]; /* -1 for the GPU's */
 };
 
@@ -41,6 +45,7 @@ struct Picks {
 struct Exchange {
     Mailbox *mailbox;
     float *inputs, *outputs; /* pinned: [rows][width] and [picks][width] */
+    bool *abandoned;         /* on the device, where the kernels can read it quickly */
     int width, used;
 };
 
@@ -48,18 +53,20 @@ class Relay
 {
 public:
     ~Relay();
+    /* `abandoned` is a byte of device memory that is 0. */
     rq_status open(Queue &queue, rq_host_experts *experts, rq_pool *pool, const rq_shape &shape,
-                   rq_error *err);
+                   bool *abandoned, rq_error *err);
 
     void ask(Queue &queue, const Picks &picks, Operand input) const;
     /* `outputs` has a row for each pick. */
-    void collect(Queue &queue, const Picks &picks, Operand outputs) const;
+    void collect(Queue &queue, const Picks &picks, Operand outputs, bool patient) const;
 
     /* Between these two the thread spins, and the pool is its own. */
     void start();
     void stop();
 
-    /* While it is stopped. */
+    /* While it is stopped. The first tells whether the last step was abandoned, and forgets it. */
+    bool take_abandoned(Queue &queue);
     uint64_t served() const { return served_; }
 
 private:

@@ -9,16 +9,14 @@ namespace
 constexpr int THREADS = 8 * WARP;
 
 /* A block takes one row and 1,024 columns; `parts` blocks of the first kernel covered the row. */
-__global__ void __launch_bounds__(THREADS)
-    blend_kernel(Turn turn, const __grid_constant__ MixArgs a, int parts)
+RQ_DEVICE void blend_item(Turn turn, Item item, const MixArgs &a, int parts)
 {
     constexpr int SUM_LANES = 4; /* share the parts of one sum */
     __shared__ float sums[MIX_SUMS];
     turn.admit_next();
 
-    const size_t row = blockIdx.y;
-    const int wanted_col = (blockIdx.x * THREADS + threadIdx.x) * 4,
-              col = min(wanted_col, a.width - 4);
+    const size_t row = item.y;
+    const int wanted_col = (item.x * THREADS + threadIdx.x) * 4, col = min(wanted_col, a.width - 4);
     const int control = min(lane_id(), RQ_CONTROLS - 1);
     const float4 norm = *reinterpret_cast<const float4 *>(a.mixer.norm + col);
     const float base = a.mixer.base[control], scale = a.mixer.scale[min(control / RQ_STREAMS, 2)];
@@ -47,7 +45,7 @@ __global__ void __launch_bounds__(THREADS)
         squares += products[product_index(i, i)];
     const float z = sums[control] * rsqrtf(squares / (RQ_STREAMS * a.width) + a.norm_eps);
     const float value = fmaf(scale, z, base);
-    if (blockIdx.x == 0 && threadIdx.x < RQ_CONTROLS)
+    if (item.x == 0 && threadIdx.x < RQ_CONTROLS)
         a.controls[row * RQ_CONTROLS + control] = value;
 
     float pre[RQ_STREAMS], blend_squares = 0;
@@ -65,6 +63,12 @@ __global__ void __launch_bounds__(THREADS)
         a.input.store(row, col / 2, {blend.x * factor * norm.x, blend.y * factor * norm.y});
         a.input.store(row, col / 2 + 1, {blend.z * factor * norm.z, blend.w * factor * norm.w});
     }
+}
+
+__global__ void __launch_bounds__(THREADS)
+    blend_kernel(Turn turn, const __grid_constant__ MixArgs a, int parts)
+{
+    blend_item(turn, Item::of_this_block(), a, parts);
 }
 
 } // namespace

@@ -82,15 +82,14 @@ struct Column {
 };
 
 /* A thread takes one column of `block_rows` rows in turn. */
-__global__ void __launch_bounds__(MIX_COLS, 3)
-    write_back_rows_kernel(Turn turn, const __grid_constant__ MixArgs a, int block_rows)
+RQ_DEVICE void write_back_item(Turn turn, Item item, const MixArgs &a, int block_rows)
 {
     __shared__ Gates gates[BLOCK_ROWS];
     __shared__ float sums[MIX_COLS / WARP][BLOCK_ROWS][MIX_SUMS];
     turn.admit_next();
 
-    const int first_row = blockIdx.y * block_rows, rows = min(block_rows, a.rows - first_row);
-    const int col = blockIdx.x * MIX_COLS + threadIdx.x;
+    const int first_row = item.y * block_rows, rows = min(block_rows, a.rows - first_row);
+    const int col = item.x * MIX_COLS + threadIdx.x;
     float fn[RQ_CONTROLS][RQ_STREAMS] = {};
     if (a.mixer.fn)
 #pragma unroll
@@ -111,7 +110,13 @@ __global__ void __launch_bounds__(MIX_COLS, 3)
             x.write_back(a, first_row + i, col, gates[i]);
         x.sum(sums[warp_id()][i], fn);
     }
-    write_sums(sums, a, first_row, rows);
+    write_sums(sums, a, item, first_row, rows);
+}
+
+__global__ void __launch_bounds__(MIX_COLS, 3)
+    write_back_rows_kernel(Turn turn, const __grid_constant__ MixArgs a, int block_rows)
+{
+    write_back_item(turn, Item::of_this_block(), a, block_rows);
 }
 
 } // namespace

@@ -103,7 +103,7 @@ RQ_DEVICE void share_gates(Gates *gates, const MixArgs &a, int first_row, int ro
 /* Adds up the warps' sums, which are [WARPS_USED][BLOCK_ROWS][MIX_SUMS], and writes the block's. */
 template <int WARPS_USED>
 RQ_DEVICE void write_sums(const float (&sums)[WARPS_USED][BLOCK_ROWS][MIX_SUMS], const MixArgs &a,
-                          size_t first_row, int rows)
+                          Item item, size_t first_row, int rows)
 {
     __syncthreads(); /* every warp's sums are there */
 #pragma unroll 1
@@ -113,7 +113,7 @@ RQ_DEVICE void write_sums(const float (&sums)[WARPS_USED][BLOCK_ROWS][MIX_SUMS],
 #pragma unroll
         for (int warp = 0; warp < WARPS_USED; warp++)
             sum += sums[warp][row][which];
-        a.sums[((first_row + row) * gridDim.x + blockIdx.x) * MIX_SUMS + which] = sum;
+        a.sums[((first_row + row) * item.count.x + item.x) * MIX_SUMS + which] = sum;
     }
 }
 

@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(THREADS)
                 mine[RQ_CONTROLS + j] = sum;
         }
     }
-    write_sums(sums, a, first_row, rows);
+    write_sums(sums, a, Item::of_this_block(), first_row, rows);
 }
 
 } // namespace

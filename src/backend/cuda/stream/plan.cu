@@ -213,7 +213,8 @@ std::optional<LonePlan> plan_lone(const Card &card, int rows, const rq_codebooks
                                   const Products &first, const Products &second)
 {
     const auto suits = [&](const Product &p) { return suits_lone(p, rows); };
-    if (!std::all_of(first.begin(), first.end(), suits) ||
+    if (first.count + second.count > LoneLaunch::MAX_JOBS ||
+        !std::all_of(first.begin(), first.end(), suits) ||
         !std::all_of(second.begin(), second.end(), suits))
         return {};
     LonePlan plan{};

@@ -1,0 +1,139 @@
+/* The operation `multiply`: from roles and activations to matrices and operands, and on to the
+ * kernels that suit the batch. */
+#include "backend/cuda/backend.cuh"
+#include "backend/cuda/stream/launch.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+/* For the profile: how many experts' weights a product reads if picks are spread evenly. */
+double matrices_read(const Product &p, int rows)
+{
+    const double unpicked = p.routed() ? std::pow(1 - 1.0 * p.picks_per_row / p.experts, rows) : 0;
+    return p.routed() ? p.experts * (1 - unpicked) : 1;
+}
+
+const rq_product *routed_product(const rq_multiply_args &args)
+{
+    const rq_product *end = args.products + rq_product_count(&args);
+    const rq_product *found = std::find_if(
+        args.products, end, [](const rq_product &p) { return rq_is_routed(p.weights); });
+    return found == end ? nullptr : found;
+}
+
+} // namespace
+
+bool Backend::groups_picks() const
+{
+    return path_ != Path::DECODE || should_group(rows_, shape_.experts_used, queue_.card());
+}
+
+Product Backend::resolve(const rq_layer_plan &plan, const rq_product &product, bool settled)
+{
+    const LayerWeights &w = weights(plan);
+    Product p = {w[product.weights], w[product.up], product.limit, act(product.from, plan)};
+    const float input = magnitudes_[product.from], size = p.weights.gain() * input;
+    const float magnitude =
+        p.gated() ? std::min(size, p.limit) * std::min(p.up.gain() * input, p.limit) : size;
+    p.output = output(product.to, plan, magnitude).from_col(product.column);
+    p.group_rows = product.groups ? p.weights.rows / product.groups : 0;
+    if (rq_is_routed(product.weights)) {
+        p.routing = scratch_.routing;
+        p.picks_per_row = shape_.experts_used;
+        p.picks_per_input = is_by_pick(product.from) ? 1 : shape_.experts_used;
+        p.experts = shape_.experts;
+        p.grouped = groups_picks();
+        p.weighted = product.to == RQ_ACT_EXPERT_OUTPUTS;
+        p.settled = settled;
+    }
+    return p;
+}
+
+Products Backend::resolve(const rq_multiply_args &args, bool settled)
+{
+    Products products;
+    for (int i = 0; i < rq_product_count(&args); i++)
+        products.add(resolve(*args.plan, args.products[i], settled));
+    return products;
+}
+
+void Backend::name_stage(const char *name, const Products &products, int rows)
+{
+    double bytes = 0, flops = 0;
+    for (const Product &p : products) {
+        bytes += matrices_read(p, rows) * static_cast<double>(p.weights.bytes() + p.up.bytes());
+        flops += 2.0 * rows * std::max(p.picks_per_row, 1) * (p.weights.rows + p.up.rows) *
+                 p.weights.cols;
+    }
+    queue_.stage(name, bytes, flops);
+}
+
+void Backend::multiply(const char *stage, const Products &products, int rows, Path path)
+{
+    name_stage(stage, products, rows);
+    if (path == Path::EXACT) {
+        for (const Product &p : products)
+            exact_product(queue_, p, rows, weights_.books);
+    } else if (path == Path::PREFILL) { /* with few rows, one product cannot fill the card */
+        queue_.side_by_side(products.count, [&](int i) {
+            matmul(queue_, products.items[i], rows, weights_.books);
+        });
+    } else {
+        const stream::StagePlan plan =
+            stream::plan_stage(queue_.card(), rows, weights_.books, products);
+        for (const stream::CrowdPlan &crowd : plan.crowds)
+            stream::launch_crowd(queue_, crowd);
+        for (const stream::LonePlan &lone : plan.lones)
+            stream::launch_lone(queue_, queue_.next_turn(), lone);
+        matvec(queue_, plan.rest, rows, weights_.books, plan.rest.count < products.count);
+    }
+}
+
+/* The host's experts join in around the products with the routed ones. */
+void Backend::before_products(const rq_multiply_args &args)
+{
+    const rq_product *routed = host_ ? routed_product(args) : nullptr;
+    if (routed && routed->up)
+        host_->before_up(args.plan->layer, scratch_.routing, act(routed->from));
+    else if (routed)
+        host_->before_down(args.plan->layer);
+}
+
+void Backend::after_products(const rq_multiply_args &args)
+{
+    const rq_product *routed = host_ ? routed_product(args) : nullptr;
+    if (routed && !routed->up)
+        host_->after_down(args.plan->layer, scratch_.routing, act(routed->to));
+    routing_is_new_ = false;
+}
+
+void Backend::launch(const rq_multiply_args &args)
+{
+    before_products(args);
+    multiply(args.name, resolve(args, !routing_is_new_), rows_, path_);
+    after_products(args);
+}
+
+/* The second's weights then arrive while the first ends. */
+bool Backend::launch_together(const rq_multiply_args &first, const rq_multiply_args &second)
+{
+    if (path_ != Path::DECODE || (host_ && !host_->on_cpu()))
+        return false;
+    const Products firsts = resolve(first, !routing_is_new_), seconds = resolve(second, true);
+    auto plan = stream::plan_lone(queue_.card(), rows_, weights_.books, firsts, seconds);
+    if (!plan)
+        return false;
+    before_products(first);
+    name_stage(first.name, firsts, rows_);
+    const Turn turn = queue_.next_turn();
+    name_stage(second.name, seconds, rows_);
+    plan->launch.second_turn = queue_.next_turn();
+    plan->launch.barrier = scratch_.barrier;
+    stream::launch_lone(queue_, turn, *plan);
+    after_products(second);
+    return true;
+}
+
+} // namespace rq::cuda
