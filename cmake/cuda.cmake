@@ -58,7 +58,7 @@ file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
 target_sources(rorqual_static PRIVATE ${cuda_sources})
 target_compile_options(rorqual_static PUBLIC "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 set_property(SOURCE src/backend/backend.c APPEND PROPERTY COMPILE_DEFINITIONS RQ_WITH_CUDA)
-set_property(SOURCE src/backend/cuda/probe.cu APPEND PROPERTY
+set_property(SOURCE src/backend/cuda/runtime/probe.cu APPEND PROPERTY
   COMPILE_DEFINITIONS "RQ_MACHINE_CODE=\"${machine_code}\"")
 target_link_libraries(rorqual_static PUBLIC CUDA::cudart_static stdc++)
 # The target is older than the language, so it has not picked the architectures up by itself.

@@ -152,7 +152,7 @@ struct rq_backend {
     const rq_backend_ops *ops;
 };
 
-/* Which routed experts a GPU leaves on the host: see backend/placement.h. */
+/* Which routed experts a GPU leaves on the host: see backend/offload/placement.h. */
 typedef struct {
     int on_host; /* over all layers and stages */
     bool copied; /* into memory that the GPU can read directly; else they stay in the file */

@@ -4,8 +4,8 @@
 #include <cstdio>
 #include <vector>
 
-#include "backend/cuda/stream/launch.cuh"
-#include "backend/cuda/weights.cuh"
+#include "backend/cuda/products/decode/launch.cuh"
+#include "backend/cuda/weights/weights.cuh"
 
 extern "C" {
 #include <setjmp.h>
@@ -17,7 +17,7 @@ namespace
 {
 
 using namespace rq::cuda;
-using namespace rq::cuda::stream;
+using namespace rq::cuda::decode;
 
 #define TYPE_OF(type, decode, values, bytes) type,
 constexpr rq_type TYPES[] = {RQ_F32, RQ_F16, RQ_BF16, RQ_FP8, RQ_FP4, RQ_BLOCK_TYPES(TYPE_OF)};
@@ -131,16 +131,16 @@ struct Case {
         const StagePlan plan = plan_stage(card, rows, nullptr, products);
         std::vector<int> launches(products.count);
         const auto count = [&](const Product &p) { launches[static_cast<int>(p.limit)]++; };
-        for (const CrowdPlan &crowd : plan.crowds) {
-            check_size(crowd);
-            check_job(crowd.launch.job, crowd.launch.layout);
-            count(crowd.launch.job.product);
+        for (const ManyRowsPlan &many : plan.many_rows) {
+            check_size(many);
+            check_job(many.launch.job, many.launch.layout);
+            count(many.launch.job.product);
         }
-        for (const LonePlan &lone : plan.lones) {
-            check_size(lone);
-            for (int i = 0; lone.launch.last_blocks[0][i]; i++) {
-                check_job(lone.launch.jobs[i], lone.launch.layout);
-                count(lone.launch.jobs[i].product);
+        for (const FewRowsPlan &few : plan.few_rows) {
+            check_size(few);
+            for (int i = 0; few.launch.last_blocks[0][i]; i++) {
+                check_job(few.launch.jobs[i], few.launch.layout);
+                count(few.launch.jobs[i].product);
             }
         }
         for (const Product &p : plan.rest) {
@@ -159,7 +159,7 @@ struct Case {
             return;
         const Products second = products(stages.second, &types[2 * stages.first.size()]);
         check_stage(second);
-        if (const auto both = plan_lone(card, rows, nullptr, first, second)) {
+        if (const auto both = plan_few_rows(card, rows, nullptr, first, second)) {
             check_size(*both);
             expect(both->blocks <= card.processors, "a barrier's blocks do not all fit");
             for (int i = 0; i < first.count + second.count; i++)
@@ -219,7 +219,7 @@ void test_random_mixes_on_every_number_of_processors(void **)
                 std::vector<rq_type> types(stages.matrices());
                 for (size_t i = 0; i < types.size(); i++)
                     types[i] = i % 2 && below(2) ? types[i - 1] : TYPES[below(RQ_COUNT(TYPES))];
-                const int most_rows[] = {1, LONE_ROWS, RQ_DECODE_ROWS};
+                const int most_rows[] = {1, FEW_ROWS, RQ_DECODE_ROWS};
                 check(shape, stages, types, 1 + below(most_rows[trial % 3]), processors);
             }
     });

@@ -1,7 +1,7 @@
 /* Choosing which experts are on the GPU, from counts of picks. */
 #include <string.h>
 
-#include "backend/placement.h"
+#include "backend/offload/placement.h"
 #include "base/file.h"
 #include "support/scratch.h"
 #include "support/testing.h"
@@ -49,11 +49,11 @@ static int run_tokens(rq_placement *placement, int tokens, int topic)
 static void assert_busy_are_resident(const rq_placement *placement, int topic)
 {
     for (int layer = 0; layer < LAYERS; layer++) {
-        const rq_seating *seating = &placement->layers[layer];
+        const rq_slot_map *map = &placement->layers[layer];
         for (int e = 0; e < EXPERTS; e++)
-            assert_int_equal(seating->expert_in[seating->seat_of[e]], e);
+            assert_int_equal(map->expert_in[map->slot_of[e]], e);
         for (int i = 0; i < BUSY; i++)
-            assert_true(seating->seat_of[busy_expert(topic, layer, i)] < seating->resident);
+            assert_true(map->slot_of[busy_expert(topic, layer, i)] < map->resident);
     }
 }
 
@@ -63,7 +63,7 @@ static void test_the_host_gets_an_even_share_of_each_layer(void **state)
     for (int on_host = 0; on_host <= LAYERS * EXPERTS; on_host++) {
         int total = 0;
         for (int layer = 0; layer < LAYERS; layer++) {
-            const int share = EXPERTS - rq_resident_seats(&NETWORK, on_host, layer);
+            const int share = EXPERTS - rq_resident_slots(&NETWORK, on_host, layer);
             assert_in_range(share, on_host / LAYERS, RQ_CEIL_DIV(on_host, LAYERS));
             total += share;
         }

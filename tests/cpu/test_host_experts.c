@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "backend/cpu/host_experts.h"
+#include "backend/offload/host_experts.h"
 #include "model/model.h"
 #include "support/testing.h"
 
@@ -34,17 +34,16 @@ static void assert_output(const float *output, const rq_layer *layer, int expert
 }
 
 /* Each row picks one expert on the host, and one on the GPU, whose output must be left alone. */
-static void check_outputs(rq_host_experts *host, const rq_network *network,
-                          const rq_seating *seating)
+static void check_outputs(rq_host_experts *host, const rq_network *network, const rq_slot_map *map)
 {
     static float input[ROWS][WIDTH], output[ROWS][USED][WIDTH];
-    const int seats = network->shape.experts - seating->resident;
+    const int slots = network->shape.experts - map->resident;
     int32_t picks[ROWS][USED];
     memset(output, 0, sizeof output);
     for (int row = 0; row < ROWS; row++) {
         for (int i = 0; i < WIDTH; i++)
             input[row][i] = (float)(rq_mix64(row * WIDTH + i) % 2001) / 1000 - 1;
-        picks[row][row % USED] = seating->expert_in[seating->resident + row % seats];
+        picks[row][row % USED] = map->expert_in[map->resident + row % slots];
         picks[row][1 - row % USED] = -1;
     }
     rq_host_experts_run(host, output[0][0], input[0], picks[0], ROWS, LAYER);
@@ -74,12 +73,12 @@ static void check(bool copied)
 
     const rq_swap swap = {LAYER, 0, network->shape.experts - 2};
     rq_placement_swap(&placement, swap);
-    rq_host_experts_reseat(host, LAYER, swap.host_seat);
+    rq_host_experts_refill(host, LAYER, swap.host_slot);
     rq_pool_rouse(pool);
     check_outputs(host, network, &placement.layers[LAYER]);
 
     const rq_mapping memory = rq_host_experts_memory(host);
-    const uintptr_t at = (uintptr_t)rq_host_expert(host, LAYER, swap.host_seat)->down.scales;
+    const uintptr_t at = (uintptr_t)rq_host_expert(host, LAYER, swap.host_slot)->down.scales;
     assert_int_equal(memory.size, copied ? rq_host_experts_bytes(network, ON_HOST) : 0);
     assert_int_equal(at - (uintptr_t)memory.data < memory.size, copied);
     rq_host_experts_close(host);

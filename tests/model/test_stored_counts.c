@@ -1,6 +1,6 @@
 /* The experts' counts that 0.1.0 saved are found under the same name, and place the same experts.
  */
-#include "backend/placement.h"
+#include "backend/offload/placement.h"
 #include "model/model.h"
 #include "model/plan_experts.h"
 #include "support/testing.h"

@@ -7,10 +7,10 @@
 
 #include <optional>
 
-#include "backend/cuda/products.cuh"
-#include "backend/cuda/recordings.cuh"
+#include "backend/cuda/products/products.cuh"
+#include "backend/cuda/runtime/recordings.cuh"
 #include "backend/cuda/scratch.cuh"
-#include "backend/cuda/weights.cuh"
+#include "backend/cuda/weights/weights.cuh"
 
 namespace rq::cuda
 {

@@ -146,7 +146,7 @@ rq_status Backend::open(rq_error *err)
     queue_.open(card, options_.profile);
     queue_.check(cudaEventCreateWithFlags(&inputs_read_, cudaEventDisableTiming));
     if (options_.experts.on_host)
-        RQ_TRY(host_.emplace(queue_, network_, options_, weights_).seat(err));
+        RQ_TRY(host_.emplace(queue_, network_, options_, weights_).assign_slots(err));
     RQ_TRY(take_memory(err));
     return load_weights(err);
 }
@@ -197,8 +197,8 @@ rq_status Backend::load_weights(rq_error *err)
                   to_device.progress(), err));
     weights_.uploads = {};
     queue_.check(cudaMemsetAsync(scratch_memory_.get(), 0, scratch_bytes_, queue_.stream()));
-    queue_.check(cudaMemsetAsync(reinterpret_cast<void *>(weights_.guests_at), 0,
-                                 weights_.guest_bytes, queue_.stream()));
+    queue_.check(cudaMemsetAsync(reinterpret_cast<void *>(weights_.staging_at), 0,
+                                 weights_.staging_bytes, queue_.stream()));
     RQ_TRY(queue_.finish(err));
     if (queue_.faults()->tiny_weights && options_.notify)
         options_.notify("some weights are so much smaller than the rest of their matrix that the "

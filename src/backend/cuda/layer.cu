@@ -151,7 +151,7 @@ void Backend::launch(const rq_route_args &args)
     const int picks = rows_ * shape_.experts_used;
     const int bundle_size = path_ == Path::PREFILL ? matmul_bundle(picks, shape_.experts)
                             : path_ == Path::EXACT ? EXACT_BUNDLE
-                            : groups_picks()       ? STREAM_BUNDLE
+                            : groups_picks()       ? DECODE_BUNDLE
                                                    : 1;
     RouteArgs routing = {
         scratch_.routing, act(RQ_ACT_ROUTER),   w.values(args.bias), w.values<int32_t>(args.table),

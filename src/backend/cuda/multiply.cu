@@ -1,7 +1,7 @@
 /* The operation `multiply`: from roles and activations to matrices and operands, and on to the
  * kernels that suit the batch. */
 #include "backend/cuda/backend.cuh"
-#include "backend/cuda/stream/launch.cuh"
+#include "backend/cuda/products/decode/launch.cuh"
 
 namespace rq::cuda
 {
@@ -81,12 +81,12 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
             matmul(queue_, products.items[i], rows, weights_.books);
         });
     } else {
-        const stream::StagePlan plan =
-            stream::plan_stage(queue_.card(), rows, weights_.books, products);
-        for (const stream::CrowdPlan &crowd : plan.crowds)
-            stream::launch_crowd(queue_, crowd);
-        for (const stream::LonePlan &lone : plan.lones)
-            stream::launch_lone(queue_, queue_.next_turn(), lone);
+        const decode::StagePlan plan =
+            decode::plan_stage(queue_.card(), rows, weights_.books, products);
+        for (const decode::ManyRowsPlan &many : plan.many_rows)
+            decode::launch_many_rows(queue_, many);
+        for (const decode::FewRowsPlan &few : plan.few_rows)
+            decode::launch_few_rows(queue_, queue_.next_turn(), few);
         matvec(queue_, plan.rest, rows, weights_.books, plan.rest.count < products.count);
     }
 }
@@ -122,7 +122,7 @@ bool Backend::launch_together(const rq_multiply_args &first, const rq_multiply_a
     if (path_ != Path::DECODE || (host_ && !host_->on_cpu()))
         return false;
     const Products firsts = resolve(first, !routing_is_new_), seconds = resolve(second, true);
-    auto plan = stream::plan_lone(queue_.card(), rows_, weights_.books, firsts, seconds);
+    auto plan = decode::plan_few_rows(queue_.card(), rows_, weights_.books, firsts, seconds);
     if (!plan)
         return false;
     before_products(first);
@@ -131,7 +131,7 @@ bool Backend::launch_together(const rq_multiply_args &first, const rq_multiply_a
     name_stage(second.name, seconds, rows_);
     plan->launch.second_turn = queue_.next_turn();
     plan->launch.barrier = scratch_.barrier;
-    stream::launch_lone(queue_, turn, *plan);
+    decode::launch_few_rows(queue_, turn, *plan);
     after_products(second);
     return true;
 }

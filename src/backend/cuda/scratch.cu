@@ -1,6 +1,6 @@
 #include "backend/cuda/scratch.cuh"
 
-#include "backend/cuda/products.cuh"
+#include "backend/cuda/products/products.cuh"
 
 namespace rq::cuda
 {

@@ -1,9 +1,9 @@
 /* The device memory that a step works in. */
 #pragma once
 
-#include "backend/cuda/arena.cuh"
-#include "backend/cuda/draw.cuh"
-#include "backend/cuda/host/experts.cuh"
+#include "backend/cuda/experts/on_host.cuh"
+#include "backend/cuda/runtime/arena.cuh"
+#include "backend/cuda/sampling/draw.cuh"
 #include "backend/cuda/stages.cuh"
 
 namespace rq::cuda

@@ -1,9 +1,9 @@
 /* The kernels of a layer other than its products, as the host launches them. */
 #pragma once
 
-#include "backend/cuda/matrix.cuh"
-#include "backend/cuda/queue.cuh"
-#include "backend/cuda/state.cuh"
+#include "backend/cuda/attention/state.cuh"
+#include "backend/cuda/runtime/queue.cuh"
+#include "backend/cuda/weights/matrix.cuh"
 
 namespace rq::cuda
 {
@@ -53,7 +53,7 @@ struct MixArgs {
 };
 void mix(Queue &queue, const MixArgs &args);
 
-/* ---- store.cu ---- */
+/* ---- attention/store.cu ---- */
 
 struct Compressor {
     const float *pool;       /* [rows][2][span] of the batch */
@@ -73,7 +73,7 @@ struct StoreArgs {
 void store(Queue &queue, const StoreArgs &args, int rows);
 void commit(Queue &queue, const StoreArgs &args, int rows);
 
-/* ---- indexer.cu, top_k.cu ---- */
+/* ---- attention/indexer.cu and top_k.cu ---- */
 
 struct IndexArgs {
     LayerState state;
@@ -103,7 +103,7 @@ void select_prefill(Queue &queue, const IndexArgs &args, Span span);
 /* `scores` is [rows][pitch] for the rows from `first_row` on; the pitch is a multiple of 4. */
 void top_k(Queue &queue, const IndexArgs &args, int first_row, int rows, int pitch);
 
-/* ---- attend_*.cu ---- */
+/* ---- attention/decode.cu, prefill.cu and exact.cu ---- */
 
 constexpr int MAX_ATTENTION_PARTS = 48;
 
@@ -132,7 +132,7 @@ size_t attend_prefill_scratch(int max_rows, int most_visible);
 void attend_prefill(Queue &queue, const AttendArgs &args, Span span);
 void attend_exact(Queue &queue, const AttendArgs &args, int rows);
 
-/* ---- route.cu ---- */
+/* ---- experts/route.cu ---- */
 
 struct RouteArgs {
     Routing routing;

@@ -10,8 +10,8 @@
  */
 #pragma once
 
+#include "backend/cuda/primitives/tensor_core.cuh"
 #include "backend/cuda/stages.cuh"
-#include "backend/cuda/tensor_core.cuh"
 
 namespace rq::cuda::mixing
 {

@@ -1,0 +1,59 @@
+/* A ring of stages in shared memory, which a whole block fills ahead of its products. */
+#pragma once
+
+#include "backend/cuda/primitives/tensor_core.cuh"
+
+namespace rq::cuda
+{
+
+/* `fill(i)` starts this thread's copies into stage(i), and does nothing for an i past the end.
+ *
+ * Products that run in the background may still be reading stage i - 1 when the block turns to
+ * stage i, though no older one. So Hopper has four stages, of which two are being filled; other
+ * cards, with less shared memory, have two. */
+template <int STAGE_BYTES>
+struct SlabRing {
+    static constexpr int AHEAD = ASYNC_PRODUCTS ? 2 : 1;
+
+    uint32_t base;
+
+    static constexpr __host__ __device__ int stages(bool hopper) { return hopper ? 4 : 2; }
+    static constexpr __host__ __device__ int bytes(bool hopper)
+    {
+        return stages(hopper) * STAGE_BYTES;
+    }
+
+    /* The first place in `memory` where slabs can start. */
+    static RQ_DEVICE uint8_t *align(uint8_t *memory)
+    {
+        return memory + -shared_address(memory) % SLAB_ALIGNMENT;
+    }
+
+    RQ_DEVICE uint32_t stage(unsigned i) const
+    {
+        return base + i % stages(ASYNC_PRODUCTS) * STAGE_BYTES;
+    }
+
+    template <class Fill>
+    RQ_DEVICE void start(Fill fill) const
+    {
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) {
+            fill(i);
+            commit_copies();
+        }
+    }
+
+    /* Makes stage i ready, and starts a later one. */
+    template <class Fill>
+    RQ_DEVICE void advance(int i, Fill fill) const
+    {
+        await_copies<AHEAD - 1>();
+        release_slabs();
+        __syncthreads(); /* stage i is whole, and every warp is done with the one to be refilled */
+        fill(i + AHEAD);
+        commit_copies();
+    }
+};
+
+} // namespace rq::cuda

@@ -1,0 +1,204 @@
+#include "backend/cuda/runtime/queue.cuh"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace rq::cuda
+{
+namespace
+{
+
+constexpr size_t MAX_STAGES = 1 << 14;
+
+__global__ void stamp_kernel(Turn turn)
+{
+    turn.await();
+}
+
+/* A value that is not finite is one step's fault, so it is forgotten once somebody has heard. */
+rq_status report_faults(Faults &faults, rq_error *err)
+{
+    if (faults.large_weights)
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "some weights are not finite, or so much larger than the rest of their "
+                       "matrix that the GPU's 16-bit products cannot hold them; check the file, or "
+                       "use --exact or --device cpu");
+    return err && std::exchange(faults.not_finite, false) ? rq_fail_not_finite(err) : RQ_OK;
+}
+
+/* The runtime has no call for it, and the program must not be linked with the driver. */
+PFN_cuStreamWaitValue32_v11070 find_wait_value()
+{
+    void *function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuStreamWaitValue32", &function, cudaEnableDefault);
+#endif
+    return reinterpret_cast<PFN_cuStreamWaitValue32_v11070>(function);
+}
+
+} // namespace
+
+void Queue::open(const Card &card, bool profile)
+{
+    card_ = card;
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    target_ = stream_;
+    if (check(cudaMallocHost(&faults_, sizeof *faults_)))
+        *faults_ = {};
+    if (profile)
+        check(cudaMalloc(&stamps_, MAX_STAGES * sizeof *stamps_));
+}
+
+Queue::~Queue()
+{
+    cudaFree(stamps_);
+    cudaFreeHost(faults_);
+    for (const Side &side : sides_) {
+        cudaEventDestroy(side.event);
+        cudaStreamDestroy(side.stream);
+    }
+    if (stream_)
+        cudaStreamDestroy(stream_);
+}
+
+bool Queue::check(cudaError_t result)
+{
+    if (failure_ == cudaSuccess)
+        failure_ = result;
+    return failure_ == cudaSuccess;
+}
+
+rq_status Queue::finish(rq_error *err)
+{
+    if (check(cudaStreamSynchronize(stream_)))
+        return report_faults(*faults_, err);
+    if (failure_ == cudaErrorMemoryAllocation)
+        return rq_fail(err, RQ_ERR_MEMORY,
+                       "the GPU ran out of memory; close other programs that use it, or lower "
+                       "--gpu-memory");
+    return rq_fail(err, RQ_ERR_DEVICE, "the GPU failed: %s", cudaGetErrorString(failure_));
+}
+
+void Queue::copy(void *to, const void *from, size_t bytes)
+{
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_));
+}
+
+void Queue::wait_for_zero(const uint32_t *word)
+{
+    static const PFN_cuStreamWaitValue32_v11070 wait_value = find_wait_value();
+    const CUresult result = wait_value ? wait_value(stream_, reinterpret_cast<CUdeviceptr>(word), 0,
+                                                    CU_STREAM_WAIT_VALUE_EQ)
+                                       : CUDA_ERROR_NOT_SUPPORTED;
+    check(static_cast<cudaError_t>(result)); /* the two number their errors alike */
+    after_host_ = true;
+}
+
+void Queue::prepare(const void *kernel)
+{
+    /* Kernels share an SM only if they agree on how its memory is split. */
+    const int share = overlap_ ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault;
+    if (std::find(prepared_.begin(), prepared_.end(), kernel) != prepared_.end())
+        return;
+    prepared_.push_back(kernel);
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(card_.shared_bytes - attributes.sharedSizeBytes)));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, share));
+}
+
+void Queue::launch_untyped(const void *kernel, Grid grid, void **arguments)
+{
+    prepare(kernel);
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const bool overlaps = !std::exchange(after_host_, false) && overlap_;
+    const cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), grid.shared_bytes,
+                                       target_,     &overlap,           overlaps ? 1U : 0U};
+    check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+void Queue::fork(int sides)
+{
+    for (int i = 0; i < sides; i++) {
+        if (i == static_cast<int>(sides_.size())) {
+            Side side{};
+            check(cudaStreamCreateWithFlags(&side.stream, cudaStreamNonBlocking));
+            check(cudaEventCreateWithFlags(&side.event, cudaEventDisableTiming));
+            sides_.push_back(side);
+        }
+        check(cudaEventRecord(sides_[i].event, stream_));
+        check(cudaStreamWaitEvent(sides_[i].stream, sides_[i].event));
+    }
+}
+
+void Queue::join(int sides)
+{
+    for (int i = 0; i < sides; i++) {
+        check(cudaEventRecord(sides_[i].event, sides_[i].stream));
+        check(cudaStreamWaitEvent(stream_, sides_[i].event));
+    }
+}
+
+Turn Queue::next_turn()
+{
+    if (stage_stamped_)
+        return {nullptr};
+    stage_stamped_ = true;
+    return {stamps_ + stages_.size() - 1};
+}
+
+void Queue::stage(const char *name, double bytes, double flops)
+{
+    if (!stamps_ || stages_.size() == MAX_STAGES)
+        return;
+    if (!stage_stamped_) /* it launched nothing */
+        stages_.pop_back();
+    stages_.push_back({name, 0, bytes, flops});
+    stage_stamped_ = false;
+}
+
+void Queue::note_start()
+{
+    if (stamps_)
+        launch(stamp_kernel, {1, 1});
+}
+
+void Queue::pause()
+{
+    stage(nullptr);
+    note_start();
+}
+
+int Queue::report(rq_stage_time *out, int capacity)
+{
+    std::vector<uint64_t> stamps(stages_.size());
+    copy(stamps.data(), stamps_, stamps.size() * sizeof *stamps_);
+    if (finish(nullptr) != RQ_OK)
+        return 0;
+    int count = 0;
+    for (size_t i = 0; i + 1 < stages_.size(); i++) {
+        const rq_stage_time &stage = stages_[i];
+        if (!stage.name)
+            continue;
+        rq_stage_time *sum = std::find_if(out, out + count, [&](const rq_stage_time &seen) {
+            return strcmp(seen.name, stage.name) == 0;
+        });
+        if (sum == out + capacity)
+            continue;
+        if (sum == out + count)
+            out[count++] = {stage.name, 0, 0, 0};
+        sum->seconds += 1e-9 * static_cast<double>(stamps[i + 1] - stamps[i]);
+        sum->bytes += stage.bytes;
+        sum->flops += stage.flops;
+    }
+    return count;
+}
+
+} // namespace rq::cuda

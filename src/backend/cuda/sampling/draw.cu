@@ -1,0 +1,251 @@
+/* Three kernels: one turns logits into values, one finds the least value that the filters keep, and
+ * one adds the noise. */
+#include "backend/cuda/sampling/draw.cuh"
+
+#include "backend/cuda/primitives/radix_select.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+constexpr int THREADS = 256;
+constexpr size_t CANDIDATE_BYTES = RQ_MAX_LOGIT_ROWS * DRAW_BLOCKS * sizeof(uint64_t);
+
+/* Probabilities are counted in these parts, so that they can be summed as integers. */
+constexpr float CERTAINTY = 0x1p31F;
+
+struct Draws {
+    Operand logits;
+    float *values;
+    uint32_t *floors;
+    uint64_t *candidates; /* [row][DRAW_BLOCKS] */
+    int vocab, pitch;
+    Faults *faults;
+    Draw rows[RQ_MAX_LOGIT_ROWS];
+};
+
+size_t mask_bytes(int vocab)
+{
+    return RQ_CEIL_DIV(vocab, 32) * sizeof(uint32_t);
+}
+
+/* Enough for every row's mask and thousands of adjustments each, or for one row's worst case. */
+size_t list_bytes(int vocab)
+{
+    return RQ_MAX_LOGIT_ROWS * mask_bytes(vocab) + 4 * sizeof(rq_adjustment) * vocab;
+}
+
+/* The tokens of one block. */
+struct Share {
+    int first, last;
+
+    RQ_DEVICE explicit Share(int vocab)
+        : first(vocab * blockIdx.x / DRAW_BLOCKS), last(vocab * (blockIdx.x + 1) / DRAW_BLOCKS)
+    {
+    }
+};
+
+__global__ void __launch_bounds__(THREADS)
+    values_kernel(Turn turn, const __grid_constant__ Draws all)
+{
+    turn.admit_next();
+    turn.await();
+    const Draw &d = all.rows[blockIdx.y];
+    const Share share(all.vocab);
+    const float *logits = all.logits.row<float>(blockIdx.y);
+    const auto set = [&](int token, float logit) {
+        const bool allowed = !d.allowed || d.allowed[token / 32] >> token % 32 & 1;
+        all.values[static_cast<size_t>(blockIdx.y) * all.pitch + token] =
+            allowed ? fmaxf(d.temperature > 0 ? logit / d.temperature : logit, -INFINITY)
+                    : -INFINITY;
+    };
+    float largest = 0;
+#pragma unroll 8
+    for (int token = share.first + threadIdx.x; token < share.last; token += THREADS) {
+        const float logit = __ldcg(logits + token);
+        largest = max_or_nan(largest, fabsf(logit));
+        set(token, logit);
+    }
+    all.faults->expect_finite(largest);
+    __syncthreads(); /* the adjusted values replace the plain ones */
+    for (int i = threadIdx.x; i < d.adjustment_count; i += THREADS) {
+        const rq_adjustment by = d.adjustments[i];
+        if (by.token >= share.first && by.token < share.last)
+            set(by.token, rq_adjusted(logits[by.token], by));
+    }
+}
+
+/* Every thread gets the result over the block. `combine` reduces over a warp. */
+template <class Combine>
+RQ_DEVICE float block_reduce(float x, Combine combine)
+{
+    __shared__ float partial[WARP];
+    x = combine(x);
+    __syncthreads(); /* an earlier call is done with the array */
+    if (lane_id() == 0)
+        partial[warp_id()] = x;
+    __syncthreads(); /* every warp's result is there */
+    return combine(partial[lane_id()]);
+}
+
+__global__ void __launch_bounds__(SELECT_THREADS)
+    floor_kernel(Turn turn, const __grid_constant__ Draws all)
+{
+    static_assert(SELECT_THREADS == WARP * WARP);
+    __shared__ SelectMemory memory;
+    turn.admit_next();
+    turn.await();
+    const Draw &d = all.rows[blockIdx.x];
+    if (!d.filtered)
+        return;
+    const float *values = all.values + static_cast<size_t>(blockIdx.x) * all.pitch;
+    uint32_t floor = 0;
+    const auto visit_kept = [&](auto f) {
+        visit_floats(values, all.vocab, [&](float value, int) {
+            if (order_key(value) >= floor)
+                f(value);
+        });
+    };
+    const auto raise_floor = [&](unsigned needed, auto weight) {
+        const uint64_t threshold = radix_select(memory, needed, 32, [&](auto count) {
+            visit_kept([&](float value) {
+                count(static_cast<uint64_t>(order_key(value)) << 32, weight(value));
+            });
+        });
+        floor = max(floor, static_cast<uint32_t>(threshold >> 32));
+    };
+
+    if (d.top_k > 0)
+        raise_floor(d.top_k, [](float) { return 1U; });
+    float largest = -INFINITY;
+    visit_kept([&](float value) { largest = fmaxf(largest, value); });
+    largest = block_reduce(largest, [](float x) { return lanes_max(x); });
+    if (d.top_p < 1) {
+        float total = 0;
+        visit_kept([&](float value) { total += __expf(value - largest); });
+        const float parts = CERTAINTY / block_reduce(total, [](float x) { return lanes_sum(x); });
+        raise_floor(max(__float2uint_ru(d.top_p * CERTAINTY), 1U),
+                    [&](float value) { return __float2uint_rn(__expf(value - largest) * parts); });
+    }
+    if (d.min_p > 0)
+        floor = max(floor, order_key(largest + logf(d.min_p)));
+    if (threadIdx.x == 0)
+        all.floors[blockIdx.x] = floor;
+}
+
+__global__ void __launch_bounds__(THREADS)
+    choose_kernel(Turn turn, const __grid_constant__ Draws all)
+{
+    __shared__ unsigned long long best;
+    if (threadIdx.x == 0)
+        best = 0;
+    __syncthreads(); /* it is clear */
+    turn.admit_next();
+    turn.await();
+    const Draw &d = all.rows[blockIdx.y];
+    const Share share(all.vocab);
+    const uint32_t floor = d.filtered ? all.floors[blockIdx.y] : 0;
+    unsigned long long mine = 0;
+#pragma unroll 8
+    for (int token = share.first + threadIdx.x; token < share.last; token += THREADS) {
+        const float value = all.values[static_cast<size_t>(blockIdx.y) * all.pitch + token];
+        const uint32_t key =
+            order_key(d.temperature > 0 ? value + rq_draw_noise(d.key, token) : value);
+        if (order_key(value) >= floor)
+            mine = max(mine,
+                       static_cast<unsigned long long>(key) << 32 | ~static_cast<uint32_t>(token));
+    }
+#pragma unroll
+    for (int distance = WARP / 2; distance; distance /= 2)
+        mine = max(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
+    if (lane_id() == 0)
+        atomicMax(&best, mine);
+    __syncthreads(); /* every warp has entered its best */
+    if (threadIdx.x == 0)
+        all.candidates[blockIdx.y * DRAW_BLOCKS + blockIdx.x] = best;
+}
+
+} // namespace
+
+void DrawMemory::plan(Arena &arena, int vocabulary)
+{
+    vocab = vocabulary;
+    values = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * logit_pitch(vocab));
+    floors = arena.take<uint32_t>(RQ_MAX_LOGIT_ROWS);
+    lists = arena.take<uint8_t>(list_bytes(vocab));
+}
+
+size_t DrawMemory::pinned_bytes() const
+{
+    return CANDIDATE_BYTES + list_bytes(vocab);
+}
+
+Drawing::Drawing(Queue &queue, const DrawMemory &memory, uint8_t *pinned, const rq_draw *draws,
+                 int count)
+    : queue_(queue), memory_(memory), draws_(draws)
+{
+    const int vocab = memory.vocab;
+    size_t used = 0;
+    const auto list = [&](const void *from, size_t bytes) -> const void * {
+        if (!from || !bytes)
+            return nullptr;
+        memcpy(pinned + used, from, bytes);
+        used += bytes;
+        return memory.lists + used - bytes;
+    };
+    for (; count_ < count; count_++) {
+        const rq_draw &d = draws[count_];
+        const size_t adjustment_bytes = d.adjustment_count * sizeof(rq_adjustment);
+        if (used + adjustment_bytes + mask_bytes(vocab) > list_bytes(vocab))
+            break;
+        const int top_k = d.top_k < vocab ? d.top_k : 0;
+        rows_[count_] = {d.temperature,
+                         d.top_p,
+                         d.min_p,
+                         top_k,
+                         0,
+                         static_cast<const rq_adjustment *>(list(d.adjustments, adjustment_bytes)),
+                         static_cast<const uint32_t *>(list(d.allowed, mask_bytes(vocab))),
+                         d.adjustment_count,
+                         d.temperature > 0 && (top_k > 0 || d.top_p < 1 || d.min_p > 0)};
+    }
+    if (used)
+        queue.copy(memory.lists, pinned, used);
+}
+
+void Drawing::launch(Operand logits, int ahead, uint64_t *candidates) const
+{
+    Draws all = {logits,         memory_.values, memory_.floors,
+                 candidates,     memory_.vocab,  logit_pitch(memory_.vocab),
+                 queue_.faults()};
+    for (int i = 0; i < count_; i++) {
+        all.rows[i] = rows_[i];
+        all.rows[i].key = rq_draw_key(draws_[i].seed, draws_[i].position + ahead);
+    }
+    queue_.stage("draw", 1.0 * count_ * all.vocab * sizeof(float));
+    queue_.launch(values_kernel, {dim3(DRAW_BLOCKS, count_), THREADS}, all);
+    if (std::any_of(rows_, rows_ + count_, [](const Draw &d) { return d.filtered; }))
+        queue_.launch(floor_kernel, {count_, SELECT_THREADS}, all);
+    queue_.launch(choose_kernel, {dim3(DRAW_BLOCKS, count_), THREADS}, all);
+}
+
+/* The candidates go straight to the host, where they follow the lists. */
+rq_status draw(Queue &queue, const DrawMemory &memory, uint8_t *pinned, Operand logits,
+               int32_t *tokens, const rq_draw *draws, int count, rq_error *err)
+{
+    uint64_t *candidates = reinterpret_cast<uint64_t *>(pinned + list_bytes(memory.vocab));
+    for (int done = 0; done < count;) {
+        const Drawing drawing(queue, memory, pinned, draws + done, count - done);
+        drawing.launch(logits.from_row(done), 0, candidates);
+        queue.pause();
+        RQ_TRY(queue.finish(err));
+        for (int i = 0; i < drawing.count(); i++) {
+            const uint64_t *row = candidates + i * DRAW_BLOCKS;
+            tokens[done++] = candidate_token(*std::max_element(row, row + DRAW_BLOCKS));
+        }
+    }
+    return RQ_OK;
+}
+
+} // namespace rq::cuda
