@@ -21,7 +21,7 @@ pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET ${library_modules})
 # The library is compiled once, as rorqual_static. The back ends' files add to that target.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/base/*.c src/format/*.c src/backend/*.c src/model/*.c src/text/*.c src/engine/*.c
-  src/convert/*.c src/measure/*.c)
+  src/convert/*.c src/synth/*.c src/measure/*.c)
 add_library(rorqual_static STATIC ${library_sources})
 target_include_directories(rorqual_static PUBLIC include src)
 target_compile_definitions(rorqual_static PUBLIC RQ_VERSION="${PROJECT_VERSION}")
@@ -45,7 +45,7 @@ set_target_properties(rorqual_static rorqual_shared PROPERTIES OUTPUT_NAME rorqu
 
 # The server is the program's alone, and a library only so that tests can link it.
 pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
-file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
+file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/server/*.c)
 add_library(rorqual_server STATIC ${server_sources})
 target_link_libraries(rorqual_server PUBLIC rorqual_static PkgConfig::MICROHTTPD)
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The KL divergence that each role causes when it alone is Q3_K. src/convert/fit.c holds the results.
+# The KL divergence that each role causes when it alone is Q3_K. src/backend/roles.c holds the results.
 # Usage: bench/sensitivity.sh RORQUAL MODEL TEXT
 set -euo pipefail
 rorqual=$1 model=$2 text=$3

@@ -103,14 +103,14 @@ static void find_nodes(rq_host *host, const char *root, const cpu_set_t *allowed
         char name[64];
         snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", id);
         read_text(list, root, name);
-        rq_node *node = &host->nodes[host->node_count];
+        rq_numa_node *node = &host->nodes[host->node_count];
         node->id = id;
         parse_list(&node->cpus, list);
         CPU_AND(&node->cpus, &node->cpus, allowed);
         host->node_count += CPU_COUNT(&node->cpus) > 0;
     }
     if (host->node_count == 0)
-        host->nodes[host->node_count++] = (rq_node){.cpus = *allowed};
+        host->nodes[host->node_count++] = (rq_numa_node){.cpus = *allowed};
 }
 
 void rq_host_describe(rq_host *out, const char *root)

@@ -11,13 +11,13 @@ enum { RQ_MAX_NODES = 64 };
 typedef struct {
     int id;
     cpu_set_t cpus;
-} rq_node;
+} rq_numa_node;
 
 typedef struct {
     int threads;       /* the CPUs of the affinity mask, or the container's quota if that is less */
     size_t free_bytes; /* what can be had without swapping, within the container's limit */
     int node_count;    /* at least 1 */
-    rq_node nodes[RQ_MAX_NODES]; /* those that have CPUs of the affinity mask */
+    rq_numa_node nodes[RQ_MAX_NODES]; /* those that have CPUs of the affinity mask */
 } rq_host;
 
 /* Reads the proc and sys folders under `root`, which is "" except in tests. A file that is missing

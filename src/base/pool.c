@@ -147,7 +147,7 @@ static int start_worker(rq_pool *pool, int index, const rq_host *host)
     w->pool = pool;
     const int failure = pthread_create(&w->thread, NULL, serve, w);
     if (!failure && host->node_count > 1) {
-        const rq_node *node = &host->nodes[index * host->node_count / pool->threads];
+        const rq_numa_node *node = &host->nodes[index * host->node_count / pool->threads];
         pthread_setaffinity_np(w->thread, sizeof node->cpus, &node->cpus);
     }
     return failure;

@@ -5,23 +5,23 @@
 #include "cli/commands.h"
 #include "cli/setup.h"
 #include "cli/terminal.h"
-#include "engine/benchmark.h"
-#include "model/guess.h"
+#include "measure/benchmark.h"
+#include "model/drafter/guess.h"
 
 enum { DEFAULT_PREFILL = 512, DEFAULT_DECODE = 64 };
 
 typedef struct {
     cli_model_options model;
     rq_draft_options draft;
-    cli_integers depths, streams;
+    cli_integers depths, sequences;
     int prefill, decode;
     bool json, profile;
     int processors, shared_memory;
 } bench_options;
 
-/* One depth with one number of streams. What was skipped stays zero. */
+/* One depth with one number of sequences. What was skipped stays zero. */
 typedef struct {
-    int depth, streams;
+    int depth, sequences;
     rq_bench_result prefill, decode;
     rq_bench_round round;
 } measurement;
@@ -30,14 +30,14 @@ static void parse(bench_options *o, int argc, char **argv)
 {
     *o = (bench_options){.model.draft = "none",
                          .depths = {{0}, 1},
-                         .streams = {{1}, 1},
+                         .sequences = {{1}, 1},
                          .prefill = DEFAULT_PREFILL,
                          .decode = DEFAULT_DECODE};
     const cli_option table[] = {
         {"depth", 0, "LIST", "Tokens that each stream starts with, such as 0,2k,32k (default: 0)",
          .integers = &o->depths, .max = RQ_MAX_CONTEXT},
-        {"streams", 0, "LIST", "Sequences that run together (default: 1)", .integers = &o->streams,
-         .min = 1, .max = RQ_MAX_STREAMS},
+        {"streams", 0, "LIST", "Sequences that run together (default: 1)",
+         .integers = &o->sequences, .min = 1, .max = RQ_MAX_SEQUENCES},
         {"prefill", 0, "N", "Prompt tokens that each stream reads; 0 skips it (default: 512)",
          .integer = &o->prefill, .max = RQ_MAX_CONTEXT},
         {"decode", 0, "N", "Tokens that each stream decodes; 0 skips it (default: 64)",
@@ -75,7 +75,7 @@ static int largest(const cli_integers *list)
     return most;
 }
 
-/* The positions that a stream needs past its depth. */
+/* The positions that a sequence needs past its depth. */
 static int room_needed(const bench_options *o)
 {
     return RQ_MAX(o->prefill, o->decode + RQ_BENCH_SPARE_TOKENS);
@@ -122,15 +122,15 @@ static void print_round(const measurement *m, bool json)
                r->drafts, seconds / plain, r->draft_seconds / plain, r->idle_seconds / plain,
                r->drafts);
     for (int accepted = 0; accepted <= r->drafts; accepted++)
-        printf("%s%.4g", accepted ? ", " : "", m->streams * (1 + accepted) / seconds);
+        printf("%s%.4g", accepted ? ", " : "", m->sequences * (1 + accepted) / seconds);
     fputs(json ? "]}" : "\n", stdout);
 }
 
 static void print_measurement(const bench_options *o, const measurement *m, double bandwidth,
                               bool first)
 {
-    const double prefill = per_second((double)m->streams * o->prefill, &m->prefill);
-    const double decode = per_second((double)m->streams * o->decode, &m->decode);
+    const double prefill = per_second((double)m->sequences * o->prefill, &m->prefill);
+    const double decode = per_second((double)m->sequences * o->decode, &m->decode);
     const double flops = per_second(m->prefill.least.flops, &m->prefill);
     /* It passes 1 if the weights are small enough to stay in a processor's cache. */
     const double share = per_second(m->decode.least.bytes, &m->decode) / bandwidth;
@@ -138,13 +138,13 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
         printf("%s{\"depth\": %d, \"streams\": %d, \"prefill_tps\": %.6g, \"decode_tps\": %.6g, "
                "\"bandwidth_share\": %.6g, \"bandwidth\": %.6g, \"prefill_flops\": %.6g, "
                "\"distinct_experts\": %.6g",
-               first ? "[" : ",\n ", m->depth, m->streams, prefill, decode, share, bandwidth, flops,
-               m->decode.distinct_experts);
+               first ? "[" : ",\n ", m->depth, m->sequences, prefill, decode, share, bandwidth,
+               flops, m->decode.distinct_experts);
     } else {
         if (first || o->profile)
             printf("%8s %8s %12s %9s %11s %10s %15s\n", "depth", "streams", "prefill t/s",
                    "TFLOP/s", "decode t/s", "bandwidth", "experts a layer");
-        printf("%8d %8d %12.1f %9.3f %11.1f %9.1f%% %15.1f\n", m->depth, m->streams, prefill,
+        printf("%8d %8d %12.1f %9.3f %11.1f %9.1f%% %15.1f\n", m->depth, m->sequences, prefill,
                1e-12 * flops, decode, 100 * share, m->decode.distinct_experts);
     }
     if (m->decode.host_share > 0 || m->decode.swaps)
@@ -168,10 +168,10 @@ static rq_status measure_all(const bench_options *o, rq_benchmark *bench, int de
         const int depth = RQ_MIN(o->depths.values[d], deepest);
         if (!o->model.synthetic.skewed)
             RQ_TRY(rq_benchmark_check_routing(bench, depth, err));
-        for (int s = 0; s < o->streams.count; s++) {
-            measurement m = {.depth = o->depths.values[d], .streams = o->streams.values[s]};
-            const rq_bench_case decode = {depth, m.streams, o->decode};
-            const rq_bench_case prefill = {depth, m.streams, o->prefill};
+        for (int s = 0; s < o->sequences.count; s++) {
+            measurement m = {.depth = o->depths.values[d], .sequences = o->sequences.values[s]};
+            const rq_bench_case decode = {depth, m.sequences, o->decode};
+            const rq_bench_case prefill = {depth, m.sequences, o->prefill};
             if (o->prefill)
                 RQ_TRY(rq_benchmark_prefill(&m.prefill, bench, prefill, err));
             if (o->decode)
@@ -213,7 +213,7 @@ static rq_status bench_model(bench_options *o, rq_model *model, rq_error *err)
     if (request.context && request.context < needed)
         return rq_fail(err, RQ_ERR_CONTEXT, "these runs need -c %d or more", needed);
     request.context = RQ_MAX(request.context, needed);
-    request.streams = largest(&o->streams);
+    request.sequences = largest(&o->sequences);
 
     rq_plan plan;
     RQ_TRY(cli_plan_with_drafts(&plan, model, &request, &o->draft, err));

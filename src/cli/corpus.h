@@ -3,8 +3,8 @@
 #define RQ_CLI_CORPUS_H
 
 #include "cli/options.h"
-#include "convert/observe.h"
-#include "text/tokenizer.h"
+#include "convert/calibrate/observe.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* Zero it to start, and free `tokens` at the end. */
 typedef struct {

@@ -7,7 +7,7 @@
 #include "cli/environment.h"
 #include "cli/terminal.h"
 #include "model/arch_v4.h"
-#include "model/costs.h"
+#include "model/memory/costs.h"
 
 #define FIELD "  %-14s"
 
@@ -94,7 +94,7 @@ static void print_plan(const rq_plan *plan)
     const rq_footprint taken = plan->footprint;
     printf("\nMemory plan\n" FIELD "%s (%s)\n", "device", plan->device->name, plan->info.name);
     printf(FIELD "%d tokens\n", "context", options->context);
-    printf(FIELD "%d\n", "streams", plan->streams);
+    printf(FIELD "%d\n", "streams", plan->sequences);
     printf(FIELD "%d rows\n", "batch", options->max_rows);
     printf(FIELD "%s\n", "weights", taken.weights ? rq_size(taken.weights).text : "only mapped");
     printf(FIELD "%s\n", "scratch", rq_size(taken.scratch).text);
@@ -142,7 +142,7 @@ static rq_status describe(rq_model *model, const hub_outline *outline,
     rq_plan plan;
     rq_plan_request request = options->plan;
     const rq_path folder = cli_own_cache_folder();
-    request.pool = request.streams ? RQ_POOL_LARGE : RQ_POOL_SMALL;
+    request.pool = request.sequences ? RQ_POOL_LARGE : RQ_POOL_SMALL;
     request.counts_folder = outline ? NULL : folder.text; /* they are filed by the weights */
     request.model_context = rq_model_context(model);
     RQ_TRY(cli_plan_quietly(&plan, model, &request, &draft, err));

@@ -6,7 +6,7 @@
 #include "cli/corpus.h"
 #include "cli/setup.h"
 #include "cli/terminal.h"
-#include "convert/importance.h"
+#include "convert/calibrate/importance.h"
 #include "format/safetensors.h"
 
 /* By its content: the weights of any model, whole or begun. Or by its name: a checkpoint's JSON. */

@@ -6,20 +6,20 @@
 rq_status cli_info(int argc, char **argv, rq_error *err)
 {
     cli_model_options o = {.synthetic.overlap_experts = true};
-    const cli_option streams = {"parallel",
-                                0,
-                                "N",
-                                "Plan as `serve` does for N requests at once, not as `run` does",
-                                .integer = &o.plan.streams,
-                                .min = 1,
-                                .max = RQ_MAX_STREAMS};
+    const cli_option sequences = {"parallel",
+                                  0,
+                                  "N",
+                                  "Plan as `serve` does for N requests at once, not as `run` does",
+                                  .integer = &o.plan.sequences,
+                                  .min = 1,
+                                  .max = RQ_MAX_SEQUENCES};
     cli_parser parser = {
         .usage = "[OPTIONS]",
         .about = "Describes the model and its memory plan on this machine, reading no weights.\n"
                  "For OWNER/REPO[:QUANT] that has not been pulled, it fetches only the headers.",
     };
     cli_add_model_options(&parser, &o);
-    cli_add_options(&parser, &streams, 1);
+    cli_add_options(&parser, &sequences, 1);
     cli_add_draft_option(&parser, &o);
     cli_add_synthetic_options(&parser, &o);
     cli_parse(&parser, argc, argv);

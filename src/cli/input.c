@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
 
 rq_status cli_read_text(rq_buffer *out, const char *literal, const char *path, rq_error *err)
 {

@@ -11,7 +11,7 @@
 #include "cli/describe.h"
 #include "cli/environment.h"
 #include "cli/terminal.h"
-#include "model/names.h"
+#include "model/load/names.h"
 
 static const hub_request DEFAULTS = {.revision = "main", .patience = 30};
 

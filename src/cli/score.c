@@ -9,7 +9,7 @@
 #include "cli/setup.h"
 #include "cli/terminal.h"
 #include "engine/model_tokenizer.h"
-#include "engine/scorer.h"
+#include "measure/scorer.h"
 
 enum { DEFAULT_TOP = 5, LEAST_WINDOW = 3, QUOTED_BYTES = 20 };
 

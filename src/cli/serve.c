@@ -15,9 +15,9 @@
 
 enum {
     DEFAULT_PORT = 8080,
-    DEFAULT_STREAMS = 32,
+    DEFAULT_SEQUENCES = 32,
     DEFAULT_QUEUE = 256,
-    MOST_QUEUED = SERVER_MAX_CONNECTIONS - 2 * RQ_MAX_STREAMS
+    MOST_QUEUED = SERVER_MAX_CONNECTIONS - 2 * RQ_MAX_SEQUENCES
 };
 
 typedef struct {
@@ -68,7 +68,7 @@ static void parse(serve_options *o, int argc, char **argv)
         {"name", 0, "NAME", "The name to list the model under (default: its own)",
          .text = &o->name},
         {"parallel", 0, "N", "Requests that run together (default: 32)",
-         .integer = &o->model.plan.streams, .min = 1, .max = RQ_MAX_STREAMS},
+         .integer = &o->model.plan.sequences, .min = 1, .max = RQ_MAX_SEQUENCES},
         {"queue", 0, "N", "Requests that may wait; more get 429 (default: 256)",
          .integer = &o->queue, .max = MOST_QUEUED},
         {"think", 0, NULL,
@@ -104,7 +104,7 @@ static void parse(serve_options *o, int argc, char **argv)
     o->server.host_name_count = (size_t)o->host_names.count;
     o->server.origins = o->origins.values;
     o->server.origin_count = (size_t)o->origins.count;
-    o->server.max_requests = o->model.plan.streams + o->queue;
+    o->server.max_requests = o->model.plan.sequences + o->queue;
     o->server.beat_seconds = o->beat;
     o->server.timeout_seconds = o->timeout;
 }
@@ -186,7 +186,7 @@ static rq_status serve(rq_engine **engine, server *s, serve_options *o, rq_error
     sigaction(SIGTERM, &action, NULL);
     RQ_TRY(server_serve(s, *engine, name, &o->defaults, err));
     server_log_line(o->server.log, "ready: %s, chat revision %s, context %d, %d requests at a time",
-                    name, revision, rq_engine_context(*engine), o->model.plan.streams);
+                    name, revision, rq_engine_context(*engine), o->model.plan.sequences);
     return run_until_stopped(s, *engine, o, err);
 }
 
@@ -218,7 +218,7 @@ static rq_status open_and_serve(serve_options *o, rq_error *err)
 rq_status cli_serve(int argc, char **argv, rq_error *err)
 {
     serve_options o = {
-        .model.plan = {.streams = DEFAULT_STREAMS, .pool = RQ_POOL_LARGE},
+        .model.plan = {.sequences = DEFAULT_SEQUENCES, .pool = RQ_POOL_LARGE},
         .server = {.host = "127.0.0.1", .port = DEFAULT_PORT},
         .defaults = {.thinking = true, .reasoning_budget = RQ_NO_BUDGET},
         .effort = "low",

@@ -10,7 +10,7 @@
 #include "cli/pull.h"
 #include "cli/terminal.h"
 #include "engine/startup.h"
-#include "model/guess.h"
+#include "model/drafter/guess.h"
 
 enum { MOST_THREADS = 1024, MOST_BATCH_ROWS = 1 << 16, MOST_POOL_TOKENS = 1 << 28 };
 

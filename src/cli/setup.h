@@ -5,11 +5,11 @@
 #include <limits.h>
 
 #include "cli/options.h"
-#include "convert/synthetic.h"
-#include "engine/draft_options.h"
+#include "engine/draft/draft_options.h"
 #include "engine/generate.h"
+#include "synth/synthetic.h"
 
-/* Zero it. A command sets the plan's `streams` and `pool` before it adds the options. */
+/* Zero it. A command sets the plan's `sequences` and `pool` before it adds the options. */
 typedef struct {
     const char *path; /* -m, or NULL */
     rq_plan_request plan;

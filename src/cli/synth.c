@@ -2,7 +2,7 @@
 #include "cli/commands.h"
 #include "cli/options.h"
 #include "cli/terminal.h"
-#include "convert/synthetic.h"
+#include "synth/synthetic.h"
 
 rq_status cli_synth(int argc, char **argv, rq_error *err)
 {

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
 
 enum { BAR_CELLS = 30, LONGEST_TEXT = 1 << 14 /* of a format: several paths and a message */ };
 static const double BAR_DELAY = 0.3, BAR_PERIOD = 0.1; /* seconds */

@@ -1,6 +1,6 @@
 #include "convert/chat_template.h"
 
-#include "text/literals.h"
+#include "text/chat/literals.h"
 
 /* Every tag trims the white space before it, so the layout adds nothing to the prompt. */
 static const char preamble[] =

@@ -1,10 +1,10 @@
 /* The chat format as a Jinja template, which other engines look for in a GGUF. Rorqual itself uses
- * text/chat.c, and never reads one. */
+ * text/chat/chat.c, and never reads one. */
 #ifndef RQ_CONVERT_CHAT_TEMPLATE_H
 #define RQ_CONVERT_CHAT_TEMPLATE_H
 
 #include "base/buffer.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 /* Appends it. Besides the usual `messages`, `tools` and `add_generation_prompt`, it reads what
  * llama.cpp passes: `enable_thinking`, `reasoning_effort`, and a schema as `response_format`. */

@@ -3,9 +3,9 @@
 #define RQ_CONVERT_CONVERSION_H
 
 #include "base/pool.h"
+#include "convert/calibrate/importance.h"
 #include "convert/convert.h"
-#include "convert/importance.h"
-#include "model/drafter.h"
+#include "model/drafter/drafter.h"
 
 struct rq_conversion {
     const rq_model *model;

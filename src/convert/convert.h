@@ -2,7 +2,7 @@
 #ifndef RQ_CONVERT_CONVERT_H
 #define RQ_CONVERT_CONVERT_H
 
-#include "convert/observe.h"
+#include "convert/calibrate/observe.h"
 #include "convert/target.h"
 
 enum { RQ_MAX_OVERRIDES = 64 };

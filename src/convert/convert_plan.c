@@ -4,12 +4,12 @@
 
 #include "convert/chat_template.h"
 #include "convert/conversion.h"
-#include "convert/fit.h"
 #include "convert/hash.h"
+#include "convert/quantise/fit.h"
 #include "convert/recipe.h"
 #include "convert/resume.h"
 #include "convert/writer.h"
-#include "model/revision.h"
+#include "model/load/revision.h"
 
 enum {
     QUANTIZATION_VERSION = 2,

@@ -1,7 +1,7 @@
 /* Writing a planned conversion. */
 #include <stdlib.h>
 
-#include "convert/calibrate.h"
+#include "convert/calibrate/calibrate.h"
 #include "convert/conversion.h"
 
 static rq_status write_guided(rq_writer *writer, const rq_importance *importance, int weight,

@@ -2,7 +2,7 @@
 #ifndef RQ_CONVERT_RECIPE_H
 #define RQ_CONVERT_RECIPE_H
 
-#include "model/layout.h"
+#include "model/load/layout.h"
 
 /* In a rule: the narrowest GGUF type that holds the source's values exactly. */
 #define RQ_EXACT RQ_TYPE_LIMIT

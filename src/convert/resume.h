@@ -2,7 +2,7 @@
 #ifndef RQ_CONVERT_RESUME_H
 #define RQ_CONVERT_RESUME_H
 
-#include "convert/observe.h"
+#include "convert/calibrate/observe.h"
 
 /* Stands for the model's files as they are now, and for the corpus, which may be NULL. */
 uint64_t rq_fingerprint(const rq_model *model, const rq_corpus *corpus);

@@ -3,7 +3,7 @@
 #ifndef RQ_CONVERT_TARGET_H
 #define RQ_CONVERT_TARGET_H
 
-#include "model/layout.h"
+#include "model/load/layout.h"
 
 /* Bounds on what a tensor, and a part, add to a header beside the model's keys. */
 enum { RQ_TENSOR_HEADER_BYTES = RQ_WEIGHT_NAME + 48, RQ_PART_HEADER_BYTES = 160 };

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "convert/job.h"
-#include "convert/linear.h"
+#include "base/parallel.h"
+#include "convert/quantise/linear.h"
 #include "convert/resume.h"
 #include "format/blocks.h"
 
@@ -197,7 +197,8 @@ rq_status rq_writer_weight(rq_writer *writer, int weight, const rq_guidance *gui
     const bool whole = w->count >= 4 * rq_pool_threads(writer->pool);
     weight_job job = {writer, weight, whole ? w->tensor->rows : RQ_SLICE_ROWS, guidance, parts};
     const size_t items = (size_t)w->count * RQ_CEIL_DIV(w->tensor->rows, job.item_rows);
-    return rq_job_run(writer->pool, items, write_item, &job, (rq_progress){report_item, &job}, err);
+    return rq_parallel_for(writer->pool, items, write_item, &job, (rq_progress){report_item, &job},
+                           err);
 }
 
 static void count_done(rq_writer *writer, int done)

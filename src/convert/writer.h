@@ -3,7 +3,7 @@
 #define RQ_CONVERT_WRITER_H
 
 #include "base/pool.h"
-#include "convert/encode.h"
+#include "convert/quantise/encode.h"
 #include "convert/target.h"
 
 enum { RQ_SLICE_ROWS = 64 }; /* divides an output group's rows */

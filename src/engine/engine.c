@@ -95,7 +95,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
     rq_scheduler_options options = {
         .network = network,
         .model = engine->model,
-        .streams = plan->streams,
+        .sequences = plan->sequences,
         .max_rows = plan->options.max_rows,
         .least_rows = (int)(plan->options.max_rows * rq_plan_host_share(plan, network)),
         .draft = config->draft,

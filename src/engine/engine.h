@@ -5,9 +5,9 @@
 #define RQ_ENGINE_ENGINE_H
 
 #include "engine/request.h"
+#include "model/memory/plan.h"
 #include "model/model.h"
-#include "model/plan.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct rq_job rq_job;
 
@@ -16,7 +16,7 @@ typedef struct {
     int draft_tokens;    /* the most in a draft; 0 takes the mode's own */
     rq_spill_options spill;
     /* Hears why the disk cache cannot be written, on the engine's thread or in rq_engine_close().
-     * Every stream waits while it does. */
+     * Every sequence waits while it does. */
     rq_notices notices;
 } rq_engine_config;
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "engine/model_tokenizer.h"
-#include "text/reply.h"
+#include "text/chat/reply.h"
 
 /* Carries a job's events from the engine's thread to the caller's. */
 typedef struct {

@@ -1,9 +1,9 @@
-/* One reply as text, on the caller's thread: a slow reader holds up no other stream. */
+/* One reply as text, on the caller's thread: a slow reader holds up no other sequence. */
 #ifndef RQ_ENGINE_GENERATE_H
 #define RQ_ENGINE_GENERATE_H
 
 #include "engine/engine.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 /* Any callback may be NULL. One that returns false cancels the reply. */
 typedef struct {

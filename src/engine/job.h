@@ -6,8 +6,8 @@
 #include <stdatomic.h>
 
 #include "engine/cache/prefix_cache.h"
-#include "engine/forecast.h"
-#include "engine/lookup.h"
+#include "engine/draft/forecast.h"
+#include "engine/draft/lookup.h"
 #include "engine/sampler.h"
 
 /* What every job needs to know of the model. */

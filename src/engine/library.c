@@ -68,7 +68,7 @@ static rq_status open_engine(rq_engine **out, const char *path, const rq_engine_
                  .exact = o.exact,
                  .gpu_memory = o.gpu_memory,
                  .context = o.context,
-                 .streams = o.streams,
+                 .sequences = o.streams,
                  .pool = o.streams > 1 ? RQ_POOL_LARGE : RQ_POOL_SMALL,
                  .placement = o.placement,
                  .counts_folder = o.cache_directory},

@@ -75,7 +75,7 @@ typedef struct {
     const rq_error *error; /* for RQ_FINISH_ERROR */
 } rq_event;
 
-/* Runs on the engine's thread, between steps, so every stream waits while it does: it must not
+/* Runs on the engine's thread, between steps, so every sequence waits while it does: it must not
  * block, nor call the engine. Returning false ends the request; RQ_EVENT_DONE still follows. */
 typedef bool (*rq_listener)(void *user, const rq_event *event);
 

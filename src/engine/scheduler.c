@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/draft/speculator.h"
 #include "engine/fairness.h"
-#include "engine/speculator.h"
-#include "engine/stops.h"
+#include "engine/save_points.h"
 
 /* While jobs decode, a prefill batch is sized to pause them for this long, and they then have the
  * device for a share of the time that it took. */
@@ -191,7 +191,7 @@ static admission try_to_start(rq_scheduler *s, rq_job *job)
         match = rq_prefix_cache_find(s->cache, job->sequence.salt, job->tokens, job->count,
                                      rq_job_reusable(job));
         for (int i = 0; i < s->running_count; i++)
-            if (!s->running[i]->finish && rq_stops_share(s->running[i], job, match))
+            if (!s->running[i]->finish && rq_save_points_share(s->running[i], job, match))
                 return HELD_BACK;
         /* A page to spare for each of the others keeps it from being set aside at once. */
         if (!rq_prefix_cache_has_room(s->cache, match, job->count, s->running_count))
@@ -199,7 +199,7 @@ static admission try_to_start(rq_scheduler *s, rq_job *job)
     } while (!rq_sequence_begin(&job->sequence, s->cache, match, job->count));
 
     leave_queue(s, job);
-    rq_stops_plan(job, match);
+    rq_save_points_plan(job, match);
     s->restoring = s->running[s->running_count++] = job;
     restore(s);
     return STARTED;
@@ -215,7 +215,7 @@ static bool lets_pass(const rq_scheduler *s, const rq_job *blocked, const rq_job
     return waits_anyway && !blocked->started && job->count < blocked->count / 2;
 }
 
-/* In order of arrival. A job that is held back keeps its stream, and lets later ones pass. */
+/* In order of arrival. A job that is held back keeps its sequence, and lets later ones pass. */
 static void admit(rq_scheduler *s)
 {
     if (s->restoring)
@@ -227,7 +227,7 @@ static void admit(rq_scheduler *s)
     for (rq_job *job = TAILQ_FIRST(&s->waiting), *next; job; job = next) {
         if (s->restoring)
             return;
-        if (s->running_count + held >= s->options.streams)
+        if (s->running_count + held >= s->options.sequences)
             break;
         next = TAILQ_NEXT(job, in_queue);
         if (blocked && !lets_pass(s, blocked, job))
@@ -267,7 +267,7 @@ static double run_step(rq_scheduler *s)
     const double seconds = now(s) - start;
     for (int i = 0; i < s->step.batch.span_count; i++)
         if (!s->step.entries[i].job->finish)
-            rq_stops_save(s->step.entries[i].job, s->cache);
+            rq_save_points_save(s->step.entries[i].job, s->cache);
     return seconds;
 }
 
@@ -281,7 +281,8 @@ static void prefill(rq_scheduler *s, int budget)
         if (!reads(s, job))
             continue;
         jobs[count] = job;
-        shares[count++] = (rq_share){job->count - job->sequence.length, rq_stops_rows(job), 0};
+        shares[count++] =
+            (rq_share){job->count - job->sequence.length, rq_save_points_rows(job), 0};
     }
     rq_share_batch(shares, count, budget, s->options.least_rows);
 

@@ -11,7 +11,7 @@ typedef struct {
     rq_backend *be;
     const rq_network *network;
     const rq_model *model; /* as in rq_step */
-    int streams;           /* jobs that run together; at most RQ_DECODE_ROWS */
+    int sequences;         /* jobs that run together; at most RQ_DECODE_ROWS */
     int max_rows;          /* in a batch */
     /* Fewer would not make a prefill batch much quicker, as when it waits for experts from the
      * host. */

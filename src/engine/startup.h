@@ -2,7 +2,7 @@
 #ifndef RQ_ENGINE_STARTUP_H
 #define RQ_ENGINE_STARTUP_H
 
-#include "engine/draft_options.h"
+#include "engine/draft/draft_options.h"
 #include "engine/engine.h"
 
 typedef struct {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "format/safetensors.h"
-#include "model/names.h"
+#include "model/load/names.h"
 
 #define CHECKPOINT_QUANT "official"
 enum { MAX_MODELS = 1000 }; /* naming each one compares it with all */

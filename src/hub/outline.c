@@ -9,7 +9,7 @@
 #include "format/safetensors.h"
 #include "hub/cache.h"
 #include "hub/choose.h"
-#include "model/drafter.h"
+#include "model/drafter/drafter.h"
 
 enum {
     FIRST_BYTES = 256 << 10, /* holds a released shard's header; a tokenizer in GGUF takes 5 MB */

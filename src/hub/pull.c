@@ -6,7 +6,7 @@
 #include "hub/cache.h"
 #include "hub/digest.h"
 #include "hub/outline.h"
-#include "model/names.h"
+#include "model/load/names.h"
 
 typedef struct {
     const hub_repository *repo;

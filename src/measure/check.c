@@ -100,7 +100,7 @@ rq_status rq_check_plan(rq_plan *out, const rq_check_job *job, const rq_plan_req
 
     rq_plan_request needs = *request;
     needs.context = RQ_MAX(request->context, prompt.depth + prompt.count);
-    needs.streams = RQ_TRIAL_STREAMS;
+    needs.sequences = RQ_TRIAL_SEQUENCES;
     needs.pool = RQ_POOL_PRIVATE;
     needs.placement = request->placement ? request->placement : "fixed";
     /* A full batch would take the CPU minutes. */

@@ -4,7 +4,7 @@
 #include <sys/utsname.h>
 
 #include "base/units.h"
-#include "model/costs.h"
+#include "model/memory/costs.h"
 
 #define FIELD "  %-16s"
 

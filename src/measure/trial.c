@@ -3,13 +3,13 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "engine/random_cache.h"
+#include "measure/random_cache.h"
 #include "model/forward.h"
 
 enum {
-    /* The crowd has the first streams. */
-    WORKING_STREAM = RQ_TRIAL_CROWD_ROWS,
-    PREFILLED_STREAM, /* keeps the state from which every way of decoding starts */
+    /* The crowd has the first sequences. */
+    WORKING_SEQUENCE = RQ_TRIAL_CROWD_ROWS,
+    PREFILLED_SEQUENCE, /* keeps the state from which every way of decoding starts */
     CROWD_STEPS = RQ_TRIAL_DECODED / RQ_TRIAL_CROWD_ROWS,
 };
 
@@ -18,8 +18,8 @@ typedef struct {
     const rq_network *network;
     const rq_trial_prompt *prompt;
     rq_trial_listener listener;
-    int max_rows, stream_pages;
-    int32_t *pages;  /* 0, 1, 2...: each stream has a stretch */
+    int max_rows, sequence_pages;
+    int32_t *pages;  /* 0, 1, 2...: each sequence has a stretch */
     int32_t *tokens; /* [max_rows] */
     float *logits;   /* [RQ_MAX_LOGIT_ROWS][vocab] */
 
@@ -48,10 +48,10 @@ double rq_median(double *values, int count)
 
 /* Adds ids[first] and the next to the step, and shows those whose index is `phase` modulo
  * `period`. */
-static void add_span(trial *t, int stream, int first, int rows, int period, int phase)
+static void add_span(trial *t, int sequence, int first, int rows, int period, int phase)
 {
-    t->spans[t->batch.span_count++] =
-        (rq_span){stream, t->prompt->depth + first, rows, t->pages + stream * t->stream_pages};
+    t->spans[t->batch.span_count++] = (rq_span){sequence, t->prompt->depth + first, rows,
+                                                t->pages + sequence * t->sequence_pages};
     for (int token = first; token < first + rows; token++) {
         if (token % period == phase) {
             t->shown_rows[t->shown] = t->batch.rows;
@@ -96,18 +96,18 @@ static void end_way(trial *t, rq_way way)
     t->steps = t->step_rows = 0;
 }
 
-static void copy_stream(const trial *t, int to, int from)
+static void copy_sequence(const trial *t, int to, int from)
 {
     t->be->ops->cache_copy(t->be, RQ_TAILS, to, from);
-    for (int i = 0; i < t->stream_pages; i++)
-        t->be->ops->cache_copy(t->be, RQ_PAGES, to * t->stream_pages + i,
-                               from * t->stream_pages + i);
+    for (int i = 0; i < t->sequence_pages; i++)
+        t->be->ops->cache_copy(t->be, RQ_PAGES, to * t->sequence_pages + i,
+                               from * t->sequence_pages + i);
 }
 
-static rq_status prefill(trial *t, int stream, int count, bool shown, rq_error *err)
+static rq_status prefill(trial *t, int sequence, int count, bool shown, rq_error *err)
 {
     for (int first = 0; first < count; first += t->max_rows) {
-        add_span(t, stream, first, RQ_MIN(t->max_rows, count - first), 1, shown ? 0 : -1);
+        add_span(t, sequence, first, RQ_MIN(t->max_rows, count - first), 1, shown ? 0 : -1);
         RQ_TRY(run_step(t, RQ_WAY_PREFILL, err));
     }
     return RQ_OK;
@@ -119,22 +119,22 @@ static rq_status prefill_copies(trial *t, rq_error *err)
     const int copies = RQ_MIN(t->max_rows / t->prompt->count, RQ_TRIAL_CROWD_ROWS);
     if (copies < 2)
         return RQ_OK;
-    for (int stream = 0; stream < copies; stream++)
-        add_span(t, stream, 0, t->prompt->count, copies, stream);
+    for (int sequence = 0; sequence < copies; sequence++)
+        add_span(t, sequence, 0, t->prompt->count, copies, sequence);
     RQ_TRY(run_step(t, RQ_WAY_FULL_BATCH, err));
     end_way(t, RQ_WAY_FULL_BATCH);
     return RQ_OK;
 }
 
-/* Steps of one row also leave each stream of the crowd at its place in the prompt. */
+/* Steps of one row also leave each sequence of the crowd at its place in the prompt. */
 static rq_status decode(trial *t, rq_way way, int first, int rows, rq_error *err)
 {
-    copy_stream(t, WORKING_STREAM, PREFILLED_STREAM);
+    copy_sequence(t, WORKING_SEQUENCE, PREFILLED_SEQUENCE);
     for (int done = 0; done < RQ_TRIAL_DECODED; done += rows) {
         if (way == RQ_WAY_ONE_ROW && done % CROWD_STEPS == 0)
-            copy_stream(t, done / CROWD_STEPS, WORKING_STREAM);
+            copy_sequence(t, done / CROWD_STEPS, WORKING_SEQUENCE);
         RQ_TRY(t->be->ops->finish(t->be, err));
-        add_span(t, WORKING_STREAM, first + done, rows, 1, 0);
+        add_span(t, WORKING_SEQUENCE, first + done, rows, 1, 0);
         RQ_TRY(run_step(t, way, err));
     }
     end_way(t, way);
@@ -144,8 +144,8 @@ static rq_status decode(trial *t, rq_way way, int first, int rows, rq_error *err
 static rq_status decode_crowd(trial *t, int first, rq_error *err)
 {
     for (int step = 0; step < CROWD_STEPS; step++) {
-        for (int stream = 0; stream < RQ_TRIAL_CROWD_ROWS; stream++)
-            add_span(t, stream, first + stream * CROWD_STEPS + step, 1, 1, 0);
+        for (int sequence = 0; sequence < RQ_TRIAL_CROWD_ROWS; sequence++)
+            add_span(t, sequence, first + sequence * CROWD_STEPS + step, 1, 1, 0);
         RQ_TRY(run_step(t, RQ_WAY_CROWD, err));
     }
     end_way(t, RQ_WAY_CROWD);
@@ -155,8 +155,8 @@ static rq_status decode_crowd(trial *t, int first, rq_error *err)
 static rq_status run_ways(trial *t, rq_error *err)
 {
     const int prefilled = t->prompt->count - RQ_TRIAL_DECODED;
-    RQ_TRY(prefill(t, PREFILLED_STREAM, prefilled, false, err));
-    RQ_TRY(prefill(t, WORKING_STREAM, t->prompt->count, true, err));
+    RQ_TRY(prefill(t, PREFILLED_SEQUENCE, prefilled, false, err));
+    RQ_TRY(prefill(t, WORKING_SEQUENCE, t->prompt->count, true, err));
     end_way(t, RQ_WAY_PREFILL);
     RQ_TRY(prefill_copies(t, err));
     RQ_TRY(decode(t, RQ_WAY_ONE_ROW, prefilled, 1, err));
@@ -167,8 +167,8 @@ static rq_status run_ways(trial *t, rq_error *err)
 rq_status rq_trial_fill_cache(rq_backend *be, const rq_network *network, const rq_plan *plan,
                               rq_error *err)
 {
-    const int pages = plan->options.pages / plan->streams;
-    const rq_random_cache cache = {plan->streams, pages, pages, plan->options.exact,
+    const int pages = plan->options.pages / plan->sequences;
+    const rq_random_cache cache = {plan->sequences, pages, pages, plan->options.exact,
                                    .lifelike = true};
     return rq_random_cache_fill(be, network, &cache, err);
 }
@@ -183,7 +183,7 @@ rq_status rq_trial_run(rq_backend *be, const rq_network *network, const rq_plan 
         .prompt = prompt,
         .listener = listener,
         .max_rows = plan->options.max_rows,
-        .stream_pages = plan->options.pages / plan->streams,
+        .sequence_pages = plan->options.pages / plan->sequences,
         .pages = calloc(plan->options.pages, sizeof(int32_t)),
         .tokens = calloc(plan->options.max_rows, sizeof(int32_t)),
         .logits = calloc((size_t)RQ_MAX_LOGIT_ROWS * network->shape.vocab, sizeof(float)),

@@ -2,7 +2,7 @@
 #ifndef RQ_MEASURE_TRIAL_H
 #define RQ_MEASURE_TRIAL_H
 
-#include "model/plan.h"
+#include "model/memory/plan.h"
 
 typedef enum {
     RQ_WAY_PREFILL,
@@ -18,7 +18,7 @@ enum {
     RQ_TRIAL_CROWD_ROWS = 32,
     RQ_TRIAL_DECODED = 96, /* the last tokens; a multiple of both */
     RQ_TRIAL_MOST_TOKENS = 288,
-    RQ_TRIAL_STREAMS = RQ_TRIAL_CROWD_ROWS + 2,
+    RQ_TRIAL_SEQUENCES = RQ_TRIAL_CROWD_ROWS + 2,
 };
 
 /* Tokens from position `depth`. What comes before them is a random cache. */
@@ -35,12 +35,12 @@ typedef struct {
     void *user;
 } rq_trial_listener;
 
-/* `be` was opened as `plan` says, with RQ_TRIAL_STREAMS private streams. The prefill ways give a
- * row for every token, and the others for the last RQ_TRIAL_DECODED, in the order of rq_way. */
+/* `be` was opened as `plan` says, with RQ_TRIAL_SEQUENCES private sequences. The prefill ways give
+ * a row for every token, and the others for the last RQ_TRIAL_DECODED, in the order of rq_way. */
 rq_status rq_trial_run(rq_backend *be, const rq_network *network, const rq_plan *plan,
                        const rq_trial_prompt *prompt, rq_trial_listener listener, rq_error *err);
 
-/* Gives every stream the same random cache, over the whole context: rows that a step should have
+/* Gives every sequence the same random cache, over the whole context: rows that a step should have
  * written and did not are then wrong. */
 rq_status rq_trial_fill_cache(rq_backend *be, const rq_network *network, const rq_plan *plan,
                               rq_error *err);

@@ -2,7 +2,7 @@
 #ifndef RQ_MODEL_ARCH_V4_H
 #define RQ_MODEL_ARCH_V4_H
 
-#include "model/config.h"
+#include "model/load/config.h"
 
 /* A configuration tells its kinds of layer apart by their compression ratio. */
 enum {

@@ -2,10 +2,10 @@
 #ifndef RQ_MODEL_CONTENTS_H
 #define RQ_MODEL_CONTENTS_H
 
-#include "model/bind.h"
+#include "model/load/bind.h"
+#include "model/load/names.h"
+#include "model/load/sampling.h"
 #include "model/model.h"
-#include "model/names.h"
-#include "model/sampling.h"
 
 typedef struct rq_drafter rq_drafter;
 

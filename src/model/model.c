@@ -6,8 +6,8 @@
 
 #include "base/watch.h"
 #include "format/safetensors.h"
-#include "model/drafter.h"
-#include "model/revision.h"
+#include "model/drafter/drafter.h"
+#include "model/load/revision.h"
 
 static rq_status lay_out_and_bind(rq_model *model, rq_error *err)
 {

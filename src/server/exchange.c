@@ -10,8 +10,8 @@
 
 #include "base/clock.h"
 #include "base/units.h"
-#include "server/settings.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "server/api/settings.h"
 
 /* The engine's thread parses tokens, since only that shows when to stop, and leaves the results in
  * a mailbox. The connection's thread does the rest, so a slow client holds up nobody else. */

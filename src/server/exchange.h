@@ -2,7 +2,7 @@
 #ifndef RQ_SERVER_EXCHANGE_H
 #define RQ_SERVER_EXCHANGE_H
 
-#include "server/order.h"
+#include "server/api/prepared_request.h"
 
 /* Used by one thread: the connection's. */
 typedef struct api_exchange api_exchange;

@@ -9,8 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/utf8.h"
 #include "text/span.h"
-#include "text/utf8.h"
 
 #define PREFIX "rorqual: "
 

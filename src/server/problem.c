@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "server/template.h"
+#include "server/json_writer.h"
 
 void api_fail(api_problem *problem, int status, const char *field, const char *format, ...)
 {

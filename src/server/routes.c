@@ -2,8 +2,8 @@
 
 #include <time.h>
 
-#include "server/template.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "server/json_writer.h"
 
 static void health(rq_buffer *out, api_problem *problem, const api_service *service,
                    json_object *body)

@@ -2,7 +2,7 @@
 #ifndef RQ_SERVER_ROUTES_H
 #define RQ_SERVER_ROUTES_H
 
-#include "server/order.h"
+#include "server/api/prepared_request.h"
 
 typedef struct {
     const char *method, *path;

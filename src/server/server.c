@@ -8,8 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "server/access.h"
-#include "server/http.h"
+#include "server/http/access.h"
+#include "server/http/http.h"
 
 /* Holds a request's headers, and is how much is read at a time. */
 static const size_t CONNECTION_BYTES = 64 << 10;

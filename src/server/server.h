@@ -2,7 +2,7 @@
 #ifndef RQ_SERVER_SERVER_H
 #define RQ_SERVER_SERVER_H
 
-#include "server/keys.h"
+#include "server/http/keys.h"
 #include "server/log.h"
 #include "server/service.h"
 

@@ -5,8 +5,8 @@
 #include <stdatomic.h>
 
 #include "engine/engine.h"
+#include "server/api/request.h"
 #include "server/metrics.h"
-#include "server/request.h"
 
 typedef struct {
     rq_engine *engine;

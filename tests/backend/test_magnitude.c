@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "backend/magnitude.h"
-#include "convert/random.h"
 #include "support/testing.h"
+#include "synth/random.h"
 
 enum { ROWS = 128, COLS = 512 };
 

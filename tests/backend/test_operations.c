@@ -13,10 +13,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "convert/random.h"
-#include "convert/synthetic.h"
 #include "format/blocks.h"
 #include "model/forward.h"
+#include "synth/random.h"
+#include "synth/synthetic.h"
 
 static struct {
     const rq_device *device;

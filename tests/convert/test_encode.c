@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "convert/covariance.h"
-#include "convert/linear.h"
+#include "convert/calibrate/covariance.h"
+#include "convert/quantise/linear.h"
 
 enum { ROWS = 8, COLS = 1280, VALUES = ROWS * COLS, SAMPLES = 1536 };
 

@@ -11,8 +11,8 @@
 #include <time.h>
 
 #include "backend/cpu/multiply.h"
-#include "convert/random.h"
 #include "support/guarded.h"
+#include "synth/random.h"
 
 enum { SEED = 20260424 };
 
@@ -50,7 +50,7 @@ typedef struct {
     const char *pattern;
     uint64_t draws;
     rq_pool *pool;
-    rq_target targets[16]; /* the usable ones, ended by a NULL name */
+    rq_cpu_target targets[16]; /* the usable ones, ended by a NULL name */
     int passed, failed;
 } harness;
 
@@ -67,7 +67,7 @@ static float *random_floats(harness *h, trial *t, size_t count, float range)
     return values;
 }
 
-static bool chosen(const harness *h, const trial *t, const rq_target *target)
+static bool chosen(const harness *h, const trial *t, const rq_cpu_target *target)
 {
     char name[128];
     snprintf(name, sizeof name, "%s %s", target->name, t->name);
@@ -83,7 +83,7 @@ __attribute__((format(printf, 3, 4))) static bool begin(harness *h, trial *t, co
     va_start(arguments, format);
     vsnprintf(t->name, sizeof t->name, format, arguments);
     va_end(arguments);
-    for (const rq_target *target = h->targets; target->name; target++)
+    for (const rq_cpu_target *target = h->targets; target->name; target++)
         if (chosen(h, t, target))
             return true;
     return false;
@@ -113,7 +113,7 @@ static void report(harness *h, bool passed, const trial *t, const char *target, 
         printf("FAILED %s %s: %s (%g)\n", target, t->name, what, error);
 }
 
-static void check(harness *h, const trial *t, rq_team *team, const rq_target *target,
+static void check(harness *h, const trial *t, rq_team *team, const rq_cpu_target *target,
                   float *const out[3])
 {
     const size_t bytes = t->outputs * sizeof(float);
@@ -146,7 +146,7 @@ static double own_seconds(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static void measure(const trial *t, rq_team *team, const rq_target *target, float *out)
+static void measure(const trial *t, rq_team *team, const rq_cpu_target *target, float *out)
 {
     rq_kernels_init(&team->kernels, target, false);
     team->prefill = true;
@@ -174,7 +174,7 @@ static void finish(harness *h, trial *t)
     rq_kernels_init(&team.kernels, rq_targets, true);
     if (!h->timing)
         t->run(t, &team, out[0], false);
-    for (const rq_target *target = h->targets; target->name; target++) {
+    for (const rq_cpu_target *target = h->targets; target->name; target++) {
         if (chosen(h, t, target) && h->timing)
             measure(t, &team, target, out[0]);
         else if (chosen(h, t, target))
@@ -394,15 +394,15 @@ void rq_install_emulated_amx(rq_kernels *kernels, bool exact);
 
 static void list_targets(harness *h)
 {
-    rq_target *next = h->targets;
-    for (const rq_target *target = rq_targets + 1; target->name; target++) {
+    rq_cpu_target *next = h->targets;
+    for (const rq_cpu_target *target = rq_targets + 1; target->name; target++) {
         printf("%s: %s\n", target->name,
                target->usable() ? "usable" : "skipped: this processor lacks it");
         if (target->usable())
             *next++ = *target;
 #ifdef __x86_64__
         if (target->install == rq_install_bf16 && target->usable() && !h->timing)
-            *next++ = (rq_target){"emulated-AMX", target->usable, rq_install_emulated_amx};
+            *next++ = (rq_cpu_target){"emulated-AMX", target->usable, rq_install_emulated_amx};
 #endif
     }
 }

@@ -4,7 +4,7 @@
 
 #include "backend/cpu/weights.h"
 #include "backend/devices.h"
-#include "model/costs.h"
+#include "model/memory/costs.h"
 #include "model/model.h"
 #include "support/driver.h"
 #include "support/golden.h"

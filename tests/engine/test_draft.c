@@ -9,22 +9,22 @@ typedef struct {
 } outcome;
 
 /* A draft row costs `row_share` of a step of one row. */
-static outcome generate(script model, rq_draft_mode mode, int streams, double row_share)
+static outcome generate(script model, rq_draft_mode mode, int sequences, double row_share)
 {
     rig r;
     client clients[RQ_DECODE_ROWS] = {0};
     rig_open(&r, (rig_options){.model = model,
-                               .streams = streams,
+                               .sequences = sequences,
                                .drafts = mode != RQ_DRAFT_NONE,
                                .draft = mode});
     r.be->batch_seconds = 1e-3 * (1 - row_share);
     r.be->row_seconds = 1e-3 * row_share;
-    for (int i = 0; i < streams; i++) {
+    for (int i = 0; i < sequences; i++) {
         client_add(&clients[i], i, 2);
         client_submit(&clients[i], &r, 2000);
     }
     rig_drain(&r);
-    for (int i = 0; i < streams; i++) {
+    for (int i = 0; i < sequences; i++) {
         client_collect(&clients[i]);
         assert_int_equal(clients[i].usage.generated_tokens, 2000);
         client_free(&clients[i]);
@@ -35,18 +35,19 @@ static outcome generate(script model, rq_draft_mode mode, int streams, double ro
     return result;
 }
 
-static double speed_up(script model, rq_draft_mode mode, int streams, double row_share)
+static double speed_up(script model, rq_draft_mode mode, int sequences, double row_share)
 {
-    return generate(model, RQ_DRAFT_NONE, streams, row_share).seconds /
-           generate(model, mode, streams, row_share).seconds;
+    return generate(model, RQ_DRAFT_NONE, sequences, row_share).seconds /
+           generate(model, mode, sequences, row_share).seconds;
 }
 
 static void test_drafts_are_accepted_and_rejected(void **state)
 {
     (void)state;
-    for (int streams = 1; streams < RQ_DECODE_ROWS; streams *= 7) {
+    for (int sequences = 1; sequences < RQ_DECODE_ROWS; sequences *= 7) {
         const rq_statistics totals =
-            generate((script){.period = 30, .slip_every = 6}, RQ_DRAFT_LOOKUP, streams, 0.2).totals;
+            generate((script){.period = 30, .slip_every = 6}, RQ_DRAFT_LOOKUP, sequences, 0.2)
+                .totals;
         assert_true(totals.accepted_tokens > 500);
         assert_true(totals.drafted_tokens > totals.accepted_tokens + 500);
     }
@@ -88,7 +89,7 @@ static void test_auto_gains_from_a_good_drafter(void **state)
     }
 }
 
-/* Whatever its skill and the cost of a row, with one stream or many. */
+/* Whatever its skill and the cost of a row, with one sequence or many. */
 static void test_auto_loses_little_to_any_drafter(void **state)
 {
     (void)state;

@@ -1,7 +1,7 @@
 /* Which drafter a model gets, on made-up devices. */
 #include <string.h>
 
-#include "engine/draft_options.h"
+#include "engine/draft/draft_options.h"
 #include "support/scratch.h"
 #include "support/testing.h"
 

@@ -27,7 +27,7 @@ static rig_options random_options(world *w)
     const int context = below(w, 8) ? 600 + below(w, 2500) : 20000;
     return (rig_options){
         .model = {.period = 9, .slip_every = 5, .drafter = below(w, 3), .skill = below(w, 101)},
-        .streams = 1 + below(w, CLIENTS),
+        .sequences = 1 + below(w, CLIENTS),
         .max_rows = 64 << below(w, 7),
         .context = context,
         .pages = RQ_CEIL_DIV(context, RQ_PAGE_TOKENS) + 2 + below(w, 3) * below(w, 20),

@@ -133,7 +133,7 @@ static void test_side_requests_leave_a_conversation_its_state(void **state)
     rig r;
     client c;
     start_conversation(
-        &c, &r, (rig_options){.streams = 2, .saved_tails = 8, .pages = 100, .context = 24000});
+        &c, &r, (rig_options){.sequences = 2, .saved_tails = 8, .pages = 100, .context = 24000});
     for (int turn = 0; turn < 20; turn++) {
         client title = {0};
         client_add(&title, 100 + turn, 300);
@@ -229,7 +229,7 @@ static void test_requests_share_only_with_their_own_salt(void **state)
 {
     (void)state;
     rig r;
-    rig_open(&r, (rig_options){.streams = 1,
+    rig_open(&r, (rig_options){.sequences = 1,
                                .saved_tails = 2,
                                .context = PREAMBLE + 2000,
                                .pages = 45,
@@ -274,7 +274,7 @@ static int cost_of_taking_turns(size_t ram_bytes)
     rig r;
     client clients[3] = {0};
     int computed = 0;
-    rig_open(&r, (rig_options){.streams = 1,
+    rig_open(&r, (rig_options){.sequences = 1,
                                .saved_tails = 2,
                                .context = HISTORY + 2000,
                                .pages = 90,
@@ -304,7 +304,7 @@ static void test_a_short_turn_sends_one_tail_to_ram(void **state)
 {
     (void)state;
     rig r;
-    rig_open(&r, (rig_options){.streams = 1, .saved_tails = 4, .spill.ram_bytes = 1 << 20});
+    rig_open(&r, (rig_options){.sequences = 1, .saved_tails = 4, .spill.ram_bytes = 1 << 20});
     client c = {0};
     for (int i = 0; i < 20; i++) {
         client_add(&c, i, 100);

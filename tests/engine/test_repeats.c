@@ -178,7 +178,7 @@ static void test_at_once_however_full_the_cache(void **state)
         client clients[CLIENTS] = {0};
         rig r;
         rig_open(&r, (rig_options){.model.rounds = true,
-                                   .streams = 1,
+                                   .sequences = 1,
                                    .max_rows = 64 << seed,
                                    .saved_tails = 2 + (int)seed});
         for (int i = 0; i < CLIENTS; i++) {
@@ -218,7 +218,7 @@ static void test_after_others_and_after_a_restart(void **state)
         client clients[CLIENTS] = {0};
         const rq_path folder = scratch_path("others");
         const rig_options options = {.model.rounds = true,
-                                     .streams = 1,
+                                     .sequences = 1,
                                      .max_rows = 512,
                                      .saved_tails = 2,
                                      .spill = {1 << 24, folder.text, ROOMY},

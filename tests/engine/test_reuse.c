@@ -175,7 +175,7 @@ static void test_sharing_eviction_ram_and_disk(void **state)
     static probe probes[CLIENTS];
     const rq_path folder = scratch_path("cache");
     const rq_engine_config config = {.spill = {128 << 20, folder.text, RQ_DEFAULT_DISK_BYTES}};
-    const rq_plan_request request = {.exact = true, .streams = CLIENTS, .pool_tokens = 1024};
+    const rq_plan_request request = {.exact = true, .sequences = CLIENTS, .pool_tokens = 1024};
     rq_engine *engine = start(request, config);
     for (int round = 0; round < 3; round++) {
         if (round == 2) {

@@ -15,12 +15,12 @@ static void collect_all(rig *r, client *clients, int count, rq_finish finish)
     }
 }
 
-static void test_streams_decode_together_and_the_rest_queue(void **state)
+static void test_sequences_decode_together_and_the_rest_queue(void **state)
 {
     (void)state;
     rig r;
     client clients[20] = {0};
-    rig_open(&r, (rig_options){.streams = 16});
+    rig_open(&r, (rig_options){.sequences = 16});
     for (int i = 0; i < 20; i++) {
         client_add(&clients[i], i, 100 + i);
         client_submit(&clients[i], &r, 50);
@@ -164,7 +164,7 @@ static void test_a_waiting_job_can_be_cancelled(void **state)
     (void)state;
     rig r;
     client first = {0}, second = {0};
-    rig_open(&r, (rig_options){.streams = 1});
+    rig_open(&r, (rig_options){.sequences = 1});
     client_add(&first, 1, 10);
     client_add(&second, 2, 10);
     client_submit(&first, &r, 100);
@@ -259,7 +259,7 @@ static void test_a_device_failure_ends_every_job(void **state)
     (void)state;
     rig r;
     client clients[3] = {0};
-    rig_open(&r, (rig_options){.streams = 2});
+    rig_open(&r, (rig_options){.sequences = 2});
     for (int i = 0; i < 3; i++) {
         client_add(&clients[i], i, 300);
         client_submit(&clients[i], &r, 100);
@@ -278,7 +278,7 @@ static void test_a_result_that_is_not_finite_ends_only_its_batch(void **state)
     (void)state;
     rig r;
     client first = {0}, second = {0};
-    rig_open(&r, (rig_options){.streams = 1});
+    rig_open(&r, (rig_options){.sequences = 1});
     client_add(&first, 1, 300);
     client_add(&second, 1, 300);
     client_submit(&first, &r, 10);
@@ -330,7 +330,7 @@ static void test_bad_requests_are_refused_by_name(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_streams_decode_together_and_the_rest_queue),
+        cmocka_unit_test(test_sequences_decode_together_and_the_rest_queue),
         cmocka_unit_test(test_each_way_of_ending),
         cmocka_unit_test(test_a_lone_prompt_is_cut_no_more_than_needed),
         cmocka_unit_test(test_a_long_prompt_pauses_others_briefly),

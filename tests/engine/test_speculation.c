@@ -3,9 +3,9 @@
 #include <math.h>
 #include <string.h>
 
-#include "engine/draft_options.h"
+#include "engine/draft/draft_options.h"
 #include "engine/engine.h"
-#include "model/guess.h"
+#include "model/drafter/guess.h"
 #include "support/golden.h"
 #include "support/testing.h"
 
@@ -22,7 +22,7 @@ static struct {
     int vocab;
     int spoiled;            /* the position at which a first draft is made wrong, or 0 */
     bool takes_likeliest;   /* drafts are greedy, and stand if they are the model's likeliest */
-    bool rejected[CONTEXT]; /* with one stream: where drafts began to be taken back */
+    bool rejected[CONTEXT]; /* with one sequence: where drafts began to be taken back */
     int end;
     int32_t next[RQ_DECODE_ROWS], draft_after[RQ_MAX_LOGIT_ROWS]; /* -1 for none */
 } spy;
@@ -85,7 +85,7 @@ static rq_status spy_open(rq_backend **out, const rq_network *network,
     return RQ_OK;
 }
 
-static rq_engine *start(const char *path, rq_draft_mode mode, int draft_tokens, int streams)
+static rq_engine *start(const char *path, rq_draft_mode mode, int draft_tokens, int sequences)
 {
     static const rq_device spied = {.open = spy_open};
     rq_model *model;
@@ -94,9 +94,9 @@ static rq_engine *start(const char *path, rq_draft_mode mode, int draft_tokens, 
     rq_error err;
     const rq_plan_request request = {.threads = 1,
                                      .context = CONTEXT,
-                                     .streams = streams,
+                                     .sequences = sequences,
                                      .pool = RQ_POOL_SMALL,
-                                     .pool_tokens = streams * CONTEXT};
+                                     .pool_tokens = sequences * CONTEXT};
     assert_ok(rq_model_open(&model, path, &err), err);
     assert_ok(rq_plan_make(&plan, rq_model_network(model), &request, &err), err);
     assert_ok(rq_draft_plan(&plan, NULL, model, &request, &(rq_draft_options){.mode = mode}, &err),
@@ -216,7 +216,7 @@ static void fussy_accept(void *state, int32_t token)
     ((fussy *)state)->count++;
 }
 
-/* Each stream has its own mix of settings. Prompts are short enough to be read in decode steps,
+/* Each sequence has its own mix of settings. Prompts are short enough to be read in decode steps,
  * whose bits do not depend on which of them arrive together. */
 static void ask_with_all_settings(reply out[STREAMS], rq_engine *engine, float bias)
 {
@@ -241,7 +241,7 @@ static void ask_with_all_settings(reply out[STREAMS], rq_engine *engine, float b
     rq_engine_close(engine);
 }
 
-static void test_seeded_streams_are_the_same_under_any_settings(void **state)
+static void test_seeded_sequences_are_the_same_under_any_settings(void **state)
 {
     (void)state;
     static reply plain[STREAMS], drafted[STREAMS];
@@ -257,7 +257,7 @@ static void test_seeded_streams_are_the_same_under_any_settings(void **state)
     }
 }
 
-/* The streams with biases repeat a few tokens, which gives lookup much to guess. */
+/* The sequences with biases repeat a few tokens, which gives lookup much to guess. */
 static void test_so_they_are_with_lookup(void **state)
 {
     (void)state;
@@ -346,7 +346,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_greedy_bits_are_the_same_with_rejections_at_every_offset),
-        cmocka_unit_test(test_seeded_streams_are_the_same_under_any_settings),
+        cmocka_unit_test(test_seeded_sequences_are_the_same_under_any_settings),
         cmocka_unit_test(test_so_they_are_with_lookup),
         cmocka_unit_test(test_sampling_keeps_its_distribution),
     };

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "convert/random.h"
 #include "format/blocks.h"
+#include "synth/random.h"
 
 /* From llama.cpp's `gguf` package, for a block of bytes (73 k + 41) mod 251 with factors of 1. */
 static const struct {
@@ -68,10 +68,12 @@ static void checkpoint_types_find_their_scales(void **state)
     memset(codes, 0x3A, sizeof codes); /* 1.25 as E4M3; -1 then 1.5 as E2M1 */
     const uint8_t scales[] = {127, 128, 129, 130};
     float row[256];
-    rq_tensor_row(row, &(rq_tensor){RQ_FP8, 130, 256, codes[0], scales, false}, 129);
+    rq_tensor_row(row, &(rq_tensor){RQ_FP8, 130, 256, codes[0], .scales = scales}, 129);
     assert_true(row[127] == 5 && row[128] == 10);
     const float floats[] = {1, 2, 3, 5};
-    rq_tensor_row(row, &(rq_tensor){RQ_FP4, 2, 64, codes[0], (const uint8_t *)floats, true}, 1);
+    rq_tensor_row(
+        row, &(rq_tensor){RQ_FP4, 2, 64, codes[0], (const uint8_t *)floats, .float_scales = true},
+        1);
     assert_true(row[30] == -3 && row[31] == 4.5F && row[32] == -5);
 }
 

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "backend/devices.h"
-#include "convert/synthetic.h"
 #include "measure/report.h"
+#include "synth/synthetic.h"
 
 enum { WIDTH = 256, TOP_K = 32, BATCH = 288, LARGE_BATCH = 200, LAST_LAYER = 1 };
 

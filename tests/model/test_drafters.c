@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "format/safetensors.h"
-#include "model/guess.h"
+#include "model/drafter/guess.h"
 #include "model/model.h"
 #include "support/driver.h"
 #include "support/golden.h"

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "model/arch_v4.h"
-#include "model/costs.h"
-#include "model/plan.h"
+#include "model/memory/costs.h"
+#include "model/memory/plan.h"
 #include "support/scratch.h"
 #include "support/testing.h"
 
@@ -61,7 +61,7 @@ static rq_status plan_with_host(rq_plan *plan, size_t free_bytes, size_t host_by
         assert_true(taken.weights + taken.scratch + rq_plan_cache_bytes(plan) <= plan->budget);
         assert_true(plan->options.pages >=
                     RQ_CEIL_DIV(plan->options.context, RQ_PAGE_TOKENS) + spare);
-        assert_true(plan->options.tails >= plan->streams + spare);
+        assert_true(plan->options.tails >= plan->sequences + spare);
     }
     return status;
 }
@@ -82,7 +82,7 @@ static void test_a_large_card_gets_the_whole_context(void **state)
     assert_true(plan.sizes.page_bytes <= 3600 * RQ_PAGE_TOKENS);
     assert_true(rq_plan_cache_bytes(&plan) < 4 * GIB);
 
-    const rq_plan_request server = {.pool = RQ_POOL_LARGE, .streams = 32};
+    const rq_plan_request server = {.pool = RQ_POOL_LARGE, .sequences = 32};
     assert_ok(plan_for(&plan, 139 * GIB, server, &err), err);
     assert_true(rq_plan_cache_bytes(&plan) > 50 * GIB && plan.options.tails > 200);
 }
@@ -93,7 +93,7 @@ static void test_a_tight_card_gets_what_fits(void **state)
     for (size_t spare = GIB / 2; spare < 9 * GIB; spare += GIB / 3)
         for (rq_pool_size pool = RQ_POOL_PRIVATE; pool <= RQ_POOL_LARGE; pool++) {
             const rq_plan_request request = {
-                .pool = pool, .streams = 2, .gpu_memory = 80 * GIB + spare};
+                .pool = pool, .sequences = 2, .gpu_memory = 80 * GIB + spare};
             rq_plan plan;
             rq_error err;
             assert_ok(plan_for(&plan, 139 * GIB, request, &err), err);
@@ -199,7 +199,7 @@ static rq_plan plan_unified(size_t memory, rq_plan_request request)
 static void test_unified_memory_is_counted_once(void **state)
 {
     (void)state;
-    const rq_plan_request server = {.pool = RQ_POOL_LARGE, .streams = 8};
+    const rq_plan_request server = {.pool = RQ_POOL_LARGE, .sequences = 8};
     rq_plan plan = plan_unified(115 * GIB, server);
     assert_int_equal(plan.options.experts.on_host, 0);
     assert_string_equal(plan.notice, "");

@@ -1,8 +1,8 @@
 /* The experts' counts that 0.1.0 saved are found under the same name, and place the same experts.
  */
 #include "backend/offload/placement.h"
+#include "model/memory/plan_experts.h"
 #include "model/model.h"
-#include "model/plan_experts.h"
 #include "support/testing.h"
 
 enum { ON_HOST = 12 };

@@ -2,7 +2,7 @@
 #ifndef RQ_TESTS_MARKUP_H
 #define RQ_TESTS_MARKUP_H
 
-#include "text/literals.h"
+#include "text/chat/literals.h"
 
 #define INVOKE(name) RQ_INVOKE_OPEN name RQ_INVOKE_NAME_END
 #define TEXT_PARAM(key, value) RQ_PARAM_OPEN key RQ_PARAM_STRING value RQ_PARAM_CLOSE

@@ -25,11 +25,11 @@ static int given_or(int given, int fallback)
 
 void rig_open(rig *r, rig_options o)
 {
-    o.streams = given_or(o.streams, 16);
+    o.sequences = given_or(o.sequences, 16);
     o.max_rows = given_or(o.max_rows, SCRIPT_MAX_ROWS);
     o.context = given_or(o.context, 1 << 17);
     o.pages = given_or(o.pages, 2 * o.context / RQ_PAGE_TOKENS + 2);
-    const int tails = o.streams + given_or(o.saved_tails, 64);
+    const int tails = o.sequences + given_or(o.saved_tails, 64);
     *r = (rig){
         .options = o,
         .be = scripted_open(o.model, o.pages, tails),
@@ -39,7 +39,7 @@ void rig_open(rig *r, rig_options o)
     const rq_scheduler_options options = {
         .be = &r->be->base,
         .network = &r->be->network,
-        .streams = o.streams,
+        .sequences = o.sequences,
         .max_rows = o.max_rows,
         .least_rows = o.least_rows,
         .draft = o.drafts ? o.draft : RQ_DRAFT_NONE,

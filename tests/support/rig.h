@@ -10,7 +10,7 @@
 /* Zero takes a roomy default. */
 typedef struct {
     script model;
-    int streams, max_rows, least_rows, context, pages, saved_tails;
+    int sequences, max_rows, least_rows, context, pages, saved_tails;
     bool drafts;
     rq_draft_mode draft; /* with `drafts` */
     int draft_tokens;

@@ -4,7 +4,7 @@
 
 #include "support/text.h"
 
-#include "server/order.h"
+#include "server/api/prepared_request.h"
 
 /* Thinking is off by default. */
 void open_service(api_service *out, const rq_tokenizer *tokenizer);

@@ -1,8 +1,8 @@
 #include "support/text.h"
 
 #include "base/file.h"
+#include "base/utf8.h"
 #include "text/json_text.h"
-#include "text/utf8.h"
 
 static rq_tokenizer *open_tokenizer(const char *path)
 {

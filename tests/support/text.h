@@ -5,7 +5,7 @@
 #include "support/testing.h"
 
 #include "base/json.h"
-#include "text/reply.h"
+#include "text/chat/reply.h"
 
 /* Each is opened once, and stays open. The official one skips the test if it is absent. */
 const rq_tokenizer *demo_tokenizer(void);

@@ -6,7 +6,7 @@
 
 #include "backend/cpu/rows.h"
 #include "backend/devices.h"
-#include "engine/random_cache.h"
+#include "measure/random_cache.h"
 
 #define fault(t, ...) ((t)->faults++, print_error(__VA_ARGS__))
 

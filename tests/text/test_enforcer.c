@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "text/enforcer.h"
+#include "text/chat/enforcer.h"
 #include "text/json_text.h"
 
 static rq_lexicon *lexicon;

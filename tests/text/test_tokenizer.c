@@ -3,10 +3,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "base/utf8.h"
+#include "text/chat/literals.h"
 #include "text/json_text.h"
-#include "text/literals.h"
-#include "text/split.h"
-#include "text/utf8.h"
+#include "text/tokenizer/split.h"
 
 static void assert_same_tokens(rq_tokens got, const rq_tokens *want)
 {

@@ -52,7 +52,7 @@ static bool has_dot_products(void)
 }
 #endif
 
-const rq_target rq_targets[] = {
+const rq_cpu_target rq_targets[] = {
     {"plain", always, rq_install_plain},
 #if defined(__x86_64__)
     {"AVX2", has_avx2, rq_install_avx2},
@@ -66,16 +66,16 @@ const rq_target rq_targets[] = {
     {NULL, NULL, NULL},
 };
 
-const rq_target *rq_best_target(void)
+const rq_cpu_target *rq_best_target(void)
 {
-    const rq_target *best = rq_targets;
-    for (const rq_target *target = rq_targets; target->name; target++)
+    const rq_cpu_target *best = rq_targets;
+    for (const rq_cpu_target *target = rq_targets; target->name; target++)
         if (target->usable())
             best = target;
     return best;
 }
 
-void rq_kernels_init(rq_kernels *out, const rq_target *target, bool exact)
+void rq_kernels_init(rq_kernels *out, const rq_cpu_target *target, bool exact)
 {
     *out = (rq_kernels){0};
     rq_install_plain(out, exact);

@@ -74,13 +74,13 @@ typedef struct {
     bool (*usable)(void);
     /* With `exact`, only kernels that do not round their input. */
     void (*install)(rq_kernels *kernels, bool exact);
-} rq_target;
+} rq_cpu_target;
 
 /* This build's targets, from the plain twins up to the best; a NULL name ends them. */
-extern const rq_target rq_targets[];
+extern const rq_cpu_target rq_targets[];
 
-const rq_target *rq_best_target(void);
-void rq_kernels_init(rq_kernels *out, const rq_target *target, bool exact);
+const rq_cpu_target *rq_best_target(void);
+void rq_kernels_init(rq_kernels *out, const rq_cpu_target *target, bool exact);
 
 /* A build defines only those of its own architecture. */
 void rq_install_plain(rq_kernels *kernels, bool exact);

@@ -5,27 +5,27 @@
 
 #include "engine/request.h"
 
-/* While running, a checkpoint is written only this far past one that is on disk: a tail is as
+/* While running, a snapshot is written only this far past one that is on disk: a tail is as
  * large as thousands of tokens' pages. */
 enum { RUNNING_STRIDE = 512 };
 
-static const rq_prefix *archived_fallback(const rq_prefix *checkpoint)
+static const rq_prefix *archived_fallback(const rq_prefix *snapshot)
 {
-    const rq_prefix *fallback = checkpoint->fallback;
+    const rq_prefix *fallback = snapshot->fallback;
     while (fallback && !fallback->archived)
         fallback = fallback->fallback;
     return fallback;
 }
 
-static double disk_worth(const rq_store *store, const rq_prefix *checkpoint)
+static double disk_worth(const rq_store *store, const rq_prefix *snapshot)
 {
-    return rq_tree_worth(&store->tree, checkpoint, archived_fallback(checkpoint));
+    return rq_tree_worth(&store->tree, snapshot, archived_fallback(snapshot));
 }
 
 static rq_prefix *least_worthy(const rq_store *store)
 {
     rq_prefix *least = NULL, *node;
-    LIST_FOREACH (node, &store->tree.checkpoints, in_checkpoints)
+    LIST_FOREACH (node, &store->tree.snapshots, in_snapshots)
         if (node->archived && node != store->archiving &&
             (!least || disk_worth(store, node) < disk_worth(store, least)))
             least = node;
@@ -35,7 +35,7 @@ static rq_prefix *least_worthy(const rq_store *store)
 static rq_prefix *best_candidate(const rq_store *store, int stride)
 {
     rq_prefix *best = NULL, *node;
-    LIST_FOREACH (node, &store->tree.checkpoints, in_checkpoints) {
+    LIST_FOREACH (node, &store->tree.snapshots, in_snapshots) {
         const int least_gain = node->uses >= RQ_SHARED_USES ? 1 : stride;
         if (!node->archived && !node->declined &&
             rq_tree_gain(node, archived_fallback(node)) >= least_gain &&
@@ -45,11 +45,11 @@ static rq_prefix *best_candidate(const rq_store *store, int stride)
     return best;
 }
 
-/* The bytes of a checkpoint's files: all of them, or only those not yet written. */
-static size_t file_bytes(const rq_store *store, const rq_prefix *checkpoint, bool all)
+/* The bytes of a snapshot's files: all of them, or only those not yet written. */
+static size_t file_bytes(const rq_store *store, const rq_prefix *snapshot, bool all)
 {
     size_t bytes = rq_cache_files_bytes(store->files, RQ_TAILS);
-    for (const rq_prefix *node = checkpoint; node->parent; node = node->parent)
+    for (const rq_prefix *node = snapshot; node->parent; node = node->parent)
         bytes += all || !node->page.on_disk ? rq_cache_files_bytes(store->files, RQ_PAGES) : 0;
     return bytes;
 }
@@ -62,17 +62,17 @@ static void give_up(rq_store *store)
     rq_store_unarchive(store, store->archiving);
 }
 
-/* Starts on a checkpoint, if only less worthy ones must leave the disk for it. */
-static void begin(rq_archive *archive, rq_prefix *checkpoint)
+/* Starts on a snapshot, if only less worthy ones must leave the disk for it. */
+static void begin(rq_archive *archive, rq_prefix *snapshot)
 {
     rq_store *store = archive->store;
-    const double worth = disk_worth(store, checkpoint);
-    const size_t needed = file_bytes(store, checkpoint, false);
-    checkpoint->declined = file_bytes(store, checkpoint, true) > archive->limit;
-    if (checkpoint->declined)
+    const double worth = disk_worth(store, snapshot);
+    const size_t needed = file_bytes(store, snapshot, false);
+    snapshot->declined = file_bytes(store, snapshot, true) > archive->limit;
+    if (snapshot->declined)
         return;
-    rq_store_archive(checkpoint);
-    store->archiving = checkpoint;
+    rq_store_archive(snapshot);
+    store->archiving = snapshot;
     while (store->archiving && store->disk_bytes + needed > archive->limit) {
         rq_prefix *least = least_worthy(store);
         if (!least || disk_worth(store, least) >= worth) {
@@ -85,10 +85,10 @@ static void begin(rq_archive *archive, rq_prefix *checkpoint)
 }
 
 /* Pages go from the root down and the tail goes last, so a crash leaves no tail without them. */
-static rq_piece *next_piece(rq_prefix *checkpoint)
+static rq_piece *next_piece(rq_prefix *snapshot)
 {
-    rq_piece *piece = checkpoint->tail.on_disk ? NULL : &checkpoint->tail;
-    for (rq_prefix *node = checkpoint; node->parent && !node->page.on_disk; node = node->parent)
+    rq_piece *piece = snapshot->tail.on_disk ? NULL : &snapshot->tail;
+    for (rq_prefix *node = snapshot; node->parent && !node->page.on_disk; node = node->parent)
         piece = &node->page;
     return piece;
 }
@@ -223,7 +223,7 @@ static rq_prefix *adopt_tail(const listing *l, const rq_cache_record *record)
         return NULL;
     for (const rq_prefix *above = node; above->parent; above = above->parent)
         memcpy(l->tokens + above->start, above->tokens, above->count * sizeof *l->tokens);
-    rq_prefix *fallback = rq_tree_find(tree, node->salt, l->tokens, rq_prefix_end(node)).checkpoint;
+    rq_prefix *fallback = rq_tree_find(tree, node->salt, l->tokens, rq_prefix_end(node)).snapshot;
     rq_tree_mark(tree, node, record->lowest, fallback);
     rq_store_archive(node);
     node->tail.on_disk = true;
@@ -247,11 +247,11 @@ static void rebuild_tree(const listing *l)
         else
             rq_cache_files_remove(store->files, record->id, record->part);
     }
-    /* A file does not tell of later uses, so a shared checkpoint is taken to be in use still. */
-    rq_prefix *checkpoint;
-    LIST_FOREACH (checkpoint, &store->tree.checkpoints, in_checkpoints)
-        if (checkpoint->uses >= RQ_SHARED_USES)
-            checkpoint->used_at = store->tree.clock;
+    /* A file does not tell of later uses, so a shared snapshot is taken to be in use still. */
+    rq_prefix *snapshot;
+    LIST_FOREACH (snapshot, &store->tree.snapshots, in_snapshots)
+        if (snapshot->uses >= RQ_SHARED_USES)
+            snapshot->used_at = store->tree.clock;
     /* Pages whose tail never arrived, from the leaves up. */
     for (size_t i = l->count; i-- > 0;)
         if (l->nodes[i] && !l->nodes[i]->archived_below) {

@@ -1,4 +1,4 @@
-/* Which checkpoints go to disk, and how they come back after a restart. */
+/* Which snapshots go to disk, and how they come back after a restart. */
 #ifndef RQ_ENGINE_CACHE_ARCHIVE_H
 #define RQ_ENGINE_CACHE_ARCHIVE_H
 
@@ -7,11 +7,11 @@
 typedef struct {
     rq_store *store;
     size_t limit;
-    bool due; /* a checkpoint may be waiting */
+    bool due; /* a snapshot may be waiting */
     uint64_t next_id;
     uint64_t written_bytes, failures;
     rq_notices notices;
-    int told_error; /* the errno last told of, until a checkpoint is written whole; or 0 */
+    int told_error; /* the errno last told of, until a snapshot is written whole; or 0 */
 } rq_archive;
 
 /* Opens the store's files, and builds its tree, which must be empty, from those that are sound. */
@@ -21,7 +21,7 @@ rq_status rq_archive_open(rq_archive *archive, rq_store *store, const char *dire
 /* Hands the writer at most one piece, and returns whether there may be more to do. With `wait`, it
  * waits for the piece before. */
 bool rq_archive_work(rq_archive *archive, bool wait);
-/* Writes every checkpoint that is worth its room. */
+/* Writes every snapshot that is worth its room. */
 void rq_archive_flush(rq_archive *archive);
 
 #endif

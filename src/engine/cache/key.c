@@ -5,7 +5,7 @@
 
 #include "base/pool.h"
 #include "engine/request.h"
-#include "model/costs.h"
+#include "model/memory/costs.h"
 
 enum { TENSORS_AT_ONCE = 1024 };
 

@@ -6,7 +6,7 @@
 #include "engine/cache/archive.h"
 
 enum {
-    /* Beginning holds the checkpoint's own last page, and the one before, while it copies. */
+    /* Beginning holds the snapshot's own last page, and the one before, while it copies. */
     PAGES_HELD_TO_BEGIN = 2,
     RESTORED_AT_ONCE = 64,
 };
@@ -50,15 +50,15 @@ void rq_prefix_cache_close(rq_prefix_cache *cache)
 
 static bool ends_at(rq_match match, int length)
 {
-    return match.length == length && rq_prefix_end(match.checkpoint) == length;
+    return match.length == length && rq_prefix_end(match.snapshot) == length;
 }
 
 rq_match rq_prefix_cache_find(const rq_prefix_cache *cache, uint64_t salt, const int32_t *tokens,
                               int count, int limit)
 {
     const rq_match own = rq_tree_find(&cache->store.tree, salt, tokens, count);
-    if (ends_at(own, count) && limit >= RQ_MAX(own.checkpoint->lowest, 1))
-        return (rq_match){own.checkpoint, limit, limit};
+    if (ends_at(own, count) && limit >= RQ_MAX(own.snapshot->lowest, 1))
+        return (rq_match){own.snapshot, limit, limit};
     return rq_tree_find(&cache->store.tree, salt, tokens, limit);
 }
 
@@ -84,13 +84,13 @@ static rq_prefix *holder_of(rq_prefix *node, int position)
 /* The last page that a sequence shares when it resumes: a part-filled one is copied instead. */
 static rq_prefix *last_shared(rq_match match)
 {
-    return holder_of(match.checkpoint, match.length / RQ_PAGE_TOKENS * RQ_PAGE_TOKENS - 1);
+    return holder_of(match.snapshot, match.length / RQ_PAGE_TOKENS * RQ_PAGE_TOKENS - 1);
 }
 
 bool rq_prefix_cache_has_room(const rq_prefix_cache *cache, rq_match match, int length, int spare)
 {
     int needed = pages_for(length) + PAGES_HELD_TO_BEGIN + spare;
-    if (match.checkpoint)
+    if (match.snapshot)
         for (const rq_prefix *node = last_shared(match); node->parent; node = node->parent)
             needed -= node->users > 0;
     return needed <= available_pages(cache);
@@ -130,39 +130,39 @@ static bool load(rq_prefix_cache *cache, int slot, rq_piece *piece)
     return false;
 }
 
-static void count_use(rq_prefix_cache *cache, rq_prefix *checkpoint)
+static void count_use(rq_prefix_cache *cache, rq_prefix *snapshot)
 {
-    checkpoint->uses = RQ_MIN(checkpoint->uses + 1, RQ_SHARED_USES);
+    snapshot->uses = RQ_MIN(snapshot->uses + 1, RQ_SHARED_USES);
     cache->archive.due = true;
     /* The opening that many conversations share stays fresh while any of them goes on. */
-    for (rq_prefix *node = checkpoint; node; node = node->fallback)
-        if (node == checkpoint || node->uses >= RQ_SHARED_USES)
+    for (rq_prefix *node = snapshot; node; node = node->fallback)
+        if (node == snapshot || node->uses >= RQ_SHARED_USES)
             rq_store_touch(&cache->store, node);
 }
 
-/* Takes on the checkpoint's shared pages, and copies its tail and its part-filled page. */
+/* Takes on the snapshot's shared pages, and copies its tail and its part-filled page. */
 static bool resume(rq_sequence *sequence, rq_prefix_cache *cache, rq_match match)
 {
     sequence->shared = last_shared(match);
     sequence->restoring = sequence->shared->parent ? sequence->shared : NULL;
     sequence->page_count = match.length / RQ_PAGE_TOKENS;
     sequence->length = sequence->saved = match.length;
-    sequence->written = match.checkpoint->lowest + RQ_SPARE_SLOTS;
+    sequence->written = match.snapshot->lowest + RQ_SPARE_SLOTS;
     rq_store_pin(&cache->store, sequence->shared);
     for (const rq_prefix *node = sequence->shared; node->parent; node = node->parent)
         if (node->page.tier == RQ_ON_DEVICE) {
             sequence->reserved--;
             cache->reserved--;
         }
-    count_use(cache, match.checkpoint);
+    count_use(cache, match.snapshot);
 
-    if (!load(cache, sequence->tail, &match.checkpoint->tail))
+    if (!load(cache, sequence->tail, &match.snapshot->tail))
         return false;
     if (match.length % RQ_PAGE_TOKENS == 0)
         return true;
     rq_sequence_extend(sequence, cache, match.length);
     return load(cache, sequence->pages[sequence->page_count - 1],
-                &holder_of(match.checkpoint, match.length - 1)->page);
+                &holder_of(match.snapshot, match.length - 1)->page);
 }
 
 bool rq_sequence_begin(rq_sequence *sequence, rq_prefix_cache *cache, rq_match match, int length)
@@ -175,15 +175,15 @@ bool rq_sequence_begin(rq_sequence *sequence, rq_prefix_cache *cache, rq_match m
     cache->reserved += sequence->reserved;
     store->tree.clock++;
 
-    if (match.checkpoint)
-        rq_store_pin(store, match.checkpoint);
-    store->guarded = match.checkpoint;
+    if (match.snapshot)
+        rq_store_pin(store, match.snapshot);
+    store->guarded = match.snapshot;
     sequence->tail = rq_store_take(store, RQ_TAILS);
     assert(sequence->tail != RQ_NO_SLOT);
-    const bool sound = !match.checkpoint || resume(sequence, cache, match);
+    const bool sound = !match.snapshot || resume(sequence, cache, match);
     store->guarded = NULL;
-    if (match.checkpoint)
-        rq_store_unpin(store, match.checkpoint);
+    if (match.snapshot)
+        rq_store_unpin(store, match.snapshot);
     if (!sound)
         rq_sequence_end(sequence, cache, NULL);
     return sound;
@@ -240,14 +240,14 @@ static bool share_full_pages(rq_sequence *sequence, rq_store *store, const int32
     return true;
 }
 
-/* Makes a checkpoint at the sequence's length, which takes over the slots `tail` and, if the last
+/* Makes a snapshot at the sequence's length, which takes over the slots `tail` and, if the last
  * page is part-filled, `page`. Returns NULL, having taken neither, if memory ran out. */
-static rq_prefix *add_checkpoint(rq_sequence *sequence, rq_prefix_cache *cache,
-                                 const int32_t *tokens, int tail, int page)
+static rq_prefix *add_snapshot(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens,
+                               int tail, int page)
 {
     rq_store *store = &cache->store;
     rq_prefix *fallback =
-        rq_tree_find(&store->tree, sequence->salt, tokens, sequence->length).checkpoint;
+        rq_tree_find(&store->tree, sequence->salt, tokens, sequence->length).snapshot;
     if (!share_full_pages(sequence, store, tokens))
         return NULL;
     rq_prefix *node = sequence->shared;
@@ -264,15 +264,15 @@ static rq_prefix *add_checkpoint(rq_sequence *sequence, rq_prefix_cache *cache,
     return node;
 }
 
-/* A checkpoint that already holds just this state, or NULL. */
+/* A snapshot that already holds just this state, or NULL. */
 static rq_prefix *twin(const rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens)
 {
     const rq_match match =
         rq_tree_find(&cache->store.tree, sequence->salt, tokens, sequence->length);
     if (!ends_at(match, sequence->length))
         return NULL;
-    match.checkpoint->used_at = cache->store.tree.clock;
-    return match.checkpoint;
+    match.snapshot->used_at = cache->store.tree.clock;
+    return match.snapshot;
 }
 
 static rq_prefix *save_copy(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens)
@@ -289,27 +289,27 @@ static rq_prefix *save_copy(rq_sequence *sequence, rq_prefix_cache *cache, const
         store->be->ops->cache_copy(store->be, RQ_PAGES, page,
                                    sequence->pages[sequence->length / RQ_PAGE_TOKENS]);
 
-    rq_prefix *checkpoint = add_checkpoint(sequence, cache, tokens, tail, page);
-    if (!checkpoint)
+    rq_prefix *snapshot = add_snapshot(sequence, cache, tokens, tail, page);
+    if (!snapshot)
         rq_store_give_back(store, RQ_TAILS, tail);
-    if (!checkpoint && part_filled)
+    if (!snapshot && part_filled)
         rq_store_give_back(store, RQ_PAGES, page);
-    return checkpoint;
+    return snapshot;
 }
 
 void rq_sequence_save(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens,
                       rq_save_point point)
 {
-    rq_prefix *checkpoint = twin(sequence, cache, tokens);
-    if (!checkpoint)
-        checkpoint = save_copy(sequence, cache, tokens);
+    rq_prefix *snapshot = twin(sequence, cache, tokens);
+    if (!snapshot)
+        snapshot = save_copy(sequence, cache, tokens);
     sequence->saved = sequence->length;
-    if (!checkpoint)
+    if (!snapshot)
         return;
     if (point.widely_shared)
-        checkpoint->uses = RQ_SHARED_USES;
-    checkpoint->ends_prompt |= point.ends_prompt;
-    checkpoint->since_stop = point.since_stop;
+        snapshot->uses = RQ_SHARED_USES;
+    snapshot->ends_prompt |= point.ends_prompt;
+    snapshot->since_stop = point.since_stop;
 }
 
 void rq_sequence_end(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens)
@@ -320,9 +320,8 @@ void rq_sequence_end(rq_sequence *sequence, rq_prefix_cache *cache, const int32_
         tokens && sequence->length > 0 && !sequence->restoring && !twin(sequence, cache, tokens);
     const bool saved =
         worth_saving &&
-        add_checkpoint(sequence, cache, tokens, sequence->tail,
-                       part_filled ? sequence->pages[sequence->length / RQ_PAGE_TOKENS]
-                                   : RQ_NO_SLOT);
+        add_snapshot(sequence, cache, tokens, sequence->tail,
+                     part_filled ? sequence->pages[sequence->length / RQ_PAGE_TOKENS] : RQ_NO_SLOT);
     if (!saved)
         rq_store_give_back(store, RQ_TAILS, sequence->tail);
     for (int i = shared_pages(sequence) + (saved && part_filled); i < sequence->page_count; i++)

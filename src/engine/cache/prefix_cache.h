@@ -36,7 +36,7 @@ typedef struct {
 typedef struct {
     bool widely_shared; /* other conversations will want it */
     bool ends_prompt;
-    int since_stop; /* tokens since the last of engine/stops.h, or since the sequence began */
+    int since_stop; /* tokens since the last of engine/save_points.h, or since the sequence began */
 } rq_save_point;
 
 rq_status rq_prefix_cache_open(rq_prefix_cache **out, rq_backend *be,

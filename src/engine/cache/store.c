@@ -114,30 +114,30 @@ void rq_store_delete_file(rq_store *store, rq_piece *piece)
     piece->on_disk = false;
 }
 
-void rq_store_archive(rq_prefix *checkpoint)
+void rq_store_archive(rq_prefix *snapshot)
 {
-    checkpoint->archived = true;
-    for (rq_prefix *node = checkpoint; node->parent; node = node->parent)
+    snapshot->archived = true;
+    for (rq_prefix *node = snapshot; node->parent; node = node->parent)
         node->archived_below++;
 }
 
-static void leave_archive(rq_store *store, rq_prefix *checkpoint)
+static void leave_archive(rq_store *store, rq_prefix *snapshot)
 {
-    if (!checkpoint->archived)
+    if (!snapshot->archived)
         return;
-    checkpoint->archived = false;
-    if (store->archiving == checkpoint)
+    snapshot->archived = false;
+    if (store->archiving == snapshot)
         store->archiving = NULL;
-    rq_store_delete_file(store, &checkpoint->tail);
-    for (rq_prefix *node = checkpoint; node->parent; node = node->parent)
+    rq_store_delete_file(store, &snapshot->tail);
+    for (rq_prefix *node = snapshot; node->parent; node = node->parent)
         if (--node->archived_below == 0)
             rq_store_delete_file(store, &node->page);
 }
 
-void rq_store_unarchive(rq_store *store, rq_prefix *checkpoint)
+void rq_store_unarchive(rq_store *store, rq_prefix *snapshot)
 {
-    leave_archive(store, checkpoint);
-    rq_store_tidy(store, checkpoint);
+    leave_archive(store, snapshot);
+    rq_store_tidy(store, snapshot);
 }
 
 static bool is_lost(const rq_piece *piece)
@@ -147,7 +147,7 @@ static bool is_lost(const rq_piece *piece)
 
 static void drop_tail(rq_store *store, rq_prefix *node)
 {
-    if (!node->is_checkpoint)
+    if (!node->is_snapshot)
         return;
     leave_archive(store, node);
     place(store, &node->tail, RQ_NOT_IN_MEMORY, RQ_NO_SLOT);
@@ -185,22 +185,22 @@ void rq_store_tidy(rq_store *store, rq_prefix *node)
 {
     if (is_lost(&node->tail))
         drop_tail(store, node);
-    /* Dropping an archived checkpoint deletes files above it, which may lose more. */
+    /* Dropping an archived snapshot deletes files above it, which may lose more. */
     for (rq_prefix *lost; (lost = highest_lost(node));) {
         drop_below(store, lost, drop_leaf);
         node = drop_leaf(store, lost);
     }
-    while (node->parent && !node->users && !node->is_checkpoint && LIST_EMPTY(&node->children))
+    while (node->parent && !node->users && !node->is_snapshot && LIST_EMPTY(&node->children))
         node = drop_leaf(store, node);
 }
 
 /* The latest prompt's own state goes last, however long its reply: it may be sent again. */
 static double tail_worth(const rq_store *store, const rq_piece *tail)
 {
-    const rq_prefix *checkpoint = tail->owner;
-    if (checkpoint->ends_prompt && checkpoint->used_at == store->tree.clock)
+    const rq_prefix *snapshot = tail->owner;
+    if (snapshot->ends_prompt && snapshot->used_at == store->tree.clock)
         return INFINITY;
-    return rq_tree_worth(&store->tree, checkpoint, checkpoint->fallback);
+    return rq_tree_worth(&store->tree, snapshot, snapshot->fallback);
 }
 
 /* Pages leave in the order of their last use, which puts leaves first; tails, by their worth. */
@@ -217,16 +217,16 @@ static rq_piece *next_to_leave(rq_store *store, rq_cache_part part, rq_tier tier
     return least;
 }
 
-/* A checkpoint that spares little, and whose sequence has gone on to a later one. A prompt's own
+/* A snapshot that spares little, and whose sequence has gone on to a later one. A prompt's own
  * state is never minor: computed again from another, it would round differently. */
-static bool is_minor(const rq_store *store, const rq_prefix *checkpoint)
+static bool is_minor(const rq_store *store, const rq_prefix *snapshot)
 {
-    if (checkpoint->uses >= RQ_SHARED_USES || checkpoint->ends_prompt ||
-        rq_tree_gain(checkpoint, checkpoint->fallback) >= TAIL_MOVE_TOKENS)
+    if (snapshot->uses >= RQ_SHARED_USES || snapshot->ends_prompt ||
+        rq_tree_gain(snapshot, snapshot->fallback) >= TAIL_MOVE_TOKENS)
         return false;
     const rq_prefix *later;
-    LIST_FOREACH (later, &store->tree.checkpoints, in_checkpoints)
-        if (later->fallback == checkpoint)
+    LIST_FOREACH (later, &store->tree.snapshots, in_snapshots)
+        if (later->fallback == snapshot)
             return true;
     return false;
 }
@@ -286,11 +286,11 @@ void rq_store_unpin(rq_store *store, rq_prefix *node)
     rq_store_tidy(store, node);
 }
 
-void rq_store_touch(rq_store *store, rq_prefix *checkpoint)
+void rq_store_touch(rq_store *store, rq_prefix *snapshot)
 {
-    checkpoint->used_at = store->tree.clock;
-    leave_line(store, &checkpoint->page);
-    join_line(store, &checkpoint->page);
+    snapshot->used_at = store->tree.clock;
+    leave_line(store, &snapshot->page);
+    join_line(store, &snapshot->page);
 }
 
 static bool open_shelf(rq_shelf *shelf, size_t capacity, size_t slot_bytes)
@@ -335,7 +335,7 @@ static rq_prefix *forget_leaf(rq_store *store, rq_prefix *node)
 {
     (void)store;
     rq_prefix *parent = node->parent;
-    node->is_checkpoint = false;
+    node->is_snapshot = false;
     rq_tree_remove(node);
     return parent;
 }

@@ -23,12 +23,12 @@ typedef struct {
     rq_cache_sizes sizes;
     rq_prefix_tree tree;
     rq_shelf shelves[2][RQ_TIER_COUNT]; /* by part, then tier */
-    const rq_prefix *guarded;           /* a checkpoint whose tail must stay where it is */
+    const rq_prefix *guarded;           /* a snapshot whose tail must stay where it is */
     rq_error failure;                   /* the back end's first, in a copy to or from the host */
 
     rq_cache_files *files; /* NULL without a disk cache */
     size_t disk_bytes;
-    rq_prefix *archiving; /* the checkpoint on its way to disk, or NULL */
+    rq_prefix *archiving; /* the snapshot on its way to disk, or NULL */
 } rq_store;
 
 /* `store` starts zeroed, and is to be closed even if this fails. */
@@ -52,16 +52,16 @@ void rq_store_read(rq_store *store, void *out, const rq_piece *piece);
 /* Keep the pages from the root to `node` from being moved out, and allow it again. */
 void rq_store_pin(rq_store *store, rq_prefix *node);
 void rq_store_unpin(rq_store *store, rq_prefix *node);
-/* Sends a checkpoint and its page to the back of the line. */
-void rq_store_touch(rq_store *store, rq_prefix *checkpoint);
+/* Sends a snapshot and its page to the back of the line. */
+void rq_store_touch(rq_store *store, rq_prefix *snapshot);
 
-/* Counts a checkpoint among those whose pages are kept on disk. */
-void rq_store_archive(rq_prefix *checkpoint);
+/* Counts a snapshot among those whose pages are kept on disk. */
+void rq_store_archive(rq_prefix *snapshot);
 /* Deletes its file, and those of the pages that only it needed. It may cease to exist. */
-void rq_store_unarchive(rq_store *store, rq_prefix *checkpoint);
+void rq_store_unarchive(rq_store *store, rq_prefix *snapshot);
 /* Deletes a file that has failed. What rested on it goes once it is unpinned, or tidied. */
 void rq_store_delete_file(rq_store *store, rq_piece *piece);
-/* Drops whatever, on the way from the root to `node`, is lost or serves no checkpoint. */
+/* Drops whatever, on the way from the root to `node`, is lost or serves no snapshot. */
 void rq_store_tidy(rq_store *store, rq_prefix *node);
 
 #endif

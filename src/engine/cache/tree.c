@@ -22,14 +22,14 @@ static int agreement(const rq_prefix *node, const int32_t *tokens, int limit)
     return node->start + rq_common_length(node->tokens, tokens + node->start, compared);
 }
 
-/* `common` tokens agree on the way to `node`. On a tie, the shorter checkpoint is the closer. */
+/* `common` tokens agree on the way to `node`. On a tie, the shorter snapshot is the closer. */
 static void consider(rq_match *best, rq_prefix *node, int common)
 {
     best->common = RQ_MAX(best->common, common);
-    if (!node->is_checkpoint || common < RQ_MAX(node->lowest, 1) || common < best->length)
+    if (!node->is_snapshot || common < RQ_MAX(node->lowest, 1) || common < best->length)
         return;
-    if (common > best->length || rq_prefix_end(node) < rq_prefix_end(best->checkpoint)) {
-        best->checkpoint = node;
+    if (common > best->length || rq_prefix_end(node) < rq_prefix_end(best->snapshot)) {
+        best->snapshot = node;
         best->length = common;
     }
 }
@@ -86,14 +86,14 @@ rq_prefix *rq_tree_add(rq_prefix *parent, uint64_t salt, const int32_t *tokens, 
 
 void rq_tree_remove(rq_prefix *node)
 {
-    assert(LIST_EMPTY(&node->children) && !node->is_checkpoint && !node->users);
+    assert(LIST_EMPTY(&node->children) && !node->is_snapshot && !node->users);
     LIST_REMOVE(node, sibling);
     free(node);
 }
 
 void rq_tree_mark(rq_prefix_tree *tree, rq_prefix *node, int lowest, rq_prefix *fallback)
 {
-    node->is_checkpoint = true;
+    node->is_snapshot = true;
     node->lowest = lowest;
     node->fallback = fallback;
     node->used_at = tree->clock;
@@ -101,30 +101,30 @@ void rq_tree_mark(rq_prefix_tree *tree, rq_prefix *node, int lowest, rq_prefix *
     node->since_stop = 0;
     node->ends_prompt = false;
     node->declined = false;
-    LIST_INSERT_HEAD(&tree->checkpoints, node, in_checkpoints);
+    LIST_INSERT_HEAD(&tree->snapshots, node, in_snapshots);
 }
 
 void rq_tree_unmark(rq_prefix_tree *tree, rq_prefix *node)
 {
-    node->is_checkpoint = false;
-    LIST_REMOVE(node, in_checkpoints);
+    node->is_snapshot = false;
+    LIST_REMOVE(node, in_snapshots);
     rq_prefix *other;
-    LIST_FOREACH (other, &tree->checkpoints, in_checkpoints)
+    LIST_FOREACH (other, &tree->snapshots, in_snapshots)
         if (other->fallback == node)
             other->fallback = node->fallback;
 }
 
-int rq_tree_gain(const rq_prefix *checkpoint, const rq_prefix *fallback)
+int rq_tree_gain(const rq_prefix *snapshot, const rq_prefix *fallback)
 {
-    const int gain = rq_prefix_end(checkpoint) - (fallback ? rq_prefix_end(fallback) : 0);
+    const int gain = rq_prefix_end(snapshot) - (fallback ? rq_prefix_end(fallback) : 0);
     return RQ_MAX(gain, 1);
 }
 
-/* Dropping the least worthy thins a long conversation's checkpoints in proportion to their age. */
-double rq_tree_worth(const rq_prefix_tree *tree, const rq_prefix *checkpoint,
+/* Dropping the least worthy thins a long conversation's snapshots in proportion to their age. */
+double rq_tree_worth(const rq_prefix_tree *tree, const rq_prefix *snapshot,
                      const rq_prefix *fallback)
 {
-    const double weight = checkpoint->uses >= RQ_SHARED_USES ? SHARED_WEIGHT : 1;
-    return weight * rq_tree_gain(checkpoint, fallback) /
-           (double)(1 + tree->clock - checkpoint->used_at);
+    const double weight = snapshot->uses >= RQ_SHARED_USES ? SHARED_WEIGHT : 1;
+    return weight * rq_tree_gain(snapshot, fallback) /
+           (double)(1 + tree->clock - snapshot->used_at);
 }

@@ -1,7 +1,7 @@
 /* The token sequences that the cache knows, as a tree with one page at each node.
  *
  * A node never changes its tokens, and only a full one has children. A node that has a tail is a
- * *checkpoint*: with the pages from the root down, it resumes a sequence at the node's end. */
+ * *snapshot*: with the pages from the root down, it resumes a sequence at the node's end. */
 #ifndef RQ_ENGINE_CACHE_TREE_H
 #define RQ_ENGINE_CACHE_TREE_H
 
@@ -33,16 +33,16 @@ struct rq_prefix {
 
     rq_piece page, tail;
     int users;          /* running sequences that read this page */
-    int archived_below; /* archived checkpoints, here and below: while any, the page is filed */
+    int archived_below; /* archived snapshots, here and below: while any, the page is filed */
     uint64_t id;        /* names its files */
 
-    /* For a checkpoint. */
-    bool is_checkpoint;
-    LIST_ENTRY(rq_prefix) in_checkpoints;
+    /* For a snapshot. */
+    bool is_snapshot;
+    LIST_ENTRY(rq_prefix) in_snapshots;
     int lowest;     /* the tail's spare slots let it resume from here to the end */
     int since_stop; /* as in rq_save_point */
     bool ends_prompt;
-    rq_prefix *fallback; /* the checkpoint that would serve in its absence, or NULL */
+    rq_prefix *fallback; /* the snapshot that would serve in its absence, or NULL */
     uint64_t used_at;    /* by the tree's clock */
     int uses;
     bool archived; /* it is on disk, or on its way there */
@@ -51,17 +51,17 @@ struct rq_prefix {
 
 typedef struct {
     rq_prefix root;
-    LIST_HEAD(, rq_prefix) checkpoints;
+    LIST_HEAD(, rq_prefix) snapshots;
     uint64_t clock; /* counts the sequences begun */
 } rq_prefix_tree;
 
 typedef struct {
-    rq_prefix *checkpoint; /* NULL if none serves */
-    int length;            /* where it resumes */
-    int common;            /* how many tokens agree with anything in the tree */
+    rq_prefix *snapshot; /* NULL if none serves */
+    int length;          /* where it resumes */
+    int common;          /* how many tokens agree with anything in the tree */
 } rq_match;
 
-/* A checkpoint used this often is taken to open many conversations. */
+/* A snapshot used this often is taken to open many conversations. */
 enum { RQ_SHARED_USES = 2 };
 
 static inline int rq_prefix_end(const rq_prefix *node)
@@ -72,21 +72,21 @@ static inline int rq_prefix_end(const rq_prefix *node)
 /* How many tokens two sequences share at their start, of the first `limit`. */
 int rq_common_length(const int32_t *a, const int32_t *b, int limit);
 
-/* The checkpoint that resumes furthest within the first `limit` of `tokens`. */
+/* The snapshot that resumes furthest within the first `limit` of `tokens`. */
 rq_match rq_tree_find(const rq_prefix_tree *tree, uint64_t salt, const int32_t *tokens, int limit);
 
 /* A node whose pieces are nowhere yet; NULL if memory ran out. */
 rq_prefix *rq_tree_add(rq_prefix *parent, uint64_t salt, const int32_t *tokens, int count);
-/* Frees a node that has no children and is no checkpoint. */
+/* Frees a node that has no children and is no snapshot. */
 void rq_tree_remove(rq_prefix *node);
 
 void rq_tree_mark(rq_prefix_tree *tree, rq_prefix *node, int lowest, rq_prefix *fallback);
 void rq_tree_unmark(rq_prefix_tree *tree, rq_prefix *node);
 
 /* The tokens that would have to be computed again if only `fallback` were left. */
-int rq_tree_gain(const rq_prefix *checkpoint, const rq_prefix *fallback);
-/* That gain, weighed by how likely the checkpoint is to be wanted. */
-double rq_tree_worth(const rq_prefix_tree *tree, const rq_prefix *checkpoint,
+int rq_tree_gain(const rq_prefix *snapshot, const rq_prefix *fallback);
+/* That gain, weighed by how likely the snapshot is to be wanted. */
+double rq_tree_worth(const rq_prefix_tree *tree, const rq_prefix *snapshot,
                      const rq_prefix *fallback);
 
 #endif

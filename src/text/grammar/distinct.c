@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "base/json.h"
+#include "base/utf8.h"
 #include "text/json_text.h"
-#include "text/utf8.h"
 
 enum {
     MAX_LEVELS = 32,      /* of JSON within the outermost bracket that is followed */

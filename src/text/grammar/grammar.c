@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/utf8.h"
 #include "text/json_text.h"
-#include "text/utf8.h"
 
 void rq_grammar_free(rq_grammar *grammar)
 {

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "text/utf8.h"
+#include "base/utf8.h"
 
 enum { MAX_WORK = 1 << 22, MAX_EDGES = RQ_GRAMMAR_MAX_NODES, MAX_UNROLLED = 1 << 13 };
 

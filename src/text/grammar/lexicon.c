@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "text/dsml_tags.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
+#include "text/chat/dsml_tags.h"
 
 enum {
     MAX_DEPTH = UINT8_MAX, /* bytes in a token */

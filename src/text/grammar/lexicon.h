@@ -3,7 +3,7 @@
 #define RQ_TEXT_GRAMMAR_LEXICON_H
 
 #include "text/grammar/automaton.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* Never changes once open, so all requests share one. */
 typedef struct rq_lexicon rq_lexicon;

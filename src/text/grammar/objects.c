@@ -1,11 +1,11 @@
 #include "text/grammar/containers.h"
 
-#include "text/dsml_tags.h"
+#include "text/chat/dsml_tags.h"
+#include "text/chat/literals.h"
 #include "text/grammar/cases.h"
 #include "text/grammar/scalars.h"
 #include "text/grammar/schema.h"
 #include "text/json_text.h"
-#include "text/literals.h"
 
 #define PARAMETER_OPEN "<" RQ_MARK "parameter name=\""
 

@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "text/utf8.h"
+#include "base/utf8.h"
 
 enum { MAX_NESTING = 64, MAX_RANGES = 1024, MAX_WORK = 1 << 22, SEVERAL = -1 };
 

@@ -1,0 +1,95 @@
+#include "engine/draft/draft_options.h"
+
+#include <strings.h>
+
+#include "base/file.h"
+#include "base/units.h"
+#include "model/memory/costs.h"
+
+rq_status rq_draft_parse(rq_draft_options *out, const char *text, rq_error *err)
+{
+    static const struct {
+        const char *name;
+        rq_draft_options options;
+    } known[] = {
+        {"auto", {.mode = RQ_DRAFT_AUTO}},
+        {"none", {.mode = RQ_DRAFT_NONE}},
+        {"lookup", {.mode = RQ_DRAFT_LOOKUP}},
+        {"model", {.mode = RQ_DRAFT_MODEL}},
+        {"mtp", {.mode = RQ_DRAFT_MODEL, .kind = RQ_DRAFTER_MTP}},
+        {"dspark", {.mode = RQ_DRAFT_MODEL, .kind = RQ_DRAFTER_DSPARK}},
+    };
+    for (size_t i = 0; i < RQ_COUNT(known); i++) {
+        *out = known[i].options;
+        if (!text || strcasecmp(text, known[i].name) == 0)
+            return RQ_OK;
+    }
+    *out = (rq_draft_options){.mode = RQ_DRAFT_MODEL, .path = text};
+    if (rq_is_file(text) || rq_is_folder(text))
+        return RQ_OK;
+    return rq_fail(err, RQ_ERR_ARGUMENT,
+                   "unknown draft '%s'; choose auto, none, lookup, model, mtp or dspark, or name a "
+                   "drafter's file",
+                   text);
+}
+
+static rq_status refuse_absent(const rq_model *model, const rq_draft_options *options,
+                               rq_error *err)
+{
+    return rq_fail(
+        err, RQ_ERR_IO,
+        "%s comes with no %s%sdrafter; name one with --draft FILE, or use --draft lookup",
+        options->path ? options->path : rq_model_name(model),
+        options->kind ? rq_drafter_name(options->kind) : "", options->kind ? " " : "");
+}
+
+/* Whether the drafter takes memory that is worth more to the model: it would cut a default context
+ * short, have weights read from disk, or send noticeably more of the picks to the host. */
+static bool crowds_out(const rq_plan *with, const rq_plan *alone, const rq_model *model)
+{
+    static const double MOST_HOST_GROWTH = 1.02;
+    const rq_network *network = rq_model_network(model);
+    return with->options.context < RQ_MIN(alone->options.context, RQ_USEFUL_CONTEXT) ||
+           (with->on_host && rq_network_weigh(network).total_bytes > (double)with->budget) ||
+           (with->options.experts.on_host && !with->options.experts.copied) ||
+           rq_plan_host_share(with, network) >
+               MOST_HOST_GROWTH * rq_plan_host_share(alone, rq_model_network_alone(model));
+}
+
+static rq_status plan_drafter(rq_plan *plan, rq_model *model, const rq_plan_request *request,
+                              const rq_draft_options *options, rq_error *err)
+{
+    const bool insists = options->mode == RQ_DRAFT_MODEL;
+    RQ_TRY(rq_model_find_drafter(model, options->path, options->kind, err));
+    const rq_network *network = rq_model_network(model);
+    if (!network->draft.kind)
+        return insists ? refuse_absent(model, options, err) : RQ_OK;
+    const char *name = rq_drafter_name(network->draft.kind);
+
+    rq_plan with;
+    rq_error why;
+    const rq_status status =
+        rq_plan_for_device(&with, plan->device, &plan->info, network, request, &why);
+    if (status == RQ_OK && (insists || !crowds_out(&with, plan, model))) {
+        *plan = with;
+        return RQ_OK;
+    }
+    return rq_fail(err, RQ_ERR_MEMORY, "the %s drafter (%s) does not fit in memory%s%s", name,
+                   rq_size(rq_drafter_bytes(network)).text, insists ? "; with it, " : "",
+                   insists ? why.message : "");
+}
+
+rq_status rq_draft_plan(rq_plan *plan, rq_error *left_out, rq_model *model,
+                        const rq_plan_request *request, const rq_draft_options *options,
+                        rq_error *err)
+{
+    const bool insists = options->mode == RQ_DRAFT_MODEL;
+    const bool wanted = insists || options->mode == RQ_DRAFT_AUTO;
+    const rq_status status =
+        wanted ? plan_drafter(plan, model, request, options, insists ? err : left_out) : RQ_OK;
+    if (left_out)
+        left_out->status = insists ? RQ_OK : status;
+    if (!wanted || status != RQ_OK)
+        rq_model_drop_drafter(model);
+    return insists ? status : RQ_OK;
+}

@@ -1,0 +1,68 @@
+/* The memory plan: which device runs a network, and all that it will ever allocate there. */
+#ifndef RQ_MODEL_MEMORY_PLAN_H
+#define RQ_MODEL_MEMORY_PLAN_H
+
+#include "backend/backend.h"
+
+enum {
+    RQ_MAX_SEQUENCES = RQ_DECODE_ROWS,
+    /* A default context is not cut below this for large batches, a drafter, or the host's sake. */
+    RQ_USEFUL_CONTEXT = 1 << 15,
+};
+
+/* What the pool of pages and tails must hold. */
+typedef enum {
+    RQ_POOL_PRIVATE, /* a whole context for each sequence, and no more */
+    RQ_POOL_SMALL,   /* one context, and a little for saved prefixes */
+    RQ_POOL_LARGE,   /* one context, and what else memory allows */
+} rq_pool_size;
+
+/* Zero takes the default for everything. */
+typedef struct {
+    const char *device; /* "auto", "cpu" or "cuda" */
+    int threads;
+    bool exact;
+    size_t gpu_memory; /* the most to take on a GPU */
+    int context;       /* by default, from what fits */
+    int model_context; /* the longest that the model was made for */
+    int sequences;     /* sequences that run together; by default 1 */
+    int batch_rows;    /* by default, what the device prefers and has room for */
+    rq_pool_size pool;
+    int pool_tokens; /* overrides `pool` for the pages; raised to one context */
+    /* Of experts that a GPU has no room for: "auto", "fixed", or a file of counts to fix it by. */
+    const char *placement;
+    const char *counts_folder; /* where "auto" remembers which are busy; NULL for nowhere */
+    bool synthetic;            /* the weights are already in memory, and have no file */
+} rq_plan_request;
+
+typedef struct {
+    const rq_device *device;
+    rq_device_info info;
+    bool on_host;               /* the device is the CPU: the weights stay mapped */
+    rq_backend_options options; /* for the device's `open` */
+    int sequences;
+    rq_footprint footprint;
+    rq_cache_sizes sizes;
+    size_t budget;    /* the device memory that the plan could use */
+    char notice[800]; /* what the user should know about the plan, or empty */
+} rq_plan;
+
+/* Reads no weights. What cannot fit is refused with RQ_ERR_MEMORY, and a remedy. */
+rq_status rq_plan_make(rq_plan *out, const rq_network *network, const rq_plan_request *request,
+                       rq_error *err);
+/* The same for a device that is already probed, with no falling back to another. */
+rq_status rq_plan_for_device(rq_plan *out, const rq_device *device, const rq_device_info *info,
+                             const rq_network *network, const rq_plan_request *request,
+                             rq_error *err);
+
+/* The share of the routed experts that the plan leaves on the host, beside a GPU. */
+double rq_plan_host_share(const rq_plan *plan, const rq_network *network);
+/* The bytes of all tails and pages. */
+size_t rq_plan_cache_bytes(const rq_plan *plan);
+/* What the plan takes of the host's memory: copies of experts, and all that a GPU with unified
+ * memory holds. */
+size_t rq_plan_host_bytes(const rq_plan *plan);
+/* Adds to the plan's notice. */
+void rq_plan_note(rq_plan *plan, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+#endif

@@ -1,0 +1,87 @@
+#include "server/api/prepared_request.h"
+
+#include <stdlib.h>
+
+#include "text/json_text.h"
+
+void api_read_tokens(rq_tokens *out, api_problem *problem, const rq_tokenizer *tokenizer,
+                     json_object *value, const char *field)
+{
+    rq_error err;
+    const rq_string text = rq_json_bytes(value);
+    api_check(problem,
+              rq_tokenizer_encode(out, tokenizer, text.data, text.size, RQ_TEXT_MARKED, &err),
+              &err);
+    bool sound =
+        json_object_is_type(value, json_type_string) || json_object_is_type(value, json_type_array);
+    for (size_t i = 0; sound && i < rq_json_length(value); i++) {
+        int64_t id;
+        sound = rq_json_to_integer(&id, json_object_array_get_idx(value, i)) && id >= 0 &&
+                id < rq_tokenizer_size(tokenizer) &&
+                api_check(problem, rq_tokens_append(out, &(int32_t){(int32_t)id}, 1, &err), &err);
+    }
+    if (!sound)
+        api_fail(problem, HTTP_BAD_REQUEST, field,
+                 "\"%s\" must be text, or a list of token ids from 0 to %d", field,
+                 rq_tokenizer_size(tokenizer) - 1);
+}
+
+static void encode_raw(api_order *order, const api_service *service)
+{
+    api_request *r = &order->request;
+    for (size_t i = 0; i < order->prompt_count && !r->problem.status; i++) {
+        rq_tokens *tokens = &order->prompts[i].tokens;
+        api_read_tokens(tokens, &r->problem, service->tokenizer,
+                        json_object_array_get_idx(r->prompts, i), "prompt");
+        if (!tokens->count)
+            api_refuse(r, "prompt", "a prompt is empty; give at least one token, such as BOS");
+    }
+}
+
+static void encode_chat(api_order *order, const api_service *service)
+{
+    api_request *r = &order->request;
+    rq_prompt *prompt = order->prompts;
+    rq_error err;
+    if (!api_check(&r->problem, rq_chat_encode(prompt, service->tokenizer, &r->chat, &err), &err))
+        return;
+    if (r->chat.format != RQ_FORMAT_TEXT)
+        r->stop_count = 0; /* one could only break the JSON, which ends by itself */
+    const size_t plain = prompt->tokens.count;
+    api_check(
+        &r->problem,
+        rq_enforcer_open(&order->enforcer, service->lexicon, &r->chat, r->demands, prompt, &err),
+        &err);
+    order->forced = prompt->tokens.count - plain;
+}
+
+bool api_order_read(api_order *out, const api_service *service, const api_protocol *protocol,
+                    json_object *body)
+{
+    *out = (api_order){0};
+    api_request *r = &out->request;
+    api_request_start(r, body, &service->defaults);
+    protocol->read(r);
+    api_request_end(r);
+    if (r->problem.status)
+        return false;
+    const size_t count = r->prompts ? rq_json_length(r->prompts) : 1;
+    out->prompts = calloc(count, sizeof *out->prompts);
+    out->prompt_count = out->prompts ? count : 0;
+    if (!out->prompts)
+        api_fail_memory(&r->problem);
+    else if (r->prompts)
+        encode_raw(out, service);
+    else
+        encode_chat(out, service);
+    return !r->problem.status;
+}
+
+void api_order_free(api_order *order)
+{
+    for (size_t i = 0; i < order->prompt_count; i++)
+        rq_tokens_free(&order->prompts[i].tokens);
+    free(order->prompts);
+    rq_enforcer_close(order->enforcer);
+    api_request_free(&order->request);
+}

@@ -1,0 +1,107 @@
+#include "server/http/access.h"
+
+#include <arpa/inet.h>
+#include <netdb.h>
+#include <strings.h>
+
+const char *server_header(struct MHD_Connection *connection, const char *name)
+{
+    return MHD_lookup_connection_value(connection, MHD_HEADER_KIND, name);
+}
+
+bool server_is_loopback(const char *address)
+{
+    enum { MAPPED_AT = 12 };
+    uint8_t v4[sizeof(struct in_addr)];
+    struct in6_addr v6;
+    if (inet_pton(AF_INET, address, v4) == 1)
+        return v4[0] == IN_LOOPBACKNET;
+    return inet_pton(AF_INET6, address, &v6) == 1 &&
+           (IN6_IS_ADDR_LOOPBACK(&v6) ||
+            (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[MAPPED_AT] == IN_LOOPBACKNET));
+}
+
+typedef struct {
+    char text[NI_MAXHOST];
+} host_name;
+
+/* Without its port, an IPv6 address's brackets, or a final dot. Empty if it is malformed. */
+static host_name name_in(const char *host)
+{
+    const bool bracketed = *host == '[';
+    size_t size = strcspn(host + bracketed, bracketed ? "]" : ":");
+    const char *port = host + bracketed + size;
+    port += *port == ']';
+    port += *port == ':';
+    size -= size && host[bracketed + size - 1] == '.';
+    host_name name = {""};
+    if (size < sizeof name.text && !port[strspn(port, "0123456789 \t")])
+        memcpy(name.text, host + bracketed, size);
+    return name;
+}
+
+static bool is_localhost(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    return !strcasecmp(dot ? dot + 1 : name, "localhost");
+}
+
+static bool is_address(const char *name)
+{
+    struct in6_addr room;
+    return inet_pton(AF_INET, name, &room) == 1 || inet_pton(AF_INET6, name, &room) == 1;
+}
+
+/* A web page can have its own name resolve to this machine, and then calls the server as its own
+ * origin (DNS rebinding). Only the Host header shows that. An address cannot be rebound. */
+bool server_accepts_host(const server_options *options, struct MHD_Connection *connection)
+{
+    const char *host = server_header(connection, "Host");
+    if (options->keys.text.size || !host)
+        return true;
+    const host_name name = name_in(host);
+    for (size_t i = 0; i < options->host_name_count; i++) {
+        const char *listed = options->host_names[i];
+        if (!strcmp(listed, "*") || !strcasecmp(listed, name.text) ||
+            (*name.text && !strcasecmp(name_in(listed).text, name.text)))
+            return true;
+    }
+    return is_localhost(name.text) || server_is_loopback(name.text) ||
+           !strcasecmp(name.text, options->host) ||
+           (options->allow_no_key && is_address(name.text));
+}
+
+bool server_accepts_key(const server_options *options, struct MHD_Connection *connection)
+{
+    static const char SCHEME[] = "Bearer ";
+    const char *bearer = server_header(connection, "Authorization");
+    const char *plain = server_header(connection, "x-api-key");
+    bearer = bearer && !strncasecmp(bearer, SCHEME, strlen(SCHEME)) ? bearer + strlen(SCHEME) : "";
+    return !options->keys.text.size ||
+           server_keys_have(&options->keys, bearer + strspn(bearer, " ")) ||
+           server_keys_have(&options->keys, plain ? plain : "");
+}
+
+/* A browser sends a plain POST from any page without asking first, so it is not enough to withhold
+ * the answer. */
+bool server_accepts_origin(const server_options *options, struct MHD_Connection *connection)
+{
+    const char *origin = server_header(connection, "Origin");
+    for (size_t i = 0; origin && i < options->origin_count; i++)
+        if (!strcmp(options->origins[i], "*") || !strcasecmp(options->origins[i], origin))
+            return true;
+    return !origin;
+}
+
+void server_share_with_origin(struct MHD_Response *response, const server_options *options,
+                              struct MHD_Connection *connection)
+{
+    const char *origin = server_header(connection, "Origin");
+    if (!origin || !server_accepts_origin(options, connection))
+        return;
+    MHD_add_response_header(response, "Access-Control-Allow-Origin", origin);
+    MHD_add_response_header(response, "Vary", "Origin");
+    const char *asked = server_header(connection, "Access-Control-Request-Headers");
+    if (asked)
+        MHD_add_response_header(response, "Access-Control-Allow-Headers", asked);
+}

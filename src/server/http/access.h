@@ -1,0 +1,25 @@
+/* Who may call the server: keys, the names that it goes by, and the origins of web pages. */
+#ifndef RQ_SERVER_HTTP_ACCESS_H
+#define RQ_SERVER_HTTP_ACCESS_H
+
+#include <microhttpd.h>
+
+#include "server/server.h"
+
+/* NULL if the request has none. */
+const char *server_header(struct MHD_Connection *connection, const char *name);
+
+/* For a numeric address. */
+bool server_is_loopback(const char *address);
+
+/* True too if the server has a key. */
+bool server_accepts_host(const server_options *options, struct MHD_Connection *connection);
+/* True too if the server has no key. */
+bool server_accepts_key(const server_options *options, struct MHD_Connection *connection);
+/* True too if no web page sent the request. */
+bool server_accepts_origin(const server_options *options, struct MHD_Connection *connection);
+/* Lets a page of an accepted origin read `response`. */
+void server_share_with_origin(struct MHD_Response *response, const server_options *options,
+                              struct MHD_Connection *connection);
+
+#endif

@@ -1,0 +1,346 @@
+#include "text/chat/chat.h"
+
+#include <json-c/json.h>
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "base/utf8.h"
+#include "text/chat/literals.h"
+#include "text/json_text.h"
+
+#define BLANK_LINE "\n\n"
+
+rq_status rq_revision_parse(rq_revision *out, const char *name, rq_error *err)
+{
+    const bool preview = !strcasecmp(name, "preview");
+    if (!preview && strcmp(name, "0731") != 0)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "unknown chat revision \"%.40s\": use preview or 0731",
+                       name);
+    *out = preview ? RQ_REVISION_PREVIEW : RQ_REVISION_0731;
+    return RQ_OK;
+}
+
+rq_status rq_effort_parse(rq_effort *out, const char *name, rq_error *err)
+{
+    static const struct {
+        const char *name;
+        rq_effort effort;
+    } WORDS[] = {{"minimal", RQ_EFFORT_LOW}, {"low", RQ_EFFORT_LOW},    {"medium", RQ_EFFORT_HIGH},
+                 {"high", RQ_EFFORT_HIGH},   {"xhigh", RQ_EFFORT_HIGH}, {"max", RQ_EFFORT_MAX},
+                 {"ultra", RQ_EFFORT_MAX}};
+    for (size_t i = 0; i < RQ_COUNT(WORDS); i++) {
+        if (!strcasecmp(name, WORDS[i].name)) {
+            *out = WORDS[i].effort;
+            return RQ_OK;
+        }
+    }
+    return rq_fail(err, RQ_ERR_ARGUMENT, "unknown reasoning effort \"%.40s\": use low, high or max",
+                   name);
+}
+
+/* Something with its place in a list, to sort by one and recall the other. */
+typedef struct {
+    rq_string id;
+    size_t place, index;
+} ranked;
+
+/* After a failure `status` keeps it and writing does nothing, so it is checked once, at the end. */
+typedef struct {
+    const rq_tokenizer *tokenizer;
+    const rq_chat *chat;
+    rq_tokens tokens;
+    rq_buffer stretch; /* text since the last marker: encoded in one go, as tokens span its seams */
+    ranked *calls;     /* of the latest message that has any, by id */
+    size_t call_count;
+    rq_status status;
+    rq_error *err;
+} writer;
+
+static void fail_memory(writer *w)
+{
+    if (w->status == RQ_OK)
+        w->status = rq_fail_memory(w->err);
+}
+
+static void end_stretch(writer *w)
+{
+    if (w->stretch.failed)
+        fail_memory(w);
+    if (w->status == RQ_OK)
+        w->status = rq_tokenizer_encode(&w->tokens, w->tokenizer, w->stretch.data, w->stretch.size,
+                                        RQ_TEXT_PLAIN, w->err);
+    rq_buffer_truncate(&w->stretch, 0);
+}
+
+/* Text from the client: never a marker, whatever it spells. */
+static void put_text(writer *w, rq_string text)
+{
+    if (w->status == RQ_OK)
+        w->status = rq_utf8_require(text.data, text.size, "a message", w->err);
+    rq_buffer_append(&w->stretch, text.data, text.size);
+}
+
+/* Text of the format's own, in which markers count. */
+static void put_literal(writer *w, const char *literal)
+{
+    for (rq_string rest = rq_string_of(literal); rest.size;) {
+        int32_t marker;
+        const size_t plain = rq_tokenizer_find_control(&marker, w->tokenizer, rest.data, rest.size);
+        rq_buffer_append(&w->stretch, rest.data, plain);
+        if (marker < 0)
+            return;
+        end_stretch(w);
+        if (w->status == RQ_OK)
+            w->status = rq_tokens_append(&w->tokens, &marker, 1, w->err);
+        rest = rq_string_after(rest, plain + rq_tokenizer_piece(w->tokenizer, marker).size);
+    }
+}
+
+static void put_between(writer *w, const char *open, rq_string text, const char *close)
+{
+    put_literal(w, open);
+    put_text(w, text);
+    put_literal(w, close);
+}
+
+static void put_tools_and_format(writer *w)
+{
+    const rq_chat *chat = w->chat;
+    for (size_t i = 0; i < chat->tool_count; i++) {
+        put_literal(w, i ? "\n" : BLANK_LINE RQ_TOOLS_HEAD);
+        rq_json_dump(&w->stretch, chat->tools[i].function);
+    }
+    if (chat->tool_count)
+        put_literal(w, RQ_TOOLS_TAIL);
+    if (chat->format == RQ_FORMAT_JSON_OBJECT)
+        put_literal(w, BLANK_LINE RQ_FORMAT_OBJECT_TEXT);
+    if (chat->format == RQ_FORMAT_JSON_SCHEMA) {
+        put_literal(w, BLANK_LINE RQ_FORMAT_SCHEMA_HEAD);
+        rq_json_dump(&w->stretch, chat->schema);
+    }
+}
+
+/* Returns how many messages it took. */
+static size_t put_preamble(writer *w)
+{
+    static const char *const EFFORT_PREFIXES[][RQ_EFFORT_MAX + 1] = {
+        [RQ_REVISION_PREVIEW] = {"", "", RQ_EFFORT_ABSOLUTE},
+        [RQ_REVISION_0731] = {"", RQ_EFFORT_ABSOLUTE, RQ_EFFORT_BEYOND},
+    };
+    const rq_chat *chat = w->chat;
+    put_literal(w, RQ_BOS);
+    if (chat->thinking)
+        put_literal(w, EFFORT_PREFIXES[chat->revision][chat->effort]);
+    size_t count = 0;
+    const char *separator = "";
+    for (; count < chat->message_count && chat->messages[count].role == RQ_ROLE_SYSTEM; count++) {
+        if (chat->messages[count].content.size) {
+            put_between(w, separator, chat->messages[count].content, "");
+            separator = BLANK_LINE;
+        }
+    }
+    put_tools_and_format(w);
+    end_stretch(w);
+    return count;
+}
+
+static int compare_ids(const void *left, const void *right)
+{
+    return rq_string_compare(((const ranked *)left)->id, ((const ranked *)right)->id);
+}
+
+static int compare_places(const void *left, const void *right)
+{
+    const ranked *a = left, *b = right;
+    return a->place != b->place ? (a->place > b->place) - (a->place < b->place)
+                                : (a->index > b->index) - (a->index < b->index);
+}
+
+static void remember_calls(writer *w, const rq_message *message)
+{
+    free(w->calls);
+    w->calls = calloc(message->call_count, sizeof *w->calls);
+    w->call_count = w->calls ? message->call_count : 0;
+    if (!w->calls) {
+        fail_memory(w);
+        return;
+    }
+    for (size_t i = 0; i < w->call_count; i++)
+        w->calls[i] = (ranked){.id = message->calls[i].id, .place = i};
+    qsort(w->calls, w->call_count, sizeof *w->calls, compare_ids);
+}
+
+/* The model sees no ids: it pairs results with calls by their order. Returns the tool messages
+ * among `messages` in the order of their calls, for the caller to free. */
+static ranked *order_results(const writer *w, const rq_message *messages, size_t count)
+{
+    ranked *results = calloc(count, sizeof *results);
+    size_t found = 0;
+    for (size_t i = 0; results && i < count; i++) {
+        if (messages[i].role != RQ_ROLE_TOOL)
+            continue;
+        const ranked key = {.id = messages[i].call_id};
+        const ranked *call = w->call_count && key.id.size
+                                 ? bsearch(&key, w->calls, w->call_count, sizeof key, compare_ids)
+                                 : NULL;
+        results[found++] = (ranked){.place = call ? call->place : 0, .index = i};
+    }
+    if (results)
+        qsort(results, found, sizeof *results, compare_places);
+    return results;
+}
+
+/* A late system message stays in its place: moving it to the top would void the cache. */
+static void put_user_turn(writer *w, const rq_message *messages, size_t count)
+{
+    ranked *results = order_results(w, messages, count);
+    if (!results) {
+        fail_memory(w);
+        return;
+    }
+    const ranked *result = results;
+    const char *separator = RQ_USER;
+    for (const rq_message *message = messages; message < messages + count; message++) {
+        if (message->role == RQ_ROLE_SYSTEM && !message->content.size)
+            continue;
+        put_literal(w, separator);
+        separator = BLANK_LINE;
+        if (message->role == RQ_ROLE_TOOL)
+            put_between(w, RQ_RESULT_OPEN, messages[result++->index].content, RQ_RESULT_CLOSE);
+        else if (message->role == RQ_ROLE_SYSTEM)
+            put_between(w, RQ_LATE_SYSTEM_OPEN, message->content, RQ_LATE_SYSTEM_CLOSE);
+        else
+            put_text(w, message->content);
+    }
+    free(results);
+}
+
+static void put_string_parameter(writer *w, const char *key, rq_string value)
+{
+    put_between(w, RQ_PARAM_OPEN, rq_string_of(key), RQ_PARAM_STRING);
+    put_between(w, "", value, RQ_PARAM_CLOSE);
+}
+
+static void put_parameters(writer *w, json_object *arguments)
+{
+    const char *separator = "";
+    json_object_object_foreach(arguments, key, value)
+    {
+        put_literal(w, separator);
+        separator = "\n";
+        if (json_object_is_type(value, json_type_string)) {
+            put_string_parameter(w, key, rq_json_bytes(value));
+        } else {
+            put_between(w, RQ_PARAM_OPEN, rq_string_of(key), RQ_PARAM_JSON);
+            rq_json_dump(&w->stretch, value);
+            put_literal(w, RQ_PARAM_CLOSE);
+        }
+    }
+}
+
+/* Arguments are JSON inside a string, which a limit on the request cannot see into. With more
+ * values than this holds, they are written as if they were not JSON. */
+enum { MAX_ARGUMENT_VALUE_BYTES = 8 << 20 };
+
+static void put_calls(writer *w, const rq_message *message)
+{
+    put_literal(w, RQ_CALLS_OPEN);
+    for (const rq_call *call = message->calls; call < message->calls + message->call_count;
+         call++) {
+        put_between(w, RQ_INVOKE_OPEN, call->name, RQ_INVOKE_NAME_END);
+        json_object *arguments = NULL;
+        const rq_string text = call->arguments;
+        if (rq_json_parsed_size(text.data, text.size) - text.size <= MAX_ARGUMENT_VALUE_BYTES)
+            rq_json_parse(&arguments, text.data, text.size, "arguments", NULL);
+        if (json_object_is_type(arguments, json_type_object))
+            put_parameters(w, arguments);
+        else
+            put_string_parameter(w, "arguments", text);
+        json_object_put(arguments);
+        put_literal(w, RQ_INVOKE_CLOSE);
+    }
+    put_literal(w, RQ_CALLS_CLOSE);
+    remember_calls(w, message);
+}
+
+/* Opens an assistant's turn, and returns `with_reasoning`. */
+static bool put_opening(writer *w, bool with_reasoning)
+{
+    put_literal(w, with_reasoning ? RQ_ASSISTANT RQ_THINK_OPEN : RQ_ASSISTANT RQ_THINK_CLOSE);
+    return with_reasoning;
+}
+
+/* Returns whether it stops inside the reasoning. Old reasoning is kept only when there are tools.
+ */
+static bool put_assistant(writer *w, size_t index)
+{
+    const rq_chat *chat = w->chat;
+    const rq_message *message = &chat->messages[index];
+    const bool unfinished = chat->continues && index + 1 == chat->message_count;
+    if (put_opening(w, chat->thinking && (chat->tool_count || unfinished))) {
+        put_text(w, message->reasoning);
+        if (unfinished && !message->content.size && !message->call_count)
+            return true;
+        put_literal(w, RQ_THINK_CLOSE);
+    }
+    put_text(w, message->content);
+    if (message->call_count)
+        put_calls(w, message);
+    if (!unfinished)
+        put_literal(w, RQ_EOS);
+    return false;
+}
+
+static bool joins_user_turn(const rq_message *message)
+{
+    return message->role != RQ_ROLE_ASSISTANT && message->role != RQ_ROLE_REMINDER;
+}
+
+/* Returns whether the reply starts inside its reasoning. */
+static bool put_turns(writer *w, size_t first)
+{
+    const rq_chat *chat = w->chat;
+    bool in_reasoning = false;
+    for (size_t i = first, count; i < chat->message_count; i += count) {
+        const rq_message *message = &chat->messages[i];
+        count = 1;
+        if (message->role == RQ_ROLE_ASSISTANT) {
+            in_reasoning = put_assistant(w, i);
+        } else if (message->role == RQ_ROLE_REMINDER) {
+            put_between(w, RQ_LATEST_REMINDER, message->content, "");
+        } else {
+            while (i + count < chat->message_count && joins_user_turn(message + count))
+                count++;
+            put_user_turn(w, message, count);
+        }
+    }
+    return chat->continues ? in_reasoning : put_opening(w, chat->thinking);
+}
+
+rq_status rq_chat_encode(rq_prompt *out, const rq_tokenizer *tokenizer, const rq_chat *chat,
+                         rq_error *err)
+{
+    *out = (rq_prompt){0};
+    for (rq_marker marker = 0; marker < RQ_MARKER_COUNT; marker++)
+        if (marker != RQ_MARKER_PAD && rq_tokenizer_marker(tokenizer, marker) < 0)
+            return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                           "the vocabulary lacks markers of the DeepSeek-V4 chat format, so this "
+                           "model can only continue raw text");
+    const size_t count = chat->message_count;
+    if (chat->continues && (!count || chat->messages[count - 1].role != RQ_ROLE_ASSISTANT))
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "only a last message from the assistant can be continued");
+
+    writer w = {.tokenizer = tokenizer, .chat = chat, .err = err};
+    const size_t first_turn = put_preamble(&w);
+    const size_t preamble = w.tokens.count;
+    const bool in_reasoning = put_turns(&w, first_turn);
+    end_stretch(&w);
+    rq_buffer_free(&w.stretch);
+    free(w.calls);
+    if (w.status == RQ_OK)
+        *out = (rq_prompt){w.tokens, preamble, in_reasoning};
+    else
+        rq_tokens_free(&w.tokens);
+    return w.status;
+}

@@ -1,0 +1,341 @@
+#include "text/chat/enforcer.h"
+
+#include <stdlib.h>
+
+#include "text/chat/dsml_tags.h"
+#include "text/chat/literals.h"
+#include "text/grammar/distinct.h"
+#include "text/grammar/schema.h"
+
+enum { CACHED_MASKS = 32 };
+
+struct rq_enforcer {
+    const rq_lexicon *lexicon;
+    const rq_tokenizer *tokenizer;
+    bool in_reasoning;
+    int budget; /* tokens of reasoning left, or RQ_NO_BUDGET */
+
+    bool has_grammar, stuck;
+    rq_grammar grammar;
+    rq_automaton automaton;
+    rq_distinct *distinct; /* NULL unless the grammar needs it */
+    rq_state state;
+    /* How a forced call opens, in the tokens that the model is used to and would not pick unless
+     * it meant to call. */
+    rq_tokens opening;
+    size_t opened;
+
+    uint32_t *masks; /* [CACHED_MASKS + 1][words]: by state, then one for single use */
+    rq_state mask_states[CACHED_MASKS];
+};
+
+#define MARKED_CALLS_OPEN "<" RQ_MARK "tool_calls>\n"
+
+static bool restricts_calls(const rq_chat *chat)
+{
+    for (size_t i = 0; i < chat->tool_count; i++)
+        if (chat->tools[i].strict || chat->tools[i].barred)
+            return true;
+    return false;
+}
+
+static void name_the_tool(rq_error *err, rq_string name)
+{
+    enum { SHOWN = 64 };
+    if (!err)
+        return;
+    const rq_error cause = *err;
+    rq_error_set(err, cause.status, "tool \"%.*s\": %.900s", (int)RQ_MIN(name.size, SHOWN),
+                 name.data, cause.message);
+}
+
+static rq_status fits_nothing(rq_error *err)
+{
+    return rq_fail(err, RQ_ERR_ARGUMENT,
+                   "no value fits the schema: its keywords contradict each other, or it requires "
+                   "itself without end");
+}
+
+static bool may_call(const rq_tool *tool, rq_demands demands)
+{
+    return !tool->barred && (!demands.only_tool || tool == demands.only_tool);
+}
+
+/* From the wrapper's opening tag to the end. Each tool's arguments are left as a junction, and they
+ * lie in a row from *arguments on. */
+static rq_place calls(rq_place *arguments, rq_grammar *g, const rq_chat *chat, rq_demands demands)
+{
+    const rq_place after = rq_grammar_junction(g);
+    const rq_place close = rq_grammar_text(g, "</" RQ_MARK "invoke>\n", after);
+    *arguments = (rq_place)rq_grammar_size(g);
+    for (size_t i = 0; i < chat->tool_count; i++)
+        rq_grammar_junction(g);
+    rq_place named = RQ_NEVER;
+    for (size_t i = 0; i < chat->tool_count && !g->full; i++) {
+        if (!may_call(&chat->tools[i], demands))
+            continue;
+        const rq_place rest = rq_grammar_text(g, RQ_INVOKE_NAME_END,
+                                              rq_grammar_call(g, *arguments + (rq_place)i, close));
+        named = rq_grammar_either(g, named, rq_grammar_bytes(g, chat->tools[i].name, rest));
+    }
+    const rq_place invoke = rq_grammar_text(g, "<" RQ_MARK "invoke name=\"", named);
+    rq_grammar_join(g, after, rq_grammar_text(g, "</" RQ_MARK "tool_calls>", RQ_RETURN));
+    if (!demands.only_tool)
+        rq_grammar_join(g, after, invoke);
+    return rq_grammar_text(g, MARKED_CALLS_OPEN, invoke);
+}
+
+static void join_strict_arguments(rq_compiler *compiler, const rq_chat *chat, rq_demands demands,
+                                  rq_place arguments)
+{
+    for (size_t i = 0; i < chat->tool_count && compiler->status == RQ_OK; i++) {
+        const rq_tool *tool = &chat->tools[i];
+        if (!tool->strict || !may_call(tool, demands))
+            continue;
+        const rq_place rule = rq_schema_compile(compiler, tool->parameters, RQ_FORM_ARGUMENTS);
+        rq_grammar_join(compiler->grammar, arguments + (rq_place)i, rule);
+        if (rule == RQ_NEVER && compiler->status == RQ_OK)
+            compiler->status = fits_nothing(compiler->err);
+        if (compiler->status != RQ_OK)
+            name_the_tool(compiler->err, tool->name);
+    }
+}
+
+/* These come last and take what room is left. Joining an empty junction takes none. */
+static void join_other_arguments(rq_compiler *compiler, const rq_chat *chat, rq_demands demands,
+                                 rq_place arguments)
+{
+    const rq_place anything = rq_schema_compile(compiler, NULL, RQ_FORM_ARGUMENTS);
+    for (size_t i = 0; i < chat->tool_count && compiler->status == RQ_OK; i++) {
+        const rq_tool *tool = &chat->tools[i];
+        if (tool->strict || !may_call(tool, demands))
+            continue;
+        const rq_place rule =
+            demands.must_call
+                ? rq_schema_compile_leniently(compiler, tool->parameters, RQ_FORM_ARGUMENTS)
+                : RQ_NEVER;
+        rq_grammar_join(compiler->grammar, arguments + (rq_place)i,
+                        rule == RQ_NEVER ? anything : rule);
+    }
+}
+
+static rq_place any_text(rq_grammar *g, rq_place next)
+{
+    const rq_place loop = rq_grammar_junction(g);
+    rq_grammar_join(g, loop, next);
+    rq_grammar_join(g, loop, rq_grammar_byte(g, 0, (uint8_t)*RQ_MARK - 1, loop));
+    rq_grammar_join(g, loop, rq_grammar_add(g, (rq_node){RQ_NODE_TEXT, loop, .max = RQ_UNLIMITED}));
+    return loop;
+}
+
+/* Everything after the reasoning. */
+static rq_place answer(rq_compiler *compiler, const rq_chat *chat, rq_demands demands)
+{
+    rq_grammar *g = compiler->grammar;
+    rq_place arguments = RQ_NEVER;
+    const rq_place called = chat->tool_count ? calls(&arguments, g, chat, demands) : RQ_NEVER;
+    rq_place start = rq_grammar_text(g, "\n\n", called);
+    if (!demands.must_call && chat->format == RQ_FORMAT_TEXT) {
+        start = any_text(g, rq_grammar_either(g, RQ_RETURN, called));
+    } else if (!demands.must_call) {
+        const rq_place json = chat->format == RQ_FORMAT_JSON_SCHEMA
+                                  ? rq_schema_compile(compiler, chat->schema, RQ_FORM_JSON)
+                                  : rq_schema_compile(compiler, NULL, RQ_FORM_OBJECT);
+        if (json == RQ_NEVER && compiler->status == RQ_OK)
+            compiler->status = fits_nothing(compiler->err);
+        start = rq_grammar_either(g, json, start);
+    }
+    if (called != RQ_NEVER) {
+        join_strict_arguments(compiler, chat, demands, arguments);
+        join_other_arguments(compiler, chat, demands, arguments);
+    }
+    return start;
+}
+
+static void read_text(rq_enforcer *e, rq_string text)
+{
+    e->state = e->distinct ? rq_distinct_read(e->distinct, e->state, text)
+                           : rq_automaton_read(&e->automaton, e->state, text);
+}
+
+static rq_status compile(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_error *err)
+{
+    rq_compiler compiler = {.grammar = &e->grammar, .err = err};
+    const rq_place start = answer(&compiler, chat, demands);
+    rq_compiler_free(&compiler);
+    RQ_TRY(compiler.status);
+    rq_grammar_prune(&e->grammar);
+    if (e->grammar.full)
+        return rq_schema_too_large(err);
+    if (start == RQ_NEVER)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "a call is demanded, but no tool may be called");
+    e->state = rq_automaton_open(&e->automaton, &e->grammar, start);
+    if (e->state == RQ_DEAD)
+        return fits_nothing(err);
+    if (e->grammar.has_distinct && !(e->distinct = rq_distinct_open(e->lexicon, &e->automaton)))
+        return rq_fail_memory(err);
+    if (chat->continues && !demands.must_call)
+        read_text(e, chat->messages[chat->message_count - 1].content);
+    if (e->state == RQ_DEAD)
+        return rq_fail(
+            err, RQ_ERR_ARGUMENT,
+            "the assistant message to be continued is not the start of a reply in that format");
+    return RQ_OK;
+}
+
+static rq_status encode_opening(rq_enforcer *e, const rq_tool *tool, rq_error *err)
+{
+    const char *markup = tool ? RQ_CALLS_OPEN "<" RQ_DSML : RQ_CALLS_OPEN;
+    RQ_TRY(rq_tokenizer_encode(&e->opening, e->tokenizer, markup, strlen(markup), RQ_TEXT_MARKED,
+                               err));
+    if (!tool)
+        return RQ_OK;
+    rq_buffer text = {0};
+    rq_buffer_printf(&text, "invoke name=\"%.*s" RQ_INVOKE_NAME_END, (int)tool->name.size,
+                     tool->name.data);
+    const rq_status status = text.failed ? rq_fail_memory(err)
+                                         : rq_tokenizer_encode(&e->opening, e->tokenizer, text.data,
+                                                               text.size, RQ_TEXT_PLAIN, err);
+    rq_buffer_free(&text);
+    return status;
+}
+
+static int32_t marker(const rq_enforcer *e, rq_marker which)
+{
+    return rq_tokenizer_marker(e->tokenizer, which);
+}
+
+static uint32_t *mask_at(const rq_enforcer *e, size_t slot)
+{
+    return e->masks + slot * rq_lexicon_mask_words(e->lexicon);
+}
+
+/* That token alone, or all but it. */
+static const uint32_t *single_mask(const rq_enforcer *e, int32_t token, bool all_but)
+{
+    uint32_t *mask = mask_at(e, CACHED_MASKS);
+    const size_t words = rq_lexicon_mask_words(e->lexicon);
+    memset(mask, all_but ? UINT8_MAX : 0, words * sizeof *mask);
+    mask[words - 1] >>= 32 * words - (size_t)rq_tokenizer_size(e->tokenizer);
+    mask[token / 32] ^= 1U << token % 32;
+    return mask;
+}
+
+static bool is_empty(const uint32_t *mask, size_t words)
+{
+    while (words && !*mask) {
+        mask++;
+        words--;
+    }
+    return !words;
+}
+
+static const uint32_t *grammar_mask(rq_enforcer *e)
+{
+    const size_t slot = (size_t)e->state % CACHED_MASKS;
+    uint32_t *mask = mask_at(e, slot);
+    if (e->state != RQ_DEAD && e->mask_states[slot] != e->state) {
+        rq_lexicon_mask(mask, e->lexicon, &e->automaton, e->state);
+        if (rq_automaton_read(&e->automaton, e->state, rq_string_of(RQ_MARK)) != RQ_DEAD)
+            rq_mask_set(mask, marker(e, RQ_MARKER_DSML));
+        if (rq_automaton_is_whole(&e->automaton, e->state))
+            rq_mask_set(mask, marker(e, RQ_MARKER_EOS));
+        e->mask_states[slot] = e->state;
+    }
+    if (e->distinct && e->state != RQ_DEAD) {
+        mask = memcpy(mask_at(e, CACHED_MASKS), mask,
+                      rq_lexicon_mask_words(e->lexicon) * sizeof *mask);
+        rq_distinct_filter(e->distinct, mask, e->state);
+    }
+    e->stuck |= e->state == RQ_DEAD || is_empty(mask, rq_lexicon_mask_words(e->lexicon));
+    return e->stuck ? single_mask(e, marker(e, RQ_MARKER_EOS), false) : mask;
+}
+
+static const uint32_t *allowed(void *state)
+{
+    rq_enforcer *e = state;
+    if (e->in_reasoning && !e->budget)
+        return single_mask(e, marker(e, RQ_MARKER_THINK_CLOSE), false);
+    if (!e->has_grammar)
+        return NULL;
+    if (e->in_reasoning)
+        return single_mask(e, marker(e, RQ_MARKER_EOS), true);
+    if (e->opened < e->opening.count)
+        return single_mask(e, e->opening.ids[e->opened], false);
+    return grammar_mask(e);
+}
+
+static void accept(void *state, int32_t token)
+{
+    rq_enforcer *e = state;
+    if (e->in_reasoning) {
+        e->in_reasoning = token != marker(e, RQ_MARKER_THINK_CLOSE);
+        e->budget -= e->budget > 0;
+    } else if (e->has_grammar && token != marker(e, RQ_MARKER_EOS)) {
+        const bool mark = token == marker(e, RQ_MARKER_DSML);
+        e->opened += e->opened < e->opening.count;
+        read_text(e, mark ? rq_string_of(RQ_MARK) : rq_tokenizer_piece(e->tokenizer, token));
+        if (rq_automaton_forget(&e->automaton, &e->state))
+            memset(e->mask_states, RQ_DEAD, sizeof e->mask_states);
+    }
+}
+
+static rq_status prepare(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_prompt *prompt,
+                         rq_error *err)
+{
+    e->has_grammar = chat->format != RQ_FORMAT_TEXT || demands.must_call || restricts_calls(chat);
+    if (!e->has_grammar && (!e->in_reasoning || e->budget == RQ_NO_BUDGET))
+        return RQ_OK;
+    e->masks = calloc((CACHED_MASKS + 1) * rq_lexicon_mask_words(e->lexicon), sizeof *e->masks);
+    if (!e->masks)
+        return rq_fail_memory(err);
+    if (e->has_grammar)
+        RQ_TRY(compile(e, chat, demands, err));
+    if (demands.must_call)
+        RQ_TRY(encode_opening(e, demands.only_tool, err));
+    if (e->in_reasoning)
+        return RQ_OK;
+    for (size_t i = 0; i < e->opening.count; i++)
+        accept(e, e->opening.ids[i]);
+    return rq_tokens_append(&prompt->tokens, e->opening.ids, e->opening.count, err);
+}
+
+rq_status rq_enforcer_open(rq_enforcer **out, const rq_lexicon *lexicon, const rq_chat *chat,
+                           rq_demands demands, rq_prompt *prompt, rq_error *err)
+{
+    rq_enforcer *e = *out = calloc(1, sizeof *e);
+    if (!e)
+        return rq_fail_memory(err);
+    e->lexicon = lexicon;
+    e->tokenizer = rq_lexicon_tokenizer(lexicon);
+    e->in_reasoning = prompt->in_reasoning;
+    e->budget = demands.reasoning_budget;
+    const rq_status status = prepare(e, chat, demands, prompt, err);
+    if (status != RQ_OK) {
+        rq_enforcer_close(e);
+        *out = NULL;
+    }
+    return status;
+}
+
+void rq_enforcer_close(rq_enforcer *enforcer)
+{
+    if (!enforcer)
+        return;
+    rq_distinct_close(enforcer->distinct);
+    rq_automaton_close(&enforcer->automaton);
+    rq_grammar_free(&enforcer->grammar);
+    rq_tokens_free(&enforcer->opening);
+    free(enforcer->masks);
+    free(enforcer);
+}
+
+rq_guide rq_enforcer_guide(rq_enforcer *enforcer)
+{
+    return enforcer->masks ? (rq_guide){allowed, accept, enforcer} : (rq_guide){0};
+}
+
+bool rq_enforcer_is_stuck(const rq_enforcer *enforcer)
+{
+    return enforcer->stuck;
+}

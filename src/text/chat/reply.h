@@ -1,0 +1,57 @@
+/* Sorting the tokens that a model writes, as they come, into reasoning, content and tool calls. */
+#ifndef RQ_TEXT_CHAT_REPLY_H
+#define RQ_TEXT_CHAT_REPLY_H
+
+#include "text/chat/chat.h"
+
+typedef struct rq_reply rq_reply;
+
+typedef enum {
+    RQ_PART_REASONING,
+    RQ_PART_CONTENT,
+    RQ_PART_CALL,      /* a call begins; the text is the tool's whole name */
+    RQ_PART_ARGUMENTS, /* more of its arguments, which add up to a JSON object if the call ends */
+    RQ_PART_CALL_END,  /* no text. A call that is cut off never gets this, nor its closing brace */
+} rq_part;
+
+/* `text` is valid UTF-8, whatever the model wrote, and lasts until the sink returns. */
+typedef void (*rq_reply_sink)(void *user, rq_part part, const char *text, size_t size);
+
+/* What the pointers refer to must outlive the reply. */
+typedef struct {
+    bool raw;          /* no chat format: all is content, and markers are spelled out */
+    bool in_reasoning; /* as rq_prompt says */
+    const rq_tool *tools;
+    size_t tool_count;
+    const rq_string *stops; /* strings that end the content, and are left out of it */
+    size_t stop_count;
+    rq_reply_sink sink;
+    void *user;
+} rq_reply_options;
+
+typedef enum {
+    RQ_REPLY_OPEN,  /* it can go on. Once finished: it was cut off, even if by EOS inside a call */
+    RQ_REPLY_ENDED, /* by EOS */
+    RQ_REPLY_CALLS, /* it ended with whole tool calls */
+    RQ_REPLY_STOP_STRING,
+} rq_reply_state;
+
+typedef struct {
+    rq_reply_state state;
+    size_t stop;          /* for RQ_REPLY_STOP_STRING, its place in `stops` */
+    int reasoning_tokens; /* the closing marker included */
+} rq_reply_summary;
+
+rq_status rq_reply_open(rq_reply **out, const rq_tokenizer *tokenizer,
+                        const rq_reply_options *options, rq_error *err);
+void rq_reply_close(rq_reply *reply);
+
+/* Takes the next token, EOS included, and passes on whatever has become certain. Returns false once
+ * the reply is over: generation should stop, and further tokens are ignored. */
+bool rq_reply_feed(rq_reply *reply, int32_t token);
+/* Whether the next token will count as reasoning. */
+bool rq_reply_in_reasoning(const rq_reply *reply);
+/* Passes on what was held back. Call it once, after the last token. Fails if memory ran out. */
+rq_status rq_reply_finish(rq_reply_summary *out, rq_reply *reply, rq_error *err);
+
+#endif
