@@ -21,7 +21,7 @@ typedef struct {
 
 static void parse(convert_options *o, int argc, char **argv)
 {
-    static const char *const revisions[] = {"preview", "0731"};
+    static const rq_chat_format *const revisions[] = {&RQ_CHAT_PREVIEW, &RQ_CHAT_0731};
     rq_convert_spec *spec = &o->spec;
     size_t fit = 0;
     size_t split = 0;
@@ -130,7 +130,7 @@ static rq_status read_calibration(convert_options *o, const rq_model *model, rq_
 
 static rq_status convert(convert_options *o, const rq_model *model, rq_error *err)
 {
-    cli_chat_revision(o->spec.revision, model); /* for its notice */
+    cli_chat_format(o->spec.revision, model); /* for its notice */
     if (o->text.path)
         RQ_TRY(read_calibration(o, model, err));
     cli_bar bar;

@@ -41,7 +41,7 @@ static void print_model(const rq_model *model)
     const rq_shape *shape = &network->shape;
     printf("Model\n" FIELD "%s\n", "name", rq_model_name(model));
     const char *hint = rq_model_revision_hint(model);
-    printf(FIELD "%s%s%s\n", "chat format", rq_model_chat_revision(model),
+    printf(FIELD "%s%s%s\n", "chat format", rq_model_chat_format(model)->name,
            hint ? ", a guess: " : "", hint ? hint : "");
     printf(FIELD "%d: %d with only a window, %d at ratio %d, %d at ratio %d\n", "layers",
            network->layer_count, layers_of_ratio(network, 0),

@@ -82,7 +82,7 @@ static void parse(serve_options *o, int argc, char **argv)
         {"reasoning-budget", 0, "N",
          "End the reasoning after N tokens, unless a request has a budget (default: never)",
          .integer = &o->defaults.reasoning_budget},
-        {"chat-revision", 0, "preview|0731",
+        {"chat-revision", 0, RQ_CHAT_FORMAT_NAMES,
          "The chat format (default: what the model's files say)", .text = &o->revision},
         {"keep-alive", 0, "SECONDS", "The longest that a stream stays silent (default: 5)",
          .number = &o->beat, .min = 0.01, .max = 3600},
@@ -176,9 +176,9 @@ static rq_status serve(rq_engine **engine, server *s, serve_options *o, rq_error
     RQ_TRY(cli_start_engine(engine, &o->model, NULL, err));
     const rq_model *model = rq_engine_model(*engine);
     const char *name = o->name ? o->name : rq_model_name(model);
-    const char *revision = o->revision || o->model.path ? cli_chat_revision(o->revision, model)
-                                                        : rq_model_chat_revision(model);
-    RQ_TRY(rq_revision_parse(&o->defaults.revision, revision, err));
+    if (!o->revision)
+        o->defaults.revision =
+            o->model.path ? cli_chat_format(NULL, model) : rq_model_chat_format(model);
 
     sem_init(&stop_signals, 0, 0);
     const struct sigaction action = {.sa_handler = note_stop, .sa_flags = SA_RESTART};
@@ -186,7 +186,8 @@ static rq_status serve(rq_engine **engine, server *s, serve_options *o, rq_error
     sigaction(SIGTERM, &action, NULL);
     RQ_TRY(server_serve(s, *engine, name, &o->defaults, err));
     server_log_line(o->server.log, "ready: %s, chat revision %s, context %d, %d requests at a time",
-                    name, revision, rq_engine_context(*engine), o->model.plan.sequences);
+                    name, o->defaults.revision->name, rq_engine_context(*engine),
+                    o->model.plan.sequences);
     return run_until_stopped(s, *engine, o, err);
 }
 
@@ -202,7 +203,7 @@ static rq_status open_and_serve(serve_options *o, rq_error *err)
     RQ_TRY(take_keys(o, err));
     RQ_TRY(rq_effort_parse(&o->defaults.effort, o->effort, err));
     if (o->revision)
-        RQ_TRY(rq_revision_parse(&o->defaults.revision, o->revision, err));
+        RQ_TRY(rq_chat_format_find(&o->defaults.revision, o->revision, err));
     allow_many_files();
     signal(SIGPIPE, SIG_IGN); /* a log that nobody reads any more is no reason to stop */
     RQ_TRY(server_log_open(&o->server.log, STDERR_FILENO, err));

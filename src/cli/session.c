@@ -37,7 +37,7 @@ void cli_add_session_options(cli_parser *parser, cli_session *session)
          .on = &session->chat.thinking},
         {"no-think", 0, NULL, "Answer at once (the default)", .off = &session->chat.thinking},
         {"effort", 0, "low|high|max", "How hard to think (default: low)", .text = &session->effort},
-        {"chat-revision", 0, "preview|0731",
+        {"chat-revision", 0, RQ_CHAT_FORMAT_NAMES,
          "The chat format (default: what the model's files say)", .text = &session->revision},
         {"max-tokens", 'n', "N", "Stop a reply after N tokens, reasoning included",
          .integer = &session->generation.max_tokens, .min = 1},
@@ -72,18 +72,14 @@ static void note_interrupt(int signal_number)
 rq_status cli_session_start(cli_session *session, bool one_reply, rq_error *err)
 {
     const double start = rq_seconds();
-    rq_revision *revision = &session->chat.revision;
     RQ_TRY(rq_effort_parse(&session->chat.effort, session->effort, err));
     if (session->revision)
-        RQ_TRY(rq_revision_parse(revision, session->revision, err));
+        RQ_TRY(rq_chat_format_find(&session->chat.revision, session->revision, err));
     RQ_TRY(cli_start_engine(&session->engine, &session->model,
                             one_reply ? &session->generation : NULL, err));
     const rq_model *model = rq_engine_model(session->engine);
-    const bool matters = session->model.path && session->generation.chat;
-    if (!session->revision)
-        RQ_TRY(rq_revision_parse(
-            revision, matters ? cli_chat_revision(NULL, model) : rq_model_chat_revision(model),
-            err));
+    if (session->model.path && session->generation.chat) /* the demo's guess is not worth a word */
+        session->chat.revision = cli_chat_format(session->chat.revision, model);
     cli_notice("loaded %s in %.2f s", rq_model_name(model), rq_seconds() - start);
     const struct sigaction action = {.sa_handler = note_interrupt,
                                      .sa_flags = one_reply ? SA_RESETHAND : 0};

@@ -1,6 +1,6 @@
 #include "convert/chat_template.h"
 
-#include "text/chat/literals.h"
+#include "format/chat_literals.h"
 
 /* Every tag trims the white space before it, so the layout adds nothing to the prompt. */
 static const char preamble[] =
@@ -76,21 +76,19 @@ static const char turns[] =
     "  {{- assistant + (think_open if thinks else think_close) }}\n"
     "{%- endif %}";
 
-static void put_literal(rq_buffer *out, const char *name, const char *text)
+static void put_escaped(rq_buffer *out, const char *text)
 {
-    rq_buffer_printf(out, "{%%- set %s = '", name);
     for (; *text; text++) {
         if (*text == '\n' || *text == '\'')
             rq_buffer_puts(out, "\\");
         rq_buffer_append(out, *text == '\n' ? "n" : text, 1);
     }
-    rq_buffer_puts(out, "' %}\n");
 }
 
-void rq_chat_template(rq_buffer *out, rq_revision revision)
+void rq_chat_template(rq_buffer *out, const rq_chat_format *format)
 {
-    const bool preview = revision == RQ_REVISION_PREVIEW;
-    const char *const literals[][2] = {
+    /* A variable's name, and the parts of its text. */
+    const char *const literals[][4] = {
         {"dsml_token", RQ_DSML}, /* by this name llama.cpp knows how to read tool calls */
         {"begin", RQ_BOS},
         {"end", RQ_EOS},
@@ -99,28 +97,32 @@ void rq_chat_template(rq_buffer *out, rq_revision revision)
         {"think_open", RQ_THINK_OPEN},
         {"think_close", RQ_THINK_CLOSE},
         {"gap", "\n\n"},
-        {"effort_high", preview ? "" : RQ_EFFORT_ABSOLUTE},
-        {"effort_max", preview ? RQ_EFFORT_ABSOLUTE : RQ_EFFORT_BEYOND},
-        {"tools_head", RQ_TOOLS_HEAD},
+        {"effort_high", format->high_effort},
+        {"effort_max", format->max_effort},
+        {"tools_head", format->tools_head},
         {"tools_tail", RQ_TOOLS_TAIL},
         {"schema_head", RQ_FORMAT_SCHEMA_HEAD},
-        {"calls_open", RQ_CALLS_OPEN},
-        {"calls_close", RQ_CALLS_CLOSE},
-        {"invoke_open", RQ_INVOKE_OPEN},
+        {"calls_open", "\n\n<" RQ_DSML, format->calls_tag, ">\n"},
+        {"calls_close", "</" RQ_DSML, format->calls_tag, ">"},
+        {"invoke_open", "<" RQ_DSML, format->invoke_tag, RQ_NAME_OPEN},
         {"invoke_name_end", RQ_INVOKE_NAME_END},
-        {"invoke_close", RQ_INVOKE_CLOSE},
-        {"param_open", RQ_PARAM_OPEN},
+        {"invoke_close", "\n</" RQ_DSML, format->invoke_tag, ">\n"},
+        {"param_open", "<" RQ_DSML, format->parameter_tag, RQ_NAME_OPEN},
         {"param_string", RQ_PARAM_STRING},
         {"param_json", RQ_PARAM_JSON},
-        {"param_close", RQ_PARAM_CLOSE},
+        {"param_close", "</" RQ_DSML, format->parameter_tag, ">"},
         {"result_open", RQ_RESULT_OPEN},
         {"result_close", RQ_RESULT_CLOSE},
         {"image", RQ_UNSUPPORTED_IMAGE},
         {"late_system_open", RQ_LATE_SYSTEM_OPEN},
         {"late_system_close", RQ_LATE_SYSTEM_CLOSE},
     };
-    for (size_t i = 0; i < RQ_COUNT(literals); i++)
-        put_literal(out, literals[i][0], literals[i][1]);
+    for (size_t i = 0; i < RQ_COUNT(literals); i++) {
+        rq_buffer_printf(out, "{%%- set %s = '", literals[i][0]);
+        for (size_t part = 1; part < RQ_COUNT(literals[i]) && literals[i][part]; part++)
+            put_escaped(out, literals[i][part]);
+        rq_buffer_puts(out, "' %}\n");
+    }
     rq_buffer_puts(out, preamble);
     rq_buffer_puts(out, turns);
 }

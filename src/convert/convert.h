@@ -17,8 +17,8 @@ typedef struct {
     const char *importance_path; /* or NULL */
     const rq_corpus *corpus;     /* to calibrate on, or NULL */
     const char *corpus_name;
-    const char *revision; /* NULL keeps the model's */
-    uint64_t part_bytes;  /* 0 for one file */
+    const rq_chat_format *revision; /* NULL keeps the model's */
+    uint64_t part_bytes;            /* 0 for one file */
     bool skip_drafter;
     int threads;
     rq_progress progress;

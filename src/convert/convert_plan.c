@@ -75,7 +75,8 @@ static bool is_inherited(const rq_gguf_key *key)
 }
 
 static rq_status put_common_keys(rq_gguf_header *keys, const rq_model *model,
-                                 const rq_recipe *recipe, const char *revision, rq_error *err)
+                                 const rq_recipe *recipe, const rq_chat_format *revision,
+                                 rq_error *err)
 {
     rq_gguf_put_text(keys, "general.name", model->name);
     rq_gguf_put_number(keys, "general.file_type", RQ_GGUF_U32, recipe->file_type);
@@ -98,15 +99,13 @@ static rq_status put_common_keys(rq_gguf_header *keys, const rq_model *model,
 
 /* A checkpoint has none, and other engines would then chat in another model's format. */
 static rq_status put_chat_template(rq_gguf_header *keys, const rq_model *model,
-                                   const char *revision_name, rq_error *err)
+                                   const rq_chat_format *revision, rq_error *err)
 {
     static const char key[] = "tokenizer.chat_template";
     if (rq_gguf_find(&model->gguf, key))
         return RQ_OK;
-    rq_revision revision = RQ_REVISION_PREVIEW;
-    RQ_TRY(rq_revision_parse(&revision, revision_name ? revision_name : model->revision, err));
     rq_buffer text = {0};
-    rq_chat_template(&text, revision);
+    rq_chat_template(&text, revision ? revision : model->revision);
     const rq_status status = text.failed ? rq_fail_memory(err) : RQ_OK;
     if (status == RQ_OK)
         rq_gguf_put_text(keys, key, text.data);

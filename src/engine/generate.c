@@ -80,13 +80,23 @@ static rq_sampling settle(rq_sampling s, rq_sampling_defaults model)
     return s;
 }
 
+/* NULL for raw text. */
+static const rq_chat_format *format_of(const rq_generation *g, const rq_model *model)
+{
+    if (!g->chat)
+        return NULL;
+    return g->chat->revision ? g->chat->revision : rq_model_chat_format(model);
+}
+
 static rq_status relay_reply(rq_outcome *out, relay *r, rq_engine *engine, const rq_prompt *prompt,
                              rq_error *err)
 {
     const rq_generation *g = r->generation;
     const rq_tokenizer *tokenizer = rq_engine_tokenizer(engine);
-    const rq_reply_options options = {
-        .raw = !g->chat, .in_reasoning = prompt->in_reasoning, .sink = pass_on, .user = r};
+    const rq_reply_options options = {.revision = format_of(g, rq_engine_model(engine)),
+                                      .in_reasoning = prompt->in_reasoning,
+                                      .sink = pass_on,
+                                      .user = r};
     const rq_request request = {
         .prompt = prompt->tokens.ids,
         .prompt_length = prompt->tokens.count,
@@ -112,11 +122,14 @@ static rq_status relay_reply(rq_outcome *out, relay *r, rq_engine *engine, const
     return RQ_OK;
 }
 
-static rq_status encode(rq_prompt *out, const rq_tokenizer *tokenizer, const rq_generation *g,
-                        rq_error *err)
+static rq_status encode(rq_prompt *out, const rq_model *model, const rq_tokenizer *tokenizer,
+                        const rq_generation *g, rq_error *err)
 {
-    if (g->chat)
-        return rq_chat_encode(out, tokenizer, g->chat, err);
+    if (g->chat) {
+        rq_chat chat = *g->chat;
+        chat.revision = format_of(g, model);
+        return rq_chat_encode(out, tokenizer, &chat, err);
+    }
     *out = (rq_prompt){0};
     const rq_status status = rq_tokenizer_encode(&out->tokens, tokenizer, g->text.data,
                                                  g->text.size, RQ_TEXT_MARKED, err);
@@ -131,7 +144,7 @@ rq_status rq_generation_check(const rq_generation *generation, const rq_model *m
     rq_tokenizer *tokenizer;
     rq_prompt prompt;
     RQ_TRY(rq_model_tokenizer(&tokenizer, model, err));
-    const rq_status status = encode(&prompt, tokenizer, generation, err);
+    const rq_status status = encode(&prompt, model, tokenizer, generation, err);
     rq_tokenizer_close(tokenizer);
     RQ_TRY(status);
     const size_t length = prompt.tokens.count;
@@ -143,7 +156,7 @@ rq_status rq_generate(rq_outcome *out, rq_engine *engine, const rq_generation *g
                       rq_error *err)
 {
     rq_prompt prompt;
-    RQ_TRY(encode(&prompt, rq_engine_tokenizer(engine), generation, err));
+    RQ_TRY(encode(&prompt, rq_engine_model(engine), rq_engine_tokenizer(engine), generation, err));
     relay r = {
         .generation = generation,
         .lock = PTHREAD_MUTEX_INITIALIZER,

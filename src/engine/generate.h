@@ -7,7 +7,9 @@
 
 /* Any callback may be NULL. One that returns false cancels the reply. */
 typedef struct {
-    const rq_chat *chat; /* with no tools; or NULL, to continue `text` with no chat format */
+    /* With no tools, and in the model's own format unless it has a `revision`. NULL continues
+     * `text` with no chat format. */
+    const rq_chat *chat;
     rq_string text;
     int max_tokens; /* 0 sets no limit */
     bool ignore_eos;

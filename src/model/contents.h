@@ -16,7 +16,8 @@ struct rq_model {
     rq_weights weights;  /* they point into `network` */
     rq_drafter *drafter; /* NULL until it is given one */
     char name[128];
-    const char *revision, *revision_hint;
+    const rq_chat_format *revision;
+    const char *revision_hint;
     rq_stated_sampling sampling;
 
     rq_path path; /* of the GGUF or the folder */

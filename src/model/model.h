@@ -4,6 +4,7 @@
 
 #include "backend/network.h"
 #include "base/error.h"
+#include "format/chat_format.h"
 #include "format/vocabulary.h"
 
 typedef struct rq_model rq_model;
@@ -39,8 +40,8 @@ const rq_network *rq_model_network_alone(const rq_model *model);
 const char *rq_model_name(const rq_model *model);
 /* The longest sequence that the model was made for. */
 int rq_model_context(const rq_model *model);
-/* The chat format's revision as far as the files tell: "preview" or "0731". */
-const char *rq_model_chat_revision(const rq_model *model);
+/* As far as the files tell. */
+const rq_chat_format *rq_model_chat_format(const rq_model *model);
 /* NULL if the files state it. Otherwise it is a guess, and this clause gives the grounds. */
 const char *rq_model_revision_hint(const rq_model *model);
 

@@ -141,7 +141,7 @@ static void submit(api_exchange *x, size_t choice)
 {
     api_request *r = &x->order.request;
     const rq_prompt *prompt = &x->order.prompts[choice];
-    const rq_reply_options options = {.raw = r->prompts != NULL,
+    const rq_reply_options options = {.revision = r->prompts ? NULL : r->chat.revision,
                                       .in_reasoning = prompt->in_reasoning,
                                       .tools = r->chat.tools,
                                       .tool_count = r->chat.tool_count,

@@ -174,7 +174,7 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
     configure(&model->config, p, spec);
     snprintf(model->name, sizeof model->name, "synthetic %s%s", spec->name,
              spec->skewed ? ", skewed routing" : "");
-    model->revision = "preview";
+    model->revision = &RQ_CHAT_PREVIEW;
     model->naming = rules ? RQ_NAMING_GGUF : RQ_NAMING_OFFICIAL;
     model->read_vocabulary = read_vocabulary;
     if (spec->tokenizer)

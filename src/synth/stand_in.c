@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "format/chat_literals.h"
 #include "synth/presets.h"
-#include "text/chat/literals.h"
 
 enum {
     LETTERS = 26,

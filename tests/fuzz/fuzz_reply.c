@@ -34,7 +34,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!tool.parameters)
         tool.parameters = requoted_json("{'properties': {'a': {}, 'b': {'type': 'string'}}}");
     tool.free_text = data[0] & 8;
-    const rq_reply_options options = {.in_reasoning = data[0] & 1,
+    const rq_reply_options options = {.revision = &RQ_CHAT_0731,
+                                      .in_reasoning = data[0] & 1,
                                       .tools = &tool,
                                       .tool_count = !(data[0] & 2),
                                       .stops = STOPS,

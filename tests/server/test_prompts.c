@@ -39,8 +39,8 @@ static void assert_reference_prompts(const rq_tokenizer *tokenizer, json_object 
             all_ids ? rq_json_get(json_object_array_get_idx(all_ids, i / 2), "ids") : NULL;
         json_object *body = json_object_get(rq_json_get(entry, "request"));
         json_object_object_add(body, "think", json_object_get(rq_json_get(entry, "thinking")));
-        rq_revision_parse(&service.defaults.revision,
-                          rq_json_text(entry, "revision", i % 2 ? "0731" : "preview"), NULL);
+        rq_chat_format_find(&service.defaults.revision,
+                            rq_json_text(entry, "revision", i % 2 ? "0731" : "preview"), NULL);
         api_order order;
         read_order(&order, &service, &API_CHAT, body);
         const rq_tokens *tokens = &order.prompts->tokens;
@@ -99,7 +99,8 @@ static void deepseeks_own_vectors_agree(void **state)
             json_object_object_add(message, "role", json_object_new_string("user"));
         }
         api_request r;
-        api_request_start(&r, body, &(api_defaults){.thinking = number != 4});
+        api_request_start(&r, body,
+                          &(api_defaults){.thinking = number != 4, .revision = &RQ_CHAT_PREVIEW});
         API_CHAT.read(&r);
         api_request_end(&r);
         assert_int_equal(r.problem.status, 0);
@@ -118,8 +119,8 @@ static void deepseeks_own_vectors_agree(void **state)
             err);
         rq_buffer got = text_of(tokenizer, &prompt.tokens);
         if (number == 3) {
-            remove_between(&want, "\n\n" RQ_TOOLS_HEAD, RQ_TOOLS_TAIL);
-            remove_between(&got, "\n\n" RQ_TOOLS_HEAD, RQ_TOOLS_TAIL);
+            remove_between(&want, "\n\n" TOOLS_HEAD, RQ_TOOLS_TAIL);
+            remove_between(&got, "\n\n" TOOLS_HEAD, RQ_TOOLS_TAIL);
         } else if (number == 4) {
             remove_between(&want, "<｜action", "｜>");
         }
@@ -140,7 +141,7 @@ static void assert_prompt(const api_service *service, const api_protocol *protoc
     api_order_free(&order);
 }
 
-#define TOOLS(schemas) "\n\n" RQ_TOOLS_HEAD schemas RQ_TOOLS_TAIL
+#define TOOLS(schemas) "\n\n" TOOLS_HEAD schemas RQ_TOOLS_TAIL
 #define RESULT(text) RQ_RESULT_OPEN text RQ_RESULT_CLOSE
 #define THINK RQ_ASSISTANT RQ_THINK_OPEN
 #define ANSWER RQ_ASSISTANT RQ_THINK_CLOSE
@@ -233,14 +234,14 @@ static void every_way_to_ask_for_thinking_is_heard(void **state)
         {"{" HI ", 'reasoning_effort': 'high', 'model': 'deepseek-chat'}", RQ_USER "Hi" ANSWER},
     };
     api_service *service = *state;
-    service->defaults.revision = RQ_REVISION_0731;
+    service->defaults.revision = &RQ_CHAT_0731;
     for (size_t i = 0; i < RQ_COUNT(CASES); i++) {
         rq_buffer want = {0};
         rq_buffer_printf(&want, RQ_BOS "%s", CASES[i][1]);
         assert_prompt(service, &API_CHAT, CASES[i][0], want.data);
         rq_buffer_free(&want);
     }
-    service->defaults.revision = RQ_REVISION_PREVIEW;
+    service->defaults.revision = &RQ_CHAT_PREVIEW;
 }
 
 static void a_prompt_may_end_inside_the_reply(void **state)

@@ -5,16 +5,17 @@ void open_service(api_service *out, const rq_tokenizer *tokenizer)
     rq_error err;
     rq_lexicon *lexicon;
     assert_ok(rq_lexicon_open(&lexicon, tokenizer, &err), err);
-    *out = (api_service){
-        .tokenizer = tokenizer,
-        .lexicon = lexicon,
-        .name = "test",
-        .context = 4096,
-        .defaults = {.sampling = RQ_SAMPLING_DEFAULTS, .reasoning_budget = RQ_NO_BUDGET},
-        .beat_seconds = 60,
-        .abort_fd = -1,
-        .max_jobs = 1,
-        .max_answer = SIZE_MAX};
+    *out = (api_service){.tokenizer = tokenizer,
+                         .lexicon = lexicon,
+                         .name = "test",
+                         .context = 4096,
+                         .defaults = {.sampling = RQ_SAMPLING_DEFAULTS,
+                                      .revision = &RQ_CHAT_PREVIEW,
+                                      .reasoning_budget = RQ_NO_BUDGET},
+                         .beat_seconds = 60,
+                         .abort_fd = -1,
+                         .max_jobs = 1,
+                         .max_answer = SIZE_MAX};
 }
 
 void close_service(api_service *service)

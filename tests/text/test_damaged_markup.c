@@ -147,8 +147,10 @@ static void a_whole_call_has_exactly_what_was_written(void **state)
         script s = {.seed = round << 20, .odds = (size_t[]){0, 4, 8, 16, 16}[round % 5]};
         write_script(&s);
         rq_tokens tokens = encoded(demo_tokenizer(), rq_string_in(&s.markup), RQ_TEXT_MARKED);
-        const rq_reply_options options = {
-            .tools = tools, .tool_count = MAX_CALLS, .in_reasoning = round % 7 == 0};
+        const rq_reply_options options = {.revision = &RQ_CHAT_0731,
+                                          .tools = tools,
+                                          .tool_count = MAX_CALLS,
+                                          .in_reasoning = round % 7 == 0};
         rq_buffer parsed = transcribe(demo_tokenizer(), &tokens, options);
         const size_t found = assert_whole_calls_were_written(&s, parsed.data);
         if (!s.odds)

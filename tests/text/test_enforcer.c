@@ -12,7 +12,9 @@ static const rq_demands NO_DEMANDS = {.reasoning_budget = RQ_NO_BUDGET};
 static rq_status open_for(rq_enforcer **out, const rq_chat *chat, rq_demands demands, rq_error *err)
 {
     rq_prompt prompt = {.in_reasoning = chat->thinking};
-    const rq_status status = rq_enforcer_open(out, lexicon, chat, demands, &prompt, err);
+    rq_chat revised = *chat;
+    revised.revision = &RQ_CHAT_0731;
+    const rq_status status = rq_enforcer_open(out, lexicon, &revised, demands, &prompt, err);
     rq_tokens_free(&prompt.tokens);
     return status;
 }

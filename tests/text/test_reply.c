@@ -13,9 +13,10 @@
 #define REPLACEMENT "\uFFFD"
 
 static const rq_tool TOOLS[] = {{.name = {"shell", 5}}, {.name = {"put", 3}}};
-static const rq_reply_options WITH_TOOLS = {.tools = TOOLS, .tool_count = RQ_COUNT(TOOLS)};
+static const rq_reply_options WITH_TOOLS = {
+    .revision = &RQ_CHAT_0731, .tools = TOOLS, .tool_count = RQ_COUNT(TOOLS)};
 static const rq_reply_options THINKING = {
-    .tools = TOOLS, .tool_count = RQ_COUNT(TOOLS), .in_reasoning = true};
+    .revision = &RQ_CHAT_0731, .tools = TOOLS, .tool_count = RQ_COUNT(TOOLS), .in_reasoning = true};
 
 typedef struct {
     const char *completion, *parsed;
@@ -167,7 +168,9 @@ static void talk_of_markup_stays_text(void **state)
         rq_buffer completion = {0}, want = {0};
         rq_buffer_printf(&completion, "%s" RQ_EOS, text);
         rq_buffer_printf(&want, "content[%s] ENDED", text);
-        assert_parses(completion.data, tools ? WITH_TOOLS : (rq_reply_options){0}, want.data);
+        assert_parses(completion.data,
+                      tools ? WITH_TOOLS : (rq_reply_options){.revision = &RQ_CHAT_0731},
+                      want.data);
         rq_buffer_free(&completion);
         rq_buffer_free(&want);
     }
@@ -203,8 +206,10 @@ static void values_keep_their_type_and_bytes(void **state)
 static void assert_put_gives(rq_tool tool, const reply_case *cases, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        assert_parses(cases[i].completion, (rq_reply_options){.tools = &tool, .tool_count = 1},
-                      cases[i].parsed);
+        assert_parses(
+            cases[i].completion,
+            (rq_reply_options){.revision = &RQ_CHAT_0731, .tools = &tool, .tool_count = 1},
+            cases[i].parsed);
     json_object_put(tool.parameters);
 }
 
@@ -254,7 +259,7 @@ static void other_markers_are_hidden_unless_raw(void **state)
     (void)state;
     const char *completion = "a" RQ_BOS RQ_USER RQ_THINK_CLOSE "b" RQ_EOS "c";
     assert_parses(completion, WITH_TOOLS, "content[ab] ENDED");
-    assert_parses(completion, (rq_reply_options){.raw = true},
+    assert_parses(completion, (rq_reply_options){.revision = NULL},
                   "content[a" RQ_USER RQ_THINK_CLOSE "b] ENDED");
 }
 
@@ -363,8 +368,11 @@ static void what_the_encoder_writes_parses_back(void **state)
                                     .content = rq_string_in(&content),
                                     .calls = &call,
                                     .call_count = 1};
-        const rq_chat chat = {
-            .messages = &message, .message_count = 1, .thinking = true, .continues = true};
+        const rq_chat chat = {.revision = &RQ_CHAT_0731,
+                              .messages = &message,
+                              .message_count = 1,
+                              .thinking = true,
+                              .continues = true};
         rq_error err;
         rq_prompt prompt;
         assert_ok(rq_chat_encode(&prompt, demo_tokenizer(), &chat, &err), err);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/utf8.h"
-#include "text/chat/literals.h"
+#include "format/chat_literals.h"
 #include "text/json_text.h"
 #include "text/tokenizer/split.h"
 

@@ -7,21 +7,21 @@
 #define STATED_KEY "rorqual.chat_revision"
 #define GUESSED_KEY "rorqual.chat_revision_guess"
 
-static const char PREVIEW[] = "preview";
-static const char LATER[] = "0731";
 enum { DSPARK_STAGES = 3, FLASH_DATE = 731, PRO_DATE = 813 };
 
 /* The next two give NULL if the files do not say. */
-static const char *from_key(const rq_model *model, const char *key)
+static const rq_chat_format *from_key(const rq_model *model, const char *key)
 {
     char text[16];
     if (!rq_gguf_text(text, sizeof text, &model->gguf, key))
         return NULL;
-    return strcmp(text, PREVIEW) == 0 ? PREVIEW : LATER;
+    const rq_chat_format *format = &RQ_CHAT_0731; /* a name that we do not know is no preview's */
+    rq_chat_format_find(&format, text, NULL);
+    return format;
 }
 
 /* The chat encoder that comes with a checkpoint has a table of efforts from 0731 on. */
-static const char *from_encoder(const rq_model *model)
+static const rq_chat_format *from_encoder(const rq_model *model)
 {
     const rq_path path = rq_path_format("%s/encoding/encoding_dsv4.py", model->path.text);
     rq_buffer encoder;
@@ -29,7 +29,7 @@ static const char *from_encoder(const rq_model *model)
         return NULL;
     const bool later = strstr(encoder.data, "REASONING_EFFORT_PROMPTS") != NULL;
     rq_buffer_free(&encoder);
-    return later ? LATER : PREVIEW;
+    return later ? &RQ_CHAT_0731 : &RQ_CHAT_PREVIEW;
 }
 
 static bool is_release_date(int date)
@@ -57,7 +57,7 @@ static bool has_dspark_ratios(const rq_model *model)
            !rq_name_matches("*[-_ ]dspark*", names.text);
 }
 
-static void settle(rq_model *model, const char *revision, const char *hint)
+static void settle(rq_model *model, const rq_chat_format *revision, const char *hint)
 {
     model->revision = revision;
     model->revision_hint = hint;
@@ -65,31 +65,31 @@ static void settle(rq_model *model, const char *revision, const char *hint)
 
 void rq_find_revision(rq_model *model)
 {
-    const char *stated = model->json ? from_encoder(model) : from_key(model, STATED_KEY);
+    const rq_chat_format *stated = model->json ? from_encoder(model) : from_key(model, STATED_KEY);
     if (stated)
         settle(model, stated, NULL);
     else if (has_dated_name(model))
-        settle(model, LATER, "its name has a later release's date");
+        settle(model, &RQ_CHAT_0731, "its name has a later release's date");
     else if (has_dspark_ratios(model))
-        settle(model, LATER, "its settings count DSpark's stages");
-    else if (from_key(model, GUESSED_KEY) == LATER)
-        settle(model, LATER, "it was converted from what looked like a later release");
+        settle(model, &RQ_CHAT_0731, "its settings count DSpark's stages");
+    else if (from_key(model, GUESSED_KEY) == &RQ_CHAT_0731)
+        settle(model, &RQ_CHAT_0731, "it was converted from what looked like a later release");
     else
-        settle(model, PREVIEW, "nothing points to a later release");
+        settle(model, &RQ_CHAT_PREVIEW, "nothing points to a later release");
 }
 
 bool rq_model_is_after_preview(const rq_model *model)
 {
-    return strcmp(model->revision, PREVIEW) != 0;
+    return model->revision != &RQ_CHAT_PREVIEW;
 }
 
-void rq_revision_to_gguf(rq_gguf_header *header, const rq_model *model, const char *given)
+void rq_revision_to_gguf(rq_gguf_header *header, const rq_model *model, const rq_chat_format *given)
 {
     rq_gguf_put_text(header, given || !model->revision_hint ? STATED_KEY : GUESSED_KEY,
-                     given ? given : model->revision);
+                     (given ? given : model->revision)->name);
 }
 
-const char *rq_model_chat_revision(const rq_model *model)
+const rq_chat_format *rq_model_chat_format(const rq_model *model)
 {
     return model->revision;
 }

@@ -8,6 +8,7 @@
 /* Sets the model's `revision` and `revision_hint`, once it has its name and its settings. */
 void rq_find_revision(rq_model *model);
 /* Records `given` as fact or, if that is NULL, the model's own as what it is: fact or guess. */
-void rq_revision_to_gguf(rq_gguf_header *header, const rq_model *model, const char *given);
+void rq_revision_to_gguf(rq_gguf_header *header, const rq_model *model,
+                         const rq_chat_format *given);
 
 #endif

@@ -1,10 +1,10 @@
 /* OpenAI's /v1/chat/completions. */
+#include "format/chat_literals.h"
 #include "server/api/content.h"
 #include "server/api/openai.h"
 #include "server/api/settings.h"
 #include "server/api/tools.h"
 #include "server/json_writer.h"
-#include "text/chat/literals.h"
 #include "text/json_text.h"
 
 #define ID_PREFIX "chatcmpl-"

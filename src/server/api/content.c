@@ -1,7 +1,7 @@
 #include "server/api/content.h"
 
 #include "base/utf8.h"
-#include "text/chat/literals.h"
+#include "format/chat_literals.h"
 #include "text/json_text.h"
 
 static void add_part(api_request *r, json_object *part);

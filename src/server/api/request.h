@@ -15,7 +15,7 @@ typedef struct {
     bool thinking;
     bool messages_thinking; /* on Anthropic's route, whose clients expect none unless they ask */
     rq_effort effort;
-    rq_revision revision;
+    const rq_chat_format *revision;
     int reasoning_budget; /* or RQ_NO_BUDGET */
 } api_defaults;
 

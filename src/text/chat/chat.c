@@ -5,20 +5,10 @@
 
 #include "base/json.h"
 #include "base/utf8.h"
-#include "text/chat/literals.h"
+#include "format/chat_literals.h"
 #include "text/json_text.h"
 
 #define BLANK_LINE "\n\n"
-
-rq_status rq_revision_parse(rq_revision *out, const char *name, rq_error *err)
-{
-    const bool preview = !strcasecmp(name, "preview");
-    if (!preview && strcmp(name, "0731") != 0)
-        return rq_fail(err, RQ_ERR_ARGUMENT, "unknown chat revision \"%.40s\": use preview or 0731",
-                       name);
-    *out = preview ? RQ_REVISION_PREVIEW : RQ_REVISION_0731;
-    return RQ_OK;
-}
 
 rq_status rq_effort_parse(rq_effort *out, const char *name, rq_error *err)
 {
@@ -48,6 +38,7 @@ typedef struct {
 typedef struct {
     const rq_tokenizer *tokenizer;
     const rq_chat *chat;
+    const rq_chat_format *format;
     rq_tokens tokens;
     rq_buffer stretch; /* text since the last marker: encoded in one go, as tokens span its seams */
     ranked *calls;     /* of the latest message that has any, by id */
@@ -103,17 +94,26 @@ static void put_between(writer *w, const char *open, rq_string text, const char 
     put_literal(w, close);
 }
 
+static void put_tag(writer *w, const char *before, const char *tag, const char *after)
+{
+    put_literal(w, before);
+    put_between(w, RQ_DSML, rq_string_of(tag), after);
+}
+
 static void put_tools_and_format(writer *w)
 {
     const rq_chat *chat = w->chat;
     for (size_t i = 0; i < chat->tool_count; i++) {
-        put_literal(w, i ? "\n" : BLANK_LINE RQ_TOOLS_HEAD);
+        put_literal(w, i ? "\n" : BLANK_LINE);
+        put_literal(w, i ? "" : w->format->tools_head);
         rq_json_dump(&w->stretch, chat->tools[i].function);
     }
     if (chat->tool_count)
         put_literal(w, RQ_TOOLS_TAIL);
-    if (chat->format == RQ_FORMAT_JSON_OBJECT)
-        put_literal(w, BLANK_LINE RQ_FORMAT_OBJECT_TEXT);
+    if (chat->format == RQ_FORMAT_JSON_OBJECT) {
+        put_literal(w, BLANK_LINE);
+        put_literal(w, w->format->json_object);
+    }
     if (chat->format == RQ_FORMAT_JSON_SCHEMA) {
         put_literal(w, BLANK_LINE RQ_FORMAT_SCHEMA_HEAD);
         rq_json_dump(&w->stretch, chat->schema);
@@ -123,14 +123,11 @@ static void put_tools_and_format(writer *w)
 /* Returns how many messages it took. */
 static size_t put_preamble(writer *w)
 {
-    static const char *const EFFORT_PREFIXES[][RQ_EFFORT_MAX + 1] = {
-        [RQ_REVISION_PREVIEW] = {"", "", RQ_EFFORT_ABSOLUTE},
-        [RQ_REVISION_0731] = {"", RQ_EFFORT_ABSOLUTE, RQ_EFFORT_BEYOND},
-    };
     const rq_chat *chat = w->chat;
     put_literal(w, RQ_BOS);
-    if (chat->thinking)
-        put_literal(w, EFFORT_PREFIXES[chat->revision][chat->effort]);
+    if (chat->thinking && chat->effort != RQ_EFFORT_LOW)
+        put_literal(w,
+                    chat->effort == RQ_EFFORT_MAX ? w->format->max_effort : w->format->high_effort);
     size_t count = 0;
     const char *separator = "";
     for (; count < chat->message_count && chat->messages[count].role == RQ_ROLE_SYSTEM; count++) {
@@ -215,10 +212,16 @@ static void put_user_turn(writer *w, const rq_message *messages, size_t count)
     free(results);
 }
 
-static void put_string_parameter(writer *w, const char *key, rq_string value)
+/* Its value is `text` or, if that is NULL, `json`. */
+static void put_parameter(writer *w, const char *key, const rq_string *text, json_object *json)
 {
-    put_between(w, RQ_PARAM_OPEN, rq_string_of(key), RQ_PARAM_STRING);
-    put_between(w, "", value, RQ_PARAM_CLOSE);
+    put_tag(w, "<", w->format->parameter_tag, "");
+    put_between(w, RQ_NAME_OPEN, rq_string_of(key), text ? RQ_PARAM_STRING : RQ_PARAM_JSON);
+    if (text)
+        put_text(w, *text);
+    else
+        rq_json_dump(&w->stretch, json);
+    put_tag(w, "</", w->format->parameter_tag, ">");
 }
 
 static void put_parameters(writer *w, json_object *arguments)
@@ -228,13 +231,8 @@ static void put_parameters(writer *w, json_object *arguments)
     {
         put_literal(w, separator);
         separator = "\n";
-        if (json_object_is_type(value, json_type_string)) {
-            put_string_parameter(w, key, rq_json_bytes(value));
-        } else {
-            put_between(w, RQ_PARAM_OPEN, rq_string_of(key), RQ_PARAM_JSON);
-            rq_json_dump(&w->stretch, value);
-            put_literal(w, RQ_PARAM_CLOSE);
-        }
+        const rq_string text = rq_json_bytes(value);
+        put_parameter(w, key, json_object_is_type(value, json_type_string) ? &text : NULL, value);
     }
 }
 
@@ -244,10 +242,11 @@ enum { MAX_ARGUMENT_VALUE_BYTES = 8 << 20 };
 
 static void put_calls(writer *w, const rq_message *message)
 {
-    put_literal(w, RQ_CALLS_OPEN);
+    put_tag(w, BLANK_LINE "<", w->format->calls_tag, ">\n");
     for (const rq_call *call = message->calls; call < message->calls + message->call_count;
          call++) {
-        put_between(w, RQ_INVOKE_OPEN, call->name, RQ_INVOKE_NAME_END);
+        put_tag(w, "<", w->format->invoke_tag, "");
+        put_between(w, RQ_NAME_OPEN, call->name, RQ_INVOKE_NAME_END);
         json_object *arguments = NULL;
         const rq_string text = call->arguments;
         if (rq_json_parsed_size(text.data, text.size) - text.size <= MAX_ARGUMENT_VALUE_BYTES)
@@ -255,11 +254,11 @@ static void put_calls(writer *w, const rq_message *message)
         if (json_object_is_type(arguments, json_type_object))
             put_parameters(w, arguments);
         else
-            put_string_parameter(w, "arguments", text);
+            put_parameter(w, "arguments", &text, NULL);
         json_object_put(arguments);
-        put_literal(w, RQ_INVOKE_CLOSE);
+        put_tag(w, "\n</", w->format->invoke_tag, ">\n");
     }
-    put_literal(w, RQ_CALLS_CLOSE);
+    put_tag(w, "</", w->format->calls_tag, ">");
     remember_calls(w, message);
 }
 
@@ -331,7 +330,7 @@ rq_status rq_chat_encode(rq_prompt *out, const rq_tokenizer *tokenizer, const rq
         return rq_fail(err, RQ_ERR_ARGUMENT,
                        "only a last message from the assistant can be continued");
 
-    writer w = {.tokenizer = tokenizer, .chat = chat, .err = err};
+    writer w = {.tokenizer = tokenizer, .chat = chat, .format = chat->revision, .err = err};
     const size_t first_turn = put_preamble(&w);
     const size_t preamble = w.tokens.count;
     const bool in_reasoning = put_turns(&w, first_turn);

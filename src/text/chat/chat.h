@@ -2,14 +2,11 @@
 #ifndef RQ_TEXT_CHAT_CHAT_H
 #define RQ_TEXT_CHAT_CHAT_H
 
+#include "format/chat_format.h"
 #include "text/tokenizer/tokenizer.h"
 
-/* The revisions differ only in the words that ask for more reasoning. */
-typedef enum { RQ_REVISION_PREVIEW, RQ_REVISION_0731 } rq_revision;
 typedef enum { RQ_EFFORT_LOW, RQ_EFFORT_HIGH, RQ_EFFORT_MAX } rq_effort;
 
-/* "preview" or "0731". */
-rq_status rq_revision_parse(rq_revision *out, const char *name, rq_error *err);
 /* "low", "high", "max", or another API's word for one of them. */
 rq_status rq_effort_parse(rq_effort *out, const char *name, rq_error *err);
 
@@ -49,8 +46,9 @@ typedef struct {
 
 typedef enum { RQ_FORMAT_TEXT, RQ_FORMAT_JSON_OBJECT, RQ_FORMAT_JSON_SCHEMA } rq_format;
 
-/* Everything is borrowed. Zero it for a plain chat without thinking. */
+/* Everything is borrowed. Zero all but `revision` for a plain chat without thinking. */
 typedef struct {
+    const rq_chat_format *revision;
     const rq_message *messages;
     size_t message_count;
     const rq_tool *tools;
@@ -59,7 +57,6 @@ typedef struct {
     struct json_object *schema; /* for RQ_FORMAT_JSON_SCHEMA */
     bool thinking;
     rq_effort effort;
-    rq_revision revision;
     bool continues; /* the last message, an assistant's, is unfinished: the model carries it on */
 } rq_chat;
 

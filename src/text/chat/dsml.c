@@ -1,6 +1,6 @@
 #include "text/chat/dsml.h"
 
-#include "text/chat/literals.h"
+#include "format/chat_literals.h"
 #include "text/json_text.h"
 
 enum {

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "format/chat_literals.h"
 #include "text/chat/dsml_tags.h"
-#include "text/chat/literals.h"
 #include "text/grammar/distinct.h"
 #include "text/grammar/schema.h"
 
@@ -28,8 +28,6 @@ struct rq_enforcer {
     uint32_t *masks; /* [CACHED_MASKS + 1][words]: by state, then one for single use */
     rq_state mask_states[CACHED_MASKS];
 };
-
-#define MARKED_CALLS_OPEN "<" RQ_MARK "tool_calls>\n"
 
 static bool restricts_calls(const rq_chat *chat)
 {
@@ -65,8 +63,9 @@ static bool may_call(const rq_tool *tool, rq_demands demands)
  * lie in a row from *arguments on. */
 static rq_place calls(rq_place *arguments, rq_grammar *g, const rq_chat *chat, rq_demands demands)
 {
+    const rq_chat_format *format = chat->revision;
     const rq_place after = rq_grammar_junction(g);
-    const rq_place close = rq_grammar_text(g, "</" RQ_MARK "invoke>\n", after);
+    const rq_place close = rq_grammar_tag(g, "</", format->invoke_tag, ">\n", after);
     *arguments = (rq_place)rq_grammar_size(g);
     for (size_t i = 0; i < chat->tool_count; i++)
         rq_grammar_junction(g);
@@ -78,11 +77,11 @@ static rq_place calls(rq_place *arguments, rq_grammar *g, const rq_chat *chat, r
                                               rq_grammar_call(g, *arguments + (rq_place)i, close));
         named = rq_grammar_either(g, named, rq_grammar_bytes(g, chat->tools[i].name, rest));
     }
-    const rq_place invoke = rq_grammar_text(g, "<" RQ_MARK "invoke name=\"", named);
-    rq_grammar_join(g, after, rq_grammar_text(g, "</" RQ_MARK "tool_calls>", RQ_RETURN));
+    const rq_place invoke = rq_grammar_tag(g, "<", format->invoke_tag, RQ_NAME_OPEN, named);
+    rq_grammar_join(g, after, rq_grammar_tag(g, "</", format->calls_tag, ">", RQ_RETURN));
     if (!demands.only_tool)
         rq_grammar_join(g, after, invoke);
-    return rq_grammar_text(g, MARKED_CALLS_OPEN, invoke);
+    return rq_grammar_tag(g, "<", format->calls_tag, ">\n", invoke);
 }
 
 static void join_strict_arguments(rq_compiler *compiler, const rq_chat *chat, rq_demands demands,
@@ -160,7 +159,8 @@ static void read_text(rq_enforcer *e, rq_string text)
 
 static rq_status compile(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_error *err)
 {
-    rq_compiler compiler = {.grammar = &e->grammar, .err = err};
+    rq_compiler compiler = {
+        .grammar = &e->grammar, .parameter_tag = chat->revision->parameter_tag, .err = err};
     const rq_place start = answer(&compiler, chat, demands);
     rq_compiler_free(&compiler);
     RQ_TRY(compiler.status);
@@ -183,21 +183,28 @@ static rq_status compile(rq_enforcer *e, const rq_chat *chat, rq_demands demands
     return RQ_OK;
 }
 
-static rq_status encode_opening(rq_enforcer *e, const rq_tool *tool, rq_error *err)
+/* Frees `text`. */
+static rq_status add_to_opening(rq_enforcer *e, rq_buffer *text, rq_text_mode mode, rq_error *err)
 {
-    const char *markup = tool ? RQ_CALLS_OPEN "<" RQ_DSML : RQ_CALLS_OPEN;
-    RQ_TRY(rq_tokenizer_encode(&e->opening, e->tokenizer, markup, strlen(markup), RQ_TEXT_MARKED,
-                               err));
+    const rq_status status = text->failed ? rq_fail_memory(err)
+                                          : rq_tokenizer_encode(&e->opening, e->tokenizer,
+                                                                text->data, text->size, mode, err);
+    rq_buffer_free(text);
+    return status;
+}
+
+static rq_status encode_opening(rq_enforcer *e, const rq_chat_format *format, const rq_tool *tool,
+                                rq_error *err)
+{
+    rq_buffer markup = {0}, head = {0};
+    rq_buffer_printf(&markup, "\n\n<" RQ_DSML "%s>\n%s", format->calls_tag,
+                     tool ? "<" RQ_DSML : "");
+    RQ_TRY(add_to_opening(e, &markup, RQ_TEXT_MARKED, err));
     if (!tool)
         return RQ_OK;
-    rq_buffer text = {0};
-    rq_buffer_printf(&text, "invoke name=\"%.*s" RQ_INVOKE_NAME_END, (int)tool->name.size,
-                     tool->name.data);
-    const rq_status status = text.failed ? rq_fail_memory(err)
-                                         : rq_tokenizer_encode(&e->opening, e->tokenizer, text.data,
-                                                               text.size, RQ_TEXT_PLAIN, err);
-    rq_buffer_free(&text);
-    return status;
+    rq_buffer_printf(&head, "%s" RQ_NAME_OPEN "%.*s" RQ_INVOKE_NAME_END, format->invoke_tag,
+                     (int)tool->name.size, tool->name.data);
+    return add_to_opening(e, &head, RQ_TEXT_PLAIN, err);
 }
 
 static int32_t marker(const rq_enforcer *e, rq_marker which)
@@ -292,7 +299,7 @@ static rq_status prepare(rq_enforcer *e, const rq_chat *chat, rq_demands demands
     if (e->has_grammar)
         RQ_TRY(compile(e, chat, demands, err));
     if (demands.must_call)
-        RQ_TRY(encode_opening(e, demands.only_tool, err));
+        RQ_TRY(encode_opening(e, chat->revision, demands.only_tool, err));
     if (e->in_reasoning)
         return RQ_OK;
     for (size_t i = 0; i < e->opening.count; i++)

@@ -143,7 +143,7 @@ static bool is_spelled_out(const rq_reply *reply, int32_t token)
 {
     if (!rq_tokenizer_is_control(reply->tokenizer, token))
         return true;
-    if (reply->options.raw)
+    if (!reply->options.revision)
         return !is_marker(reply, token, RQ_MARKER_BOS) && !is_marker(reply, token, RQ_MARKER_PAD);
     const bool in_value = reply->dsml.place == RQ_DSML_VALUE || reply->dsml.place == RQ_DSML_OBJECT;
     return in_value && (is_marker(reply, token, RQ_MARKER_THINK_OPEN) ||

@@ -19,8 +19,8 @@ typedef void (*rq_reply_sink)(void *user, rq_part part, const char *text, size_t
 
 /* What the pointers refer to must outlive the reply. */
 typedef struct {
-    bool raw;          /* no chat format: all is content, and markers are spelled out */
-    bool in_reasoning; /* as rq_prompt says */
+    const rq_chat_format *revision; /* NULL for raw text: all is content, markers spelled out */
+    bool in_reasoning;              /* as rq_prompt says */
     const rq_tool *tools;
     size_t tool_count;
     const rq_string *stops; /* strings that end the content, and are left out of it */

@@ -5,10 +5,11 @@
 #include "text/grammar/keywords.h"
 #include "text/grammar/language.h"
 
-/* Serves all the schemas of one grammar. Set `grammar` and `err`, and zero the rest. After a
+/* Serves all the schemas of one grammar. Set the first three members, and zero the rest. After a
  * failure, `status` keeps it and every rule is RQ_NEVER. */
 typedef struct {
     rq_grammar *grammar;
+    const char *parameter_tag; /* the chat format's, for RQ_FORM_ARGUMENTS */
     rq_error *err;
     rq_status status;
 

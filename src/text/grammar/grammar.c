@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/utf8.h"
+#include "text/chat/dsml_tags.h"
 #include "text/json_text.h"
 
 void rq_grammar_free(rq_grammar *grammar)
@@ -48,6 +49,13 @@ rq_place rq_grammar_bytes(rq_grammar *grammar, rq_string bytes, rq_place next)
 rq_place rq_grammar_text(rq_grammar *grammar, const char *text, rq_place next)
 {
     return rq_grammar_bytes(grammar, rq_string_of(text), next);
+}
+
+rq_place rq_grammar_tag(rq_grammar *grammar, const char *before, const char *tag, const char *after,
+                        rq_place next)
+{
+    next = rq_grammar_text(grammar, tag, rq_grammar_text(grammar, after, next));
+    return rq_grammar_text(grammar, before, rq_grammar_text(grammar, RQ_MARK, next));
 }
 
 /* The choices are sorted, and their first `depth` bytes, which they share, have been read. */

@@ -56,6 +56,9 @@ rq_place rq_grammar_add(rq_grammar *grammar, rq_node node);
 rq_place rq_grammar_byte(rq_grammar *grammar, int first, int last, rq_place next);
 rq_place rq_grammar_bytes(rq_grammar *grammar, rq_string bytes, rq_place next);
 rq_place rq_grammar_text(rq_grammar *grammar, const char *text, rq_place next);
+/* `before`, the DSML control token, `tag` and `after`. */
+rq_place rq_grammar_tag(rq_grammar *grammar, const char *before, const char *tag, const char *after,
+                        rq_place next);
 /* Any one of `choices`, which it sorts so that those with the same start share nodes. */
 rq_place rq_grammar_choice(rq_grammar *grammar, rq_string *choices, size_t count, rq_place next);
 rq_place rq_grammar_either(rq_grammar *grammar, rq_place a, rq_place b);

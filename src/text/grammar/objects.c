@@ -1,13 +1,11 @@
 #include "text/grammar/containers.h"
 
+#include "format/chat_literals.h"
 #include "text/chat/dsml_tags.h"
-#include "text/chat/literals.h"
 #include "text/grammar/cases.h"
 #include "text/grammar/scalars.h"
 #include "text/grammar/schema.h"
 #include "text/json_text.h"
-
-#define PARAMETER_OPEN "<" RQ_MARK "parameter name=\""
 
 typedef struct {
     rq_compiler *c;
@@ -30,7 +28,7 @@ static rq_place member_value(const object *o, const rq_terms *asked)
         const rq_place json = rq_schema_value(c, asked, RQ_FORM_JSON);
         return rq_grammar_text(g, ":", rq_grammar_either(g, json, rq_grammar_text(g, " ", json)));
     }
-    const rq_place close = rq_grammar_text(g, "</" RQ_MARK "parameter>\n", RQ_RETURN);
+    const rq_place close = rq_grammar_tag(g, "</", c->parameter_tag, ">\n", RQ_RETURN);
     const rq_place raw = rq_grammar_call(g, rq_schema_value(c, asked, RQ_FORM_RAW_STRING), close);
     const rq_place json = rq_grammar_call(g, rq_schema_value(c, asked, RQ_FORM_NO_STRING), close);
     return rq_grammar_either(g, rq_grammar_text(g, RQ_PARAM_STRING, raw),
@@ -46,7 +44,7 @@ static rq_place new_listed_member(const object *o, const char *name, const rq_te
     }
     rq_buffer text = {0};
     if (o->arguments)
-        rq_buffer_printf(&text, PARAMETER_OPEN "%s", name);
+        rq_buffer_printf(&text, "<" RQ_MARK "%s" RQ_NAME_OPEN "%s", o->c->parameter_tag, name);
     else
         rq_json_quote(&text, rq_string_of(name));
     const rq_place rule =
@@ -103,8 +101,9 @@ static rq_place member_of_class(const object *o, const rq_language *names)
         return RQ_NEVER;
     rq_grammar *g = c->grammar;
     const rq_place end = o->arguments ? value : rq_grammar_text(g, "\"", value);
-    return rq_grammar_text(g, o->arguments ? PARAMETER_OPEN : "\"",
-                           rq_grammar_language(g, names, o->name_length, !o->arguments, end));
+    const rq_place name = rq_grammar_language(g, names, o->name_length, !o->arguments, end);
+    return o->arguments ? rq_grammar_tag(g, "<", c->parameter_tag, RQ_NAME_OPEN, name)
+                        : rq_grammar_text(g, "\"", name);
 }
 
 /* Splits `names` by each pattern from `first` on. */

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/utf8.h"
-#include "text/chat/literals.h"
+#include "format/chat_literals.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/split.h"
 

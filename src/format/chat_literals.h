@@ -1,7 +1,7 @@
 /* The strings of DeepSeek-V4's chat format, from DeepSeek's encoder and deepseek-recipe (MIT).
  * The model was trained on these exact bytes: the bars are U+FF5C and the low marks U+2581. */
-#ifndef RQ_TEXT_CHAT_LITERALS_H
-#define RQ_TEXT_CHAT_LITERALS_H
+#ifndef RQ_FORMAT_CHAT_LITERALS_H
+#define RQ_FORMAT_CHAT_LITERALS_H
 
 #define RQ_BOS "<｜begin▁of▁sentence｜>"
 #define RQ_EOS "<｜end▁of▁sentence｜>"
@@ -13,15 +13,11 @@
 #define RQ_THINK_CLOSE "</think>"
 #define RQ_DSML "｜DSML｜"
 
-#define RQ_CALLS_OPEN "\n\n<｜DSML｜tool_calls>\n"
-#define RQ_CALLS_CLOSE "</｜DSML｜tool_calls>"
-#define RQ_INVOKE_OPEN "<｜DSML｜invoke name=\""
+/* How the opening tags of a call and of a parameter go on, around the name. */
+#define RQ_NAME_OPEN " name=\""
 #define RQ_INVOKE_NAME_END "\">\n"
-#define RQ_INVOKE_CLOSE "\n</｜DSML｜invoke>\n"
-#define RQ_PARAM_OPEN "<｜DSML｜parameter name=\""
 #define RQ_PARAM_STRING "\" string=\"true\">"
 #define RQ_PARAM_JSON "\" string=\"false\">"
-#define RQ_PARAM_CLOSE "</｜DSML｜parameter>"
 
 #define RQ_RESULT_OPEN "<tool_result>"
 #define RQ_RESULT_CLOSE "</tool_result>"
@@ -46,20 +42,20 @@
     "angles and are certain that no assumption remains unchecked and no error remains "            \
     "undiscovered.\n\n"
 
-#define RQ_TOOLS_HEAD                                                                              \
+#define RQ_TOOLS_HEAD(calls, invoke, parameter)                                                    \
     "## Tools\n\n"                                                                                 \
     "You have access to a set of tools to help answer the user's question. You can invoke tools "  \
-    "by writing a \"<｜DSML｜tool_calls>\" block like the following:\n\n"                        \
-    "<｜DSML｜tool_calls>\n"                                                                     \
-    "<｜DSML｜invoke name=\"$TOOL_NAME\">\n"                                                     \
-    "<｜DSML｜parameter name=\"$PARAMETER_NAME\" "                                               \
-    "string=\"true|false\">$PARAMETER_VALUE</｜DSML｜parameter>\n"                               \
+    "by writing a \"<｜DSML｜" calls ">\" block like the following:\n\n"                           \
+    "<｜DSML｜" calls ">\n"                                                                        \
+    "<｜DSML｜" invoke " name=\"$TOOL_NAME\">\n"                                                   \
+    "<｜DSML｜" parameter " name=\"$PARAMETER_NAME\" "                                             \
+    "string=\"true|false\">$PARAMETER_VALUE</｜DSML｜" parameter ">\n"                             \
     "...\n"                                                                                        \
-    "</｜DSML｜invoke>\n"                                                                        \
-    "<｜DSML｜invoke name=\"$TOOL_NAME2\">\n"                                                    \
+    "</｜DSML｜" invoke ">\n"                                                                      \
+    "<｜DSML｜" invoke " name=\"$TOOL_NAME2\">\n"                                                  \
     "...\n"                                                                                        \
-    "</｜DSML｜invoke>\n"                                                                        \
-    "</｜DSML｜tool_calls>\n\n"                                                                  \
+    "</｜DSML｜" invoke ">\n"                                                                      \
+    "</｜DSML｜" calls ">\n\n"                                                                     \
     "String parameters should be specified as is and set `string=\"true\"`. For all other types "  \
     "(numbers, booleans, arrays, objects), pass the value in JSON format and set "                 \
     "`string=\"false\"`.\n\n"                                                                      \
