@@ -21,6 +21,10 @@ function(add_kernels owner name folder vocabulary)
     target_compile_options(kernels_${name} PRIVATE
       -fno-sanitize=address,alignment,null,object-size,pointer-overflow)
   endif()
+  # A fuzzer's counters would add minutes to their build, and the fuzz targets test parsers.
+  if(RORQUAL_FUZZ)
+    target_compile_options(kernels_${name} PRIVATE -fno-sanitize=fuzzer-no-link)
+  endif()
   target_sources(${owner} PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 

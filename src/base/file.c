@@ -15,13 +15,15 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/os.h"
 #include "base/watch.h"
 
 /* A text file is a prompt, a corpus or a model's JSON; none comes near this. */
 #define MAX_TEXT_BYTES ((size_t)1 << 30)
 enum { READ_STEP = 1 << 16, MAX_LFS_POINTER_BYTES = 1024, HUGE_PAGE = 2 << 20 };
 
-#define fail_errno(err, verb, path) rq_fail((err), RQ_ERR_IO, "cannot %s %s: %m", (verb), (path))
+#define fail_errno(err, verb, path)                                                                \
+    rq_fail((err), RQ_ERR_IO, "cannot %s %s: %s", (verb), (path), strerror(errno))
 
 static bool starts_with(const void *data, size_t size, const char *prefix)
 {
@@ -86,14 +88,14 @@ void rq_file_release(rq_mapping mapping, const uint8_t *data, size_t size)
         return;
     const size_t first = offset / HUGE_PAGE * HUGE_PAGE;
     const size_t end = RQ_MIN(RQ_ROUND_UP(offset + size, HUGE_PAGE), mapping.size);
-    madvise((void *)(mapping.data + first), end - first, MADV_DONTNEED);
+    rq_memory_advise(mapping.data + first, end - first, RQ_ADVISE_RELEASE);
 }
 
 /* One call maps the pages faster than a fault for each would. It is only a hint. */
 void rq_file_copy(uint8_t *to, const uint8_t *from, size_t size)
 {
     const size_t offset = (uintptr_t)from % getpagesize();
-    madvise((void *)(from - offset), offset + size, MADV_POPULATE_READ);
+    rq_memory_advise(from - offset, offset + size, RQ_ADVISE_MAP_NOW);
     memcpy(to, from, size);
 }
 
@@ -178,11 +180,16 @@ rq_status rq_make_folder(const char *path, rq_error *err)
     return RQ_OK;
 }
 
+static int compare_entries(const struct dirent **left, const struct dirent **right)
+{
+    return rq_compare_numbered((*left)->d_name, (*right)->d_name);
+}
+
 rq_status rq_folder_list(rq_buffer *out, const char *folder, const char *pattern, rq_error *err)
 {
     *out = (rq_buffer){0};
     struct dirent **entries = NULL;
-    const int count = scandir(folder, &entries, NULL, versionsort);
+    const int count = scandir(folder, &entries, NULL, compare_entries);
     if (count < 0)
         return fail_errno(err, "list", folder);
     for (int i = 0; i < count; i++) {

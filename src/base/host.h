@@ -2,15 +2,17 @@
 #ifndef RQ_BASE_HOST_H
 #define RQ_BASE_HOST_H
 
-#include <sched.h>
-
 #include "base/common.h"
 
-enum { RQ_MAX_NODES = 64 };
+enum { RQ_MAX_NODES = 64, RQ_MAX_CPUS = 1024 };
+
+typedef struct {
+    uint64_t bits[RQ_MAX_CPUS / 64];
+} rq_cpu_set;
 
 typedef struct {
     int id;
-    cpu_set_t cpus;
+    rq_cpu_set cpus;
 } rq_numa_node;
 
 typedef struct {

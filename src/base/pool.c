@@ -4,6 +4,7 @@
 
 #include <assert.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -11,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/host.h"
+#include "base/os.h"
 
 enum {
     MAX_THREADS = 1024,
@@ -146,10 +148,8 @@ static int start_worker(rq_pool *pool, int index, const rq_host *host)
     worker *w = &pool->workers[index];
     w->pool = pool;
     const int failure = pthread_create(&w->thread, NULL, serve, w);
-    if (!failure && host->node_count > 1) {
-        const rq_numa_node *node = &host->nodes[index * host->node_count / pool->threads];
-        pthread_setaffinity_np(w->thread, sizeof node->cpus, &node->cpus);
-    }
+    if (!failure && host->node_count > 1)
+        rq_thread_bind(w->thread, &host->nodes[index * host->node_count / pool->threads]);
     return failure;
 }
 

@@ -10,6 +10,8 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
+#include "base/os.h"
+
 typedef struct watch {
     LIST_ENTRY(watch) link;
     const void *data;
@@ -72,7 +74,7 @@ rq_status rq_watch_begin(const void *data, int fd, const struct stat *info, cons
     watch *w = malloc(sizeof *w + path_size);
     if (!w)
         return rq_fail_memory(err);
-    *w = (watch){.data = data, .fd = fd, .size = info->st_size, .modified = info->st_mtim};
+    *w = (watch){.data = data, .fd = fd, .size = info->st_size, .modified = rq_modified_at(info)};
     memcpy(w->path, path, path_size);
 
     const struct sigaction action = {.sa_sigaction = on_bus_error,
@@ -111,9 +113,11 @@ void rq_watch_end(const void *data)
 static rq_status check(watch *w, rq_error *err)
 {
     struct stat now;
-    const bool known = fstat(w->fd, &now) == 0;
-    w->changed |= known && (now.st_size != w->size || now.st_mtim.tv_sec != w->modified.tv_sec ||
-                            now.st_mtim.tv_nsec != w->modified.tv_nsec);
+    if (fstat(w->fd, &now) == 0) {
+        const struct timespec modified = rq_modified_at(&now);
+        w->changed |= now.st_size != w->size || modified.tv_sec != w->modified.tv_sec ||
+                      modified.tv_nsec != w->modified.tv_nsec;
+    }
     if (w->changed)
         return rq_fail(err, RQ_ERR_IO,
                        "%s was changed while in use; start again. To replace a file that is in "
@@ -156,6 +160,6 @@ void rq_file_evict(const uint8_t *data, size_t size)
     const size_t end = RQ_MIN(offset + size, (size_t)w->size) / page * page;
     if (first >= end)
         return;
-    madvise((uint8_t *)w->data + first, end - first, MADV_DONTNEED);
-    posix_fadvise(w->fd, (off_t)first, (off_t)(end - first), POSIX_FADV_DONTNEED);
+    rq_memory_advise((const uint8_t *)w->data + first, end - first, RQ_ADVISE_RELEASE);
+    rq_fd_uncache(w->fd, first, end - first);
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/os.h"
 #include "cli/commands.h"
 #include "cli/line_editor.h"
 #include "cli/session.h"
@@ -23,7 +24,7 @@ typedef struct {
 static rq_status add_message(conversation *c, rq_role role, const char *text, size_t size,
                              rq_error *err)
 {
-    rq_message *grown = reallocarray(c->messages, c->count + 1, sizeof *grown);
+    rq_message *grown = rq_resize_array(c->messages, c->count + 1, sizeof *grown);
     if (grown)
         c->messages = grown;
     char *content = grown ? malloc(size + 1) : NULL;

@@ -2,6 +2,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/os.h"
 #include "cli/commands.h"
 #include "cli/corpus.h"
 #include "cli/setup.h"
@@ -22,7 +23,7 @@ static bool is_part_of_a_model(const char *path)
     bool found = rq_gguf_find(&gguf, "general.architecture") || rq_gguf_find(&gguf, "split.no") ||
                  rq_safetensors_header_size(file);
     for (size_t i = 0; i < RQ_COUNT(texts); i++)
-        found |= rq_name_matches(texts[i], basename(path));
+        found |= rq_name_matches(texts[i], rq_base_name(path));
     rq_catalog_free(&catalog);
     rq_gguf_free(&gguf);
     rq_file_unmap(&file);
@@ -63,7 +64,7 @@ static rq_status collect(const char *path, cli_corpus *text, const rq_model *mod
                                              state.text, cli_bar_start(&bar, "Reading"), err);
     cli_bar_end(&bar);
     if (status == RQ_OK)
-        status = rq_importance_write(path, &importance, basename(text->path), err);
+        status = rq_importance_write(path, &importance, rq_base_name(text->path), err);
     if (status == RQ_OK && resumed)
         cli_notice("carried on from an earlier attempt");
     if (status == RQ_OK)

@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/os.h"
 #include "cli/terminal.h"
 
 enum { HELP_COLUMN = 28, HELP_WIDTH = 100, FIRST_LONG_CODE = 256, KIBI = 1024 };
@@ -27,7 +28,7 @@ static void print_wrapped(const char *text, int column)
 {
     const size_t room = HELP_WIDTH - column;
     const char *space;
-    while (strlen(text) > room && (space = memrchr(text, ' ', room + 1))) {
+    while (strlen(text) > room && (space = rq_find_last(text, ' ', room + 1))) {
         printf("%.*s\n%*s", (int)(space - text), text, column, "");
         text = space + 1;
     }

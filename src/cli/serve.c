@@ -1,12 +1,12 @@
 /* `rorqual serve`: the HTTP server. */
 #include <poll.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/os.h"
 #include "cli/commands.h"
 #include "cli/revision.h"
 #include "cli/setup.h"
@@ -31,12 +31,12 @@ typedef struct {
 } serve_options;
 
 /* A signal handler has no other way to be heard. */
-static sem_t stop_signals;
+static rq_semaphore stop_signals;
 
 static void note_stop(int signal_number)
 {
     (void)signal_number;
-    sem_post(&stop_signals);
+    rq_semaphore_post(&stop_signals);
 }
 
 static void log_notice(void *log, const char *message)
@@ -143,27 +143,19 @@ static void allow_many_files(void)
                    (int)files.rlim_max, SERVER_FILES_PER_CONNECTION, NEEDED);
 }
 
-static bool is_told_to_stop(long nanoseconds)
-{
-    enum { SECOND = 1000000000 };
-    struct timespec end;
-    clock_gettime(CLOCK_REALTIME, &end);
-    end.tv_sec += (end.tv_nsec + nanoseconds) / SECOND;
-    end.tv_nsec = (end.tv_nsec + nanoseconds) % SECOND;
-    return sem_timedwait(&stop_signals, &end) == 0;
-}
-
 /* Until a signal, or the engine's failure, which only a new process can mend. Open requests then
  * have the grace to end, which a further signal cuts short. */
 static rq_status run_until_stopped(server *s, rq_engine *engine, const serve_options *o,
                                    rq_error *err)
 {
-    enum { WATCH_NANOSECONDS = 500000000, DRAIN_NANOSECONDS = 10000000 };
-    while (!is_told_to_stop(WATCH_NANOSECONDS) && rq_engine_failure(engine, NULL) == RQ_OK)
+    static const double WATCH_SECONDS = 0.5, DRAIN_SECONDS = 0.01;
+    while (!rq_semaphore_wait_for(&stop_signals, WATCH_SECONDS) &&
+           rq_engine_failure(engine, NULL) == RQ_OK)
         continue;
     server_log_line(o->server.log, "stopping, with %d requests open", server_drain(s));
     const double end = rq_seconds() + o->grace;
-    while (server_drain(s) && rq_seconds() < end && !is_told_to_stop(DRAIN_NANOSECONDS))
+    while (server_drain(s) && rq_seconds() < end &&
+           !rq_semaphore_wait_for(&stop_signals, DRAIN_SECONDS))
         continue;
     /* Whatever its own status, it is no wrong usage. */
     return rq_engine_failure(engine, err) == RQ_OK ? RQ_OK : RQ_ERR_DEVICE;
@@ -180,7 +172,7 @@ static rq_status serve(rq_engine **engine, server *s, serve_options *o, rq_error
         o->defaults.revision =
             o->model.path ? cli_chat_format(NULL, model) : rq_model_chat_format(model);
 
-    sem_init(&stop_signals, 0, 0);
+    rq_semaphore_init(&stop_signals);
     const struct sigaction action = {.sa_handler = note_stop, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);

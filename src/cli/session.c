@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/os.h"
 #include "cli/revision.h"
 #include "cli/terminal.h"
 

@@ -1,10 +1,10 @@
 #include "cli/setup.h"
 
 #include <stdlib.h>
-#include <sys/auxv.h>
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/os.h"
 #include "base/units.h"
 #include "cli/environment.h"
 #include "cli/pull.h"
@@ -102,8 +102,7 @@ rq_status cli_model_path(char out[PATH_MAX], const char *given, rq_error *err)
     }
 
     char program[PATH_MAX];
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr): unlike /proc/self/exe, a bare chroot has it */
-    const bool located = realpath((const char *)getauxval(AT_EXECFN), program) != NULL;
+    const bool located = rq_program_path(program);
     for (size_t i = 0; located && i < RQ_COUNT(PLACES); i++) {
         const rq_path demo =
             rq_path_format("%s/%s/tiny-v4", rq_path_parent(program).text, PLACES[i]);

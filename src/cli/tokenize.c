@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <strings.h>
 
+#include "base/os.h"
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/setup.h"
@@ -12,7 +13,7 @@ static rq_status open_tokenizer(rq_tokenizer **out, const char *path, rq_error *
     const char *extension = path ? strrchr(path, '.') : NULL;
     rq_status status;
     if (extension && !strcasecmp(extension, ".json") &&
-        strcmp(basename(path), "config.json") != 0) {
+        strcmp(rq_base_name(path), "config.json") != 0) {
         rq_vocabulary vocabulary;
         RQ_TRY(rq_vocabulary_read_json(&vocabulary, path, err));
         status = rq_tokenizer_open(out, &vocabulary, err);

@@ -1,10 +1,11 @@
 /* Deciding what a conversion will write. */
 #include <fnmatch.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
+#include "base/os.h"
 #include "convert/chat_template.h"
 #include "convert/conversion.h"
-#include "convert/hash.h"
 #include "convert/quantise/fit.h"
 #include "convert/recipe.h"
 #include "convert/resume.h"
@@ -83,7 +84,7 @@ static rq_status put_common_keys(rq_gguf_header *keys, const rq_model *model,
     rq_gguf_put_number(keys, "general.quantization_version", RQ_GGUF_U32, QUANTIZATION_VERSION);
     rq_gguf_put_text(keys, "rorqual.version", RQ_VERSION);
     rq_gguf_put_text(keys, "rorqual.source",
-                     model->json ? model->name : basename(model->path.text));
+                     model->json ? model->name : rq_base_name(model->path.text));
     rq_gguf_put_text(keys, "rorqual.recipe", recipe->name);
     rq_revision_to_gguf(keys, model, revision);
     rq_vocabulary vocabulary;
@@ -122,9 +123,9 @@ static void put_method_keys(rq_gguf_header *keys, const rq_convert_spec *spec)
         rq_gguf_put_array(keys, "rorqual.overrides", RQ_GGUF_STRING, overrides,
                           (size_t)spec->override_count);
     if (spec->importance_path)
-        rq_gguf_put_text(keys, "quantize.imatrix.file", basename(spec->importance_path));
+        rq_gguf_put_text(keys, "quantize.imatrix.file", rq_base_name(spec->importance_path));
     if (spec->corpus) {
-        rq_gguf_put_text(keys, "rorqual.calibration.text", basename(spec->corpus_name));
+        rq_gguf_put_text(keys, "rorqual.calibration.text", rq_base_name(spec->corpus_name));
         rq_gguf_put_number(keys, "rorqual.calibration.tokens", RQ_GGUF_U32, spec->corpus->count);
     }
 }
@@ -134,7 +135,8 @@ static uint64_t fingerprint(const rq_conversion *c)
 {
     uint64_t hash = rq_fingerprint(c->model, c->spec->corpus);
     for (int i = 0; i < c->model->weights.count; i++)
-        hash = rq_hash(hash, c->importance.entries[i].sums, rq_importance_bytes(&c->importance, i));
+        hash = XXH3_64bits_withSeed(c->importance.entries[i].sums,
+                                    rq_importance_bytes(&c->importance, i), hash);
     return hash | 1;
 }
 

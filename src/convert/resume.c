@@ -2,9 +2,10 @@
 
 #include <math.h>
 #include <sys/stat.h>
+#include <xxhash.h>
 
 #include "base/clock.h"
-#include "convert/hash.h"
+#include "base/os.h"
 
 #define SAVE_SPACING 20.0
 #define LEAST_SAVE_SECONDS 0.05
@@ -15,13 +16,14 @@ uint64_t rq_fingerprint(const rq_model *model, const rq_corpus *corpus)
     for (size_t i = 0; rq_catalog_file_at(&model->catalog, i); i++) {
         struct stat info = {0};
         stat(rq_catalog_file_at(&model->catalog, i)->path, &info);
-        const int64_t facts[] = {(int64_t)info.st_ino, info.st_size, info.st_mtim.tv_sec,
-                                 info.st_mtim.tv_nsec};
-        hash = rq_hash(hash, facts, sizeof facts);
+        const struct timespec modified = rq_modified_at(&info);
+        const int64_t facts[] = {(int64_t)info.st_ino, info.st_size, modified.tv_sec,
+                                 modified.tv_nsec};
+        hash = XXH3_64bits_withSeed(facts, sizeof facts, hash);
     }
     if (corpus)
-        hash = rq_hash(hash + 2 * (uint64_t)corpus->chunk + corpus->device.exact, corpus->tokens,
-                       corpus->count * sizeof *corpus->tokens);
+        hash = XXH3_64bits_withSeed(corpus->tokens, corpus->count * sizeof *corpus->tokens,
+                                    hash + 2 * (uint64_t)corpus->chunk + corpus->device.exact);
     return hash;
 }
 

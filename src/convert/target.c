@@ -1,14 +1,16 @@
 #include "convert/target.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
+#include "base/os.h"
 #include "base/watch.h"
-#include "convert/hash.h"
 
 typedef struct {
     rq_path path;
@@ -96,7 +98,8 @@ static rq_status plan_part(rq_target *target, const rq_target_spec *spec, int in
     p->size = p->header.size + header.data_bytes;
     rq_gguf_header_free(&header);
     if (target->fingerprint)
-        target->fingerprint = rq_hash(target->fingerprint, p->header.data, p->header.size) | 1;
+        target->fingerprint =
+            XXH3_64bits_withSeed(p->header.data, p->header.size, target->fingerprint) | 1;
     return status;
 }
 
@@ -163,7 +166,7 @@ rq_status rq_target_start(int *done, rq_target *target, rq_error *err)
     for (const part *p = target->parts; p < target->parts + target->part_count; p++) {
         struct stat held;
         if ((*done == 0 && ftruncate(p->file.fd, 0) != 0) || fstat(p->file.fd, &held) != 0)
-            return rq_fail(err, RQ_ERR_IO, "cannot write %s: %m", p->path.text);
+            return rq_fail(err, RQ_ERR_IO, "cannot write %s: %s", p->path.text, strerror(errno));
         needed += p->size - RQ_MIN(p->size, (uint64_t)held.st_blocks * S_BLKSIZE);
     }
     RQ_TRY(rq_check_free_space(target->parts[0].path.text, needed, err));
@@ -191,15 +194,16 @@ rq_status rq_target_read(void *out, const rq_target *target, int weight, uint64_
 {
     const part *p = locate(&offset, target, weight);
     if (pread(p->file.fd, out, size, (off_t)offset) != (ssize_t)size)
-        return rq_fail(err, RQ_ERR_IO, "cannot read back %s: %m", p->file.partial.text);
+        return rq_fail(err, RQ_ERR_IO, "cannot read back %s: %s", p->file.partial.text,
+                       strerror(errno));
     return RQ_OK;
 }
 
 static rq_status flush(const rq_target *target, rq_error *err)
 {
     for (const part *p = target->parts; p < target->parts + target->part_count; p++)
-        if (fdatasync(p->file.fd) != 0)
-            return rq_fail(err, RQ_ERR_IO, "cannot write %s: %m", p->path.text);
+        if (!rq_fd_flush(p->file.fd))
+            return rq_fail(err, RQ_ERR_IO, "cannot write %s: %s", p->path.text, strerror(errno));
     return RQ_OK;
 }
 

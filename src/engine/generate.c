@@ -2,9 +2,9 @@
 
 #include <limits.h>
 #include <pthread.h>
-#include <semaphore.h>
 #include <stdlib.h>
 
+#include "base/os.h"
 #include "engine/model_tokenizer.h"
 #include "text/chat/reply.h"
 
@@ -14,7 +14,7 @@ typedef struct {
     rq_reply *reply;
     bool stopped; /* by a callback */
 
-    sem_t news;
+    rq_semaphore news;
     pthread_mutex_t lock;
     rq_outcome latest; /* under the lock */
     int32_t *tokens;   /* [context]; as many as `latest` counts are settled */
@@ -31,7 +31,7 @@ static bool listen(void *user, const rq_event *event)
     if (event->error)
         r->error = *event->error;
     pthread_mutex_unlock(&r->lock);
-    sem_post(&r->news);
+    rq_semaphore_post(&r->news);
     return true;
 }
 
@@ -49,7 +49,7 @@ static void follow(rq_outcome *out, relay *r, rq_job *job, int32_t skipped)
     const rq_generation *g = r->generation;
     int fed = 0;
     do {
-        sem_wait(&r->news);
+        rq_semaphore_wait(&r->news);
         pthread_mutex_lock(&r->lock);
         *out = r->latest;
         pthread_mutex_unlock(&r->lock);
@@ -162,10 +162,10 @@ rq_status rq_generate(rq_outcome *out, rq_engine *engine, const rq_generation *g
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .tokens = calloc(rq_engine_context(engine), sizeof(int32_t)),
     };
-    sem_init(&r.news, 0, 0);
+    rq_semaphore_init(&r.news);
     const rq_status status =
         r.tokens ? relay_reply(out, &r, engine, &prompt, err) : rq_fail_memory(err);
-    sem_destroy(&r.news);
+    rq_semaphore_destroy(&r.news);
     rq_reply_close(r.reply);
     free(r.tokens);
     rq_tokens_free(&prompt.tokens);

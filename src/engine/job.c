@@ -1,9 +1,9 @@
 #include "engine/job.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "engine/engine.h"
 #include "engine/logprobs.h"
 
@@ -69,7 +69,7 @@ rq_status rq_job_open(rq_job **out, const rq_request *request, const rq_job_rule
     job->limit = job->count + RQ_MIN(request->max_tokens, rules->context - job->count);
     job->sequence.salt = request->cache_salt;
     job->submitted_at = now;
-    sem_init(&job->done, 0, 0);
+    rq_latch_init(&job->done);
 
     const rq_status status = allocate(job, request, err);
     if (status == RQ_OK)
@@ -81,7 +81,7 @@ rq_status rq_job_open(rq_job **out, const rq_request *request, const rq_job_rule
 
 void rq_job_free(rq_job *job)
 {
-    sem_destroy(&job->done);
+    rq_latch_destroy(&job->done);
     rq_lookup_free(&job->lookup);
     rq_sampler_free(&job->sampler);
     free(job->mask);
@@ -97,9 +97,7 @@ void rq_job_cancel(rq_job *job)
 
 void rq_job_wait(rq_job *job)
 {
-    while (sem_wait(&job->done) != 0 && errno == EINTR)
-        continue;
-    sem_post(&job->done);
+    rq_latch_wait(&job->done);
 }
 
 void rq_job_close(rq_job *job)
@@ -211,5 +209,5 @@ void rq_job_conclude(rq_job *job, double now)
     tell(job, (rq_event){.kind = RQ_EVENT_DONE,
                          .finish = job->finish,
                          .error = job->finish == RQ_FINISH_ERROR ? &job->error : NULL});
-    sem_post(&job->done);
+    rq_latch_open(&job->done);
 }

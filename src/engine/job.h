@@ -2,9 +2,9 @@
 #ifndef RQ_ENGINE_JOB_H
 #define RQ_ENGINE_JOB_H
 
-#include <semaphore.h>
 #include <stdatomic.h>
 
+#include "base/os.h"
 #include "engine/cache/prefix_cache.h"
 #include "engine/draft/forecast.h"
 #include "engine/draft/lookup.h"
@@ -52,7 +52,7 @@ typedef struct rq_job {
     rq_error error;
 
     atomic_bool cancelled; /* these two are all that other threads may touch */
-    sem_t done;
+    rq_latch done;
 } rq_job;
 
 /* Checks the request and takes all the memory that the job will need. */

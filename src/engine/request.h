@@ -127,7 +127,6 @@ typedef struct {
     uint64_t disk_written_bytes, disk_failures;
 } rq_statistics;
 
-uint64_t rq_random_seed(void);
 /* A client's text as a salt: never 0, and the same in every run. */
 uint64_t rq_cache_salt(const char *text, size_t size);
 rq_status rq_check_prompt_length(size_t length, int context, rq_error *err);

@@ -2,21 +2,10 @@
 
 #include <float.h>
 #include <stdlib.h>
-#include <sys/random.h>
-
-#include "base/clock.h"
 
 /* A lower temperature would overflow logits, and is as good as none. */
 static const float LEAST_TEMPERATURE = 1e-5F;
 static const float LEAST_DIVISOR = 1e-3F, LARGEST_SETTING = 1e9F;
-
-uint64_t rq_random_seed(void)
-{
-    uint64_t seed;
-    if (getrandom(&seed, sizeof seed, 0) != sizeof seed)
-        seed = rq_mix64((uint64_t)(1e9 * rq_seconds()));
-    return seed;
-}
 
 static rq_status check_range(const char *name, double value, double least, double most,
                              rq_error *err)

@@ -1,5 +1,6 @@
 #include "hub/cache.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -69,7 +70,7 @@ static rq_status discard_if_damaged(const hub_repository *repo, const hub_file *
         return RQ_OK;
     const int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
-        return rq_fail(err, RQ_ERR_IO, "cannot open %s: %m", path);
+        return rq_fail(err, RQ_ERR_IO, "cannot open %s: %s", path, strerror(errno));
     const hub_listener *listener = &repo->request->listener;
     hub_digest digest;
     hub_digest_start(&digest, file->digest, size_of(path));
@@ -88,7 +89,7 @@ static rq_status discard_if_damaged(const hub_repository *repo, const hub_file *
                            S_ISREG(info.st_mode) && info.st_nlink == 1 && !rq_is_file(partial.text);
     if ((resumable && rename(path, partial.text) == 0) || unlink(path) == 0)
         return RQ_OK;
-    return rq_fail(err, RQ_ERR_IO, "cannot remove %s: %m", path);
+    return rq_fail(err, RQ_ERR_IO, "cannot remove %s: %s", path, strerror(errno));
 }
 
 rq_status hub_discard_damaged(const hub_repository *repo, const hub_file *file, rq_error *err)
@@ -111,8 +112,8 @@ rq_status hub_link(const hub_repository *repo, const hub_file *file, rq_error *e
     RQ_TRY(rq_make_folder(rq_path_parent(link.text).text, err));
     unlink(link.text); /* it may dangle */
     if (symlink(target.text, link.text) != 0)
-        return rq_fail(err, RQ_ERR_IO, "cannot link %s: %m; set HF_HOME to a disk that has links",
-                       link.text);
+        return rq_fail(err, RQ_ERR_IO, "cannot link %s: %s; set HF_HOME to a disk that has links",
+                       link.text, strerror(errno));
     return RQ_OK;
 }
 

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "format/safetensors.h"
 #include "model/load/names.h"
 
@@ -53,7 +54,7 @@ bool hub_is_part_of(const hub_file *file, const char *first)
  * name also tells its type, and it is large. */
 static bool is_importance_matrix(const hub_file *file, uint64_t largest)
 {
-    const char *name = basename(file->path);
+    const char *name = rq_base_name(file->path);
     return rq_name_matches("*imatrix*", name) && !rq_name_matches("*[qfp][0-9]*", name) &&
            file->size < largest / 10;
 }
@@ -71,7 +72,7 @@ static rq_status list_models(models *out, const hub_repository *repo, rq_error *
         largest = RQ_MAX(largest, repo->files[i].size);
     out->count = 0;
     for (const hub_file *file = repo->files; file < repo->files + repo->count; file++) {
-        if (!rq_starts_gguf_model(basename(file->path)) || is_importance_matrix(file, largest))
+        if (!rq_starts_gguf_model(rq_base_name(file->path)) || is_importance_matrix(file, largest))
             continue;
         if (out->count == MAX_MODELS)
             return rq_fail(err, RQ_ERR_FORMAT, "%s has over %d models", repo->name.text,
@@ -133,7 +134,7 @@ static void find_models(models *out, const models *all, const char *quant)
 /* Its name, unless it needs its folder too, or its ending as well. */
 static label quant_that_picks(const hub_file *file, const models *all)
 {
-    const char *name = basename(file->path);
+    const char *name = rq_base_name(file->path);
     const label tries[] = {label_of(name, rq_gguf_stem_length(name)),
                            label_of(file->path, rq_gguf_stem_length(file->path))};
     for (size_t i = 0; i < RQ_COUNT(tries); i++) {

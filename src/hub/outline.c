@@ -1,11 +1,13 @@
 #include "hub/outline.h"
 
+#include <errno.h>
 #include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/os.h"
 #include "format/safetensors.h"
 #include "hub/cache.h"
 #include "hub/choose.h"
@@ -90,7 +92,8 @@ static rq_status link_held(const builder *b, const hub_file *file, const char *h
     RQ_TRY(rq_make_folder(rq_path_parent(path.text).text, b->err));
     unlink(path.text);
     if (!realpath(held, target.text) || symlink(target.text, path.text) != 0)
-        return rq_fail(b->err, RQ_ERR_IO, "cannot link to %s: %m; check TMPDIR", held);
+        return rq_fail(b->err, RQ_ERR_IO, "cannot link to %s: %s; check TMPDIR", held,
+                       strerror(errno));
     return RQ_OK;
 }
 
@@ -150,7 +153,7 @@ static rq_status open_model(const builder *b)
 
 static bool is_drafter(const hub_file *file)
 {
-    return rq_drafter_kind_of_file(basename(file->path)) != RQ_DRAFTER_NONE;
+    return rq_drafter_kind_of_file(rq_base_name(file->path)) != RQ_DRAFTER_NONE;
 }
 
 /* One that does not suit the model is no failure, and gets a notice. */
@@ -206,11 +209,11 @@ static rq_status make_root(const builder *b)
     const hub_repository *repo = b->repo;
     rq_path folder = rq_path_format("%s/rorqual-XXXXXX", repo->request->scratch);
     if (!mkdtemp(folder.text))
-        return rq_fail(b->err, RQ_ERR_IO, "cannot make a folder in %s: %m; check TMPDIR",
-                       repo->request->scratch);
+        return rq_fail(b->err, RQ_ERR_IO, "cannot make a folder in %s: %s; check TMPDIR",
+                       repo->request->scratch, strerror(errno));
     b->out->folder = folder;
-    b->out->root = rq_path_format("%s/%s/snapshots/%s", folder.text, basename(repo->folder.text),
-                                  repo->commit);
+    b->out->root = rq_path_format("%s/%s/snapshots/%s", folder.text,
+                                  rq_base_name(repo->folder.text), repo->commit);
     return RQ_OK;
 }
 

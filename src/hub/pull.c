@@ -1,7 +1,9 @@
 /* Downloading the wanted files of a repository. */
+#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/os.h"
 #include "base/units.h"
 #include "hub/cache.h"
 #include "hub/digest.h"
@@ -32,7 +34,8 @@ static rq_status keep_first(puller *p, uint64_t bytes, rq_error *err)
     hub_digest_start(&p->digest, p->file->digest, p->file->size);
     if (ftruncate(p->blob.fd, (off_t)bytes) != 0 ||
         !hub_digest_read(&p->digest, p->blob.fd, bytes, (rq_progress){report, p}))
-        return rq_fail(err, RQ_ERR_IO, "cannot carry on %s: %m", p->blob.partial.text);
+        return rq_fail(err, RQ_ERR_IO, "cannot carry on %s: %s", p->blob.partial.text,
+                       strerror(errno));
     return RQ_OK;
 }
 
@@ -97,7 +100,7 @@ static rq_status prepare(puller *p, rq_error *err)
         if (!is_missing(repo, file))
             continue;
         p->total_bytes += file->size;
-        drafter_bytes += rq_drafter_kind_of_file(basename(file->path)) ? file->size : 0;
+        drafter_bytes += rq_drafter_kind_of_file(rq_base_name(file->path)) ? file->size : 0;
         files++;
     }
     if (!files)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "base/watch.h"
 #include "format/safetensors.h"
 #include "model/drafter/drafter.h"
@@ -30,7 +31,7 @@ rq_status rq_model_load_gguf(rq_model *model, rq_error *err)
     RQ_TRY(rq_config_from_gguf(&model->config, &model->gguf, &model->catalog, path, err));
     RQ_TRY(rq_sampling_from_gguf(&model->sampling, &model->gguf, path, err));
 
-    const char *file = basename(path);
+    const char *file = rq_base_name(path);
     if (!rq_gguf_text(model->name, sizeof model->name, &model->gguf, "general.name") ||
         !model->name[0])
         rq_copy_printable(model->name, sizeof model->name, file, strlen(file));
@@ -63,7 +64,7 @@ static void name_checkpoint(rq_model *model)
     const bool cached = rq_name_matches("*/models--*--*/snapshots/*", folder.text);
     if (cached)
         *strcasestr(strcasestr(folder.text, "/models--"), "/snapshots/") = '\0';
-    const char *name = basename(folder.text);
+    const char *name = rq_base_name(folder.text);
     while (cached && strstr(name, "--"))
         name = strstr(name, "--") + 2;
     rq_copy_printable(model->name, sizeof model->name, name, strlen(name));

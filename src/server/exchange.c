@@ -5,10 +5,10 @@
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/os.h"
 #include "base/units.h"
 #include "base/utf8.h"
 #include "server/api/settings.h"
@@ -55,7 +55,7 @@ static void post(api_exchange *x, note header, const void *bytes)
     rq_buffer_append(&x->mailbox, bytes, header.size);
     pthread_mutex_unlock(&x->lock);
     if (first && x->order.request.stream)
-        eventfd_write(x->wake_fd, 1);
+        rq_wakeup_raise(x->wake_fd);
 }
 
 static void post_part(void *user, rq_part part, const char *text, size_t size)
@@ -99,7 +99,7 @@ static void post_end(api_exchange *x, const rq_event *event)
     pthread_mutex_lock(&x->lock);
     x->finished = true;
     pthread_mutex_unlock(&x->lock);
-    eventfd_write(x->wake_fd, 1);
+    rq_wakeup_raise(x->wake_fd);
 }
 
 static bool listen_to_engine(void *user, const rq_event *event)
@@ -224,7 +224,7 @@ static void start(api_exchange *x, const api_protocol *protocol, json_object *bo
     api_request *r = &x->order.request;
     if (!api_order_read(&x->order, service, protocol, body) || !check_lengths(x))
         return;
-    x->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    x->wake_fd = rq_wakeup_open();
     if (x->wake_fd < 0) {
         api_fail(&r->problem, HTTP_UNAVAILABLE, NULL,
                  "the server is out of file descriptors (%s); raise its limit with ulimit -n",
@@ -343,16 +343,17 @@ static bool await_news(api_exchange *x, int socket)
 {
     api_request *r = &x->order.request;
     enum { WAKE, CLIENT, ABORT };
+    const short peer_done = RQ_POLL_PEER_DONE;
     struct pollfd watched[] = {[WAKE] = {x->wake_fd, POLLIN, 0},
-                               [CLIENT] = {socket, x->half_closed ? 0 : POLLRDHUP, 0},
+                               [CLIENT] = {socket, (short)(x->half_closed ? 0 : peer_done), 0},
                                [ABORT] = {x->service->abort_fd, POLLIN, 0}};
     const double left = x->written + x->service->beat_seconds - rq_seconds();
     const bool beats = r->stream || x->half_closed;
     if (beats && left <= 0)
         return false;
     poll(watched, RQ_COUNT(watched), beats ? (int)ceil(1e3 * left) : -1);
-    eventfd_read(x->wake_fd, &(eventfd_t){0});
-    if (watched[CLIENT].revents & ~POLLRDHUP)
+    rq_wakeup_clear(x->wake_fd);
+    if (watched[CLIENT].revents & ~peer_done)
         api_fail(&r->problem, HTTP_CLIENT_LEFT, NULL, "the client closed the connection");
     x->half_closed |= watched[CLIENT].revents != 0;
     if (watched[ABORT].revents)

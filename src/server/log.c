@@ -1,14 +1,16 @@
 #include "server/log.h"
 
 #include <errno.h>
+#include <math.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+#include "base/os.h"
 #include "base/utf8.h"
 #include "text/span.h"
 
@@ -24,6 +26,7 @@ struct server_log {
     rq_buffer lines;
     size_t dropped; /* after `lines` */
     bool closing;
+    rq_semaphore ended;
 };
 
 /* What cannot be written is lost: a log that is gone is no reason to stop serving. */
@@ -58,6 +61,7 @@ static void *write_lines(void *user)
         write_all(log->fd, rq_string_in(&lines));
         rq_buffer_free(&lines);
     }
+    rq_semaphore_post(&log->ended);
     return NULL;
 }
 
@@ -69,6 +73,7 @@ rq_status server_log_open(server_log **out, int fd, rq_error *err)
     log->fd = fd;
     pthread_mutex_init(&log->lock, NULL);
     pthread_cond_init(&log->changed, NULL);
+    rq_semaphore_init(&log->ended);
     if (pthread_create(&log->thread, NULL, write_lines, log) == 0)
         return RQ_OK;
     free(log);
@@ -84,13 +89,15 @@ void server_log_close(server_log *log)
     log->closing = true;
     pthread_cond_signal(&log->changed);
     pthread_mutex_unlock(&log->lock);
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += CLOSE_SECONDS;
-    if (pthread_timedjoin_np(log->thread, NULL, &deadline) == 0)
-        free(log);
-    else
-        pthread_detach(log->thread);
+    const double deadline = rq_seconds() + CLOSE_SECONDS;
+    while (!rq_semaphore_wait_for(&log->ended, fmax(0, deadline - rq_seconds())))
+        if (rq_seconds() >= deadline) {
+            pthread_detach(log->thread);
+            return;
+        }
+    pthread_join(log->thread, NULL);
+    rq_semaphore_destroy(&log->ended);
+    free(log);
 }
 
 static void mask_controls(char *text, size_t size)

@@ -4,10 +4,10 @@
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "base/os.h"
 #include "server/http/access.h"
 #include "server/http/http.h"
 
@@ -38,7 +38,7 @@ static void describe_address(server *s, int listener)
 /* -1 on failure, with errno set. */
 static int listen_at(const struct addrinfo *address)
 {
-    const int listener = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    const int listener = rq_stream_socket_open(address->ai_family);
     if (listener < 0)
         return -1;
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
@@ -88,7 +88,7 @@ static rq_status open_listener(int *out, const server_options *options, rq_error
 static rq_status start(server *s, rq_error *err)
 {
     server_state *state = &s->state;
-    state->service.abort_fd = eventfd(0, EFD_CLOEXEC);
+    state->service.abort_fd = rq_wakeup_open();
     if (state->service.abort_fd < 0)
         return rq_fail(err, RQ_ERR_IO, "cannot start the server: %s", strerror(errno));
     RQ_TRY(server_watchdog_open(&state->watchdog, SERVER_MAX_CONNECTIONS, err));
@@ -175,7 +175,7 @@ void server_close(server *s)
         return;
     const int abort_fd = s->state.service.abort_fd;
     if (s->daemon) {
-        eventfd_write(abort_fd, 1);
+        rq_wakeup_raise(abort_fd);
         for (int i = 0; i < FAREWELL_PAUSES && server_drain(s); i++) /* to send the errors */
             usleep(PAUSE_MICROSECONDS);
         MHD_stop_daemon(s->daemon);

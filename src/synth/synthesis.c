@@ -1,9 +1,10 @@
 #include "synth/synthesis.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
 
 #include "base/parallel.h"
-#include "convert/hash.h"
 
 enum {
     STRETCH_BYTES = 1 << 19, /* stays in a core's cache between making and writing */
@@ -31,7 +32,7 @@ static void make_windows(void *context, size_t index, int worker)
     rq_windows *codes = &synthesis->windows[2 * index];
     rq_windows *scales = codes + 1;
     const uint64_t seed =
-        rq_hash(0, rq_roles[weight->role].gguf, strlen(rq_roles[weight->role].gguf));
+        XXH3_64bits(rq_roles[weight->role].gguf, strlen(rq_roles[weight->role].gguf));
     if (rq_roles[weight->role].official_type == RQ_I64) {
         rq_random_routes(&codes->run, tensor, shape->experts, seed);
     } else {

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include "base/host.h"
+#include "base/os.h"
 #include "model/drafter/drafter.h"
 #include "synth/synthesis.h"
 
@@ -90,7 +91,7 @@ static rq_status map_memory(rq_mapping *out, uint64_t bytes, rq_error *err)
                        "the synthetic model does not fit: it needs %.1f GB of memory, and %.1f GB "
                        "are free; ask for fewer --layers or --experts",
                        (double)bytes / 1e9, (double)host.free_bytes / 1e9);
-    madvise(memory, bytes, MADV_HUGEPAGE);
+    rq_memory_advise(memory, bytes, RQ_ADVISE_HUGE_PAGES);
     *out = (rq_mapping){memory, bytes};
     return RQ_OK;
 }

@@ -1,3 +1,4 @@
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
@@ -177,7 +178,7 @@ static void follows_the_affinity_mask(void **state)
     assert_int_equal(host.threads, 1);
     assert_int_equal(host.node_count, 1);
     assert_int_equal(host.nodes[0].id, 2);
-    assert_true(CPU_EQUAL(&host.nodes[0].cpus, &one));
+    assert_memory_equal(&host.nodes[0].cpus, &one, sizeof one);
 }
 
 int main(void)

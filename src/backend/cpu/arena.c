@@ -4,6 +4,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/os.h"
+
 enum {
     ALIGNMENT = 128, /* a pair of cache lines, so that no two buffers share one */
     LEAST_PAGE = 4096,
@@ -27,7 +29,7 @@ rq_status rq_arena_reserve(rq_arena *arena, bool huge, rq_error *err)
                        "cannot reserve %.1f GB of memory: %s; choose a shorter context",
                        (double)size / 1e9, strerror(errno));
     if (huge)
-        madvise(base, size, MADV_HUGEPAGE);
+        rq_memory_advise(base, size, RQ_ADVISE_HUGE_PAGES);
     *arena = (rq_arena){.base = base, .size = size};
     return RQ_OK;
 }

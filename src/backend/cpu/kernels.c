@@ -2,11 +2,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
 #endif
+
+#include "base/os.h"
 
 static bool always(void)
 {
@@ -39,16 +37,9 @@ static bool has_bf16(void)
     return has_avx512() && __builtin_cpu_supports("avx512bf16");
 }
 
-/* Linux gives a process the tile registers when it asks, and refuses where there are none. */
 static bool has_amx(void)
 {
-    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    return has_bf16() && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
-}
-#elif defined(__aarch64__)
-static bool has_dot_products(void)
-{
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    return has_bf16() && rq_request_amx();
 }
 #endif
 
@@ -61,7 +52,7 @@ const rq_cpu_target rq_targets[] = {
     {"AVX-512-BF16", has_bf16, rq_install_bf16},
     {"AMX", has_amx, rq_install_amx},
 #elif defined(__aarch64__)
-    {"NEON", has_dot_products, rq_install_neon},
+    {"NEON", rq_has_arm_dot_products, rq_install_neon},
 #endif
     {NULL, NULL, NULL},
 };

@@ -1,11 +1,9 @@
 #include "backend/cpu/weights.h"
 
-#include <linux/mempolicy.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "backend/network.h"
+#include "base/os.h"
 
 enum {
     PIECE_BYTES = 2 << 20,
@@ -35,22 +33,6 @@ static void touch(const uint8_t *start, size_t size)
         (void)*(const volatile uint8_t *)(start + at);
 }
 
-/* Unlike a memory policy, this does not split the mapping, of whose parts a process may have only
- * so many. */
-static void move_to_node(const uint8_t *start, size_t size, int node)
-{
-    enum { MOST = PIECE_BYTES / LEAST_PAGE_BYTES };
-    const void *pages[MOST];
-    int nodes[MOST];
-    int results[MOST];
-    size_t count = 0;
-    for (; count * LEAST_PAGE_BYTES < size; count++) {
-        pages[count] = start + count * LEAST_PAGE_BYTES;
-        nodes[count] = node;
-    }
-    syscall(SYS_move_pages, 0, count, pages, nodes, results, MPOL_MF_MOVE);
-}
-
 /* The items fall to the threads as a product's tiles do, so most pages start on the right node. */
 static void load_piece(void *context, size_t item, int worker)
 {
@@ -66,7 +48,7 @@ static void load_piece(void *context, size_t item, int worker)
     const size_t size = RQ_MIN(end - first, (size_t)PIECE_BYTES);
     touch(l->matrix.data + first, size);
     if (l->team->nodes > 1)
-        move_to_node(l->matrix.data + first, size, l->team->node_ids[node]);
+        rq_memory_move(l->matrix.data + first, size, l->team->node_ids[node]);
 }
 
 /* Each group of heads has a product of its own, with its own slices. */
@@ -110,7 +92,8 @@ static void request(const uint8_t *start, size_t size)
 {
     const uintptr_t end = (uintptr_t)start + size;
     for (uintptr_t at = page_start(start); size > 0 && at < end; at += REQUEST_BYTES)
-        madvise((void *)at, RQ_MIN(end - at, (size_t)REQUEST_BYTES), MADV_WILLNEED);
+        rq_memory_advise((const void *)at, RQ_MIN(end - at, (size_t)REQUEST_BYTES),
+                         RQ_ADVISE_READ_AHEAD);
 }
 
 static void request_matrix(void *context, size_t item, int worker)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "engine/request.h"
 
 /* While running, a snapshot is written only this far past one that is on disk: a tail is as

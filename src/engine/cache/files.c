@@ -15,6 +15,7 @@
 #include <xxhash.h>
 
 #include "base/file.h"
+#include "base/os.h"
 
 enum { FORMAT_VERSION = 1 };
 static const char MAGIC[8] = "RQCACHE";
@@ -204,7 +205,7 @@ void rq_cache_files_read_ahead(const rq_cache_files *files, uint64_t id, rq_cach
     const int fd = open_to_read(files, name_of(id, part).text);
     if (fd < 0)
         return;
-    posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
+    rq_fd_read_ahead(fd);
     close(fd);
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/os.h"
 #include "model/drafter/drafter.h"
 
 void rq_model_drop_drafter(rq_model *model)
@@ -36,7 +37,7 @@ typedef struct {
 static void consider(const search *s, const char *folder, const char *name)
 {
     const char *model_path = s->model->path.text;
-    const char *model_name = basename(model_path);
+    const char *model_name = rq_base_name(model_path);
     const rq_drafter_kind kind = rq_drafter_kind_of_file(name);
     rq_drafter_candidate c = {rq_path_format("%s/%s", folder, name), .beside = !s->above};
     if (!kind || (s->wanted && kind != s->wanted) || !rq_starts_gguf(name) ||
@@ -89,8 +90,8 @@ size_t rq_list_drafters(rq_buffer *out, const rq_model *model, rq_drafter_kind w
 {
     *out = (rq_buffer){0};
     const rq_path folder = rq_path_parent(model->path.text);
-    const bool dotted =
-        rq_name_matches(".", basename(folder.text)) || rq_name_matches("..", basename(folder.text));
+    const bool dotted = rq_name_matches(".", rq_base_name(folder.text)) ||
+                        rq_name_matches("..", rq_base_name(folder.text));
     const rq_path above =
         dotted ? rq_path_format("%s/..", folder.text) : rq_path_parent(folder.text);
     search_folder((search){out, model, wanted, .above = false}, folder.text);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "format/numbers.h"
 #include "model/drafter/drafter.h"
 
@@ -117,7 +118,7 @@ void rq_drafter_to_json(json_object *config, const rq_drafter *drafter)
 
 rq_path rq_drafter_path(const char *model_path, rq_drafter_kind kind)
 {
-    const char *name = basename(model_path);
+    const char *name = rq_base_name(model_path);
     return rq_path_format("%.*s%s-%s", (int)(name - model_path), model_path,
                           kind == RQ_DRAFTER_MTP ? "mtp" : "dspark", name);
 }

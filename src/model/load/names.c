@@ -7,6 +7,7 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "base/os.h"
 
 #define PART_SUFFIX "-????\?-of-?????.gguf" /* the backslash breaks a trigraph */
 enum { DATE_DIGITS = 4, PREVIEW = -1 };
@@ -125,7 +126,7 @@ int rq_date_of_title(const char *text)
  * not: in Hugging Face's cache it links to a digest. */
 int rq_date_of_path(const char *path)
 {
-    const int own = rq_date_of_file(basename(path));
+    const int own = rq_date_of_file(rq_base_name(path));
     rq_path folder;
     if (own || !realpath(rq_path_parent(path).text, folder.text))
         return own;
@@ -141,13 +142,13 @@ static bool is_official(const char *name)
 static int release_of(const char *path, bool later)
 {
     const int date = rq_date_of_path(path);
-    return date || later || !is_official(basename(path)) ? date : PREVIEW;
+    return date || later || !is_official(rq_base_name(path)) ? date : PREVIEW;
 }
 
 bool rq_names_disagree(const char *model_path, bool model_is_later, const char *drafter_path)
 {
-    const char *model = basename(model_path);
-    const char *drafter = basename(drafter_path);
+    const char *model = rq_base_name(model_path);
+    const char *drafter = rq_base_name(drafter_path);
     const bool official = is_official(model) && is_official(drafter);
     if (official && (has_word(model, "vision") != has_word(drafter, "vision") ||
                      (has_word(model, "pro") && has_word(drafter, "flash")) ||

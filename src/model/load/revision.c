@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/os.h"
 #include "model/contents.h"
 
 #define STATED_KEY "rorqual.chat_revision"
@@ -52,7 +53,7 @@ static bool has_dspark_ratios(const rq_model *model)
     const size_t ratios =
         key ? key->count : rq_json_length(rq_json_get(model->json, "compress_ratios"));
     const rq_path names =
-        rq_path_format("%s %s", model->name, model->json ? "" : basename(model->path.text));
+        rq_path_format("%s %s", model->name, model->json ? "" : rq_base_name(model->path.text));
     return ratios == (size_t)model->config.layers + DSPARK_STAGES &&
            !rq_name_matches("*[-_ ]dspark*", names.text);
 }

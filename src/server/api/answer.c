@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "base/os.h"
 #include "server/json_writer.h"
 #include "text/json_text.h"
 

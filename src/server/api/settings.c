@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "base/os.h"
 #include "text/json_text.h"
 
 enum {

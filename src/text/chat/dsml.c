@@ -1,5 +1,6 @@
 #include "text/chat/dsml.h"
 
+#include "base/os.h"
 #include "format/chat_literals.h"
 #include "text/json_text.h"
 
@@ -357,7 +358,7 @@ static void replay_as_calls(rq_dsml *dsml)
 static void drop_closing_lines(rq_dsml *dsml)
 {
     for (size_t end = dsml->held.size; end;) {
-        const char *feed = memrchr(dsml->held.data, '\n', end);
+        const char *feed = rq_find_last(dsml->held.data, '\n', end);
         const size_t start = feed ? (size_t)(feed - dsml->held.data) : 0;
         const rq_string line = rq_json_trimmed((rq_string){dsml->held.data + start, end - start});
         const bool closing = rq_string_starts(line, rq_string_of("</" RQ_MARK));

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "base/utf8.h"
 #include "format/chat_literals.h"
 #include "text/tokenizer/bpe.h"
@@ -38,7 +39,7 @@ rq_status rq_tokens_append(rq_tokens *tokens, const int32_t *ids, size_t count, 
         return RQ_OK;
     if (count > tokens->capacity - tokens->count) {
         const size_t capacity = 2 * tokens->capacity + count;
-        int32_t *grown = reallocarray(tokens->ids, capacity, sizeof *grown);
+        int32_t *grown = rq_resize_array(tokens->ids, capacity, sizeof *grown);
         if (!grown)
             return rq_fail_memory(err);
         tokens->ids = grown;
@@ -93,7 +94,7 @@ static int compare_spellings(const void *left, const void *right, void *tokenize
 
 void rq_tokenizer_sort(int32_t *ids, size_t count, const rq_tokenizer *tokenizer)
 {
-    qsort_r(ids, count, sizeof *ids, compare_spellings, (void *)tokenizer);
+    rq_sort(ids, count, sizeof *ids, compare_spellings, (void *)tokenizer);
 }
 
 /* The control token that `text` starts with, or -1. */

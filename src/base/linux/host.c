@@ -1,7 +1,9 @@
 #include "base/host.h"
 
+#include <assert.h>
 #include <limits.h>
 #include <math.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -90,6 +92,14 @@ static void parse_list(cpu_set_t *out, char *list)
     }
 }
 
+static void add_node(rq_host *host, int id, const cpu_set_t *cpus)
+{
+    static_assert(sizeof(rq_cpu_set) == sizeof *cpus, "the two sets must have one layout");
+    rq_numa_node *node = &host->nodes[host->node_count++];
+    node->id = id;
+    memcpy(&node->cpus, cpus, sizeof *cpus);
+}
+
 static void find_nodes(rq_host *host, const char *root, const cpu_set_t *allowed)
 {
     char list[TEXT_BYTES];
@@ -103,14 +113,14 @@ static void find_nodes(rq_host *host, const char *root, const cpu_set_t *allowed
         char name[64];
         snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", id);
         read_text(list, root, name);
-        rq_numa_node *node = &host->nodes[host->node_count];
-        node->id = id;
-        parse_list(&node->cpus, list);
-        CPU_AND(&node->cpus, &node->cpus, allowed);
-        host->node_count += CPU_COUNT(&node->cpus) > 0;
+        cpu_set_t cpus;
+        parse_list(&cpus, list);
+        CPU_AND(&cpus, &cpus, allowed);
+        if (CPU_COUNT(&cpus) > 0)
+            add_node(host, id, &cpus);
     }
     if (host->node_count == 0)
-        host->nodes[host->node_count++] = (rq_numa_node){.cpus = *allowed};
+        add_node(host, 0, allowed);
 }
 
 void rq_host_describe(rq_host *out, const char *root)
