@@ -23,7 +23,7 @@ static rq_footprint mapped(const rq_network *network, const rq_backend_options *
 
 static const rq_device GPU = {"cuda", .footprint = footprint};
 static const rq_device SHARING_GPU = {"cuda", .footprint = footprint, .shares_experts = true};
-static const rq_device HOST = {"cpu", .footprint = mapped};
+static const rq_device HOST = {"cpu", .footprint = mapped, .is_host = true};
 
 typedef struct {
     rq_status status;
