@@ -1,6 +1,7 @@
 /* Deciding what a conversion will write. */
 #include <fnmatch.h>
 #include <stdlib.h>
+#include <string.h>
 #include <xxhash.h>
 
 #include "base/os.h"
