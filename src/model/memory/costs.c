@@ -2,8 +2,11 @@
 
 #include "backend/cache.h"
 
-static rq_reading reading_of(rq_use use)
+static rq_reading reading_of(rq_weight_role role)
 {
+    const rq_use use = rq_roles[role].use;
+    if (role == RQ_W_COMPRESSOR_APE || role == RQ_W_INDEX_APE) /* a row for each place in a group */
+        return RQ_READ_ROW;
     if (use == RQ_USE_EXPERT)
         return RQ_READ_PICKED;
     return use == RQ_USE_HEAD ? RQ_READ_FOR_LOGITS : rq_is_sparse(use) ? RQ_READ_ROW : RQ_READ_ALL;
@@ -11,7 +14,7 @@ static rq_reading reading_of(rq_use use)
 
 static void add_to_totals(void *user, const rq_tensor *tensor, rq_weight_role role)
 {
-    const rq_reading read = reading_of(rq_roles[role].use);
+    const rq_reading read = reading_of(role);
     rq_weight_totals *totals = user;
     const double bytes = (double)rq_tensor_bytes(tensor);
     const double values = (double)tensor->rows * tensor->cols;
