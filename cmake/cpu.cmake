@@ -1,5 +1,5 @@
 # Only the folders under src/backend/cpu are compiled for an instruction set, so the library runs on
-# any processor of its architecture. kernels.c picks a set at run time.
+# any processor of its architecture. targets.c picks a set at run time.
 get_target_property(portable_sources rorqual_static SOURCES)
 set(kernel_sources ${portable_sources})
 list(FILTER portable_sources EXCLUDE REGEX "src/backend/cpu/.*/")

@@ -3,7 +3,7 @@
 
 # The reason is given now, and again by the program whenever it would have liked a GPU.
 macro(go_without_cuda reason)
-  set_property(SOURCE src/backend/backend.c APPEND PROPERTY
+  set_property(SOURCE src/backend/devices.c APPEND PROPERTY
     COMPILE_DEFINITIONS "RQ_WHY_NO_CUDA=\"${reason}\"")
   message(NOTICE "Building for the CPU alone, because ${reason}.")
   return()
@@ -57,7 +57,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None) # it is linked below
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
 target_sources(rorqual_static PRIVATE ${cuda_sources})
 target_compile_options(rorqual_static PUBLIC "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
-set_property(SOURCE src/backend/backend.c APPEND PROPERTY COMPILE_DEFINITIONS RQ_WITH_CUDA)
+set_property(SOURCE src/backend/devices.c APPEND PROPERTY COMPILE_DEFINITIONS RQ_WITH_CUDA)
 set_property(SOURCE src/backend/cuda/runtime/probe.cu APPEND PROPERTY
   COMPILE_DEFINITIONS "RQ_MACHINE_CODE=\"${machine_code}\"")
 target_link_libraries(rorqual_static PUBLIC CUDA::cudart_static stdc++)

@@ -1,6 +1,7 @@
 /* `rorqual info`: the model, and its memory plan on this machine. */
 #include "cli/commands.h"
 #include "cli/describe.h"
+#include "cli/download.h"
 #include "cli/pull.h"
 
 rq_status cli_info(int argc, char **argv, rq_error *err)

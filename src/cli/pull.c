@@ -2,201 +2,25 @@
 #include "cli/pull.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
-#include "base/units.h"
 #include "cli/commands.h"
 #include "cli/describe.h"
-#include "cli/environment.h"
+#include "cli/download.h"
 #include "cli/terminal.h"
-#include "model/load/names.h"
 
-static const hub_request DEFAULTS = {.revision = "main", .patience = 30};
-
-enum { MAX_NAME = 240 }; /* a note in the cache is named by it */
-
-static bool is_hub_name(const char *name)
+static rq_status describe(const hub_outline *outline, const void *options, rq_error *err)
 {
-    const char *slash = name + strspn(name, HUB_NAME_CHARACTERS);
-    if (slash == name || *slash != '/' || name[0] == '.' || slash[1] == '.' ||
-        strlen(name) > MAX_NAME)
-        return false;
-    const char *end = slash + 1 + strspn(slash + 1, HUB_NAME_CHARACTERS);
-    return end > slash + 1 &&
-           (!*end || (*end == ':' && !end[1 + strspn(end + 1, HUB_NAME_CHARACTERS)]));
-}
-
-/* Without a colon, it may as well be a mistyped path: it is one if it looks like a file, or starts
- * in a folder that exists. */
-static bool may_ask_the_hub(const char *name)
-{
-    return strchr(name, ':') ||
-           !(rq_is_folder(rq_path_parent(name).text) || rq_name_matches("*.gguf", name) ||
-             rq_name_matches("*.json", name) || rq_name_matches("*.safetensors", name));
-}
-
-#ifdef RQ_WITH_LIBCURL
-
-/* The variables and their defaults are those of Hugging Face's own tools. */
-static rq_path find_token(const char *home)
-{
-    static const char blanks[] = " \t\r\n";
-    rq_buffer saved;
-    const rq_path path = cli_setting("HF_TOKEN_PATH", rq_path_format("%s/token", home));
-    rq_file_read_text(&saved, path.text, NULL);
-    const rq_path token =
-        cli_setting("HF_TOKEN", rq_path_format("%s", saved.data ? saved.data : ""));
-    rq_buffer_free(&saved);
-    const char *start = token.text + strspn(token.text, blanks);
-    return rq_path_format("%.*s", (int)strcspn(start, blanks), start);
-}
-
-/* A request, and all that it points to. */
-typedef struct {
-    hub_request request;
-    rq_path endpoint, token, cache, scratch;
-    cli_bar bar;
-} errand;
-
-static void on_notice(void *user, const char *text)
-{
-    cli_bar_end(user);
-    cli_notice("%s", text);
-}
-
-static void on_offer(void *user, const char *name, uint64_t bytes)
-{
-    (void)user;
-    fprintf(stderr, "%10s  %s\n", rq_size((double)bytes).text, name);
-}
-
-static rq_progress on_begin(void *user, const char *activity)
-{
-    cli_bar_end(user);
-    return cli_bar_start(user, activity);
-}
-
-static void set_up(errand *e, hub_request request)
-{
-    const rq_path home =
-        cli_setting("HF_HOME", rq_path_format("%s/huggingface", cli_cache_folder().text));
-    *e = (errand){
-        .request = request,
-        .endpoint = cli_setting("HF_ENDPOINT", rq_path_format("https://huggingface.co")),
-        .token = find_token(home.text),
-        .cache = cli_setting("HF_HUB_CACHE", rq_path_format("%s/hub", home.text)),
-        .scratch = cli_setting("TMPDIR", rq_path_format("/tmp")),
-    };
-    char *endpoint = e->endpoint.text;
-    for (size_t size = strlen(endpoint); size && endpoint[size - 1] == '/'; size--)
-        endpoint[size - 1] = '\0';
-    e->request.endpoint = endpoint;
-    e->request.token = e->token.text[0] ? e->token.text : NULL;
-    e->request.cache = e->cache.text;
-    e->request.scratch = e->scratch.text;
-    e->request.listener = (hub_listener){on_notice, on_offer, on_begin, &e->bar};
-}
-
-static rq_status find_pulled(rq_path *out, hub_request request, rq_error *err)
-{
-    errand e;
-    set_up(&e, request);
-    return hub_find_pulled(out, &e.request, err);
-}
-
-static rq_status pull(rq_path *out, hub_request request, rq_error *err)
-{
-    errand e;
-    set_up(&e, request);
-    const rq_status status = hub_pull(out, &e.request, err);
-    cli_bar_end(&e.bar);
-    return status;
-}
-
-static rq_status look(hub_request request, const cli_model_options *options, rq_error *err)
-{
-    errand e;
-    hub_outline outline;
-    set_up(&e, request);
-    rq_status status = hub_look(&outline, &e.request, err);
-    if (status == RQ_OK)
-        status = cli_describe_outline(&outline, options, err);
-    hub_outline_close(&outline);
-    return status;
-}
-
-#else
-
-static rq_status find_pulled(rq_path *out, hub_request request, rq_error *err)
-{
-    (void)request, (void)err;
-    *out = (rq_path){""};
-    return RQ_OK;
-}
-
-static rq_status pull(rq_path *out, hub_request request, rq_error *err)
-{
-    (void)out;
-    return rq_fail(err, RQ_ERR_UNSUPPORTED,
-                   "cannot download %s: this build has no libcurl. Install libcurl's and Nettle's "
-                   "development packages and build again, or pass a local path",
-                   request.name);
-}
-
-static rq_status look(hub_request request, const cli_model_options *options, rq_error *err)
-{
-    (void)options;
-    return pull(NULL, request, err);
-}
-
-#endif
-
-static hub_request request_for(const char *name)
-{
-    hub_request request = DEFAULTS;
-    request.name = name;
-    return request;
-}
-
-static bool is_name_and_no_path(const char *given)
-{
-    return is_hub_name(given) && access(given, F_OK) != 0;
-}
-
-rq_status cli_fetch_model(rq_path *out, const char *given, rq_error *err)
-{
-    *out = (rq_path){""};
-    if (is_name_and_no_path(given))
-        RQ_TRY(find_pulled(out, request_for(given), err));
-    if (out->text[0])
-        return RQ_OK;
-    *out = rq_path_format("%s", given);
-    if (!is_name_and_no_path(given) || !may_ask_the_hub(given))
-        return RQ_OK;
-    if (strchr(given, ':'))
-        return pull(out, request_for(given), err);
-    return rq_fail(err, RQ_ERR_IO,
-                   "there is no model at %s; if that is a repository, run `rorqual pull %s` first",
-                   given, given);
-}
-
-bool cli_is_unpulled(const char *given)
-{
-    rq_path found;
-    return is_name_and_no_path(given) && may_ask_the_hub(given) &&
-           find_pulled(&found, request_for(given), NULL) == RQ_OK && !found.text[0];
+    return cli_describe_outline(outline, options, err);
 }
 
 rq_status cli_describe_unpulled(const cli_model_options *options, rq_error *err)
 {
-    return look(request_for(options->path), options, err);
+    return cli_look(cli_hub_request(options->path), describe, options, err);
 }
 
 rq_status cli_pull(int argc, char **argv, rq_error *err)
 {
-    hub_request request = DEFAULTS;
+    hub_request request = cli_hub_request(NULL);
     bool dry_run = false;
     cli_parser parser = {
         .usage = "OWNER/REPO[:QUANT] [OPTIONS]",
@@ -219,13 +43,13 @@ rq_status cli_pull(int argc, char **argv, rq_error *err)
     };
     cli_add_options(&parser, table, RQ_COUNT(table));
     cli_parse(&parser, argc, argv);
-    if (!is_hub_name(request.name))
+    if (!cli_is_hub_name(request.name))
         return rq_fail(err, RQ_ERR_ARGUMENT, "'%s' is not OWNER/REPO or OWNER/REPO:QUANT",
                        request.name);
     if (dry_run)
-        return look(request, &(cli_model_options){0}, err);
+        return cli_look(request, describe, &(cli_model_options){0}, err);
     rq_path path;
-    RQ_TRY(pull(&path, request, err));
+    RQ_TRY(cli_download(&path, request, err));
     cli_printf(stdout, "%s\n", path.text);
     return RQ_OK;
 }

@@ -166,9 +166,9 @@ static rq_status prepare(score_state *s, const score_options *o, rq_error *err)
     return RQ_OK;
 }
 
-typedef enum { IDS, NEXT_LOGPROB, TOP_IDS, TOP_LOGPROBS } column;
+typedef enum { IDS, NEXT_LOGPROB, TOP_IDS, TOP_LOGPROBS } table_column;
 
-static void print_entry(const score_state *s, column which, int index)
+static void print_entry(const score_state *s, table_column which, int index)
 {
     if (which == IDS) {
         printf("%d", s->job.ids[index]);
@@ -190,7 +190,7 @@ static void print_json(const score_state *s)
 {
     static const char *const NAMES[] = {"ids", "next_logprob", "top_ids", "top_logprobs"};
     putchar('{');
-    for (column which = IDS; which <= TOP_LOGPROBS; which++) {
+    for (table_column which = IDS; which <= TOP_LOGPROBS; which++) {
         printf("\"%s\": [", NAMES[which]);
         for (int i = 0; i < s->job.count - (which == NEXT_LOGPROB); i++) {
             fputs(i ? ", " : "", stdout);

@@ -189,6 +189,13 @@ static void report_item(void *user, uint64_t done, uint64_t total)
                                 writer->values_total);
 }
 
+bool rq_is_guided(const rq_writer *writer, int weight)
+{
+    const rq_weight *w = &writer->weights->items[weight];
+    return rq_takes_guidance(writer->types[weight]) && writer->types[weight] != w->tensor->type &&
+           rq_roles[w->role].input != RQ_SITE_NONE;
+}
+
 rq_status rq_writer_weight(rq_writer *writer, int weight, const rq_guidance *guidance, int parts,
                            rq_error *err)
 {

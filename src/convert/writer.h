@@ -27,6 +27,9 @@ typedef struct {
 rq_status rq_writer_start(rq_writer *writer, rq_error *err);
 void rq_writer_free(rq_writer *writer);
 
+/* Whether the weight's bytes depend on what is known of its inputs. */
+bool rq_is_guided(const rq_writer *writer, int weight);
+
 /* Writes one weight, on all threads. Its rows, over all its matrices, fall into `parts` equal
  * parts, each with its own guidance. */
 rq_status rq_writer_weight(rq_writer *writer, int weight, const rq_guidance *guidance, int parts,

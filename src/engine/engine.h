@@ -9,8 +9,6 @@
 #include "model/model.h"
 #include "text/tokenizer/tokenizer.h"
 
-typedef struct rq_job rq_job;
-
 typedef struct {
     rq_draft_mode draft; /* a drafter is used if the model has been given one */
     int draft_tokens;    /* the most in a draft; 0 takes the mode's own */
@@ -40,11 +38,5 @@ rq_status rq_engine_failure(rq_engine *engine, rq_error *err);
  * before this returns. */
 rq_status rq_engine_submit(rq_job **out, rq_engine *engine, const rq_request *request,
                            rq_error *err);
-/* Ends the job within one step. Safe from any thread, a listener or a signal handler. */
-void rq_job_cancel(rq_job *job);
-/* Returns once the listener has returned from RQ_EVENT_DONE. */
-void rq_job_wait(rq_job *job);
-/* Cancels the job, waits for it and frees it. Accepts NULL. */
-void rq_job_close(rq_job *job);
 
 #endif

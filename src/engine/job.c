@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/os.h"
-#include "engine/engine.h"
 #include "engine/logprobs.h"
 
 enum { MASK_WORD_BITS = 32 };

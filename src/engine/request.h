@@ -101,6 +101,16 @@ typedef struct {
     void *user;
 } rq_request;
 
+/* A request that has been submitted. */
+typedef struct rq_job rq_job;
+
+/* Ends the job within one step. Safe from any thread, a listener or a signal handler. */
+void rq_job_cancel(rq_job *job);
+/* Returns once the listener has returned from RQ_EVENT_DONE. */
+void rq_job_wait(rq_job *job);
+/* Cancels the job, waits for it and frees it. Accepts NULL. */
+void rq_job_close(rq_job *job);
+
 typedef enum { RQ_DRAFT_AUTO, RQ_DRAFT_NONE, RQ_DRAFT_LOOKUP, RQ_DRAFT_MODEL } rq_draft_mode;
 
 /* Where the prefix cache keeps what the device has no room for. Zero it for nowhere. */

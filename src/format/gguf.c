@@ -21,22 +21,22 @@ static const char CUT_SHORT[] = "its header runs past the end of the file";
 typedef struct {
     const uint8_t *at, *end;
     const char *problem;
-} cursor;
+} gguf_cursor;
 
-static void give_up(cursor *in, const char *problem)
+static void give_up(gguf_cursor *in, const char *problem)
 {
     if (!in->problem)
         in->problem = problem;
 }
 
-static bool has_room(cursor *in, uint64_t count, size_t each)
+static bool has_room(gguf_cursor *in, uint64_t count, size_t each)
 {
     if (count > (size_t)(in->end - in->at) / each)
         give_up(in, CUT_SHORT);
     return !in->problem;
 }
 
-static const uint8_t *take(cursor *in, uint64_t count, size_t each)
+static const uint8_t *take(gguf_cursor *in, uint64_t count, size_t each)
 {
     static const uint8_t zeros[sizeof(uint64_t)];
     if (!has_room(in, count, each))
@@ -45,24 +45,24 @@ static const uint8_t *take(cursor *in, uint64_t count, size_t each)
     return in->at - count * each;
 }
 
-static uint32_t take32(cursor *in)
+static uint32_t take32(gguf_cursor *in)
 {
     return rq_load32(take(in, 1, sizeof(uint32_t)));
 }
 
-static uint64_t take64(cursor *in)
+static uint64_t take64(gguf_cursor *in)
 {
     return rq_load64(take(in, 1, sizeof(uint64_t)));
 }
 
-static rq_string take_string(cursor *in)
+static rq_string take_string(gguf_cursor *in)
 {
     const uint64_t size = take64(in);
     const char *data = (const char *)take(in, size, 1);
     return (rq_string){data, in->problem ? 0 : size};
 }
 
-static rq_gguf_type take_type(cursor *in)
+static rq_gguf_type take_type(gguf_cursor *in)
 {
     const uint32_t type = take32(in);
     if (type < RQ_GGUF_TYPE_COUNT)
@@ -77,7 +77,7 @@ size_t rq_gguf_type_size(rq_gguf_type type)
     return sizes[type];
 }
 
-static void skip_values(cursor *in, rq_gguf_type type, uint64_t count, int depth)
+static void skip_values(gguf_cursor *in, rq_gguf_type type, uint64_t count, int depth)
 {
     if (rq_gguf_type_size(type)) {
         take(in, count, rq_gguf_type_size(type));
@@ -95,7 +95,7 @@ static void skip_values(cursor *in, rq_gguf_type type, uint64_t count, int depth
     }
 }
 
-static rq_gguf_key take_key(cursor *in)
+static rq_gguf_key take_key(gguf_cursor *in)
 {
     const uint8_t *start = in->at;
     rq_gguf_key key = {.count = 1};
@@ -125,7 +125,7 @@ static void set_type(rq_record *record, uint32_t id)
 }
 
 /* `name` takes RQ_MAX_NAME bytes. */
-static rq_record take_record(cursor *in, char *name, uint64_t *offset)
+static rq_record take_record(gguf_cursor *in, char *name, uint64_t *offset)
 {
     const rq_string spelled = take_string(in);
     rq_copy_printable(name, RQ_MAX_NAME, spelled.data, spelled.size);
@@ -147,12 +147,12 @@ static rq_status fail_damaged(const char *path, const char *problem, rq_error *e
 }
 
 /* The data starts after the last record, so a first pass finds where. */
-static rq_status read_records(rq_catalog *catalog, cursor in, uint64_t count, rq_mapping file,
+static rq_status read_records(rq_catalog *catalog, gguf_cursor in, uint64_t count, rq_mapping file,
                               size_t alignment, const char *path, rq_error *err)
 {
     char name[RQ_MAX_NAME];
     uint64_t offset = 0;
-    cursor ahead = in;
+    gguf_cursor ahead = in;
     for (uint64_t i = 0; i < count && !ahead.problem; i++)
         take_record(&ahead, name, &offset);
     if (ahead.problem)
@@ -180,7 +180,7 @@ bool rq_gguf_header_goes_on(rq_mapping start)
 {
     if (!rq_is_gguf(start))
         return false;
-    cursor in = {start.data + 4, start.data + start.size, NULL};
+    gguf_cursor in = {start.data + 4, start.data + start.size, NULL};
     take32(&in);
     const uint64_t records = take64(&in);
     const uint64_t keys = take64(&in);
@@ -203,7 +203,7 @@ rq_status rq_gguf_parse(rq_gguf *out, rq_catalog *catalog, rq_mapping file, cons
         return rq_fail(err, RQ_ERR_FORMAT,
                        "%s is %s; pass a GGUF file or a checkpoint folder, or download it again",
                        path, file.size ? "not a GGUF file" : "empty");
-    cursor in = {file.data + 4, file.data + file.size, NULL};
+    gguf_cursor in = {file.data + 4, file.data + file.size, NULL};
     const uint32_t version = take32(&in);
     if (!in.problem && version != 2 && version != RQ_GGUF_VERSION)
         return rq_fail(err, RQ_ERR_UNSUPPORTED,

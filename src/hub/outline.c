@@ -25,15 +25,15 @@ typedef struct {
     hub_repository *repo;
     bool repair;
     rq_error *err;
-} builder;
+} outliner;
 
-static rq_path path_of(const builder *b, const char *name)
+static rq_path path_of(const outliner *b, const char *name)
 {
     return rq_path_format("%s%s%s", b->out->root.text, name[0] ? "/" : "", name);
 }
 
 /* Has a message name the repository, in place of the temporary folder. */
-static void reword(rq_error *err, const builder *b)
+static void reword(rq_error *err, const outliner *b)
 {
     const char *root = b->out->root.text;
     for (const char *at; (at = strstr(err->message, root));) {
@@ -56,7 +56,7 @@ static uint64_t bytes_wanted(const hub_file *file, rq_mapping start)
     return rq_safetensors_header_size(start);
 }
 
-static rq_status fetch_header(rq_buffer *out, const builder *b, const hub_file *file)
+static rq_status fetch_header(rq_buffer *out, const outliner *b, const hub_file *file)
 {
     hub_transfer transfer = {.receive = hub_collect, .user = out};
     for (;;) {
@@ -72,7 +72,7 @@ static rq_status fetch_header(rq_buffer *out, const builder *b, const hub_file *
 }
 
 /* The file at its full size, with a hole after `header`. */
-static rq_status write_sparse(const builder *b, const hub_file *file, const rq_buffer *header)
+static rq_status write_sparse(const outliner *b, const hub_file *file, const rq_buffer *header)
 {
     const rq_path path = path_of(b, file->path);
     rq_output output;
@@ -85,7 +85,7 @@ static rq_status write_sparse(const builder *b, const hub_file *file, const rq_b
     return status;
 }
 
-static rq_status link_held(const builder *b, const hub_file *file, const char *held)
+static rq_status link_held(const outliner *b, const hub_file *file, const char *held)
 {
     const rq_path path = path_of(b, file->path);
     rq_path target;
@@ -97,7 +97,7 @@ static rq_status link_held(const builder *b, const hub_file *file, const char *h
     return RQ_OK;
 }
 
-static rq_status add_file(const builder *b, const hub_file *file)
+static rq_status add_file(const outliner *b, const hub_file *file)
 {
     if (!file->digest[0])
         return rq_fail(b->err, RQ_ERR_IO,
@@ -118,7 +118,7 @@ static rq_status add_file(const builder *b, const hub_file *file)
 }
 
 /* A checkpoint of another kind is refused before its dozens of shards are asked for. */
-static rq_status check_config(const builder *b, const hub_file *file)
+static rq_status check_config(const outliner *b, const hub_file *file)
 {
     const rq_path path = path_of(b, file->path);
     json_object *json = NULL;
@@ -135,7 +135,7 @@ static bool is_config(const hub_file *file)
     return strcmp(file->path, "config.json") == 0;
 }
 
-static rq_status open_model(const builder *b)
+static rq_status open_model(const outliner *b)
 {
     const hub_repository *repo = b->repo;
     for (const hub_file *file = repo->files; file < repo->files + repo->count; file++)
@@ -157,7 +157,7 @@ static bool is_drafter(const hub_file *file)
 }
 
 /* One that does not suit the model is no failure, and gets a notice. */
-static rq_status try_drafter(bool *taken, const builder *b, const char *path)
+static rq_status try_drafter(bool *taken, const outliner *b, const char *path)
 {
     const hub_repository *repo = b->repo;
     const char *name = path + strlen(b->out->root.text) + 1;
@@ -177,7 +177,7 @@ static rq_status try_drafter(bool *taken, const builder *b, const char *path)
 }
 
 /* Empty files stand for the drafters, so that they are ranked as `run` will rank them. */
-static rq_status choose_drafter(const builder *b)
+static rq_status choose_drafter(const outliner *b)
 {
     const hub_repository *repo = b->repo;
     bool any = false;
@@ -204,7 +204,7 @@ static rq_status choose_drafter(const builder *b)
 }
 
 /* The folders are named as in the cache, since names tell of the release. */
-static rq_status make_root(const builder *b)
+static rq_status make_root(const outliner *b)
 {
     const hub_repository *repo = b->repo;
     rq_path folder = rq_path_format("%s/rorqual-XXXXXX", repo->request->scratch);
@@ -219,7 +219,7 @@ static rq_status make_root(const builder *b)
 
 rq_status hub_outline_open(hub_outline *out, hub_repository *repo, bool repair, rq_error *err)
 {
-    const builder b = {out, repo, repair, err};
+    const outliner b = {out, repo, repair, err};
     *out = (hub_outline){0};
     RQ_TRY(hub_repository_list(repo, err));
     RQ_TRY(hub_choose(repo, err));

@@ -18,7 +18,7 @@ typedef struct {
     bool rounds;
     rq_progress progress;
     int layers_done;
-} pass;
+} reference_pass;
 
 double rq_reference_error(const rq_reference *reference, int token, const float *logits)
 {
@@ -50,7 +50,7 @@ static void round_block(float *values, int count)
 /* The CPU's `get` and `put` fail only on values that are not finite, which the logits show too. */
 static void observe(void *user, rq_backend *be, int layer, rq_site site)
 {
-    pass *p = user;
+    reference_pass *p = user;
     const rq_activation which = rq_site_activation(site);
     if (site == RQ_SITE_LAYER_OUTPUT && p->progress.report)
         p->progress.report(p->progress.user, ++p->layers_done, 2 * p->network->layer_count);
@@ -66,7 +66,7 @@ static void observe(void *user, rq_backend *be, int layer, rq_site site)
 }
 
 /* Keeps the logits or, in the pass that rounds, their errors. */
-static rq_status run_pass(rq_reference *out, pass *p, rq_error *err)
+static rq_status run_pass(rq_reference *out, reference_pass *p, rq_error *err)
 {
     const int tokens = p->prompt->count;
     const rq_span span = {0, p->prompt->depth, tokens, p->pages};
@@ -93,7 +93,7 @@ static rq_status run_pass(rq_reference *out, pass *p, rq_error *err)
     return RQ_OK;
 }
 
-static rq_status run_passes(rq_reference *out, pass *p, rq_error *err)
+static rq_status run_passes(rq_reference *out, reference_pass *p, rq_error *err)
 {
     for (int i = 0; i < p->plan->options.pages; i++)
         p->pages[i] = i;
@@ -123,12 +123,12 @@ rq_status rq_reference_compute(rq_reference *out, const rq_network *network,
     size_t values = (size_t)RQ_MAX_LOGIT_ROWS * shape->vocab;
     for (rq_activation which = 0; which < RQ_ACT_COUNT; which++)
         values = RQ_MAX(values, (size_t)prompt->count * rq_widest_activation(network, which));
-    pass p = {.network = network,
-              .prompt = prompt,
-              .plan = &plan,
-              .pages = calloc(plan.options.pages, sizeof(int32_t)),
-              .values = calloc(values, sizeof(float)),
-              .progress = progress};
+    reference_pass p = {.network = network,
+                        .prompt = prompt,
+                        .plan = &plan,
+                        .pages = calloc(plan.options.pages, sizeof(int32_t)),
+                        .values = calloc(values, sizeof(float)),
+                        .progress = progress};
     out->logits = calloc((size_t)prompt->count * shape->vocab, sizeof(float));
     const rq_status status =
         p.pages && p.values && out->logits ? run_passes(out, &p, err) : rq_fail_memory(err);

@@ -2,28 +2,8 @@
 #ifndef RQ_SERVER_SERVER_H
 #define RQ_SERVER_SERVER_H
 
-#include "server/http/keys.h"
-#include "server/log.h"
+#include "server/options.h"
 #include "server/service.h"
-
-enum { SERVER_MAX_CONNECTIONS = 1024, SERVER_FILES_PER_CONNECTION = 2 };
-
-/* What it points to must outlive the server. */
-typedef struct {
-    const char *host;
-    int port; /* 0 takes any that is free */
-    server_keys keys;
-    bool allow_no_key; /* on another address than loopback, which is refused otherwise */
-    const char *const
-        *host_names; /* that it goes by without a key, beside loopback's; "*" is any */
-    size_t host_name_count;
-    const char *const *origins; /* of the web pages that may call it; "*" is any */
-    size_t origin_count;
-    int max_requests;       /* running and waiting; more get 429 */
-    double beat_seconds;    /* the longest that a stream stays silent */
-    double timeout_seconds; /* for a client to send a request's head, or to read anything */
-    server_log *log;
-} server_options;
 
 typedef struct server server;
 

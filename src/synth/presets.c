@@ -10,6 +10,7 @@
 #include "convert/recipe.h"
 #include "model/arch_v4.h"
 #include "model/drafter/drafter.h"
+#include "synth/stand_in.h"
 
 typedef struct {
     const char *name;

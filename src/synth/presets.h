@@ -3,7 +3,7 @@
 #define RQ_SYNTH_PRESETS_H
 
 #include "model/contents.h"
-#include "synth/synthetic.h"
+#include "synth/spec.h"
 
 /* Fills a zeroed model with settings, a vocabulary and tensors that have a type but no data. Its
  * naming tells whether it belongs in a checkpoint or a GGUF. */
@@ -15,8 +15,5 @@ typedef struct {
 
 /* How a weight's random values are spread. */
 rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape, bool skewed);
-
-/* `tokens` tokens in the family's layout: short lower-case words, and the chat markers last. */
-rq_status rq_stand_in_vocabulary(rq_vocabulary *out, int tokens, rq_error *err);
 
 #endif

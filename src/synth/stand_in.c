@@ -1,10 +1,10 @@
-/* The vocabulary of a synthetic model that was given no tokenizer. */
+#include "synth/stand_in.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "format/chat_literals.h"
-#include "synth/presets.h"
 
 enum {
     LETTERS = 26,

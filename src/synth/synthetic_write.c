@@ -8,6 +8,7 @@
 #include "format/safetensors.h"
 #include "model/drafter/drafter.h"
 #include "synth/synthesis.h"
+#include "synth/synthetic.h"
 
 /* Marks a config.json as ours, and so as safe to replace. */
 #define SYNTHETIC_KEY "rorqual_synthetic"

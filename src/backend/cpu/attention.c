@@ -5,7 +5,7 @@ enum { LEAST_HEADS = 4 }; /* fewer would spend longer on unpacking rows than on 
 
 static int list_rows(const uint8_t **out, const rq_cpu_op *op, size_t row)
 {
-    const rq_place *place = &op->cpu->places[row];
+    const rq_cpu_place *place = &op->cpu->places[row];
     int count = 0;
     for (; count < place->window.count; count++)
         out[count] = rq_window_row(op, row, place->window.first + count);
@@ -76,7 +76,7 @@ void rq_cpu_attend(rq_cpu_op *op, const rq_attend_args *args)
     rq_update_tails(op);
 
     for (int row = 0; row < cpu->rows; row++) {
-        const rq_place *place = &cpu->places[row];
+        const rq_cpu_place *place = &cpu->places[row];
         const double rows = place->window.count + rq_attended_rows(op->plan, place->position);
         cpu->team.bytes += rows * rq_row_bytes(op->cache->format);
         cpu->team.flops += 4 * rows * RQ_HEAD_DIM * cpu->shape.heads;

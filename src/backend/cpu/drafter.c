@@ -62,7 +62,7 @@ static void tap_state(void *context, size_t row, int worker)
     (void)worker;
     const tapping *t = context;
     const rq_cpu *cpu = t->op->cpu;
-    const rq_place *place = &cpu->places[row];
+    const rq_cpu_place *place = &cpu->places[row];
     const int width = cpu->shape.width;
     const float *state = rq_op_row(t->op, RQ_ACT_STREAMS, row);
     if (place->position > place->span->position)
@@ -78,7 +78,7 @@ static void keep_states(const rq_cpu_op *op)
 {
     const rq_cpu *cpu = op->cpu;
     for (int row = 0; row < cpu->rows; row++) {
-        const rq_place *place = &cpu->places[row];
+        const rq_cpu_place *place = &cpu->places[row];
         if (place->span->position + place->span->rows - place->position <= RQ_STATE_SLOTS)
             memcpy(state_slot(op, place->span, place->position), rq_op_row(op, RQ_ACT_STREAMS, row),
                    state_bytes(cpu));

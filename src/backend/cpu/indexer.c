@@ -11,7 +11,7 @@ typedef struct {
     int count;
 } wave;
 
-static const rq_place *place_of(const wave *w, size_t member)
+static const rq_cpu_place *place_of(const wave *w, size_t member)
 {
     return &w->op->cpu->places[w->rows[member]];
 }

@@ -23,7 +23,7 @@ typedef struct {
     int count;
     const rq_cpu_product *products[RQ_MAX_CPU_PRODUCTS];
     uint32_t tiles_before[RQ_MAX_CPU_PRODUCTS + 1];
-} job;
+} product_job;
 
 void rq_team_take(rq_team *team, rq_arena *arena, size_t packed_bytes)
 {
@@ -51,22 +51,22 @@ static const rq_product_kernel *kernel_of(const rq_team *team, const rq_cpu_prod
                : &team->kernels.products[product->matrix.type];
 }
 
-static int input_blocks(const job *j, const rq_cpu_product *product)
+static int input_blocks(const product_job *j, const rq_cpu_product *product)
 {
     return RQ_CEIL_DIV(product->count, kernel_of(j->team, product)->inputs);
 }
 
-static int row_blocks(const job *j, const rq_cpu_product *product)
+static int row_blocks(const product_job *j, const rq_cpu_product *product)
 {
     return RQ_CEIL_DIV(node_rows(&product->matrix, j->team->nodes), j->tile_rows);
 }
 
-static void *packed_row(const job *j, size_t row)
+static void *packed_row(const product_job *j, size_t row)
 {
     return j->team->packed + row * rq_packed_bytes(j->cols);
 }
 
-static size_t rows_packed_together(const job *j)
+static size_t rows_packed_together(const product_job *j)
 {
     return RQ_CEIL_DIV(PACKED_VALUES, j->cols);
 }
@@ -74,13 +74,13 @@ static size_t rows_packed_together(const job *j)
 static void pack_rows(void *context, size_t item, int worker)
 {
     (void)worker;
-    const job *j = context;
+    const product_job *j = context;
     const size_t step = rows_packed_together(j);
     for (size_t row = item * step; row < RQ_MIN((item + 1) * step, (size_t)j->rows); row++)
         j->pack(packed_row(j, row), j->input + row * j->cols, j->cols);
 }
 
-static int product_of_tile(const job *j, uint32_t tile)
+static int product_of_tile(const product_job *j, uint32_t tile)
 {
     int low = 0;
     for (int high = j->count; high - low > 1;) {
@@ -93,7 +93,7 @@ static int product_of_tile(const job *j, uint32_t tile)
 /* Neighbouring tiles share their inputs and continue each other's weights. */
 static void run_tile(void *context, size_t item, int worker)
 {
-    const job *j = context;
+    const product_job *j = context;
     const int node = (int)(item / j->tiles_before[j->count]);
     const uint32_t of_node = item % j->tiles_before[j->count];
     const int index = product_of_tile(j, of_node);
@@ -127,7 +127,7 @@ static void run_tile(void *context, size_t item, int worker)
     kernel_of(j->team, product)->multiply(&tile);
 }
 
-static void run_job(job *j)
+static void run_job(product_job *j)
 {
     rq_team *team = j->team;
     size_t rows = 0;
@@ -160,11 +160,11 @@ void rq_multiply(rq_team *team, const float *input, int rows, const rq_cpu_produ
     for (int first = 0; first < count; first++) {
         if (done[first] || products[first].matrix.rows == 0)
             continue;
-        job j = {.team = team,
-                 .pack = kernel_of(team, &products[first])->pack,
-                 .input = input,
-                 .rows = rows,
-                 .cols = products[first].matrix.cols};
+        product_job j = {.team = team,
+                         .pack = kernel_of(team, &products[first])->pack,
+                         .input = input,
+                         .rows = rows,
+                         .cols = products[first].matrix.cols};
         for (int i = first; i < count; i++) {
             if (products[i].matrix.rows > 0 && kernel_of(team, &products[i])->pack == j.pack) {
                 j.products[j.count++] = &products[i];

@@ -61,7 +61,8 @@ static bool begin(rq_backend *be, const rq_batch *batch, int replay_key)
         assert(span->position + span->rows <= cpu->options.context);
         cpu->team.prefill |= span->rows > RQ_DECODE_SPAN;
         for (int at = span->position; at < span->position + span->rows; at++)
-            cpu->places[cpu->rows++] = (rq_place){span, at, rq_window_of(cpu->network, span, at)};
+            cpu->places[cpu->rows++] =
+                (rq_cpu_place){span, at, rq_window_of(cpu->network, span, at)};
     }
     assert(cpu->rows == batch->rows);
     memset(cpu->stages, 0, sizeof cpu->stages);

@@ -102,7 +102,7 @@ void rq_cpu_take_scratch(rq_cpu *cpu)
     for (int i = 0; i < RQ_ACT_COUNT; i++)
         cpu->activations[i] =
             rq_arena_take(arena, rows * rq_widest_activation(cpu->network, i), sizeof(float));
-    cpu->places = rq_arena_take(arena, rows, sizeof(rq_place));
+    cpu->places = rq_arena_take(arena, rows, sizeof(rq_cpu_place));
     cpu->fresh_rows = rq_arena_take(arena, rows, RQ_MAX_ROW_BYTES);
 
     cpu->index_queries =

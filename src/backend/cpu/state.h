@@ -29,7 +29,7 @@ typedef struct {
     const rq_span *span;
     int position;
     rq_window window;
-} rq_place;
+} rq_cpu_place;
 
 /* One thread's own. */
 typedef struct {
@@ -54,7 +54,7 @@ typedef struct {
     rq_role_floats *floats; /* for each layer; each has those outside the layers too */
     rq_worker *workers;
     void *activations[RQ_ACT_COUNT]; /* [max_rows][rq_activation_width()], as `get` shows them */
-    rq_place *places;
+    rq_cpu_place *places;
     uint8_t *fresh_rows;           /* the batch's window rows, until they join the rings */
     rq_index_query *index_queries; /* [RQ_SCORED_ROWS][index_heads] */
     float *scores;                 /* [RQ_SCORED_ROWS][score_stride] */

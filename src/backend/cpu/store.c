@@ -38,7 +38,7 @@ static uint8_t *fresh_row(const rq_cpu_op *op, size_t row)
 
 const uint8_t *rq_window_row(const rq_cpu_op *op, size_t row, int position)
 {
-    const rq_place *place = &op->cpu->places[row];
+    const rq_cpu_place *place = &op->cpu->places[row];
     if (position < place->span->position)
         return window_slot(op, place->span, position);
     return fresh_row(op, row - (place->position - position));
@@ -58,7 +58,7 @@ static void *open_slot(const rq_cpu_op *op, const compressor *c, const rq_span *
 /* The values, then the gates, of the token at `position`, which is not after `row`. */
 static const float *projected(const rq_cpu_op *op, const compressor *c, size_t row, int position)
 {
-    const rq_place *place = &op->cpu->places[row];
+    const rq_cpu_place *place = &op->cpu->places[row];
     if (position < place->span->position)
         return open_slot(op, c, place->span, position);
     return rq_op_row(op, c->pool, row - (place->position - position));
@@ -109,7 +109,7 @@ static void compress(float *out, const rq_cpu_op *op, const compressor *c, rq_co
 
 static void store_group(const rq_cpu_op *op, const rq_store_args *args, size_t row)
 {
-    const rq_place *place = &op->cpu->places[row];
+    const rq_cpu_place *place = &op->cpu->places[row];
     const int group = place->position / op->plan->ratio;
     float values[RQ_HEAD_DIM];
 
@@ -157,7 +157,7 @@ void rq_cpu_store(rq_cpu_op *op, const rq_store_args *args)
 
 static void keep_open(const rq_cpu_op *op, compressor c, size_t row)
 {
-    const rq_place *place = &op->cpu->places[row];
+    const rq_cpu_place *place = &op->cpu->places[row];
     memcpy(open_slot(op, &c, place->span, place->position), rq_op_row(op, c.pool, row),
            open_slot_bytes(op, &c));
 }
@@ -167,7 +167,7 @@ static void keep_row(void *context, size_t row, int worker)
 {
     (void)worker;
     const rq_cpu_op *op = context;
-    const rq_place *place = &op->cpu->places[row];
+    const rq_cpu_place *place = &op->cpu->places[row];
     const int later = place->span->position + place->span->rows - 1 - place->position;
     if (later < RQ_WINDOW_SLOTS)
         memcpy(window_slot(op, place->span, place->position), fresh_row(op, row),

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "convert/calibrate/calibrate_experts.h"
+
 enum { MAX_PARTS = 256 }; /* output groups */
 
 /* The inputs at one site. It has no parts if no weight of the layer needs them. */
@@ -21,13 +23,6 @@ typedef struct {
     const rq_sighting *seen;
     int unreached;
 } calibration;
-
-bool rq_is_guided(const rq_writer *writer, int weight)
-{
-    const rq_weight *w = &writer->weights->items[weight];
-    return rq_takes_guidance(writer->types[weight]) && writer->types[weight] != w->tensor->type &&
-           rq_roles[w->role].input != RQ_SITE_NONE;
-}
 
 static void forget_sites(calibration *c)
 {

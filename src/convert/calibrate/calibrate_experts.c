@@ -4,12 +4,13 @@
  * routing weight. The down matrix then sees the hidden values that those rounded matrices really
  * give, and is corrected toward the output that the exact ones would have led to.
  */
+#include "convert/calibrate/calibrate_experts.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/parallel.h"
-#include "convert/calibrate/calibrate.h"
 #include "convert/quantise/linear.h"
 
 enum { GATE, UP, DOWN };

@@ -11,7 +11,7 @@
 typedef struct {
     uint64_t fingerprint;
     int32_t first_token, layers_passed; /* of the part in hand */
-} bookmark;
+} corpus_place;
 
 typedef struct {
     rq_importance *importance;
@@ -19,7 +19,7 @@ typedef struct {
     const rq_corpus *corpus;
     const char *state_path;
     rq_progress progress;
-    bookmark place;
+    corpus_place place;
     float *streams;
     size_t stream_bytes;
     double next_save;
@@ -104,7 +104,7 @@ static bool restore(collector *c)
     size_t size = 0;
     for (int i = 0; find_piece(&p, c, i); i++)
         size += p.size;
-    bookmark saved = {0};
+    corpus_place saved = {0};
     if (rq_file_map(&file, c->state_path, NULL) == RQ_OK && file.size == size)
         memcpy(&saved, file.data + size - sizeof saved, sizeof saved);
     const bool ours = saved.fingerprint == c->place.fingerprint && saved.first_token >= 0 &&
@@ -144,7 +144,7 @@ static rq_status pass_parts(collector *c, int capacity, rq_error *err)
 {
     const rq_watcher watcher = {.see = see, .end_layer = end_layer, .user = c};
     rq_corpus part = *c->corpus;
-    for (bookmark *at = &c->place; at->first_token < c->corpus->count;
+    for (corpus_place *at = &c->place; at->first_token < c->corpus->count;
          at->first_token += part.count, at->layers_passed = 0) {
         part.tokens = c->corpus->tokens + at->first_token;
         part.count = RQ_MIN(capacity, c->corpus->count - at->first_token);

@@ -15,7 +15,7 @@ typedef struct {
     const char *path;
     rq_mapping file;
     int matched;
-} reader;
+} importance_reader;
 
 /* One entry of a file. Without `counts`, a mean is a value over `calls`. */
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
     float calls;
 } stored_entry;
 
-static rq_status fail_other_model(const reader *in, const char *name, const char *why,
+static rq_status fail_other_model(const importance_reader *in, const char *name, const char *why,
                                   rq_error *err)
 {
     return rq_fail(err, RQ_ERR_FORMAT,
@@ -34,15 +34,15 @@ static rq_status fail_other_model(const reader *in, const char *name, const char
                    in->path, name, why);
 }
 
-static rq_status fail_damaged(const reader *in, rq_error *err)
+static rq_status fail_damaged(const importance_reader *in, rq_error *err)
 {
     return rq_fail(err, RQ_ERR_FORMAT,
                    "%s is damaged, or is not an importance matrix; make one with `rorqual imatrix`",
                    in->path);
 }
 
-static rq_status fill_entry(reader *in, int weight, int parts, const stored_entry *stored,
-                            rq_error *err)
+static rq_status fill_entry(importance_reader *in, int weight, int parts,
+                            const stored_entry *stored, rq_error *err)
 {
     RQ_TRY(rq_importance_add_entry(in->importance, weight, parts, err));
     const rq_importance_entry *entry = &in->importance->entries[weight];
@@ -65,7 +65,7 @@ static rq_status fill_entry(reader *in, int weight, int parts, const stored_entr
     return RQ_OK;
 }
 
-static rq_status take_entry(reader *in, const stored_entry *stored, rq_error *err)
+static rq_status take_entry(importance_reader *in, const stored_entry *stored, rq_error *err)
 {
     const rq_weights *weights = &in->model->weights;
     const rq_config *config = &in->model->config;
@@ -93,7 +93,7 @@ static uint64_t value_count(const rq_record *record)
     return record->dims[0] * record->dims[1] * record->dims[2] * record->dims[3];
 }
 
-static rq_status read_gguf(reader *in, rq_gguf *gguf, rq_catalog *catalog, rq_error *err)
+static rq_status read_gguf(importance_reader *in, rq_gguf *gguf, rq_catalog *catalog, rq_error *err)
 {
     RQ_TRY(rq_gguf_parse(gguf, catalog, in->file, in->path, err));
     RQ_TRY(rq_standardise_names(catalog, RQ_NAMING_GGUF, in->path, err));
@@ -116,7 +116,7 @@ static rq_status read_gguf(reader *in, rq_gguf *gguf, rq_catalog *catalog, rq_er
 }
 
 /* A count; then for each entry a name's length, the name, calls, a count and that many floats. */
-static rq_status read_legacy(reader *in, rq_error *err)
+static rq_status read_legacy(importance_reader *in, rq_error *err)
 {
     const rq_mapping file = in->file;
     if (file.size < 4 || rq_load32(file.data) > RQ_MAX_RECORDS)
@@ -144,7 +144,7 @@ static rq_status read_legacy(reader *in, rq_error *err)
 rq_status rq_importance_read(rq_importance *out, const rq_model *model, const char *path,
                              rq_error *err)
 {
-    reader in = {.importance = out, .model = model, .path = path};
+    importance_reader in = {.importance = out, .model = model, .path = path};
     RQ_TRY(rq_importance_start(out, &model->weights, err));
     RQ_TRY(rq_file_map(&in.file, path, err));
     rq_gguf gguf = {0};

@@ -21,7 +21,7 @@ typedef struct {
     rq_naming naming;
     rq_drafter_dialect dialect;
     rq_error *err;
-} reader;
+} drafter_reader;
 
 uint32_t rq_model_signature(const rq_tensor *final_norm)
 {
@@ -35,7 +35,7 @@ uint32_t rq_model_signature(const rq_tensor *final_norm)
 }
 
 /* A norm that a converter has rounded tells nothing. */
-static rq_status check_signature(const reader *in, double signature)
+static rq_status check_signature(const drafter_reader *in, double signature)
 {
     const rq_tensor *norm = &in->model->network.weights[RQ_W_HEAD_NORM];
     if (in->catalog->headers_only || (norm->type != RQ_F32 && norm->type != RQ_BF16) ||
@@ -71,7 +71,7 @@ static const char *unsound_setting(const stated *s, const rq_network *model)
     return NULL;
 }
 
-static rq_status lay_out(const reader *in, const stated *s)
+static rq_status lay_out(const drafter_reader *in, const stated *s)
 {
     const char *unsound =
         s->draft.kind == RQ_DRAFTER_DSPARK ? unsound_setting(s, &in->model->network) : NULL;
@@ -83,7 +83,7 @@ static rq_status lay_out(const reader *in, const stated *s)
                               in->err);
 }
 
-static rq_status bind(const reader *in)
+static rq_status bind(const drafter_reader *in)
 {
     const rq_path what = rq_path_format("the drafter in %s", in->drafter->path.text);
     return rq_bind_weights(&in->drafter->weights, &in->model->config.shape, in->catalog, in->naming,
@@ -107,7 +107,7 @@ static int json_count(const json_object *value)
     return read >= 0 && read <= INT32_MAX ? (int)read : -1;
 }
 
-static rq_status read_checkpoint(reader *in, const rq_model *source)
+static rq_status read_checkpoint(drafter_reader *in, const rq_model *source)
 {
     const json_object *json = source->json;
     const json_object *taps = rq_json_get(json, "dspark_target_layer_ids");
@@ -130,7 +130,7 @@ static rq_status read_checkpoint(reader *in, const rq_model *source)
 }
 
 /* The dimensions that a file states, and that its stages share with the model. */
-static rq_status check_dimensions(const reader *in, const char *architecture)
+static rq_status check_dimensions(const drafter_reader *in, const char *architecture)
 {
     static const size_t shared[] = {
         offsetof(rq_config, shape.width),        offsetof(rq_config, shape.vocab),
@@ -168,7 +168,7 @@ static rq_status split_projections(rq_drafter *d, rq_error *err)
 }
 
 /* The file has a copy of the model's last norm. */
-static rq_status read_llama_mtp(const reader *in)
+static rq_status read_llama_mtp(const drafter_reader *in)
 {
     rq_drafter *d = in->drafter;
     const int layers = in->model->config.layers;
@@ -195,7 +195,7 @@ static rq_status read_llama_mtp(const reader *in)
 }
 
 /* llama.cpp names the layer whose input is tapped, and leaves the rank to the tensors. */
-static stated dspark_settings(const reader *in)
+static stated dspark_settings(const drafter_reader *in)
 {
     const rq_gguf *gguf = &in->drafter->gguf;
     const bool ds4 = in->dialect == RQ_DIALECT_DS4;
@@ -219,7 +219,7 @@ static stated dspark_settings(const reader *in)
     return s;
 }
 
-static rq_status read_gguf(reader *in)
+static rq_status read_gguf(drafter_reader *in)
 {
     rq_drafter *d = in->drafter;
     d->catalog.headers_only = in->model->catalog.headers_only;
@@ -248,7 +248,7 @@ static rq_status read_gguf(reader *in)
 
 rq_status rq_drafter_read(rq_drafter *out, const rq_model *model, const char *path, rq_error *err)
 {
-    reader in = {out, model, &out->catalog, RQ_NAMING_GGUF, RQ_DIALECT_LLAMA_CPP, err};
+    drafter_reader in = {out, model, &out->catalog, RQ_NAMING_GGUF, RQ_DIALECT_LLAMA_CPP, err};
     out->path = path ? rq_path_format("%s", path) : model->path;
     if (!path)
         return read_checkpoint(&in, model);

@@ -4,7 +4,7 @@
 
 #include <microhttpd.h>
 
-#include "server/server.h"
+#include "server/options.h"
 
 /* NULL if the request has none. */
 const char *server_header(struct MHD_Connection *connection, const char *name);

@@ -6,7 +6,8 @@
 #include <microhttpd.h>
 
 #include "server/http/watchdog.h"
-#include "server/server.h"
+#include "server/options.h"
+#include "server/service.h"
 
 typedef enum { SERVER_LOADING, SERVER_READY, SERVER_DRAINING } server_phase;
 

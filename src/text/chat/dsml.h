@@ -4,8 +4,9 @@
 #define RQ_TEXT_CHAT_DSML_H
 
 #include "text/chat/arguments.h"
+#include "text/chat/chat.h"
 #include "text/chat/dsml_tags.h"
-#include "text/chat/reply.h"
+#include "text/chat/parts.h"
 
 typedef enum {
     RQ_DSML_PROSE,

@@ -3,19 +3,9 @@
 #define RQ_TEXT_CHAT_REPLY_H
 
 #include "text/chat/chat.h"
+#include "text/chat/parts.h"
 
 typedef struct rq_reply rq_reply;
-
-typedef enum {
-    RQ_PART_REASONING,
-    RQ_PART_CONTENT,
-    RQ_PART_CALL,      /* a call begins; the text is the tool's whole name */
-    RQ_PART_ARGUMENTS, /* more of its arguments, which add up to a JSON object if the call ends */
-    RQ_PART_CALL_END,  /* no text. A call that is cut off never gets this, nor its closing brace */
-} rq_part;
-
-/* `text` is valid UTF-8, whatever the model wrote, and lasts until the sink returns. */
-typedef void (*rq_reply_sink)(void *user, rq_part part, const char *text, size_t size);
 
 /* What the pointers refer to must outlive the reply. */
 typedef struct {
@@ -28,13 +18,6 @@ typedef struct {
     rq_reply_sink sink;
     void *user;
 } rq_reply_options;
-
-typedef enum {
-    RQ_REPLY_OPEN,  /* it can go on. Once finished: it was cut off, even if by EOS inside a call */
-    RQ_REPLY_ENDED, /* by EOS */
-    RQ_REPLY_CALLS, /* it ended with whole tool calls */
-    RQ_REPLY_STOP_STRING,
-} rq_reply_state;
 
 typedef struct {
     rq_reply_state state;

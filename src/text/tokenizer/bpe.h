@@ -2,7 +2,9 @@
 #ifndef RQ_TEXT_TOKENIZER_BPE_H
 #define RQ_TEXT_TOKENIZER_BPE_H
 
-#include "text/tokenizer/tokenizer.h"
+#include "base/buffer.h"
+#include "text/span.h"
+#include "text/tokenizer/tokens.h"
 
 typedef struct rq_bpe rq_bpe;
 

@@ -5,18 +5,10 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "text/span.h"
+#include "text/tokenizer/tokens.h"
 
 /* Never changes once open, so any number of threads may use one at a time. */
 typedef struct rq_tokenizer rq_tokenizer;
-
-/* A growing list of ids. Zero it to start. */
-typedef struct {
-    int32_t *ids;
-    size_t count, capacity;
-} rq_tokens;
-
-rq_status rq_tokens_append(rq_tokens *tokens, const int32_t *ids, size_t count, rq_error *err);
-void rq_tokens_free(rq_tokens *tokens);
 
 typedef enum {
     RQ_TEXT_PLAIN,  /* all of it is text, whatever it spells */

@@ -19,17 +19,17 @@ typedef struct {
     block values[VALUE_BLOCKS][TILE_BANDS + 1]; /* padded, to spread over the cache's sets */
     sum_block outputs[HEAD_BLOCKS / 2][VALUE_BLOCKS][2];
     floats largest[HEAD_BLOCKS], totals[HEAD_BLOCKS];
-} workspace;
+} band_workspace;
 
-static_assert(sizeof(workspace) <= RQ_KERNEL_SCRATCH, "the workspace must fit the scratch");
+static_assert(sizeof(band_workspace) <= RQ_KERNEL_SCRATCH, "the workspace must fit the scratch");
 
-static floats *output_at(workspace *w, int head, int v)
+static floats *output_at(band_workspace *w, int head, int v)
 {
     return &w->outputs[head / BAND][v][head / SIDE % 2].line[head % SIDE];
 }
 
 /* A missing head repeats the last one. */
-static void start_heads(workspace *w, const rq_attention *args, int n)
+static void start_heads(band_workspace *w, const rq_attention *args, int n)
 {
     for (int k = 0; k < KEY_BLOCKS; k++) {
         words lines[SIDE];
@@ -47,7 +47,7 @@ static void start_heads(workspace *w, const rq_attention *args, int n)
 
 /* Lays out BAND rows from `first` as keys, and as band `band` of the values. A missing row repeats
  * the last one, and will get no weight. */
-static void unpack_band(workspace *w, const rq_attention *args, int first, int band)
+static void unpack_band(band_workspace *w, const rq_attention *args, int first, int band)
 {
     for (int row = 0; row < BAND; row += 2) {
         floats values[2][VALUE_BLOCKS];
@@ -64,13 +64,13 @@ static void unpack_band(workspace *w, const rq_attention *args, int first, int b
     }
 }
 
-static floats logits_at(const workspace *w, int n, int row)
+static floats logits_at(const band_workspace *w, int n, int row)
 {
     return w->logits[row / BAND][n][row / SIDE % 2].line[row % SIDE];
 }
 
 /* Turns one block of heads' logits into weights. Returns what remains of their earlier sums. */
-static floats weigh_tile(workspace *w, int n, int rows)
+static floats weigh_tile(band_workspace *w, int n, int rows)
 {
     floats largest = w->largest[n];
     for (int row = 0; row < rows; row++)
@@ -94,7 +94,7 @@ static floats weigh_tile(workspace *w, int n, int rows)
     return fading;
 }
 
-static void attend_tile(workspace *w, const rq_attention *args, int first,
+static void attend_tile(band_workspace *w, const rq_attention *args, int first,
                         band_kernel *multiply_band)
 {
     const int columns = RQ_CEIL_DIV(args->heads, SIDE);
@@ -118,7 +118,7 @@ static void attend_tile(workspace *w, const rq_attention *args, int first,
 
 void rq_attend_in_blocks(const rq_attention *args, band_kernel *multiply_band)
 {
-    workspace *w = args->scratch;
+    band_workspace *w = args->scratch;
     for (int n = 0; n * SIDE < args->heads; n++)
         start_heads(w, args, n);
     for (int first = 0; first < args->row_count; first += TILE_BANDS * BAND)

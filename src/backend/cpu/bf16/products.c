@@ -18,9 +18,9 @@ typedef struct {
     slab slabs[PART_COLS / SLAB][ROWS];
     block inputs[INPUT_BLOCKS * PART_BLOCKS];
     sum_block sums[TILE_ROWS / BAND * INPUT_BLOCKS][2];
-} workspace;
+} product_workspace;
 
-static_assert(sizeof(workspace) <= RQ_KERNEL_SCRATCH, "the workspace must fit the scratch");
+static_assert(sizeof(product_workspace) <= RQ_KERNEL_SCRATCH, "the workspace must fit the scratch");
 
 extern const block_format rq_block_formats_avx512[RQ_TYPE_LIMIT];
 
@@ -112,7 +112,7 @@ INLINE void convert_values(block (*out)[2], int first, const rq_tensor *matrix, 
 }
 
 /* Fills the band's rows from `first` with a segment. */
-static void convert_weights(workspace *w, int first, const rq_tensor *matrix, segment s)
+static void convert_weights(product_workspace *w, int first, const rq_tensor *matrix, segment s)
 {
     const block_format *format = &rq_block_formats_avx512[matrix->type];
     if (format->unpack) {
@@ -147,7 +147,7 @@ static void transpose_inputs(block *out, const rq_tile *tile, int col, int depth
 }
 
 /* Whole lines go past the caches, which spares reading what they replace. */
-static void write_sums(const rq_tile *tile, const workspace *w, int columns)
+static void write_sums(const rq_tile *tile, const product_workspace *w, int columns)
 {
     for (int n = 0; n < columns; n++) {
         for (int row = 0; row < tile->rows; row += SIDE) {
@@ -170,7 +170,7 @@ static void write_sums(const rq_tile *tile, const workspace *w, int columns)
 /* The lines of a band past the tile's last row hold anything, and spoil only their own sums. */
 void rq_multiply_in_blocks(const rq_tile *tile, band_kernel *multiply_band)
 {
-    workspace *w = tile->scratch;
+    product_workspace *w = tile->scratch;
     const rq_tensor *matrix = tile->matrix;
     const int columns = RQ_CEIL_DIV(tile->count, SIDE);
     const int step = rq_block_formats_avx512[matrix->type].unpack ? SLAB : DEPTH;

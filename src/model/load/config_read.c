@@ -1,3 +1,4 @@
+/* Reading and checking a config, from config.json or from GGUF. */
 #include "model/load/config.h"
 
 #include <math.h>

@@ -1,3 +1,4 @@
+/* The instruction sets that have kernels, and which of them this processor runs. */
 #include "backend/cpu/kernels.h"
 
 #if defined(__x86_64__)

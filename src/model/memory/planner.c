@@ -1,6 +1,6 @@
+/* Making a plan: fits the weights, the batch and the pool into what the device has. */
 #include "model/memory/plan.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -39,31 +39,6 @@ typedef struct {
 static int pages_for(int tokens)
 {
     return RQ_CEIL_DIV(tokens, RQ_PAGE_TOKENS);
-}
-
-size_t rq_plan_cache_bytes(const rq_plan *plan)
-{
-    return plan->options.tails * plan->sizes.tail_bytes +
-           plan->options.pages * plan->sizes.page_bytes;
-}
-
-size_t rq_plan_host_bytes(const rq_plan *plan)
-{
-    const size_t on_device =
-        plan->footprint.weights + plan->footprint.scratch + rq_plan_cache_bytes(plan);
-    return (plan->info.unified ? on_device : 0) +
-           (plan->options.experts.copied ? plan->footprint.host_experts : 0);
-}
-
-void rq_plan_note(rq_plan *plan, const char *format, ...)
-{
-    char text[sizeof plan->notice];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    const size_t used = strlen(plan->notice);
-    snprintf(plan->notice + used, sizeof plan->notice - used, used && *text ? "; %s" : "%s", text);
 }
 
 static int all_experts(const rq_network *network)
