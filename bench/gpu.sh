@@ -147,6 +147,10 @@ part_speed() {
     measure "32 streams" synthetic flash:q2 --depth 8k --streams 32 --prefill 0 --decode 32
     measure "A 32k prompt" synthetic flash:q2 --prefill 32k --decode 0
     measure "512 tokens on 100k" synthetic flash:q2 --depth 100k --prefill 512 --decode 0
+    measure "4,096 tokens on 2k and 32k" synthetic flash:q2 --depth 2k,32k --prefill 4k --decode 0
+    measure "128 tokens on 2k and 32k" synthetic flash:q2 --depth 2k,32k --prefill 128 --decode 0
+    measure "From 16k to 32k" synthetic flash:q2 --depth 16k --prefill 16k --decode 0
+    measure "Streams of short prompts" synthetic flash:q2 --depth 128 --streams 8,32 --prefill 0
     measure "By stage" synthetic flash:q2 --depth 12k --prefill 8k --profile
     local model form
     for model in flash:{q2,mxfp4,official,agentic-q2,mixed,mixed-iq2} pro:q2; do

@@ -16,7 +16,6 @@ typedef struct {
     cli_integers depths, sequences;
     int prefill, decode;
     bool json, profile;
-    int processors, shared_memory;
 } bench_options;
 
 /* One depth with one number of sequences. What was skipped stays zero. */
@@ -50,10 +49,6 @@ static void parse(bench_options *o, int argc, char **argv)
          .integer = &o->model.draft_tokens, .min = 1, .max = RQ_MAX_DRAFT},
         {"json", 0, NULL, "Print the results as JSON", .on = &o->json},
         {"profile", 0, NULL, "Time each stage, which slows the whole", .on = &o->profile},
-        {"processors", 0, "N", "Behave as a GPU with N multiprocessors would",
-         .integer = &o->processors, .min = 1},
-        {"shared-memory", 0, "BYTES", "Behave as a GPU with this much shared memory would",
-         .integer = &o->shared_memory, .min = 1},
     };
     cli_parser parser = {
         .usage = "[OPTIONS]",
@@ -63,6 +58,7 @@ static void parse(bench_options *o, int argc, char **argv)
     };
     cli_add_options(&parser, table, RQ_COUNT(table));
     cli_add_synthetic_options(&parser, &o->model);
+    cli_add_card_options(&parser, &o->model);
     cli_add_model_options(&parser, &o->model);
     cli_parse(&parser, argc, argv);
 }
@@ -221,8 +217,6 @@ static rq_status bench_model(bench_options *o, rq_model *model, rq_error *err)
     if (!o->model.draft_tokens)
         o->model.draft_tokens = network->draft.kind ? network->draft.block_size : RQ_MAX_DRAFT;
     plan.options.profile = o->profile;
-    plan.options.processors = o->processors;
-    plan.options.shared_memory = o->shared_memory;
 
     rq_backend *be;
     RQ_TRY(cli_open_backend(&be, network, &plan, err));

@@ -14,19 +14,12 @@ static const char *const MIXES[] = {"flash:q2", "flash:mxfp4", "flash:official",
 
 typedef struct {
     cli_model_options model;
-    int processors, shared_memory;
     int checked, failed; /* models */
     const char *device;
 } checking;
 
 static void parse(checking *c, int argc, char **argv)
 {
-    const cli_option table[] = {
-        {"processors", 0, "N", "Behave as a GPU with N multiprocessors would",
-         .integer = &c->processors, .min = 1},
-        {"shared-memory", 0, "BYTES", "Behave as a GPU with this much shared memory would",
-         .integer = &c->shared_memory, .min = 1},
-    };
     cli_parser parser = {
         .usage = "[OPTIONS]",
         .about = "Compares the device's results with the CPU's exact ones, on the demo model and "
@@ -36,7 +29,7 @@ static void parse(checking *c, int argc, char **argv)
     };
     cli_add_model_options(&parser, &c->model);
     cli_add_synthetic_options(&parser, &c->model);
-    cli_add_options(&parser, table, RQ_COUNT(table));
+    cli_add_card_options(&parser, &c->model);
     cli_parse(&parser, argc, argv);
 }
 
@@ -64,8 +57,6 @@ static rq_status check_model(checking *c, const rq_model *model, const char *tit
     rq_plan plan;
     c->model.plan.synthetic = random;
     RQ_TRY(rq_check_plan(&plan, &job, &c->model.plan, err));
-    plan.options.processors = c->processors;
-    plan.options.shared_memory = c->shared_memory;
     plan.options.notify = c->checked ? NULL : notify;
     if (plan.notice[0] && !c->checked)
         notify(plan.notice);

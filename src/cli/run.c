@@ -48,6 +48,7 @@ rq_status cli_run(int argc, char **argv, rq_error *err)
     };
     cli_add_options(&parser, table, RQ_COUNT(table));
     cli_add_session_options(&parser, &session);
+    cli_add_card_options(&parser, &session.model);
     cli_parse(&parser, argc, argv);
     if (raw && (session.system || session.chat.thinking))
         return rq_fail(err, RQ_ERR_ARGUMENT, "--raw has no chat format, so no --system or --think");

@@ -72,6 +72,17 @@ void cli_add_cache_options(cli_parser *parser, cli_model_options *options)
     cli_add_options(parser, table, RQ_COUNT(table));
 }
 
+void cli_add_card_options(cli_parser *parser, cli_model_options *options)
+{
+    const cli_option table[] = {
+        {"processors", 0, "N", "Behave as a GPU with N multiprocessors would",
+         .integer = &options->plan.processors, .min = 1},
+        {"shared-memory", 0, "BYTES", "Behave as a GPU with this much shared memory would",
+         .integer = &options->plan.shared_memory, .min = 1},
+    };
+    cli_add_options(parser, table, RQ_COUNT(table));
+}
+
 void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options)
 {
     rq_synthetic_spec *spec = &options->synthetic;

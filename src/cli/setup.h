@@ -26,6 +26,8 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options);
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options);
 /* --cache-tokens, --cache-ram, --cache-dir and --cache-disk, with their defaults. */
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options);
+/* --processors and --shared-memory. */
+void cli_add_card_options(cli_parser *parser, cli_model_options *options);
 /* --synthetic, --layers, --experts and --skewed. */
 void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options);
 

@@ -235,7 +235,7 @@ typedef struct {
 static void retype(retyped *r, rq_tensor *tensor, rq_type type)
 {
     *tensor = (rq_tensor){.type = type, .rows = tensor->rows, .cols = tensor->cols};
-    tensor->scale_tile = type == RQ_FP8 && r->stored % 2 ? 32 : 0;
+    tensor->scale_tile = type == RQ_FP8 && tensor->rows > tensor->cols ? 32 : 0; /* a mixture */
     void *storage = r->storage[r->stored++] = malloc(rq_tensor_bytes(tensor));
     assert_non_null(storage);
     rq_random_fill(tensor, storage, 1 / sqrtf((float)tensor->cols), r->stored);

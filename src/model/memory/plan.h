@@ -22,11 +22,12 @@ typedef struct {
     const char *device; /* "auto", "cpu" or "cuda" */
     int threads;
     bool exact;
-    size_t gpu_memory; /* the most to take on a GPU */
-    int context;       /* by default, from what fits */
-    int model_context; /* the longest that the model was made for */
-    int sequences;     /* sequences that run together; by default 1 */
-    int batch_rows;    /* by default, what the device prefers and has room for */
+    int processors, shared_memory; /* to behave as a smaller GPU would; see rq_backend_options */
+    size_t gpu_memory;             /* the most to take on a GPU */
+    int context;                   /* by default, from what fits */
+    int model_context;             /* the longest that the model was made for */
+    int sequences;                 /* sequences that run together; by default 1 */
+    int batch_rows;                /* by default, what the device prefers and has room for */
     rq_pool_size pool;
     int pool_tokens; /* overrides `pool` for the pages; raised to one context */
     /* Of experts that a GPU has no room for: "auto", "fixed", or a file of counts to fix it by. */

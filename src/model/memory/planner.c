@@ -292,6 +292,8 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
         .on_host = device->is_host,
         .options = {.device_number = info->number,
                     .exact = request->exact,
+                    .processors = request->processors,
+                    .shared_memory = request->shared_memory,
                     .threads = request->threads,
                     .unified = info->unified},
         .sequences = RQ_MAX(request->sequences, 1),
