@@ -21,7 +21,8 @@ typedef struct {
 
 static void parse(convert_options *o, int argc, char **argv)
 {
-    static const rq_chat_format *const revisions[] = {&RQ_CHAT_PREVIEW, &RQ_CHAT_0731};
+    static const rq_chat_format *const revisions[] = {&RQ_CHAT_PREVIEW, &RQ_CHAT_0731,
+                                                      &RQ_CHAT_V41};
     rq_convert_spec *spec = &o->spec;
     size_t fit = 0;
     size_t split = 0;
@@ -40,8 +41,8 @@ static void parse(convert_options *o, int argc, char **argv)
          .text = &o->text.path},
         {"split", 0, "SIZE", "Write parts of at most this size", .bytes = &split},
         {"no-drafter", 0, NULL, "Do not write the drafter's file", .on = &spec->skip_drafter},
-        {"chat-revision", 0, "preview|0731", "The chat revision to record (default: the source's)",
-         .choice = &revision},
+        {"chat-revision", 0, RQ_CHAT_FORMAT_NAMES,
+         "The chat revision to record (default: the source's)", .choice = &revision},
         {"dry-run", 0, NULL, "Print the types and sizes, and write nothing", .on = &o->dry_run},
     };
     cli_parser parser = {

@@ -77,7 +77,8 @@ static void parse(serve_options *o, int argc, char **argv)
          .on = &o->defaults.thinking},
         {"no-think", 0, NULL, "Answer at once, unless a request says otherwise",
          .off = &o->defaults.thinking},
-        {"effort", 0, "low|high|max", "How hard to think, unless a request says (default: low)",
+        {"effort", 0, "low|high|max|N",
+         "How hard to think, unless a request says; N is 1 to 100 (default: low, or high for V4.1)",
          .text = &o->effort},
         {"reasoning-budget", 0, "N",
          "End the reasoning after N tokens, unless a request has a budget (default: never)",
@@ -193,7 +194,8 @@ static void give_up_unread_errors(void)
 static rq_status open_and_serve(serve_options *o, rq_error *err)
 {
     RQ_TRY(take_keys(o, err));
-    RQ_TRY(rq_effort_parse(&o->defaults.effort, o->effort, err));
+    if (o->effort)
+        RQ_TRY(rq_effort_parse(&o->defaults.effort, o->effort, err));
     if (o->revision)
         RQ_TRY(rq_chat_format_find(&o->defaults.revision, o->revision, err));
     allow_many_files();
@@ -214,7 +216,6 @@ rq_status cli_serve(int argc, char **argv, rq_error *err)
         .model.plan = {.sequences = DEFAULT_SEQUENCES, .pool = RQ_POOL_LARGE},
         .server = {.host = "127.0.0.1", .port = DEFAULT_PORT},
         .defaults = {.thinking = true, .reasoning_budget = RQ_NO_BUDGET},
-        .effort = "low",
         .queue = DEFAULT_QUEUE,
         .timeout = 60,
         .grace = 5,

@@ -26,8 +26,7 @@ typedef struct {
 
 void cli_add_session_options(cli_parser *parser, cli_session *session)
 {
-    *session = (cli_session){
-        .model.plan.pool = RQ_POOL_SMALL, .effort = "low", .generation.chat = &session->chat};
+    *session = (cli_session){.model.plan.pool = RQ_POOL_SMALL, .generation.chat = &session->chat};
     rq_sampling *sampling = &session->generation.sampling;
     *sampling = (rq_sampling){RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,        RQ_MODEL_DEFAULT,
                               RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,        RQ_MODEL_DEFAULT,
@@ -37,7 +36,9 @@ void cli_add_session_options(cli_parser *parser, cli_session *session)
         {"think", 0, NULL, "Reason before answering; the reasoning goes to standard error",
          .on = &session->chat.thinking},
         {"no-think", 0, NULL, "Answer at once (the default)", .off = &session->chat.thinking},
-        {"effort", 0, "low|high|max", "How hard to think (default: low)", .text = &session->effort},
+        {"effort", 0, "low|high|max|N",
+         "How hard to think; N is 1 to 100 (default: low, or high for V4.1)",
+         .text = &session->effort},
         {"chat-revision", 0, RQ_CHAT_FORMAT_NAMES,
          "The chat format (default: what the model's files say)", .text = &session->revision},
         {"max-tokens", 'n', "N", "Stop a reply after N tokens, reasoning included",
@@ -73,7 +74,8 @@ static void note_interrupt(int signal_number)
 rq_status cli_session_start(cli_session *session, bool one_reply, rq_error *err)
 {
     const double start = rq_seconds();
-    RQ_TRY(rq_effort_parse(&session->chat.effort, session->effort, err));
+    if (session->effort)
+        RQ_TRY(rq_effort_parse(&session->chat.effort, session->effort, err));
     if (session->revision)
         RQ_TRY(rq_chat_format_find(&session->chat.revision, session->revision, err));
     RQ_TRY(cli_start_engine(&session->engine, &session->model,

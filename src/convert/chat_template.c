@@ -3,7 +3,7 @@
 #include "format/chat_literals.h"
 
 /* Every tag trims the white space before it, so the layout adds nothing to the prompt. */
-static const char preamble[] =
+static const char start[] =
     "{%- macro text_of(content) %}\n"
     "  {%- if content is string %}{{ content }}\n"
     "  {%- else %}\n"
@@ -14,20 +14,35 @@ static const char preamble[] =
     "{%- endmacro %}\n"
     "{%- set thinks = enable_thinking is defined and enable_thinking %}\n"
     "{%- set offers_tools = tools is defined and tools %}\n"
-    "{%- set turn = namespace(role='', has_system=false) %}\n"
-    "{{- begin }}\n"
-    "{%- if thinks and reasoning_effort is defined %}\n"
-    "  {%- if reasoning_effort == 'high' %}{{ effort_high }}{% endif %}\n"
-    "  {%- if reasoning_effort == 'max' %}{{ effort_max }}{% endif %}\n"
-    "{%- endif %}\n"
+    "{%- set has_schema = response_format is defined and response_format %}\n"
+    "{%- set asked = reasoning_effort if reasoning_effort is defined else '' %}\n"
+    "{%- set turn = namespace(role='', system='', taken=0, last_words=-1) %}\n"
     "{%- for message in messages %}\n"
-    "  {%- if message.role not in ['system', 'developer'] %}\n"
-    "    {%- set turn.role = 'past the system text' %}\n"
-    "  {%- elif not turn.role and message.content %}\n"
-    "    {{- (gap if turn.has_system else '') + text_of(message.content) }}\n"
-    "    {%- set turn.has_system = true %}\n"
+    "  {%- set text = text_of(message.content) %}\n"
+    "  {%- set is_system = message.role in ['system', 'developer'] %}\n"
+    "  {%- if is_system and turn.taken == loop.index0 and not (system_open and turn.system) %}\n"
+    "    {%- set turn.system = turn.system + (gap if turn.system and text else '') + text %}\n"
+    "    {%- set turn.taken = loop.index %}\n"
+    "  {%- endif %}\n"
+    "  {%- if message.role == 'user' or (is_system and text) %}\n"
+    "    {%- set turn.last_words = loop.index0 %}\n"
     "  {%- endif %}\n"
     "{%- endfor %}\n"
+    "{{- begin + (system_open if thinks or turn.system or offers_tools or has_schema else '') }}\n";
+
+static const char effort_in_words[] =
+    "{%- if thinks and asked == 'high' %}{{ effort_high }}{% endif %}\n"
+    "{%- if thinks and asked == 'max' %}{{ effort_max }}{% endif %}\n";
+
+static const char effort_as_number[] =
+    "{%- if thinks %}\n"
+    "  {%- set level = 50 if asked in ['minimal', 'low'] else 100 if asked in ['max', 'ultra'] "
+    "else 75 %}\n"
+    "  {{- effort_open }}{{ asked if asked is number else level }}{{ effort_close }}\n"
+    "{%- endif %}\n";
+
+static const char preamble[] =
+    "{{- turn.system }}\n"
     "{%- if offers_tools %}\n"
     "  {{- gap + tools_head }}\n"
     "  {%- for tool in tools %}\n"
@@ -35,18 +50,18 @@ static const char preamble[] =
     "  {%- endfor %}\n"
     "  {{- tools_tail }}\n"
     "{%- endif %}\n"
-    "{%- if response_format is defined and response_format %}\n"
+    "{%- if has_schema %}\n"
     "  {{- gap + schema_head + (response_format | tojson) }}\n"
     "{%- endif %}\n";
 
 static const char turns[] =
-    "{%- set turn.role = '' %}\n"
     "{%- for message in messages %}\n"
     "  {%- set text = text_of(message.content) %}\n"
     "  {%- if message.role == 'assistant' %}\n"
     "    {%- set turn.role = 'assistant' %}\n"
     "    {{- assistant }}\n"
-    "    {%- if thinks and offers_tools %}\n"
+    "    {%- if thinks and (offers_tools or (keeps_reasoning and loop.index0 > turn.last_words)) "
+    "%}\n"
     "      {{- think_open + (message.reasoning_content or '') }}\n"
     "    {%- endif %}\n"
     "    {{- think_close + text }}\n"
@@ -63,7 +78,12 @@ static const char turns[] =
     "      {{- invoke_close + (calls_close if loop.last else '') }}\n"
     "    {%- endfor %}\n"
     "    {{- end }}\n"
-    "  {%- elif message.role in ['user', 'tool'] or (turn.role and text) %}\n"
+    "  {%- elif message.role not in ['user', 'tool'] and (loop.index0 < turn.taken or not text) "
+    "%}\n"
+    "  {%- elif message.role not in ['user', 'tool'] and system_open %}\n"
+    "    {%- set turn.role = 'system' %}\n"
+    "    {{- system_open + text }}\n"
+    "  {%- else %}\n"
     "    {{- gap if turn.role == 'user' else user }}\n"
     "    {%- set turn.role = 'user' %}\n"
     "    {%- if message.role == 'user' %}{{ text }}\n"
@@ -92,6 +112,7 @@ void rq_chat_template(rq_buffer *out, const rq_chat_format *format)
         {"dsml_token", RQ_DSML}, /* by this name llama.cpp knows how to read tool calls */
         {"begin", RQ_BOS},
         {"end", RQ_EOS},
+        {"system_open", format->system},
         {"user", RQ_USER},
         {"assistant", RQ_ASSISTANT},
         {"think_open", RQ_THINK_OPEN},
@@ -99,6 +120,8 @@ void rq_chat_template(rq_buffer *out, const rq_chat_format *format)
         {"gap", "\n\n"},
         {"effort_high", format->high_effort},
         {"effort_max", format->max_effort},
+        {"effort_open", format->numbers_effort ? RQ_EFFORT_OPEN : ""},
+        {"effort_close", format->numbers_effort ? RQ_EFFORT_CLOSE : ""},
         {"tools_head", format->tools_head},
         {"tools_tail", RQ_TOOLS_TAIL},
         {"schema_head", RQ_FORMAT_SCHEMA_HEAD},
@@ -123,6 +146,10 @@ void rq_chat_template(rq_buffer *out, const rq_chat_format *format)
             put_escaped(out, literals[i][part]);
         rq_buffer_puts(out, "' %}\n");
     }
+    rq_buffer_printf(out, "{%%- set keeps_reasoning = %s %%}\n",
+                     format->keeps_turns_reasoning ? "true" : "false");
+    rq_buffer_puts(out, start);
+    rq_buffer_puts(out, format->numbers_effort ? effort_as_number : effort_in_words);
     rq_buffer_puts(out, preamble);
     rq_buffer_puts(out, turns);
 }

@@ -1,4 +1,4 @@
-/* The strings of DeepSeek-V4's chat format, from DeepSeek's encoder and deepseek-recipe (MIT).
+/* The strings of DeepSeek's chat formats, from its encoders and deepseek-recipe (MIT).
  * The model was trained on these exact bytes: the bars are U+FF5C and the low marks U+2581. */
 #ifndef RQ_FORMAT_CHAT_LITERALS_H
 #define RQ_FORMAT_CHAT_LITERALS_H
@@ -6,6 +6,7 @@
 #define RQ_BOS "<｜begin▁of▁sentence｜>"
 #define RQ_EOS "<｜end▁of▁sentence｜>"
 #define RQ_PAD "<｜▁pad▁｜>"
+#define RQ_SYSTEM "<｜System｜>"
 #define RQ_USER "<｜User｜>"
 #define RQ_ASSISTANT "<｜Assistant｜>"
 #define RQ_LATEST_REMINDER "<｜latest_reminder｜>"
@@ -25,6 +26,8 @@
 #define RQ_LATE_SYSTEM_CLOSE "\n</system-reminder>"
 #define RQ_UNSUPPORTED_IMAGE "[Unsupported Image]"
 
+#define RQ_EFFORT_OPEN "Reasoning Effort: "
+#define RQ_EFFORT_CLOSE " (range 1-100, the higher the value, the more thorough the reasoning)\n\n"
 #define RQ_EFFORT_ABSOLUTE                                                                         \
     "Reasoning Effort: Absolute maximum with no shortcuts permitted.\n"                            \
     "You MUST be very thorough in your thinking and comprehensively decompose the problem to "     \
@@ -67,6 +70,7 @@
     "\n\n"                                                                                         \
     "You MUST strictly follow the above defined tool name and parameter schemas to invoke tool "   \
     "calls.\n"
+#define RQ_TOOLS_UPDATE_HEAD "\n\n### Updated Tool Schemas\n\n"
 
 #define RQ_FORMAT_SCHEMA_HEAD                                                                      \
     "## Response Format:\n\n"                                                                      \

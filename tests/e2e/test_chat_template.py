@@ -14,6 +14,8 @@ ENGINES_WORK = {
     "results-around-user-text-and-unknown-id",
     "assistant-prefix",
     "format-json-object",
+    "arguments-forms",
+    "images-in-sorted-results",
 }
 
 
@@ -24,7 +26,7 @@ def templates(rorqual, tmp_path_factory):
     environment = jinja2.Environment()
     environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
     found = {}
-    for revision in ("preview", "0731"):
+    for revision in ("preview", "0731", "v4.1"):
         path = folder / f"{revision}.gguf"
         rorqual(
             "convert", folder / "source", "--quant=mxfp4", "--chat-revision", revision, "-o", path
@@ -43,19 +45,24 @@ def test_a_short_chat(templates):
     )
 
 
-def test_prompts_equal_those_of_deepseeks_encoder(templates, root):
-    cases = json.loads((root / "tests/data/prompts.json").read_text())
+@pytest.mark.parametrize(
+    ("folder", "revision", "count"), [(".", "preview", 30), ("v41", "v4.1", 25)]
+)
+def test_prompts_equal_those_of_deepseeks_encoder(templates, root, folder, revision, count):
+    cases = json.loads((root / "tests/data" / folder / "prompts.json").read_text())
     cases = [case for case in cases if case["name"] not in ENGINES_WORK]
-    assert len(cases) == 30
+    assert len(cases) == count
     for case in cases:
         request = case["request"]
         for message in request["messages"]:
             for call in message.get("tool_calls") or []:
                 with contextlib.suppress(ValueError):
                     call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        if request.get("tool_choice") == "none":
+            del request["tools"]
         if "response_format" in request:
             request["response_format"] = request["response_format"]["json_schema"]["schema"]
-        prompt = templates[case.get("revision", "preview")].render(
+        prompt = templates[case.get("revision", revision)].render(
             **request, enable_thinking=case["thinking"], add_generation_prompt=True
         )
-        assert prompt == case["prompt"], case["name"]
+        assert prompt == case.get("prompt_without_vision", case["prompt"]), case["name"]

@@ -8,12 +8,38 @@
 #define EMPTY_CALL RQ_INVOKE_OPEN "f\"/>"
 
 static const char *const MARKUP[] = {
-    RQ_DSML,        RQ_THINK_CLOSE,  RQ_THINK_OPEN,  RQ_EOS,          RQ_BOS,
-    RQ_CALLS_OPEN,  RQ_CALLS_CLOSE,  RQ_INVOKE_OPEN, INVOKE("f"),     "\t",
-    "\n",           RQ_INVOKE_CLOSE, RQ_PARAM_OPEN,  RQ_PARAM_STRING, RQ_PARAM_JSON,
-    RQ_PARAM_CLOSE, "stop",          "中",           EMPTY_CALL,      "</" RQ_DSML,
-    "<" RQ_DSML,    "arguments",     "input",        "{\"a\": 1}",    "<parameter name=\"",
+    RQ_DSML,
+    RQ_THINK_CLOSE,
+    RQ_THINK_OPEN,
+    RQ_EOS,
+    RQ_BOS,
+    RQ_CALLS_OPEN,
+    RQ_CALLS_CLOSE,
+    RQ_INVOKE_OPEN,
+    INVOKE("f"),
+    "\t",
+    "\n",
+    RQ_INVOKE_CLOSE,
+    RQ_PARAM_OPEN,
+    RQ_PARAM_STRING,
+    RQ_PARAM_JSON,
+    RQ_PARAM_CLOSE,
+    "stop",
+    "中",
+    EMPTY_CALL,
+    "</" RQ_DSML,
+    "<" RQ_DSML,
+    "arguments",
+    "input",
+    "{\"a\": 1}",
+    "<parameter name=\"",
     "</parameter>",
+    "<" RQ_DSML " calls>\n",
+    "</" RQ_DSML " calls>",
+    "<" RQ_DSML " invoke name=\"f\">\n",
+    "</" RQ_DSML " invoke>\n",
+    "<" RQ_DSML " parameter name=\"",
+    "</" RQ_DSML " parameter>",
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -34,7 +60,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!tool.parameters)
         tool.parameters = requoted_json("{'properties': {'a': {}, 'b': {'type': 'string'}}}");
     tool.free_text = data[0] & 8;
-    const rq_reply_options options = {.revision = &RQ_CHAT_0731,
+    const rq_reply_options options = {.revision = data[0] & 16 ? &RQ_CHAT_V41 : &RQ_CHAT_0731,
                                       .in_reasoning = data[0] & 1,
                                       .tools = &tool,
                                       .tool_count = !(data[0] & 2),

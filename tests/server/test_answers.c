@@ -335,8 +335,12 @@ static void broken_markup_never_gives_a_wrong_call(void **state)
     assert_int_equal(rq_json_length(cases), 19);
     for (size_t i = 0; i < rq_json_length(cases); i++) {
         json_object *want = json_object_array_get_idx(cases, i);
-        rq_buffer script = {0};
-        rq_buffer_printf(&script, "%s" RQ_EOS, rq_json_text(want, "output", ""));
+        const rq_chat_format *format = ((api_service *)*state)->defaults.revision;
+        rq_buffer script = respelled(rq_json_text(want, "output", ""), format);
+        rq_buffer_puts(&script, RQ_EOS);
+        rq_buffer content = respelled(rq_json_text(want, "content", ""), format);
+        json_object_object_add(want, "content", json_object_new_string(content.data));
+        rq_buffer_free(&content);
         for (int way = 0; way < 2 * (int)RQ_COUNT(PROTOCOLS); way++) {
             api_exchange *x = open_with_body(
                 *state, way / 2, body_with_tools(way / 2, rq_json_get(file, "tools"), way % 2));
@@ -363,6 +367,18 @@ static void a_free_text_tools_argument_may_have_any_name(void **state)
     };
     assert_answers(*state, RQ_THINK_CLOSE CALLS(CALL("patch", TEXT_PARAM("diff", "x"))),
                    RQ_FINISH_STOP, CASES, RQ_COUNT(CASES));
+}
+
+static void a_namespaced_call_comes_back_in_two_parts(void **state)
+{
+    static const expectation CASES[] = {
+        {RESPONSES, WHOLE, {"'name':'f','namespace':'g'"}, "g::f"},
+        {RESPONSES, STREAM, {"'name':'f','namespace':'g'", "response.completed"}, "g::f"},
+        {CHAT, WHOLE, {"'name':'g::f'"}, NULL},
+    };
+    rq_buffer script = respelled(RQ_THINK_CLOSE CALLS(CALL("g::f", "")), &RQ_CHAT_V41);
+    assert_answers(*state, script.data, RQ_FINISH_STOP, CASES, RQ_COUNT(CASES));
+    rq_buffer_free(&script);
 }
 
 static void endless_reasoning_is_not_passed_off_as_the_answer(void **state)
@@ -439,13 +455,17 @@ static void a_stalled_stream_gets_real_events(void **state)
 
 int main(void)
 {
-    api_service service;
+    api_service service, v41;
     open_service(&service, demo_tokenizer());
+    open_service(&v41, demo_tokenizer_v41());
+    v41.defaults.revision = &RQ_CHAT_V41;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_prestate(calls_that_end_the_reasoning_arrive_as_calls, &service),
         cmocka_unit_test_prestate(a_cut_call_cannot_be_taken_for_a_whole_one, &service),
         cmocka_unit_test_prestate(a_stop_string_does_not_cut_enforced_json, &service),
         cmocka_unit_test_prestate(broken_markup_never_gives_a_wrong_call, &service),
+        cmocka_unit_test_prestate(broken_markup_never_gives_a_wrong_call, &v41),
+        cmocka_unit_test_prestate(a_namespaced_call_comes_back_in_two_parts, &v41),
         cmocka_unit_test_prestate(a_free_text_tools_argument_may_have_any_name, &service),
         cmocka_unit_test_prestate(endless_reasoning_is_not_passed_off_as_the_answer, &service),
         cmocka_unit_test_prestate(a_failure_in_mid_stream_is_an_event, &service),
@@ -454,5 +474,6 @@ int main(void)
     };
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
     close_service(&service);
+    close_service(&v41);
     return failures;
 }

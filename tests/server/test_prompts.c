@@ -1,30 +1,6 @@
 /* From a request in each protocol to the prompt that the model is given. */
 #include "support/markup.h"
-#include "support/service.h"
-
-#include "base/file.h"
-
-static rq_buffer text_of(const rq_tokenizer *tokenizer, const rq_tokens *tokens)
-{
-    rq_error err;
-    rq_buffer text = {0};
-    assert_ok(rq_tokenizer_decode(&text, tokenizer, tokens->ids, tokens->count, &err), err);
-    return text;
-}
-
-static void read_order(api_order *order, const api_service *service, const api_protocol *protocol,
-                       json_object *body)
-{
-    if (!api_order_read(order, service, protocol, body))
-        fail_msg("%s", order->request.problem.message);
-}
-
-static void assert_spells(const rq_tokenizer *tokenizer, const rq_tokens *tokens, const char *want)
-{
-    rq_buffer got = text_of(tokenizer, tokens);
-    assert_string_equal(got.data, want);
-    rq_buffer_free(&got);
-}
+#include "support/prompts.h"
 
 /* `all_ids` may be NULL, to compare only the text. */
 static void assert_reference_prompts(const rq_tokenizer *tokenizer, json_object *all_ids)
@@ -35,21 +11,10 @@ static void assert_reference_prompts(const rq_tokenizer *tokenizer, json_object 
     assert_int_equal(rq_json_length(cases), 34);
     for (size_t i = 0; i < 2 * rq_json_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i / 2);
-        json_object *ids =
-            all_ids ? rq_json_get(json_object_array_get_idx(all_ids, i / 2), "ids") : NULL;
-        json_object *body = json_object_get(rq_json_get(entry, "request"));
-        json_object_object_add(body, "think", json_object_get(rq_json_get(entry, "thinking")));
         rq_chat_format_find(&service.defaults.revision,
                             rq_json_text(entry, "revision", i % 2 ? "0731" : "preview"), NULL);
-        api_order order;
-        read_order(&order, &service, &API_CHAT, body);
-        const rq_tokens *tokens = &order.prompts->tokens;
-        assert_spells(service.tokenizer, tokens, rq_json_text(entry, "prompt", ""));
-        assert_true(!all_ids || tokens->count == rq_json_length(ids));
-        for (size_t at = 0; at < rq_json_length(ids); at++)
-            assert_int_equal(tokens->ids[at],
-                             json_object_get_int(json_object_array_get_idx(ids, at)));
-        api_order_free(&order);
+        assert_reference_prompt(&service, entry, rq_json_text(entry, "prompt", ""),
+                                all_ids ? json_object_array_get_idx(all_ids, i / 2) : NULL);
     }
     json_object_put(cases);
     json_object_put(all_ids);
@@ -69,16 +34,6 @@ static void the_reference_encoder_agrees_on_ids(void **state)
     assert_reference_prompts(tokenizer, parsed_json_file("tests/data/prompt-ids.json"));
 }
 
-/* Removes what runs from `first` to `last`, which must be there. */
-static void remove_between(rq_buffer *text, const char *first, const char *last)
-{
-    char *start = strstr(text->data, first);
-    assert_non_null(start);
-    const char *end = strstr(start, last) + strlen(last);
-    memmove(start, end, strlen(end) + 1);
-    rq_buffer_truncate(text, strlen(text->data));
-}
-
 /* They are whole transcripts. Two use what no protocol has, and that part is left out: the third
  * puts its tools after a user's message, and the fourth has a quick task. */
 static void deepseeks_own_vectors_agree(void **state)
@@ -86,38 +41,17 @@ static void deepseeks_own_vectors_agree(void **state)
     (void)state;
     const rq_tokenizer *tokenizer = official_tokenizer();
     for (int number = 1; number <= 4; number++) {
-        json_object *body = parsed_json_file(
+        json_object *body = vector_body(
             outside_fixture(rq_path_format("chat/official/test_input_%d.json", number).text));
-        if (rq_json_length(body)) {
-            json_object *list = body;
-            json_object_object_add(body = json_object_new_object(), "messages", list);
-        }
         json_object *list = rq_json_get(body, "messages");
         if (number == 3) {
             json_object *message = json_object_array_get_idx(list, 2);
             json_object_object_add(body, "tools", json_object_get(rq_json_get(message, "tools")));
             json_object_object_add(message, "role", json_object_new_string("user"));
         }
-        api_request r;
-        api_request_start(&r, body,
-                          &(api_defaults){.thinking = number != 4, .revision = &RQ_CHAT_PREVIEW});
-        API_CHAT.read(&r);
-        api_request_end(&r);
-        assert_int_equal(r.problem.status, 0);
-        r.chat.continues = true;
-        rq_error err;
-        rq_prompt prompt;
-        rq_buffer want;
-        assert_ok(rq_chat_encode(&prompt, tokenizer, &r.chat, &err), err);
-        rq_tokens_append(&prompt.tokens, &(int32_t){rq_tokenizer_marker(tokenizer, RQ_MARKER_EOS)},
-                         1, NULL);
-        assert_ok(
-            rq_file_read_text(
-                &want,
-                outside_fixture(rq_path_format("chat/official/test_output_%d.txt", number).text),
-                &err),
-            err);
-        rq_buffer got = text_of(tokenizer, &prompt.tokens);
+        rq_buffer got = whole_transcript(tokenizer, &RQ_CHAT_PREVIEW, body, number != 4);
+        rq_buffer want =
+            outside_text(rq_path_format("chat/official/test_output_%d.txt", number).text);
         if (number == 3) {
             remove_between(&want, "\n\n" TOOLS_HEAD, RQ_TOOLS_TAIL);
             remove_between(&got, "\n\n" TOOLS_HEAD, RQ_TOOLS_TAIL);
@@ -127,24 +61,10 @@ static void deepseeks_own_vectors_agree(void **state)
         assert_string_equal(got.data, want.data);
         rq_buffer_free(&got);
         rq_buffer_free(&want);
-        rq_tokens_free(&prompt.tokens);
-        api_request_free(&r);
     }
 }
 
-static void assert_prompt(const api_service *service, const api_protocol *protocol,
-                          const char *body, const char *want)
-{
-    api_order order;
-    read_order(&order, service, protocol, requoted_json(body));
-    assert_spells(service->tokenizer, &order.prompts->tokens, want);
-    api_order_free(&order);
-}
-
 #define TOOLS(schemas) "\n\n" TOOLS_HEAD schemas RQ_TOOLS_TAIL
-#define RESULT(text) RQ_RESULT_OPEN text RQ_RESULT_CLOSE
-#define THINK RQ_ASSISTANT RQ_THINK_OPEN
-#define ANSWER RQ_ASSISTANT RQ_THINK_CLOSE
 
 /* A billing line, two calls answered out of order, a third never, an image and a late system text.
  */
@@ -224,6 +144,9 @@ static void every_way_to_ask_for_thinking_is_heard(void **state)
         {"{" HI "}", RQ_USER "Hi" ANSWER},
         {"{" HI ", 'reasoning_effort': 'minimal'}", RQ_USER "Hi" THINK},
         {"{" HI ", 'reasoning_effort': 'medium'}", RQ_EFFORT_ABSOLUTE RQ_USER "Hi" THINK},
+        {"{" HI ", 'reasoning_effort': 50}", RQ_USER "Hi" THINK},
+        {"{" HI ", 'reasoning_effort': 51}", RQ_EFFORT_ABSOLUTE RQ_USER "Hi" THINK},
+        {"{" HI ", 'reasoning_effort': 76}", RQ_EFFORT_BEYOND RQ_USER "Hi" THINK},
         {"{" HI ", 'output_config': {'effort': 'max'}}", RQ_EFFORT_BEYOND RQ_USER "Hi" THINK},
         {"{" HI ", 'reasoning_effort': 'max', 'thinking': {'type': 'disabled'}}",
          RQ_USER "Hi" ANSWER},

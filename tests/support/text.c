@@ -1,17 +1,29 @@
 #include "support/text.h"
 
+#include <ctype.h>
+
 #include "base/file.h"
 #include "base/utf8.h"
+#include "format/chat_literals.h"
 #include "text/json_text.h"
 
-static rq_tokenizer *open_tokenizer(const char *path)
+/* `changes` may be NULL, or else has "added_tokens" to respell, and is freed. */
+static rq_tokenizer *open_tokenizer(const char *path, json_object *changes)
 {
     rq_error err;
     rq_vocabulary vocabulary;
     rq_tokenizer *tokenizer;
     assert_ok(rq_vocabulary_read_json(&vocabulary, path, &err), err);
+    json_object *added = rq_json_get(changes, "added_tokens");
+    for (size_t i = 0; i < rq_json_length(added); i++) {
+        json_object *token = json_object_array_get_idx(added, i);
+        const int id = json_object_get_int(rq_json_get(token, "id"));
+        assert_true(vocabulary.added[id]);
+        vocabulary.tokens[id] = rq_json_bytes(rq_json_get(token, "content"));
+    }
     assert_ok(rq_tokenizer_open(&tokenizer, &vocabulary, &err), err);
     rq_vocabulary_free(&vocabulary);
+    json_object_put(changes);
     return tokenizer;
 }
 
@@ -19,7 +31,7 @@ const rq_tokenizer *demo_tokenizer(void)
 {
     static rq_tokenizer *tokenizer;
     if (!tokenizer)
-        tokenizer = open_tokenizer(DEMO_MODEL "/tokenizer.json");
+        tokenizer = open_tokenizer(DEMO_MODEL "/tokenizer.json", NULL);
     return tokenizer;
 }
 
@@ -27,8 +39,47 @@ const rq_tokenizer *official_tokenizer(void)
 {
     static rq_tokenizer *tokenizer;
     if (!tokenizer)
-        tokenizer = open_tokenizer(outside_fixture("chat/official/tokenizer.json"));
+        tokenizer = open_tokenizer(outside_fixture("chat/official/tokenizer.json"), NULL);
     return tokenizer;
+}
+
+const rq_tokenizer *demo_tokenizer_v41(void)
+{
+    static const char CHANGES[] =
+        "{'added_tokens': [{'id': 1531, 'content': '" RQ_SYSTEM "'},"
+        "{'id': 1532, 'content': '<｜ref｜>'}, {'id': 1533, 'content': '<｜/ref｜>'},"
+        "{'id': 1534, 'content': '<｜box｜>'}, {'id': 1535, 'content': '<｜/box｜>'}]}";
+    static rq_tokenizer *tokenizer;
+    if (!tokenizer)
+        tokenizer = open_tokenizer(DEMO_MODEL "/tokenizer.json", requoted_json(CHANGES));
+    return tokenizer;
+}
+
+const rq_tokenizer *official_tokenizer_v41(void)
+{
+    static rq_tokenizer *tokenizer;
+    const char *path = outside_fixture("chat/official/tokenizer.json");
+    if (!tokenizer)
+        tokenizer = open_tokenizer(path, parsed_json_file("tests/data/v41/tokenizer-diff.json"));
+    return tokenizer;
+}
+
+rq_buffer respelled(const char *text, const rq_chat_format *format)
+{
+    rq_buffer out = {0};
+    rq_buffer_puts(&out, "");
+    for (rq_string rest = rq_string_of(text); rest.size;) {
+        if (rq_string_take(&rest, RQ_DSML "tool_calls")) {
+            rq_buffer_printf(&out, RQ_DSML "%s", format->calls_tag);
+        } else if (rq_string_take(&rest, RQ_DSML)) {
+            const bool gap = *format->invoke_tag == ' ' && isalpha((unsigned char)*rest.data);
+            rq_buffer_puts(&out, gap ? RQ_DSML " " : RQ_DSML);
+        } else {
+            rq_buffer_append(&out, rest.data, 1);
+            rest = rq_string_after(rest, 1);
+        }
+    }
+    return out;
 }
 
 rq_tokens encoded(const rq_tokenizer *tokenizer, rq_string text, rq_text_mode mode)

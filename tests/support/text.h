@@ -10,6 +10,12 @@
 /* Each is opened once, and stays open. The official one skips the test if it is absent. */
 const rq_tokenizer *demo_tokenizer(void);
 const rq_tokenizer *official_tokenizer(void);
+/* The same two, with markers respelled as V4.1's. The other ids stay. */
+const rq_tokenizer *demo_tokenizer_v41(void);
+const rq_tokenizer *official_tokenizer_v41(void);
+
+/* `text`, which has V4's tags, whole or damaged, as a model of `format` would write it. */
+rq_buffer respelled(const char *text, const rq_chat_format *format);
 
 rq_tokens encoded(const rq_tokenizer *tokenizer, rq_string text, rq_text_mode mode);
 /* The token that is this one byte. */

@@ -12,6 +12,7 @@ static const char *const KEYS[MAX_PARAMETERS] = {"path", "text", "mode"};
 static const char *const NAMES[MAX_CALLS] = {"one", "two", "three"};
 
 typedef struct {
+    const rq_chat_format *format;
     uint64_t seed;
     rq_buffer markup;
     rq_buffer calls[MAX_CALLS]; /* as transcribe() would have each */
@@ -32,8 +33,10 @@ static void put_without(rq_buffer *out, const char *tag, const char *part, const
 
 /* The ways in which models break tags. No damage changes a name or a value, and an opening tag is
  * never left out, since nothing would then show that there had been a call or a parameter. */
-static void put_tag(script *s, const char *tag, const char *word)
+static void put_tag(script *s, const char *v4_tag, const char *word)
 {
+    rq_buffer spelled = respelled(v4_tag, s->format);
+    const char *tag = spelled.data;
     rq_buffer *out = &s->markup;
     const bool closing = tag[1] == '/';
     char shortened[16];
@@ -68,6 +71,7 @@ static void put_tag(script *s, const char *tag, const char *word)
     default:
         rq_buffer_puts(out, tag);
     }
+    rq_buffer_free(&spelled);
 }
 
 static void put_parameter(script *s, rq_buffer *arguments, const char *key)
@@ -100,8 +104,9 @@ static void put_parameter(script *s, rq_buffer *arguments, const char *key)
 
 static void write_script(script *s)
 {
+    const char *wrapper = s->format->calls_tag + strspn(s->format->calls_tag, " ");
     rq_buffer_puts(&s->markup, "\n\n");
-    put_tag(s, "<" RQ_DSML "tool_calls>\n", "tool_calls");
+    put_tag(s, "<" RQ_DSML "tool_calls>\n", wrapper);
     s->call_count = 1 + draw(s, MAX_CALLS);
     for (size_t c = 0; c < s->call_count; c++) {
         const size_t count = draw(s, MAX_PARAMETERS + 1);
@@ -117,7 +122,7 @@ static void write_script(script *s)
         if (!self_closed)
             put_tag(s, "</" RQ_DSML "invoke>\n", "invoke");
     }
-    put_tag(s, RQ_CALLS_CLOSE, "tool_calls");
+    put_tag(s, RQ_CALLS_CLOSE, wrapper);
     rq_buffer_puts(&s->markup, RQ_EOS);
 }
 
@@ -137,17 +142,18 @@ static size_t assert_whole_calls_were_written(const script *s, const char *parse
 
 static void a_whole_call_has_exactly_what_was_written(void **state)
 {
-    (void)state;
+    const rq_chat_format *format = *state;
     json_object *schema = requoted_json("{'properties': {'path': {}, 'text': {}, 'mode': {}}}");
     rq_tool tools[MAX_CALLS];
     for (size_t i = 0; i < MAX_CALLS; i++)
         tools[i] = (rq_tool){.name = rq_string_of(NAMES[i]), .parameters = schema};
     size_t written = 0, whole = 0;
     for (uint64_t round = 0; round < ROUNDS; round++) {
-        script s = {.seed = round << 20, .odds = (size_t[]){0, 4, 8, 16, 16}[round % 5]};
+        script s = {
+            .format = format, .seed = round << 20, .odds = (size_t[]){0, 4, 8, 16, 16}[round % 5]};
         write_script(&s);
         rq_tokens tokens = encoded(demo_tokenizer(), rq_string_in(&s.markup), RQ_TEXT_MARKED);
-        const rq_reply_options options = {.revision = &RQ_CHAT_0731,
+        const rq_reply_options options = {.revision = format,
                                           .tools = tools,
                                           .tool_count = MAX_CALLS,
                                           .in_reasoning = round % 7 == 0};
@@ -169,6 +175,9 @@ static void a_whole_call_has_exactly_what_was_written(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_whole_call_has_exactly_what_was_written)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(a_whole_call_has_exactly_what_was_written, (void *)&RQ_CHAT_0731),
+        cmocka_unit_test_prestate(a_whole_call_has_exactly_what_was_written, (void *)&RQ_CHAT_V41),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,13 +7,14 @@
 #include "text/json_text.h"
 
 static rq_lexicon *lexicon;
+static const rq_chat_format *format = &RQ_CHAT_0731; /* texts are respelled for it */
 static const rq_demands NO_DEMANDS = {.reasoning_budget = RQ_NO_BUDGET};
 
 static rq_status open_for(rq_enforcer **out, const rq_chat *chat, rq_demands demands, rq_error *err)
 {
     rq_prompt prompt = {.in_reasoning = chat->thinking};
     rq_chat revised = *chat;
-    revised.revision = &RQ_CHAT_0731;
+    revised.revision = format;
     const rq_status status = rq_enforcer_open(out, lexicon, &revised, demands, &prompt, err);
     rq_tokens_free(&prompt.tokens);
     return status;
@@ -31,7 +32,8 @@ static bool allows(const rq_chat *chat, rq_demands demands, const char *text)
     rq_enforcer *enforcer;
     assert_ok(open_for(&enforcer, chat, demands, &err), err);
     const rq_guide guide = rq_enforcer_guide(enforcer);
-    rq_buffer whole = requoted(text);
+    rq_buffer spelled = respelled(text, format), whole = requoted(spelled.data);
+    rq_buffer_free(&spelled);
     rq_buffer_puts(&whole, RQ_EOS);
     rq_tokens tokens = encoded(demo_tokenizer(), rq_string_in(&whole), RQ_TEXT_MARKED);
     size_t at = 0;
@@ -507,9 +509,16 @@ int main(void)
         cmocka_unit_test(a_budget_closes_the_reasoning),
         cmocka_unit_test(a_prefix_counts_towards_the_format),
     };
+    const struct CMUnitTest v41_tests[] = {
+        cmocka_unit_test(calls_are_forced_and_strict_ones_checked),
+        cmocka_unit_test(a_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be),
+        cmocka_unit_test(a_barred_tool_is_never_called),
+    };
     if (rq_lexicon_open(&lexicon, demo_tokenizer(), NULL) != RQ_OK)
         return 1;
-    const int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    format = &RQ_CHAT_V41;
+    failures += cmocka_run_group_tests(v41_tests, NULL, NULL);
     rq_lexicon_close(lexicon);
     return failures;
 }

@@ -18,6 +18,9 @@ static const rq_reply_options WITH_TOOLS = {
 static const rq_reply_options THINKING = {
     .revision = &RQ_CHAT_0731, .tools = TOOLS, .tool_count = RQ_COUNT(TOOLS), .in_reasoning = true};
 
+/* Most tests run in each format, and their cases are respelled for it. */
+static const rq_chat_format *format;
+
 typedef struct {
     const char *completion, *parsed;
 } reply_case;
@@ -26,6 +29,7 @@ typedef struct {
 static void assert_tokens_parse(const rq_tokenizer *tokenizer, rq_tokens tokens,
                                 rq_reply_options options, const char *want)
 {
+    options.revision = options.revision ? format : NULL;
     rq_tokens forms[] = {tokens, in_single_bytes(tokenizer, &tokens)};
     for (size_t i = 0; i < RQ_COUNT(forms); i++) {
         rq_buffer got = transcribe(tokenizer, &forms[i], options);
@@ -38,8 +42,11 @@ static void assert_tokens_parse(const rq_tokenizer *tokenizer, rq_tokens tokens,
 static void assert_parses(const char *completion, rq_reply_options options, const char *want)
 {
     const rq_tokenizer *tokenizer = demo_tokenizer();
-    assert_tokens_parse(tokenizer, encoded(tokenizer, rq_string_of(completion), RQ_TEXT_MARKED),
-                        options, want);
+    rq_buffer text = respelled(completion, format), parsed = respelled(want, format);
+    assert_tokens_parse(tokenizer, encoded(tokenizer, rq_string_in(&text), RQ_TEXT_MARKED), options,
+                        parsed.data);
+    rq_buffer_free(&text);
+    rq_buffer_free(&parsed);
 }
 
 #define assert_all_parse(cases, options)                                                           \
@@ -236,6 +243,25 @@ static void the_schema_settles_what_the_markup_leaves_open(void **state)
     assert_put_gives((rq_tool){.name = {"put", 3}, .parameters = schema}, CASES, RQ_COUNT(CASES));
 }
 
+#define UNCLOSED(value, next) CALLS(CALL("put", RQ_PARAM_OPEN "a" value TEXT_PARAM(next, "2")))
+
+static void an_unclosed_value_ends_at_the_next_parameter(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        {UNCLOSED(RQ_PARAM_STRING "1\n\n", "b"),
+         "call[put] arguments[{\"a\": \"1\\n\", \"b\": \"2\"}] end[] CALLS"},
+        {UNCLOSED(RQ_PARAM_JSON "1\n", "b"),
+         "call[put] arguments[{\"a\": 1, \"b\": \"2\"}] end[] CALLS"},
+        {UNCLOSED(RQ_PARAM_STRING "1 ", "b"), "call[put] arguments[{\"a\": \"1 ] OPEN"},
+        {UNCLOSED(RQ_PARAM_STRING "1\n", "a"), "call[put] arguments[{\"a\": \"1] OPEN"},
+        {UNCLOSED(RQ_PARAM_STRING "1\n", "c"), "call[put] arguments[{\"a\": \"1] OPEN"},
+        {UNCLOSED(RQ_PARAM_STRING "1</p>\n", "b"), "call[put] arguments[{\"a\": \"1</p>] OPEN"},
+    };
+    json_object *schema = requoted_json("{'properties': {'a': {}, 'b': {}}}");
+    assert_put_gives((rq_tool){.name = {"put", 3}, .parameters = schema}, CASES, RQ_COUNT(CASES));
+}
+
 static void a_free_text_tool_gets_its_one_string(void **state)
 {
     (void)state;
@@ -297,6 +323,24 @@ static void put_part(rq_buffer *out, const char *name, json_object *object, cons
         rq_buffer_printf(out, "%s[%s] ", name, rq_json_text(object, key, ""));
 }
 
+/* Returns whether it has calls. */
+static bool put_message(rq_buffer *out, json_object *message)
+{
+    json_object *calls = rq_json_get(message, "tool_calls");
+    put_part(out, "reasoning", message, "reasoning_content");
+    put_part(out, "content", message, "content");
+    for (size_t i = 0; i < rq_json_length(calls); i++) {
+        json_object *call = json_object_array_get_idx(calls, i);
+        json_object *function = rq_json_get(call, "function");
+        const char *group = rq_json_text(call, "namespace", "");
+        rq_buffer_printf(out, "call[%s%s%s] ", group, *group ? "::" : "",
+                         rq_json_text(function, "name", ""));
+        put_part(out, "arguments", function, "arguments");
+        rq_buffer_puts(out, "end[] ");
+    }
+    return rq_json_length(calls);
+}
+
 static void the_reference_parser_agrees(void **state)
 {
     (void)state;
@@ -314,19 +358,9 @@ static void the_reference_parser_agrees(void **state)
     for (size_t i = 0; i < rq_json_length(cases); i++) {
         json_object *entry = json_object_array_get_idx(cases, i);
         json_object *message = rq_json_get(entry, "message");
-        json_object *calls = rq_json_get(message, "tool_calls");
         rq_buffer want = {0};
-        put_part(&want, "reasoning", message, "reasoning_content");
-        put_part(&want, "content", message, "content");
-        for (size_t c = 0; c < rq_json_length(calls); c++) {
-            json_object *function = rq_json_get(json_object_array_get_idx(calls, c), "function");
-            put_part(&want, "call", function, "name");
-            put_part(&want, "arguments", function, "arguments");
-            rq_buffer_puts(&want, "end[] ");
-        }
-        rq_buffer_puts(&want, !message                ? REFUSED[refused++]
-                              : rq_json_length(calls) ? "CALLS"
-                                                      : "ENDED");
+        const bool called = put_message(&want, message);
+        rq_buffer_puts(&want, !message ? REFUSED[refused++] : called ? "CALLS" : "ENDED");
         assert_tokens_parse(
             tokenizer,
             encoded(tokenizer, rq_json_bytes(rq_json_get(entry, "completion")), RQ_TEXT_MARKED),
@@ -336,6 +370,67 @@ static void the_reference_parser_agrees(void **state)
     }
     assert_int_equal(refused, RQ_COUNT(REFUSED));
     json_object_put(cases);
+}
+
+static void the_reference_parser_of_v41_agrees(void **state)
+{
+    (void)state;
+    const rq_tool tool = {
+        .name = rq_string_of("get_weather"),
+        .parameters = requoted_json(
+            "{'properties': {'city': {'type': 'string'}, 'days': {'type': 'integer'}}}")};
+    const rq_tokenizer *tokenizer = demo_tokenizer_v41();
+    json_object *cases = parsed_json_file("tests/data/v41/completions.json");
+    assert_int_equal(rq_json_length(cases), 18);
+    for (size_t i = 0; i < rq_json_length(cases); i++) {
+        json_object *entry = json_object_array_get_idx(cases, i);
+        json_object *repaired = rq_json_get(entry, "repaired");
+        rq_buffer want = {0};
+        const bool called = put_message(&want, repaired ? repaired : rq_json_get(entry, "message"));
+        const char *finish = rq_json_text(entry, "finish", called ? "tool_calls" : "stop");
+        rq_buffer_puts(&want, !strcmp(finish, "length")
+                                  ? "call[get_weather] arguments[{\"city\": \"Li] OPEN"
+                              : !strcmp(finish, "stop") ? "ENDED"
+                                                        : "CALLS");
+        const rq_reply_options options = {
+            .revision = format,
+            .tools = &tool,
+            .tool_count = 1,
+            .in_reasoning = json_object_get_boolean(rq_json_get(entry, "thinking"))};
+        assert_tokens_parse(
+            tokenizer,
+            encoded(tokenizer, rq_json_bytes(rq_json_get(entry, "completion")), RQ_TEXT_MARKED),
+            options, want.data);
+        rq_buffer_free(&want);
+    }
+    json_object_put(cases);
+    json_object_put(tool.parameters);
+}
+
+static void any_other_tag_may_be_the_wrapper(void **state)
+{
+    (void)state;
+    static const char *const NAMES[] = {" tool_calls",    " toolcalls", " tool",   " call", "calls",
+                                        "function_calls", "  calls",    " calls ", " tool "};
+    for (size_t i = 0; i < RQ_COUNT(NAMES) * RQ_COUNT(NAMES); i++) {
+        rq_buffer text = {0};
+        rq_buffer_printf(&text, "Ok.\n\n<" RQ_DSML "%s>\n" LS "</" RQ_DSML "%s>" RQ_EOS,
+                         NAMES[i / RQ_COUNT(NAMES)], NAMES[i % RQ_COUNT(NAMES)]);
+        assert_parses(text.data, WITH_TOOLS, "content[Ok.] " LS_PARSED "CALLS");
+        rq_buffer_free(&text);
+    }
+}
+
+static void stray_parameters_are_no_call(void **state)
+{
+    (void)state;
+    static const reply_case CASES[] = {
+        {"Ok." CALLS(TEXT_PARAM("cmd", "ls")) RQ_EOS, "content[Ok.] ENDED"},
+        {"Ok." CALLS(TEXT_PARAM("cmd", "ls")), "content[Ok.] OPEN"},
+        {CALLS(TEXT_PARAM("cmd", "ls") LS) RQ_EOS, "OPEN"},
+        {CALLS(LS TEXT_PARAM("cmd", "ls")) RQ_EOS, LS_PARSED "OPEN"},
+    };
+    assert_all_parse(CASES, WITH_TOOLS);
 }
 
 static rq_buffer random_text(uint64_t *seed)
@@ -368,14 +463,18 @@ static void what_the_encoder_writes_parses_back(void **state)
                                     .content = rq_string_in(&content),
                                     .calls = &call,
                                     .call_count = 1};
-        const rq_chat chat = {.revision = &RQ_CHAT_0731,
+        const rq_chat chat = {.revision = format,
                               .messages = &message,
                               .message_count = 1,
                               .thinking = true,
                               .continues = true};
         rq_error err;
         rq_prompt prompt;
-        assert_ok(rq_chat_encode(&prompt, demo_tokenizer(), &chat, &err), err);
+        assert_ok(rq_chat_encode(&prompt, demo_tokenizer_v41(), &chat, &err), err);
+        const size_t preamble = prompt.preamble;
+        prompt.tokens.count -= preamble;
+        memmove(prompt.tokens.ids, prompt.tokens.ids + preamble,
+                prompt.tokens.count * sizeof(int32_t));
         rq_buffer_printf(&want, "reasoning[%s] content[%s] call[put] arguments[%s] end[] CALLS",
                          reasoning.data, content.data, arguments.data);
         assert_tokens_parse(demo_tokenizer(), prompt.tokens, THINKING, want.data);
@@ -393,6 +492,7 @@ int main(void)
         cmocka_unit_test(markup_with_one_reading_is_mended),
         cmocka_unit_test(the_schema_settles_what_the_markup_leaves_open),
         cmocka_unit_test(a_free_text_tool_gets_its_one_string),
+        cmocka_unit_test(an_unclosed_value_ends_at_the_next_parameter),
         cmocka_unit_test(a_cut_call_never_looks_whole),
         cmocka_unit_test(a_call_that_rambles_ends_the_reply),
         cmocka_unit_test(talk_of_markup_stays_text),
@@ -403,5 +503,14 @@ int main(void)
         cmocka_unit_test(the_reference_parser_agrees),
         cmocka_unit_test(what_the_encoder_writes_parses_back),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    const struct CMUnitTest v41_tests[] = {
+        cmocka_unit_test(the_reference_parser_of_v41_agrees),
+        cmocka_unit_test(any_other_tag_may_be_the_wrapper),
+        cmocka_unit_test(stray_parameters_are_no_call),
+    };
+    format = &RQ_CHAT_0731;
+    const int failures = cmocka_run_group_tests_name("V4", tests, NULL, NULL);
+    format = &RQ_CHAT_V41;
+    return failures + cmocka_run_group_tests_name("V4.1", tests, NULL, NULL) +
+           cmocka_run_group_tests_name("V4.1 alone", v41_tests, NULL, NULL);
 }

@@ -67,7 +67,9 @@ static void settle(rq_model *model, const rq_chat_format *revision, const char *
 void rq_find_revision(rq_model *model)
 {
     const rq_chat_format *stated = model->json ? from_encoder(model) : from_key(model, STATED_KEY);
-    if (stated)
+    if (!strcmp(rq_json_text(model->json, "model_type", ""), "deepseek_v41"))
+        settle(model, &RQ_CHAT_V41, NULL);
+    else if (stated)
         settle(model, stated, NULL);
     else if (has_dated_name(model))
         settle(model, &RQ_CHAT_0731, "its name has a later release's date");

@@ -8,6 +8,26 @@
 /* Clients hand a signature back unread, and want one to be there. */
 #define SIGNATURE "rorqual"
 
+/* A tool with a type of its own is one that Anthropic's servers would run or describe. If the
+ * search for deferred tools is one of those, nothing here would ever find them, so they are all
+ * shown. */
+static void read_tools(api_request *r)
+{
+    json_object *tools = api_field(r, r->body, "tools", json_type_array);
+    bool client_searches = true;
+    for (size_t i = 0; i < rq_json_length(tools); i++)
+        if (strstr(rq_json_text(api_item_at(r, tools, i, "tools"), "type", ""), "tool_search"))
+            client_searches = false;
+    for (size_t i = 0; i < rq_json_length(tools); i++) {
+        json_object *tool = api_item_at(r, tools, i, "tools");
+        api_tool_origin origin = {0};
+        api_read_flag(r, &origin.deferred, client_searches ? tool : NULL, "defer_loading");
+        if (!rq_json_get(tool, "type") || api_is_type(tool, "custom"))
+            api_add_flat_tool(r, tool, api_field(r, tool, "input_schema", json_type_object), origin,
+                              (rq_string){0});
+    }
+}
+
 static void read_request(api_request *r)
 {
     api_refuse_fields(r, (const char *const[]){"mcp_servers", "container", NULL});
@@ -23,15 +43,7 @@ static void read_request(api_request *r)
         api_add_content(r, rq_json_get(message, "content"));
     }
     r->chat.continues = api_in_message(r, RQ_ROLE_ASSISTANT);
-
-    /* A tool with a type of its own is one that Anthropic's servers would run or describe. */
-    json_object *tools = api_field(r, r->body, "tools", json_type_array);
-    for (size_t i = 0; i < rq_json_length(tools); i++) {
-        json_object *tool = api_item_at(r, tools, i, "tools");
-        if (!rq_json_get(tool, "type") || api_is_type(tool, "custom"))
-            api_add_flat_tool(r, tool, api_field(r, tool, "input_schema", json_type_object),
-                              (api_tool_origin){0}, (rq_string){0});
-    }
+    read_tools(r);
     api_read_tool_choice(r);
     api_read_format(r);
 }

@@ -24,8 +24,8 @@ void api_request_free(api_request *r)
 {
     json_object_put(r->body);
     json_object_put(r->made);
-    rq_buffer *buffers[] = {&r->messages, &r->calls,    &r->tools,     &r->origins,
-                            &r->biases,   &r->contents, &r->reasonings};
+    rq_buffer *buffers[] = {&r->messages, &r->calls,  &r->references, &r->tools,
+                            &r->origins,  &r->biases, &r->contents,   &r->reasonings};
     for (size_t i = 0; i < RQ_COUNT(buffers); i++)
         rq_buffer_free(buffers[i]);
 }
@@ -187,6 +187,13 @@ void api_add_call(api_request *r, rq_string id, rq_string name, rq_string argume
         latest_message(r)->call_count++;
 }
 
+void api_add_reference(api_request *r, rq_string name)
+{
+    rq_buffer_append(&r->references, &name, latest_message(r) ? sizeof name : 0);
+    if (latest_message(r))
+        latest_message(r)->reference_count++;
+}
+
 rq_role api_read_role(api_request *r, json_object *message)
 {
     static const struct {
@@ -226,10 +233,13 @@ static void link_messages(api_request *r)
     r->chat.message_count = r->messages.size / sizeof *messages;
     const char *content = rq_string_in(&r->contents).data,
                *reasoning = rq_string_in(&r->reasonings).data;
-    for (size_t i = 0, calls = 0; i < r->chat.message_count; i++) {
+    for (size_t i = 0, calls = 0, references = 0; i < r->chat.message_count; i++) {
         messages[i].content.data = content;
         messages[i].reasoning.data = reasoning;
         messages[i].calls = messages[i].call_count ? (const rq_call *)r->calls.data + calls : NULL;
+        if (messages[i].reference_count)
+            messages[i].references = (const rq_string *)r->references.data + references;
+        references += messages[i].reference_count;
         content += messages[i].content.size;
         reasoning += messages[i].reasoning.size;
         calls += messages[i].call_count;
@@ -239,8 +249,8 @@ static void link_messages(api_request *r)
 void api_request_end(api_request *r)
 {
     static const float TOP_P_WITH_TOOLS = 0.95F; /* DeepSeek's advice for agents */
-    if (r->messages.failed || r->calls.failed || r->tools.failed || r->origins.failed ||
-        r->biases.failed || r->contents.failed || r->reasonings.failed)
+    if (r->messages.failed || r->calls.failed || r->references.failed || r->tools.failed ||
+        r->origins.failed || r->biases.failed || r->contents.failed || r->reasonings.failed)
         api_fail_memory(&r->problem);
     if (r->problem.status)
         return;

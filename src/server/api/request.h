@@ -14,15 +14,16 @@ typedef struct {
     rq_sampling sampling;
     bool thinking;
     bool messages_thinking; /* on Anthropic's route, whose clients expect none unless they ask */
-    rq_effort effort;
+    int effort;
     const rq_chat_format *revision;
     int reasoning_budget; /* or RQ_NO_BUDGET */
 } api_defaults;
 
 /* A tool as the client knows it, where the model is shown something else. */
 typedef struct {
-    rq_string group, name; /* the model sees group__name; `group` may be empty */
+    rq_string group, name; /* the model sees the two joined; `group` may be empty */
     bool free_text;        /* it takes text, which the model writes as the argument "input" */
+    bool deferred;         /* as in rq_tool */
 } api_tool_origin;
 
 enum { API_MAX_STOPS = 64, API_NO_LOGPROBS = -1 };
@@ -52,9 +53,10 @@ typedef struct {
     bool echo;
 
     /* What the members above point into, once reading has ended. Texts lie end to end. */
-    rq_buffer messages, calls, tools, origins, biases, contents, reasonings;
+    rq_buffer messages, calls, references, tools, origins, biases, contents, reasonings;
     bool has_content, has_reasoning;               /* the latest message */
     json_object *tools_by_name, *free_text_schema; /* in `made`, or NULL until they are needed */
+    size_t repeated_bytes; /* of namespaces' descriptions, copied into their tools */
     bool tools_off;
     rq_string forced_tool;
 } api_request;
@@ -102,6 +104,8 @@ bool api_in_message(const api_request *r, rq_role role);
 void api_add_text(api_request *r, rq_string text);
 void api_add_reasoning(api_request *r, rq_string text);
 void api_add_call(api_request *r, rq_string id, rq_string name, rq_string arguments);
+/* The latest message brings in that deferred tool. */
+void api_add_reference(api_request *r, rq_string name);
 rq_role api_read_role(api_request *r, json_object *message);
 
 /* Once reading has ended. NULL if no tool has that name, as the model sees it. */

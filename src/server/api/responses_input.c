@@ -1,5 +1,6 @@
 #include "server/api/responses_input.h"
 
+#include "base/units.h"
 #include "server/api/content.h"
 #include "server/api/settings.h"
 #include "server/api/tools.h"
@@ -12,7 +13,20 @@ static void add_if_absent(json_object *object, const char *key, json_object *val
         json_object_put(value);
 }
 
-/* The first tool of a namespace carries the namespace's description. */
+/* What is left of a namespace's description for its next tool. */
+static rq_string carry_on(api_request *r, rq_string description)
+{
+    enum { MAX_REPEATED_BYTES = 16 << 20 }; /* more than any context holds */
+    if (!r->chat.revision->describes_namespace_in_each_tool)
+        return (rq_string){0};
+    r->repeated_bytes += description.size;
+    if (r->repeated_bytes > MAX_REPEATED_BYTES)
+        api_refuse(r, "tools",
+                   "each tool repeats its namespace's description, and that comes to more than %s",
+                   rq_size(MAX_REPEATED_BYTES).text);
+    return description;
+}
+
 static void read_tools(api_request *r, json_object *holder, rq_string group)
 {
     json_object *tools = api_field(r, holder, "tools", json_type_array);
@@ -23,7 +37,7 @@ static void read_tools(api_request *r, json_object *holder, rq_string group)
         const api_tool_origin origin = {.group = group, .free_text = api_is_type(tool, "custom")};
         if (api_is_type(tool, "function") || origin.free_text) {
             api_add_flat_tool(r, tool, rq_json_get(tool, "parameters"), origin, preface);
-            preface = (rq_string){0};
+            preface = carry_on(r, preface);
         } else if (api_is_type(tool, "namespace") && !group.data) {
             read_tools(r, tool, api_required_text(r, tool, "name"));
             add_if_absent(tool, "description", json_object_new_string(""));

@@ -172,6 +172,11 @@ void api_read_generation(api_request *r)
 
 static void read_effort(api_request *r, json_object *object, const char *key)
 {
+    if (rq_json_to_number(&(double){0}, rq_json_get(object, key))) {
+        api_read_integer(r, &r->chat.effort, object, key, 1, RQ_EFFORT_MAX);
+        r->chat.thinking = true;
+        return;
+    }
     const char *word = api_text(r, object, key).data;
     rq_error err;
     if (word)

@@ -20,7 +20,8 @@ void api_add_tool(api_request *r, json_object *function, bool strict, api_tool_o
                           .function = function,
                           .parameters = api_field(r, function, "parameters", json_type_object),
                           .strict = strict,
-                          .free_text = origin.free_text};
+                          .free_text = origin.free_text,
+                          .deferred = origin.deferred};
     if (!tool.name.size || tool.name.size > MAX_NAME ||
         strcspn(tool.name.data, "\"\n") < tool.name.size)
         api_refuse(r, "tools", "a tool's name must have 1 to %d bytes, and no quote or line break",
@@ -37,7 +38,7 @@ rq_string api_flat_name(api_request *r, rq_string group, rq_string name)
     if (!group.size)
         return name;
     rq_buffer flat = {0};
-    rq_buffer_printf(&flat, "%s__%s", group.data, name.data);
+    rq_buffer_printf(&flat, "%s%s%s", group.data, r->chat.revision->namespace_separator, name.data);
     return rq_json_bytes(api_keep_text(r, &flat));
 }
 
@@ -57,8 +58,15 @@ static json_object *describe(api_request *r, json_object *tool, rq_string prefac
     json_object *grammar = rq_json_get(format, "grammar") ? rq_json_get(format, "grammar") : format;
     json_object *examples = api_field(r, tool, "input_examples", json_type_array);
     rq_buffer text = {0};
-    add_paragraph(&text, "About this tool's group: ", preface);
-    add_paragraph(&text, "", api_text(r, tool, "description"));
+    const rq_string own = api_text(r, tool, "description");
+    if (preface.size && r->chat.revision->describes_namespace_in_each_tool) {
+        rq_buffer_append(&text, preface.data, preface.size);
+        rq_buffer_puts(&text, "\n");
+        rq_buffer_append(&text, own.data, own.size);
+    } else {
+        add_paragraph(&text, "About this tool's group: ", preface);
+        add_paragraph(&text, "", own);
+    }
     add_paragraph(&text,
                   rq_string_is(api_text(r, grammar, "syntax"), "regex")
                       ? "The input must match this regular expression:\n"

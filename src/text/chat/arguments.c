@@ -3,7 +3,7 @@
 #include "base/json.h"
 #include "text/json_text.h"
 
-enum { VALUE_DEPTH = 64 }; /* of JSON in a parameter */
+enum { VALUE_DEPTH = 64 /* of JSON in a parameter */, MAX_KEY = 256 };
 
 static json_object *property_of(json_object *schema, json_object *root, const char *key)
 {
@@ -76,6 +76,7 @@ bool rq_arguments_open_value(rq_arguments *a, rq_string key, rq_string flag)
     put_withheld(a);
     rq_buffer_truncate(&a->key, 0);
     rq_buffer_truncate(&a->value, 0);
+    a->passed = 0;
     rq_buffer_append(&a->key, key.data, key.size);
     json_object *schema = declared(a, rq_string_in(&a->key).data);
     const bool says_json = flag.size == strlen("false") && !strncasecmp(flag.data, "false", 5);
@@ -91,22 +92,35 @@ bool rq_arguments_open_value(rq_arguments *a, rq_string key, rq_string flag)
     return true;
 }
 
+static void pass_string(rq_arguments *a, size_t end)
+{
+    if (a->is_string && !a->withheld)
+        rq_json_escape(&a->json,
+                       (rq_string){rq_string_in(&a->value).data + a->passed, end - a->passed});
+    a->passed = end;
+}
+
+static bool ends_line(const rq_buffer *value)
+{
+    return value->size && value->data[value->size - 1] == '\n';
+}
+
+/* A last line feed waits, as it may turn out to stand between two parameters. */
 void rq_arguments_add(rq_arguments *a, rq_string text)
 {
     rq_buffer_append(&a->value, text.data, text.size);
-    if (a->is_string && !a->withheld)
-        rq_json_escape(&a->json, text);
+    pass_string(a, a->value.size - ends_line(&a->value));
 }
 
 /* XML in a value is text. But an opening tag that is never closed there, and names a parameter of
  * this tool, is a neighbour that has lost its mark. */
 static bool holds_a_neighbour(const rq_arguments *a)
 {
-    enum { MAX_KEY = 256 };
     char key[MAX_KEY + 1];
     bool open = false;
     for (rq_string rest = rq_string_in(&a->value); rest.size;) {
-        if (rq_string_take(&rest, "<parameter name=\"")) {
+        if (rq_string_take(&rest, "<parameter name=\"") ||
+            rq_string_take(&rest, "< parameter name=\"")) {
             size_t size = 0;
             for (; size < RQ_MIN(rest.size, MAX_KEY) && rest.data[size] != '"'; size++)
                 key[size] = rest.data[size];
@@ -114,7 +128,8 @@ static bool holds_a_neighbour(const rq_arguments *a)
             rest = rq_string_after(rest, size);
             open |= (rq_string_take(&rest, "\">") || rq_string_take(&rest, "\" string=")) &&
                     declared(a, key);
-        } else if (rq_string_take(&rest, "</parameter>")) {
+        } else if (rq_string_take(&rest, "</parameter>") ||
+                   rq_string_take(&rest, "</ parameter>")) {
             open = false;
         } else {
             rest = rq_string_after(rest, 1);
@@ -127,11 +142,29 @@ bool rq_arguments_close_value(rq_arguments *a)
 {
     if (holds_a_neighbour(a))
         return false;
+    pass_string(a, a->value.size);
     if (a->is_string && !a->withheld)
         rq_buffer_puts(&a->json, "\"");
     else if (!a->withheld)
         put_value(a);
     return true;
+}
+
+/* `next` must start a line, and be another parameter of this tool. A last line with anything like a
+ * tag in it may hold the closing one, damaged. */
+bool rq_arguments_close_before(rq_arguments *a, rq_string next)
+{
+    char key[MAX_KEY + 1] = "";
+    memcpy(key, next.data, next.size <= MAX_KEY ? next.size : 0);
+    if (!ends_line(&a->value) || !declared(a, key) ||
+        !rq_string_compare(next, rq_string_in(&a->key)))
+        return false;
+    rq_buffer_truncate(&a->value, a->value.size - 1);
+    const rq_string value = rq_json_trimmed(rq_string_in(&a->value));
+    for (size_t at = value.size; at && value.data[at - 1] != '\n'; at--)
+        if (value.data[at - 1] == '<' || value.data[at - 1] == '>')
+            return false;
+    return rq_arguments_close_value(a);
 }
 
 static bool declares_all(const rq_arguments *a, json_object *object)
@@ -169,6 +202,7 @@ static bool unwrap(rq_arguments *a, rq_string text)
 bool rq_arguments_open_object(rq_arguments *a)
 {
     rq_buffer_truncate(&a->value, 0);
+    a->passed = 0;
     a->is_string = false;
     return !a->count;
 }

@@ -10,24 +10,6 @@
 
 #define BLANK_LINE "\n\n"
 
-rq_status rq_effort_parse(rq_effort *out, const char *name, rq_error *err)
-{
-    static const struct {
-        const char *name;
-        rq_effort effort;
-    } WORDS[] = {{"minimal", RQ_EFFORT_LOW}, {"low", RQ_EFFORT_LOW},    {"medium", RQ_EFFORT_HIGH},
-                 {"high", RQ_EFFORT_HIGH},   {"xhigh", RQ_EFFORT_HIGH}, {"max", RQ_EFFORT_MAX},
-                 {"ultra", RQ_EFFORT_MAX}};
-    for (size_t i = 0; i < RQ_COUNT(WORDS); i++) {
-        if (!strcasecmp(name, WORDS[i].name)) {
-            *out = WORDS[i].effort;
-            return RQ_OK;
-        }
-    }
-    return rq_fail(err, RQ_ERR_ARGUMENT, "unknown reasoning effort \"%.40s\": use low, high or max",
-                   name);
-}
-
 /* Something with its place in a list, to sort by one and recall the other. */
 typedef struct {
     rq_string id;
@@ -43,6 +25,9 @@ typedef struct {
     rq_buffer stretch; /* text since the last marker: encoded in one go, as tokens span its seams */
     ranked *calls;     /* of the latest message that has any, by id */
     size_t call_count;
+    ranked *deferred; /* tools by name; `place` counts how often each was referred to */
+    size_t deferred_count;
+    size_t reasoning_from; /* messages from this one on keep their reasoning */
     rq_status status;
     rq_error *err;
 } writer;
@@ -71,6 +56,13 @@ static void put_text(writer *w, rq_string text)
     rq_buffer_append(&w->stretch, text.data, text.size);
 }
 
+static void put_marker(writer *w, int32_t marker)
+{
+    end_stretch(w);
+    if (w->status == RQ_OK)
+        w->status = rq_tokens_append(&w->tokens, &marker, 1, w->err);
+}
+
 /* Text of the format's own, in which markers count. */
 static void put_literal(writer *w, const char *literal)
 {
@@ -80,9 +72,7 @@ static void put_literal(writer *w, const char *literal)
         rq_buffer_append(&w->stretch, rest.data, plain);
         if (marker < 0)
             return;
-        end_stretch(w);
-        if (w->status == RQ_OK)
-            w->status = rq_tokens_append(&w->tokens, &marker, 1, w->err);
+        put_marker(w, marker);
         rest = rq_string_after(rest, plain + rq_tokenizer_piece(w->tokenizer, marker).size);
     }
 }
@@ -100,12 +90,55 @@ static void put_tag(writer *w, const char *before, const char *tag, const char *
     put_between(w, RQ_DSML, rq_string_of(tag), after);
 }
 
+/* Text that the model wrote, in which only the grounding markers count. */
+static void put_own_text(writer *w, rq_string text)
+{
+    while (w->format->grounding && text.size) {
+        int32_t marker;
+        const size_t plain = rq_tokenizer_find_control(&marker, w->tokenizer, text.data, text.size);
+        const rq_string spelling = rq_tokenizer_piece(w->tokenizer, marker);
+        put_text(w, (rq_string){text.data, plain});
+        if (rq_chat_format_is_grounding(w->format, spelling))
+            put_marker(w, marker);
+        else
+            put_text(w, spelling);
+        text = rq_string_after(text, plain + spelling.size);
+    }
+    put_text(w, text);
+}
+
+static int compare_ids(const void *left, const void *right)
+{
+    return rq_string_compare(((const ranked *)left)->id, ((const ranked *)right)->id);
+}
+
+/* If every tool is deferred, none is: the model would have no call with which to find them. */
+static void find_deferred_tools(writer *w)
+{
+    const rq_chat *chat = w->chat;
+    if (!w->format->defers_tools || !chat->tool_count)
+        return;
+    w->deferred = calloc(chat->tool_count, sizeof *w->deferred);
+    if (!w->deferred) {
+        fail_memory(w);
+        return;
+    }
+    for (size_t i = 0; i < chat->tool_count; i++)
+        if (chat->tools[i].deferred)
+            w->deferred[w->deferred_count++] = (ranked){.id = chat->tools[i].name, .index = i};
+    if (w->deferred_count == chat->tool_count)
+        w->deferred_count = 0;
+    qsort(w->deferred, w->deferred_count, sizeof *w->deferred, compare_ids);
+}
+
 static void put_tools_and_format(writer *w)
 {
     const rq_chat *chat = w->chat;
-    for (size_t i = 0; i < chat->tool_count; i++) {
-        put_literal(w, i ? "\n" : BLANK_LINE);
-        put_literal(w, i ? "" : w->format->tools_head);
+    for (size_t i = 0, shown = 0; i < chat->tool_count; i++) {
+        if (w->deferred_count && chat->tools[i].deferred)
+            continue;
+        put_literal(w, shown ? "\n" : BLANK_LINE);
+        put_literal(w, shown++ ? "" : w->format->tools_head);
         rq_json_dump(&w->stretch, chat->tools[i].function);
     }
     if (chat->tool_count)
@@ -120,30 +153,42 @@ static void put_tools_and_format(writer *w)
     }
 }
 
+/* An empty system message counts as none. */
+static bool is_system_text(const rq_message *message)
+{
+    return message->role == RQ_ROLE_SYSTEM && message->content.size;
+}
+
 /* Returns how many messages it took. */
 static size_t put_preamble(writer *w)
 {
     const rq_chat *chat = w->chat;
+    const rq_message *messages = chat->messages;
+    const char *marker = w->format->system;
+    size_t count = 0, next = 0;
+    while (count < chat->message_count && messages[count].role == RQ_ROLE_SYSTEM)
+        count++;
+    while (next < count && !is_system_text(&messages[next]))
+        next++;
+
     put_literal(w, RQ_BOS);
-    if (chat->thinking && chat->effort != RQ_EFFORT_LOW)
-        put_literal(w,
-                    chat->effort == RQ_EFFORT_MAX ? w->format->max_effort : w->format->high_effort);
-    size_t count = 0;
-    const char *separator = "";
-    for (; count < chat->message_count && chat->messages[count].role == RQ_ROLE_SYSTEM; count++) {
-        if (chat->messages[count].content.size) {
-            put_between(w, separator, chat->messages[count].content, "");
-            separator = BLANK_LINE;
-        }
-    }
-    put_tools_and_format(w);
+    if (marker &&
+        (chat->thinking || next < count || chat->tool_count || chat->format != RQ_FORMAT_TEXT))
+        put_literal(w, marker);
+    if (chat->thinking)
+        rq_effort_write(&w->stretch, w->format, chat->effort);
+    if (next < count)
+        put_text(w, messages[next++].content);
+    /* The tools follow the first system message; without a marker, all of them are that one. */
+    if (marker)
+        put_tools_and_format(w);
+    for (; next < count; next++)
+        if (is_system_text(&messages[next]))
+            put_between(w, marker ? marker : BLANK_LINE, messages[next].content, "");
+    if (!marker)
+        put_tools_and_format(w);
     end_stretch(w);
     return count;
-}
-
-static int compare_ids(const void *left, const void *right)
-{
-    return rq_string_compare(((const ranked *)left)->id, ((const ranked *)right)->id);
 }
 
 static int compare_places(const void *left, const void *right)
@@ -187,6 +232,21 @@ static ranked *order_results(const writer *w, const rq_message *messages, size_t
     return results;
 }
 
+/* Shows the deferred tools that `result` is the first to refer to. `shown` have been shown in this
+ * turn; returns how many that makes. */
+static size_t put_referred_tools(writer *w, const rq_message *result, size_t shown)
+{
+    for (size_t i = 0; w->deferred_count && i < result->reference_count; i++) {
+        ranked *tool = bsearch(&(ranked){.id = result->references[i]}, w->deferred,
+                               w->deferred_count, sizeof *tool, compare_ids);
+        if (!tool || tool->place++)
+            continue;
+        put_literal(w, shown++ ? "\n" : RQ_SYSTEM RQ_TOOLS_UPDATE_HEAD);
+        rq_json_dump(&w->stretch, w->chat->tools[tool->index].function);
+    }
+    return shown;
+}
+
 /* A late system message stays in its place: moving it to the top would void the cache. */
 static void put_user_turn(writer *w, const rq_message *messages, size_t count)
 {
@@ -209,6 +269,9 @@ static void put_user_turn(writer *w, const rq_message *messages, size_t count)
         else
             put_text(w, message->content);
     }
+    size_t shown = 0;
+    for (const ranked *written = results; written < result; written++)
+        shown = put_referred_tools(w, &messages[written->index], shown);
     free(results);
 }
 
@@ -240,6 +303,14 @@ static void put_parameters(writer *w, json_object *arguments)
  * values than this holds, they are written as if they were not JSON. */
 enum { MAX_ARGUMENT_VALUE_BYTES = 8 << 20 };
 
+static json_object *parse_arguments(rq_string text)
+{
+    json_object *value = NULL;
+    if (rq_json_parsed_size(text.data, text.size) - text.size <= MAX_ARGUMENT_VALUE_BYTES)
+        rq_json_parse(&value, text.data, text.size, "arguments", NULL);
+    return value;
+}
+
 static void put_calls(writer *w, const rq_message *message)
 {
     put_tag(w, BLANK_LINE "<", w->format->calls_tag, ">\n");
@@ -247,14 +318,16 @@ static void put_calls(writer *w, const rq_message *message)
          call++) {
         put_tag(w, "<", w->format->invoke_tag, "");
         put_between(w, RQ_NAME_OPEN, call->name, RQ_INVOKE_NAME_END);
-        json_object *arguments = NULL;
-        const rq_string text = call->arguments;
-        if (rq_json_parsed_size(text.data, text.size) - text.size <= MAX_ARGUMENT_VALUE_BYTES)
-            rq_json_parse(&arguments, text.data, text.size, "arguments", NULL);
+        json_object *arguments = parse_arguments(call->arguments);
+        if (w->format->unwraps_arguments && json_object_is_type(arguments, json_type_string)) {
+            json_object *wrapper = arguments;
+            arguments = parse_arguments(rq_json_bytes(wrapper));
+            json_object_put(wrapper);
+        }
         if (json_object_is_type(arguments, json_type_object))
             put_parameters(w, arguments);
         else
-            put_parameter(w, "arguments", &text, NULL);
+            put_parameter(w, "arguments", &call->arguments, NULL);
         json_object_put(arguments);
         put_tag(w, "\n</", w->format->invoke_tag, ">\n");
     }
@@ -269,20 +342,31 @@ static bool put_opening(writer *w, bool with_reasoning)
     return with_reasoning;
 }
 
-/* Returns whether it stops inside the reasoning. Old reasoning is kept only when there are tools.
- */
+static size_t first_with_reasoning(const rq_chat *chat)
+{
+    if (chat->tool_count)
+        return 0;
+    size_t first = chat->message_count;
+    while (chat->revision->keeps_turns_reasoning && first &&
+           chat->messages[first - 1].role != RQ_ROLE_USER &&
+           !is_system_text(&chat->messages[first - 1]))
+        first--;
+    return first;
+}
+
+/* Returns whether it stops inside the reasoning. */
 static bool put_assistant(writer *w, size_t index)
 {
     const rq_chat *chat = w->chat;
     const rq_message *message = &chat->messages[index];
     const bool unfinished = chat->continues && index + 1 == chat->message_count;
-    if (put_opening(w, chat->thinking && (chat->tool_count || unfinished))) {
-        put_text(w, message->reasoning);
+    if (put_opening(w, chat->thinking && (index >= w->reasoning_from || unfinished))) {
+        put_own_text(w, message->reasoning);
         if (unfinished && !message->content.size && !message->call_count)
             return true;
         put_literal(w, RQ_THINK_CLOSE);
     }
-    put_text(w, message->content);
+    put_own_text(w, message->content);
     if (message->call_count)
         put_calls(w, message);
     if (!unfinished)
@@ -290,9 +374,10 @@ static bool put_assistant(writer *w, size_t index)
     return false;
 }
 
-static bool joins_user_turn(const rq_message *message)
+static bool joins_user_turn(const writer *w, const rq_message *message)
 {
-    return message->role != RQ_ROLE_ASSISTANT && message->role != RQ_ROLE_REMINDER;
+    return message->role != RQ_ROLE_ASSISTANT && message->role != RQ_ROLE_REMINDER &&
+           !(w->format->system && is_system_text(message));
 }
 
 /* Returns whether the reply starts inside its reasoning. */
@@ -305,10 +390,12 @@ static bool put_turns(writer *w, size_t first)
         count = 1;
         if (message->role == RQ_ROLE_ASSISTANT) {
             in_reasoning = put_assistant(w, i);
-        } else if (message->role == RQ_ROLE_REMINDER) {
-            put_between(w, RQ_LATEST_REMINDER, message->content, "");
+        } else if (!joins_user_turn(w, message)) {
+            put_between(w,
+                        message->role == RQ_ROLE_REMINDER ? RQ_LATEST_REMINDER : w->format->system,
+                        message->content, "");
         } else {
-            while (i + count < chat->message_count && joins_user_turn(message + count))
+            while (i + count < chat->message_count && joins_user_turn(w, message + count))
                 count++;
             put_user_turn(w, message, count);
         }
@@ -316,27 +403,43 @@ static bool put_turns(writer *w, size_t first)
     return chat->continues ? in_reasoning : put_opening(w, chat->thinking);
 }
 
-rq_status rq_chat_encode(rq_prompt *out, const rq_tokenizer *tokenizer, const rq_chat *chat,
-                         rq_error *err)
+static rq_status check_vocabulary(const rq_tokenizer *tokenizer, const rq_chat_format *format,
+                                  rq_error *err)
 {
-    *out = (rq_prompt){0};
     for (rq_marker marker = 0; marker < RQ_MARKER_COUNT; marker++)
         if (marker != RQ_MARKER_PAD && rq_tokenizer_marker(tokenizer, marker) < 0)
             return rq_fail(err, RQ_ERR_UNSUPPORTED,
                            "the vocabulary lacks markers of the DeepSeek-V4 chat format, so this "
                            "model can only continue raw text");
+    int32_t id;
+    if (format->system &&
+        rq_tokenizer_find_control(&id, tokenizer, format->system, strlen(format->system)))
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "the vocabulary lacks %s, so this model cannot have the chat revision %s",
+                       format->system, format->name);
+    return RQ_OK;
+}
+
+rq_status rq_chat_encode(rq_prompt *out, const rq_tokenizer *tokenizer, const rq_chat *chat,
+                         rq_error *err)
+{
+    *out = (rq_prompt){0};
+    RQ_TRY(check_vocabulary(tokenizer, chat->revision, err));
     const size_t count = chat->message_count;
     if (chat->continues && (!count || chat->messages[count - 1].role != RQ_ROLE_ASSISTANT))
         return rq_fail(err, RQ_ERR_ARGUMENT,
                        "only a last message from the assistant can be continued");
 
     writer w = {.tokenizer = tokenizer, .chat = chat, .format = chat->revision, .err = err};
+    w.reasoning_from = first_with_reasoning(chat);
+    find_deferred_tools(&w);
     const size_t first_turn = put_preamble(&w);
     const size_t preamble = w.tokens.count;
     const bool in_reasoning = put_turns(&w, first_turn);
     end_stretch(&w);
     rq_buffer_free(&w.stretch);
     free(w.calls);
+    free(w.deferred);
     if (w.status == RQ_OK)
         *out = (rq_prompt){w.tokens, preamble, in_reasoning};
     else

@@ -1,14 +1,9 @@
-/* A conversation laid out as the prompt that DeepSeek-V4 was trained on. */
+/* A conversation laid out as the prompt that the model was trained on. */
 #ifndef RQ_TEXT_CHAT_CHAT_H
 #define RQ_TEXT_CHAT_CHAT_H
 
-#include "format/chat_format.h"
+#include "text/chat/effort.h"
 #include "text/tokenizer/tokenizer.h"
-
-typedef enum { RQ_EFFORT_LOW, RQ_EFFORT_HIGH, RQ_EFFORT_MAX } rq_effort;
-
-/* "low", "high", "max", or another API's word for one of them. */
-rq_status rq_effort_parse(rq_effort *out, const char *name, rq_error *err);
 
 typedef enum {
     RQ_ROLE_SYSTEM,
@@ -30,7 +25,9 @@ typedef struct {
     rq_string reasoning;  /* assistant */
     const rq_call *calls; /* assistant */
     size_t call_count;
-    rq_string call_id; /* tool: the call that it answers */
+    rq_string call_id;           /* tool: the call that it answers */
+    const rq_string *references; /* tool: the names of deferred tools that it brings in */
+    size_t reference_count;
 } rq_message;
 
 #define RQ_FREE_TEXT "input"
@@ -42,6 +39,7 @@ typedef struct {
     bool strict;                    /* the arguments must fit `parameters` */
     bool free_text;                 /* it takes one text, which is passed on as RQ_FREE_TEXT */
     bool barred;                    /* shown to the model, but not to be called in this reply */
+    bool deferred; /* shown after the first result that refers to it, if the format can do that */
 } rq_tool;
 
 typedef enum { RQ_FORMAT_TEXT, RQ_FORMAT_JSON_OBJECT, RQ_FORMAT_JSON_SCHEMA } rq_format;
@@ -56,7 +54,7 @@ typedef struct {
     rq_format format;
     struct json_object *schema; /* for RQ_FORMAT_JSON_SCHEMA */
     bool thinking;
-    rq_effort effort;
+    int effort;
     bool continues; /* the last message, an assistant's, is unfinished: the model carries it on */
 } rq_chat;
 

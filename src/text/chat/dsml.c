@@ -23,6 +23,13 @@ static bool between_calls(const rq_dsml *dsml)
     return dsml->place == RQ_DSML_BETWEEN || dsml->place == RQ_DSML_DAMAGED;
 }
 
+/* Only where no call has been made or tried, and so none would seem to be all there was. */
+static bool may_drop_parameters(const rq_dsml *dsml)
+{
+    return dsml->format->drops_stray_parameters && dsml->place == RQ_DSML_BETWEEN && !dsml->calls &&
+           !dsml->in_reasoning;
+}
+
 /* The tags that mean something here. Another that has the mark reads as a broken one. */
 static unsigned expected(const rq_dsml *dsml)
 {
@@ -33,11 +40,12 @@ static unsigned expected(const rq_dsml *dsml)
                (dsml->calls ? RQ_TAG_CALLS_END : 0);
     case RQ_DSML_BETWEEN:
     case RQ_DSML_DAMAGED:
-        return RQ_TAG_CALLS | INVOKES | BROKEN | UNMARKED | (dsml->calls ? RQ_TAG_CALLS_END : 0);
+        return RQ_TAG_CALLS | INVOKES | BROKEN | UNMARKED | (dsml->calls ? RQ_TAG_CALLS_END : 0) |
+               (may_drop_parameters(dsml) ? RQ_TAG_PARAMETER : 0);
     case RQ_DSML_HEAD:
         return ~(unsigned)RQ_TAG_UNMARKED_END;
     case RQ_DSML_VALUE:
-        return RQ_TAG_PARAMETER_END | RQ_TAG_CALLS_END | BROKEN;
+        return RQ_TAG_PARAMETER | RQ_TAG_PARAMETER_END | RQ_TAG_CALLS_END | BROKEN;
     case RQ_DSML_OBJECT:
         return ~(unsigned)UNMARKED;
     default:
@@ -164,9 +172,15 @@ static bool names_a_parameter(const rq_tag *tag)
            (tag->word.size && (*tag->word.data == 'p' || *tag->word.data == 'P'));
 }
 
-/* A value ends only at a closing tag that has the mark. Without one, nothing tells its end from a
- * misspelt tag, nor the next call from a quoted one. A nameless closing tag that starts a line may
- * be the call's. */
+static void open_value(rq_dsml *dsml, const rq_tag *tag)
+{
+    dsml->self_closed = false;
+    go_on_if(dsml, rq_arguments_open_value(&dsml->arguments, tag->name, tag->word), RQ_DSML_VALUE);
+}
+
+/* A value ends at a closing tag that has the mark, or at the tool's next parameter. Without either,
+ * nothing tells its end from a misspelt tag, nor the next call from a quoted one. A nameless
+ * closing tag that starts a line may be the call's. */
 static void take_tag_in_value(rq_dsml *dsml, const rq_tag *tag)
 {
     const rq_buffer *value = &dsml->arguments.value;
@@ -175,6 +189,9 @@ static void take_tag_in_value(rq_dsml *dsml, const rq_tag *tag)
         add_to_value(dsml, tag->text);
     else if (tag->kind & ENDS && (names_a_parameter(tag) || (!tag->word.size && !starts_line)))
         go_on_if(dsml, rq_arguments_close_value(&dsml->arguments), RQ_DSML_INVOKE);
+    else if (tag->kind == RQ_TAG_PARAMETER &&
+             rq_arguments_close_before(&dsml->arguments, tag->name))
+        open_value(dsml, tag);
     else
         give_up(dsml);
 }
@@ -198,6 +215,8 @@ static void take_tag_outside(rq_dsml *dsml, const rq_tag *tag)
 {
     if (tag->kind & INVOKES)
         open_invoke(dsml, tag);
+    else if (tag->kind == RQ_TAG_PARAMETER && may_drop_parameters(dsml))
+        dsml->place = RQ_DSML_STRAY;
     else if (tag->kind == RQ_TAG_CALLS_END && dsml->place == RQ_DSML_DAMAGED)
         give_up(dsml);
     else if (tag->kind == RQ_TAG_CALLS_END && !dsml->in_reasoning)
@@ -213,9 +232,7 @@ static void take_tag_outside(rq_dsml *dsml, const rq_tag *tag)
 static void take_tag_in_call(rq_dsml *dsml, const rq_tag *tag)
 {
     if (tag->kind == RQ_TAG_PARAMETER && dsml->place == RQ_DSML_INVOKE) {
-        dsml->self_closed = false;
-        go_on_if(dsml, rq_arguments_open_value(&dsml->arguments, tag->name, tag->word),
-                 RQ_DSML_VALUE);
+        open_value(dsml, tag);
     } else if (tag->kind == RQ_TAG_INVOKE_END) {
         end_call(dsml);
     } else if (tag->kind & (INVOKES | RQ_TAG_CALLS_END) ||
@@ -231,6 +248,11 @@ static void take_tag_in_call(rq_dsml *dsml, const rq_tag *tag)
 
 static void take_tag(rq_dsml *dsml, const rq_tag *tag)
 {
+    if (dsml->place == RQ_DSML_STRAY) {
+        if (tag->kind & INVOKES) /* a call was meant, and is not passed on */
+            give_up(dsml);
+        return;
+    }
     if (!(tag->kind & INVOKES))
         release_sentence(dsml);
     hold(dsml, tag->text);
@@ -267,6 +289,8 @@ static void take_text(rq_dsml *dsml, char byte)
 {
     const rq_string text = {&byte, 1};
     const bool blank = rq_json_is_space(byte);
+    if (dsml->place == RQ_DSML_STRAY)
+        return;
     if (dsml->place == RQ_DSML_PROSE && byte == '\n' && dsml->held.size == LEADING_FEEDS) {
         emit_prose(dsml, text);
         return;
@@ -296,7 +320,7 @@ static void take_byte(rq_dsml *dsml, char byte)
     char bytes[sizeof dsml->tag];
     const rq_string text = {memcpy(bytes, dsml->tag, dsml->tag_size), dsml->tag_size};
     rq_tag tag;
-    const rq_tag_match found = rq_tag_read(&tag, text, expected(dsml));
+    const rq_tag_match found = rq_tag_read(&tag, text, expected(dsml), dsml->format);
     if (found == RQ_MAYBE_TAG && text.size < sizeof dsml->tag)
         return;
     dsml->tag_size = 0;
@@ -379,6 +403,8 @@ rq_reply_state rq_dsml_finish(rq_dsml *dsml, bool by_eos)
         rq_dsml_end_reasoning(dsml);
     if (dsml->place == RQ_DSML_CLOSED)
         return RQ_REPLY_CALLS;
+    if (dsml->place == RQ_DSML_STRAY && by_eos)
+        return RQ_REPLY_ENDED;
 
     const bool between = dsml->place == RQ_DSML_BETWEEN;
     const bool opening =

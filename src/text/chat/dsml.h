@@ -13,6 +13,7 @@ typedef enum {
     RQ_DSML_DEBRIS,  /* after tags in prose that begin no call, and only white space since */
     RQ_DSML_BETWEEN, /* after the wrapper's opening tag or a call, and only white space since */
     RQ_DSML_DAMAGED, /* there, after a tag that may have been meant to begin a call */
+    RQ_DSML_STRAY,   /* after a parameter of no call: the rest is not shown */
     RQ_DSML_HEAD,    /* after an invoke tag without a wrapper, which may yet be mere talk */
     RQ_DSML_INVOKE,
     RQ_DSML_CLOSING, /* in a call, after a closing tag that cannot be read */
@@ -24,6 +25,7 @@ typedef enum {
 
 /* Set the first group and zero the rest. The sink may be given parts of a character. */
 typedef struct {
+    const rq_chat_format *format; /* may be NULL if there are no tools */
     const rq_tool *tools;
     size_t tool_count;
     rq_reply_sink sink;

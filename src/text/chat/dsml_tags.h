@@ -2,6 +2,7 @@
 #ifndef RQ_TEXT_CHAT_DSML_TAGS_H
 #define RQ_TEXT_CHAT_DSML_TAGS_H
 
+#include "format/chat_format.h"
 #include "text/span.h"
 
 /* Stands for the DSML control token in the stream. No UTF-8 text has this byte, so the same
@@ -38,6 +39,6 @@ typedef struct {
 typedef enum { RQ_NO_TAG, RQ_MAYBE_TAG, RQ_WHOLE_TAG } rq_tag_match;
 
 /* Whether `text` starts with a tag of one of `kinds`, or may do once more of it has come. */
-rq_tag_match rq_tag_read(rq_tag *out, rq_string text, unsigned kinds);
+rq_tag_match rq_tag_read(rq_tag *out, rq_string text, unsigned kinds, const rq_chat_format *format);
 
 #endif

@@ -96,7 +96,8 @@ rq_status rq_reply_open(rq_reply **out, const rq_tokenizer *tokenizer,
         return rq_fail_memory(err);
     reply->tokenizer = tokenizer;
     reply->options = *options;
-    reply->dsml = (rq_dsml){.tools = options->tools,
+    reply->dsml = (rq_dsml){.format = options->revision,
+                            .tools = options->tools,
                             .tool_count = options->tool_count,
                             .sink = gather,
                             .user = reply,
@@ -145,6 +146,9 @@ static bool is_spelled_out(const rq_reply *reply, int32_t token)
         return true;
     if (!reply->options.revision)
         return !is_marker(reply, token, RQ_MARKER_BOS) && !is_marker(reply, token, RQ_MARKER_PAD);
+    if (rq_chat_format_is_grounding(reply->options.revision,
+                                    rq_tokenizer_piece(reply->tokenizer, token)))
+        return true;
     const bool in_value = reply->dsml.place == RQ_DSML_VALUE || reply->dsml.place == RQ_DSML_OBJECT;
     return in_value && (is_marker(reply, token, RQ_MARKER_THINK_OPEN) ||
                         is_marker(reply, token, RQ_MARKER_THINK_CLOSE));
