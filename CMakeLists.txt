@@ -15,7 +15,7 @@ include(cmake/flags.cmake)
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-set(library_modules json-c libpcre2-8 libxxhash) # pkg-config's names; rorqual.pc repeats them
+set(library_modules json-c libpcre2-8 libutf8proc libxxhash) # pkg-config's names; rorqual.pc repeats them
 pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET ${library_modules})
 
 # The library is compiled once, as rorqual_static. The back ends' files add to that target.

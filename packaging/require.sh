@@ -13,6 +13,7 @@ build   pkg-config           command pkg-config
 build   libjson-c-dev        library json-c
 build   libpcre2-dev         library libpcre2-8
 build   libmicrohttpd-dev    library libmicrohttpd
+build   libutf8proc-dev      library libutf8proc
 build   libxxhash-dev        library libxxhash
 build   libedit-dev          library libedit    optional
 build   libcurl4-openssl-dev library libcurl    optional

@@ -14,19 +14,21 @@ static size_t open_ring_bytes(const rq_layer_plan *plan, int row_dim)
 
 static rq_layer_cache lay_out_layer(rq_cache_sizes *sizes, const rq_layer_plan *plan, bool exact)
 {
-    rq_layer_cache at = {.format = rq_stored_format(plan, exact)};
-    const size_t row_bytes = rq_row_bytes(at.format);
+    rq_layer_cache at = {.format = rq_stored_format(plan, exact),
+                         .compressed_format = rq_compressed_format(plan, exact)};
     const size_t page_rows = rq_visible_rows(plan, RQ_PAGE_TOKENS - 1);
-    at.window = take(&sizes->tail_bytes, RQ_WINDOW_SLOTS * row_bytes);
+    at.window = take(&sizes->tail_bytes, (size_t)RQ_WINDOW_SLOTS * rq_stored_row_bytes(at.format));
     if (rq_compresses(plan)) {
         at.open = take(&sizes->tail_bytes, open_ring_bytes(plan, RQ_HEAD_DIM));
-        at.rows = take(&sizes->page_bytes, page_rows * row_bytes);
+        at.rows = take(&sizes->page_bytes, page_rows * rq_stored_row_bytes(at.compressed_format));
     }
-    if (rq_makes_index_rows(plan)) {
+    if (rq_pools_index_rows(plan))
         at.index_open = take(&sizes->tail_bytes, open_ring_bytes(plan, RQ_INDEX_DIM));
+    if (rq_makes_index_rows(plan))
         at.index_rows =
             take(&sizes->page_bytes, page_rows / RQ_INDEX_PAGE_ROWS * RQ_INDEX_PAGE_BYTES);
-    }
+    if (plan->engram.rows)
+        at.classes = take(&sizes->tail_bytes, RQ_CLASS_SLOTS * sizeof(uint32_t));
     return at;
 }
 

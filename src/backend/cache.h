@@ -8,6 +8,8 @@
  * reads, so that many tokens can be taken back by lowering the length. No slot is read unless the
  * sequence wrote it, so a tail needs no clearing.
  *
+ * A layer with Engram also has a ring of the last tokens' classes, U32, which its n-grams need.
+ *
  * A drafter's stages have windows there too. MTP adds a ring of *states*, F32 [4][width]: the last
  * layer's streams, which it reads when the next token is known.
  */
@@ -21,15 +23,27 @@ enum {
     RQ_SPARE_SLOTS = 8,
     RQ_WINDOW_SLOTS = RQ_WINDOW + RQ_SPARE_SLOTS,
     RQ_STATE_SLOTS = 1 + RQ_SPARE_SLOTS,
+    RQ_CLASS_SLOTS = RQ_NGRAM + RQ_SPARE_SLOTS,
 };
 
-/* An attention row: 448 E4M3 codes; an E8M0 scale for each 64 of them, padded with zeros to 16
+/* V4's attention row: 448 E4M3 codes; an E8M0 scale for each 64 of them, padded with zeros to 16
  * bytes; then the rotary values, as BF16 or, in exact mode, as F32. */
 enum {
     RQ_ROW_CODES = RQ_HEAD_DIM - RQ_ROPE_DIM,
     RQ_ROW_BLOCK = 64,
     RQ_ROW_SCALES_AT = RQ_ROW_CODES,
     RQ_ROW_ROPE_AT = RQ_ROW_SCALES_AT + 16,
+};
+
+/* RQ_ROW_FP8: 512 E4M3 codes, then an E8M0 scale for each 32. RQ_ROW_FP4: 512 E2M1 codes, the even
+ * value in the low nibble, then an E4M3 scale for each 16. */
+enum {
+    RQ_FP8_ROW_BLOCK = 32,
+    RQ_FP8_ROW_SCALES_AT = RQ_HEAD_DIM,
+    RQ_FP8_ROW_BYTES = RQ_FP8_ROW_SCALES_AT + RQ_HEAD_DIM / RQ_FP8_ROW_BLOCK,
+    RQ_FP4_ROW_BLOCK = 16,
+    RQ_FP4_ROW_SCALES_AT = RQ_HEAD_DIM / 2,
+    RQ_FP4_ROW_BYTES = RQ_FP4_ROW_SCALES_AT + RQ_HEAD_DIM / RQ_FP4_ROW_BLOCK,
 };
 
 /* Index rows come in *sheets* of 64: [64][64] bytes of E2M1 codes, the even value in the low
@@ -43,9 +57,17 @@ enum {
     RQ_INDEX_PAGE_BYTES = RQ_INDEX_SCALES_AT + RQ_INDEX_PAGE_ROWS * RQ_INDEX_SCALE_BYTES,
 };
 
+/* For V4's two formats alone. */
 RQ_SHARED int rq_row_bytes(rq_row_format format)
 {
     return RQ_ROW_ROPE_AT + RQ_ROPE_DIM * (format == RQ_ROW_FP8_F32 ? 4 : 2);
+}
+
+RQ_SHARED int rq_stored_row_bytes(rq_row_format format)
+{
+    if (format == RQ_ROW_FP8)
+        return RQ_FP8_ROW_BYTES;
+    return format == RQ_ROW_FP4 ? (int)RQ_FP4_ROW_BYTES : rq_row_bytes(format);
 }
 
 /* The largest that a row can be. */
@@ -56,18 +78,27 @@ RQ_SHARED rq_row_format rq_stored_format(const rq_layer_plan *plan, bool exact)
     return exact && plan->rows == RQ_ROW_FP8_BF16 ? RQ_ROW_FP8_F32 : plan->rows;
 }
 
+/* The same for its compressed rows. */
+RQ_SHARED rq_row_format rq_compressed_format(const rq_layer_plan *plan, bool exact)
+{
+    return plan->compressed_rows == plan->rows ? rq_stored_format(plan, exact)
+                                               : plan->compressed_rows;
+}
+
 /* Where one layer's state lies, in bytes, each a multiple of 16. A slot of a ring of open groups is
  * F32 [2][span]: a token's values, then its gates as projected, without `ape`. */
 typedef struct {
     size_t window, open, index_open, states; /* within a tail; only MTP's stage has states */
     size_t rows, index_rows; /* within a page; they are another layer's if the plan says so */
-    rq_row_format format;
+    rq_row_format format, compressed_format;
+    size_t classes; /* within a tail */
 } rq_layer_cache;
 
 /* Where compressed row `row` is within its page, which is number row * ratio / RQ_PAGE_TOKENS. */
 RQ_SHARED size_t rq_compressed_row_at(const rq_layer_cache *at, int ratio, unsigned row)
 {
-    return at->rows + (size_t)(row & (RQ_PAGE_TOKENS / ratio - 1)) * rq_row_bytes(at->format);
+    return at->rows + (size_t)(row & (RQ_PAGE_TOKENS / ratio - 1)) *
+                          rq_stored_row_bytes(at->compressed_format);
 }
 
 /* The same for the sheet that has its index row. */

@@ -15,13 +15,19 @@ const rq_tensor *rq_network_weight(const rq_network *network, int layer, rq_weig
     return role == RQ_W_EXPERT_GATE ? &e->gate : role == RQ_W_EXPERT_UP ? &e->up : &e->down;
 }
 
+int rq_matrices_in_role(const rq_network *network, int layer, rq_weight_role role)
+{
+    return rq_is_routed(role) ? rq_experts_of(&network->shape, rq_plan_of_layer(network, layer))
+                              : 1;
+}
+
 static void visit_roles(const rq_network *network, int layer, rq_weight_role first,
                         rq_weight_role end, rq_weight_visitor visit, void *user)
 {
     for (rq_weight_role role = first; role < end; role++)
-        for (int expert = 0; expert < (rq_is_routed(role) ? network->shape.experts : 1); expert++) {
+        for (int expert = 0; expert < rq_matrices_in_role(network, layer, role); expert++) {
             const rq_tensor *tensor = rq_network_weight(network, layer, role, expert);
-            if (tensor->data)
+            if (tensor->data && rq_roles[role].use != RQ_USE_ON_DISK)
                 visit(user, tensor, role);
         }
 }

@@ -31,6 +31,18 @@ enum {
     RQ_MAX_TAPS = RQ_STREAMS, /* so that features are no wider than the streams */
 };
 
+typedef enum { RQ_ARCH_V4, RQ_ARCH_V41 } rq_architecture;
+
+/* What V4.1 adds to both lists. */
+enum {
+    RQ_CANDIDATE_ROWS = 8, /* in a block of candidates */
+    RQ_NGRAM = 4,          /* tokens in the longest n-gram that Engram looks up */
+    RQ_ENGRAM_DIM = 256,
+    RQ_MAX_CANDIDATE_BLOCKS = 1 << 13,
+    RQ_MAX_ENGRAM_HEADS = 16,
+    RQ_MAX_ENGRAM_LOOKUPS = (RQ_NGRAM - 1) * RQ_MAX_ENGRAM_HEADS,
+};
+
 /* Added to the sum of a token's expert scores, so that its weights are finite if all underflow. */
 #define RQ_LEAST_SCORE_SUM 1e-20F
 
@@ -42,13 +54,25 @@ typedef struct {
     int experts, experts_used, expert_width;
     int sinkhorn_iterations;
     float norm_eps, mix_eps, route_scale;
+    int engram_heads; /* rows that a token looks up for each length of n-gram, from 2 on */
 } rq_shape;
 
 /* How an attention row is stored; backend/cache.h gives the bytes. */
 typedef enum {
     RQ_ROW_FP8_BF16, /* FP8, and BF16 for the values that rotate */
     RQ_ROW_FP8_F32,  /* the same with those unrounded, as exact mode has it */
+    RQ_ROW_FP8,      /* FP8 throughout */
+    RQ_ROW_FP4,
 } rq_row_format;
+
+/* Which rows of a layer's Engram table a token reads. An n-gram's hash is the XOR of its tokens'
+ * classes, each times a multiplier. The table has a part for each length and head, one after
+ * another, and the row in it is the hash modulo the part's size. */
+typedef struct {
+    int rows;                       /* of the whole table; 0 if the layer has none */
+    uint64_t multipliers[RQ_NGRAM]; /* for the token itself, the one before, and so on */
+    int part_rows[RQ_MAX_ENGRAM_LOOKUPS];
+} rq_engram_plan;
 
 enum { RQ_NO_LAYER = -1 };
 
@@ -71,6 +95,17 @@ typedef struct {
 
     bool hashed;                             /* a table of tokens picks the experts */
     float swiglu_limit, shared_swiglu_limit; /* INFINITY for no clamp */
+
+    rq_row_format compressed_rows; /* `rows` is the window's */
+    bool offsets_gates;            /* the compressor has `ape` */
+    bool hadamard;                 /* turns index rows and queries before they are rounded */
+    bool projects_index_rows;      /* from its compressed rows, not by a second compressor */
+    /* One indexer may also pick so many blocks of rows, and later ones then score only those. */
+    int candidate_blocks;
+    bool picks_candidates;
+    bool blends_early; /* a sublayer's input is blended as the mixer before its own said */
+    rq_engram_plan engram;
+    int experts, experts_used; /* if not 0, in place of the shape's, and no more than those */
 } rq_layer_plan;
 
 typedef struct {
@@ -100,6 +135,7 @@ typedef struct {
     bool pairs_with_previous;
     bool sees_block; /* a block's rows all attend to the window before it, and to one another */
     rq_tensor weights[RQ_W_COUNT]; /* by role */
+    int experts, experts_used;     /* of a stage, as in its plan */
 } rq_draft_network;
 
 typedef struct {
@@ -108,6 +144,9 @@ typedef struct {
     rq_layer *layers;                       /* the model's, then the drafter's stages */
     int layer_count;                        /* of the model's */
     rq_draft_network draft;
+    rq_architecture architecture;
+    int32_t *token_classes; /* [vocab] for Engram, or NULL: tokens that look alike share one */
+    int32_t padding_class;  /* stands for the tokens before the first */
 } rq_network;
 
 RQ_SHARED int rq_layers_and_stages(const rq_network *network)
@@ -132,7 +171,7 @@ RQ_SHARED const rq_expert *rq_network_experts(const rq_network *network, int lay
 
 typedef void (*rq_weight_visitor)(void *user, const rq_tensor *tensor, rq_weight_role role);
 
-/* Visits every tensor that is present, the drafter's too. */
+/* Visits every tensor that is present, the drafter's too, but for those that stay on disk. */
 void rq_network_visit(const rq_network *network, rq_weight_visitor visit, void *user);
 
 /* A network of `count` of its layers, which are copied to `layers`, for a back end that cannot hold
@@ -154,6 +193,30 @@ RQ_SHARED bool rq_makes_index_rows(const rq_layer_plan *plan)
 RQ_SHARED bool rq_selects(const rq_layer_plan *plan)
 {
     return plan->top_k && plan->selection_from == plan->layer;
+}
+
+RQ_SHARED bool rq_pools_index_rows(const rq_layer_plan *plan)
+{
+    return rq_makes_index_rows(plan) && !plan->projects_index_rows;
+}
+
+RQ_SHARED int rq_experts_of(const rq_shape *shape, const rq_layer_plan *plan)
+{
+    return plan->experts ? plan->experts : shape->experts;
+}
+
+RQ_SHARED int rq_experts_used_of(const rq_shape *shape, const rq_layer_plan *plan)
+{
+    return plan->experts_used ? plan->experts_used : shape->experts_used;
+}
+
+/* The matrices in a role: one, but for the routed experts'. */
+int rq_matrices_in_role(const rq_network *network, int layer, rq_weight_role role);
+
+/* The rows of an Engram table that a token reads. */
+RQ_SHARED int rq_engram_lookups(const rq_shape *shape)
+{
+    return (RQ_NGRAM - 1) * shape->engram_heads;
 }
 
 /* How many tokens one compressed row pools. */
@@ -184,6 +247,28 @@ RQ_SHARED bool rq_must_select(const rq_layer_plan *plan, int position)
 RQ_SHARED int rq_attended_rows(const rq_layer_plan *plan, int position)
 {
     return rq_must_select(plan, position) ? plan->top_k : rq_visible_rows(plan, position);
+}
+
+/* Whether the candidates leave out some of the rows that the token at `position` sees. */
+RQ_SHARED bool rq_must_prune(const rq_layer_plan *plan, int position)
+{
+    return plan->candidate_blocks &&
+           rq_visible_rows(plan, position) > plan->candidate_blocks * RQ_CANDIDATE_ROWS;
+}
+
+RQ_SHARED bool rq_scores_candidates(const rq_layer_plan *plan, int position)
+{
+    return !plan->picks_candidates && rq_must_prune(plan, position);
+}
+
+/* The rows that the layer's indexer scores. The newest block, which may not be full, is always a
+ * candidate. */
+RQ_SHARED int rq_scored_rows(const rq_layer_plan *plan, int position)
+{
+    const int visible = rq_visible_rows(plan, position);
+    if (!rq_scores_candidates(plan, position))
+        return visible;
+    return (plan->candidate_blocks - 1) * RQ_CANDIDATE_ROWS + (visible - 1) % RQ_CANDIDATE_ROWS + 1;
 }
 
 /* The most compressed rows that any layer has in a sequence of `context` tokens. */

@@ -2,6 +2,7 @@
 
 int rq_activation_width(const rq_shape *shape, const rq_layer_plan *plan, rq_activation which)
 {
+    const int used = rq_experts_used_of(shape, plan);
     const int widths[RQ_ACT_COUNT] = {
         [RQ_ACT_STREAMS] = RQ_STREAMS * shape->width,
         [RQ_ACT_CONTROLS] = RQ_CONTROLS,
@@ -10,7 +11,7 @@ int rq_activation_width(const rq_shape *shape, const rq_layer_plan *plan, rq_act
         [RQ_ACT_RAW_KV] = RQ_HEAD_DIM,
         [RQ_ACT_POOL] = rq_compresses(plan) ? 2 * rq_compressor_span(plan, RQ_HEAD_DIM) : 0,
         [RQ_ACT_INDEX_POOL] =
-            rq_makes_index_rows(plan) ? 2 * rq_compressor_span(plan, RQ_INDEX_DIM) : 0,
+            rq_pools_index_rows(plan) ? 2 * rq_compressor_span(plan, RQ_INDEX_DIM) : 0,
         [RQ_ACT_INDEX_WEIGHTS] = rq_selects(plan) ? shape->index_heads : 0,
         [RQ_ACT_LATENT] = shape->q_rank,
         [RQ_ACT_QUERIES] = shape->heads * RQ_HEAD_DIM,
@@ -18,14 +19,19 @@ int rq_activation_width(const rq_shape *shape, const rq_layer_plan *plan, rq_act
         [RQ_ACT_SELECTION] = plan->top_k,
         [RQ_ACT_HEADS] = shape->heads * RQ_HEAD_DIM,
         [RQ_ACT_GROUPS] = shape->groups * shape->group_rank,
-        [RQ_ACT_ROUTER] = shape->experts,
+        [RQ_ACT_ROUTER] = rq_experts_of(shape, plan),
         [RQ_ACT_SHARED_HIDDEN] = shape->expert_width,
-        [RQ_ACT_PICKS] = shape->experts_used,
-        [RQ_ACT_PICK_WEIGHTS] = shape->experts_used,
-        [RQ_ACT_HIDDEN] = shape->experts_used * shape->expert_width,
-        [RQ_ACT_EXPERT_OUTPUTS] = shape->experts_used * shape->width,
+        [RQ_ACT_PICKS] = used,
+        [RQ_ACT_PICK_WEIGHTS] = used,
+        [RQ_ACT_HIDDEN] = used * shape->expert_width,
+        [RQ_ACT_EXPERT_OUTPUTS] = used * shape->width,
         [RQ_ACT_OUTPUT] = shape->width,
         [RQ_ACT_MEMO] = shape->width,
+        [RQ_ACT_POOLED] = plan->projects_index_rows ? RQ_HEAD_DIM : 0,
+        [RQ_ACT_RAW_INDEX_ROW] = plan->projects_index_rows ? RQ_INDEX_DIM : 0,
+        [RQ_ACT_CANDIDATES] = plan->candidate_blocks,
+        [RQ_ACT_NGRAMS] = plan->engram.rows ? rq_engram_lookups(shape) * RQ_ENGRAM_DIM : 0,
+        [RQ_ACT_ENGRAM] = plan->engram.rows ? (RQ_STREAMS + 1) * shape->width : 0,
     };
     return widths[which];
 }

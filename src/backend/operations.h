@@ -31,6 +31,12 @@ typedef enum {
     RQ_ACT_EXPERT_OUTPUTS, /* [experts_used][width]; no get or put */
     RQ_ACT_OUTPUT,         /* [width] of the last sublayer, not yet written back to the streams */
     RQ_ACT_MEMO, /* [width] what a drafter's window rows are made from; only with a drafter */
+    /* Only V4.1 has these. */
+    RQ_ACT_POOLED,        /* [512] the group that the row completes, after the norm; else zeros */
+    RQ_ACT_RAW_INDEX_ROW, /* [128] */
+    RQ_ACT_CANDIDATES,    /* I32 [candidate_blocks] ascending; set only for rows that see more */
+    RQ_ACT_NGRAMS,        /* [3 engram_heads][256] rows of the Engram table */
+    RQ_ACT_ENGRAM,        /* [5][width] a key for each stream, then one value */
     RQ_ACT_COUNT
 } rq_activation;
 
@@ -46,13 +52,21 @@ typedef struct {
     rq_weight_role fn, base, scale, norm;
 } rq_mixer;
 
-/* If `write_back`: STREAMS, CONTROLS, OUTPUT -> STREAMS. Then, if there is a mixer: STREAMS ->
- * CONTROLS, and their blend after the norm -> `to`. */
+/* Which `pre` controls blend the streams. */
+typedef enum {
+    RQ_BLEND_OWN,      /* the mixer's own */
+    RQ_BLEND_PREVIOUS, /* those of the mixer before, which CONTROLS still holds */
+    RQ_BLEND_FIRST,    /* none: the first stream is taken as it is */
+} rq_blend;
+
+/* If `write_back`: STREAMS, CONTROLS, OUTPUT -> STREAMS. Then, if the mixer has `fn`: STREAMS ->
+ * CONTROLS; and if it has a norm, their blend after that -> `to`. */
 typedef struct {
     const rq_layer_plan *plan;
     bool write_back;
     rq_mixer mixer;
     rq_activation to;
+    rq_blend blend;
 } rq_mix_args;
 
 /* to = weights from. If the role is the routed experts', each pick of each row is multiplied by its
@@ -89,14 +103,22 @@ typedef struct {
 } rq_compressor;
 
 /* RAW_LATENT -> LATENT; RAW_KV -> window rows; POOL and INDEX_POOL -> the rows of the groups that
- * the batch finishes. The layer's part of the tails is up to date only after `attend`. */
+ * the batch finishes. The layer's part of the tails is up to date only after `attend`. If
+ * the plan `projects_index_rows`, also POOL -> POOLED. */
 typedef struct {
     const rq_layer_plan *plan;
     rq_weight_role latent_norm, window_norm;
     rq_compressor compressor, index_compressor;
 } rq_store_args;
 
-/* INDEX_QUERIES, INDEX_WEIGHTS, index rows -> SELECTION */
+/* RAW_INDEX_ROW -> the index rows of the groups that the batch finishes */
+typedef struct {
+    const rq_layer_plan *plan;
+    rq_weight_role norm;
+} rq_store_index_args;
+
+/* INDEX_QUERIES, INDEX_WEIGHTS, index rows -> SELECTION. If the plan has `candidate_blocks`, it
+ * also writes CANDIDATES, or else reads them. */
 typedef struct {
     const rq_layer_plan *plan;
 } rq_select_args;
@@ -114,6 +136,19 @@ typedef struct {
     const rq_layer_plan *plan;
     rq_weight_role bias, table;
 } rq_route_args;
+
+/* tokens, the ring of classes -> NGRAMS; then the tokens join the ring */
+typedef struct {
+    const rq_layer_plan *plan;
+    rq_weight_role table;
+} rq_look_up_args;
+
+/* STREAMS, ENGRAM -> STREAMS. Each gains the value, gated by how well it matches its key once both
+ * have been through their norms. */
+typedef struct {
+    const rq_layer_plan *plan;
+    rq_weight_role stream_norm, key_norm;
+} rq_recall_args;
 
 /* A drafter reads the residual streams into its *features*, which only `join` reads. */
 typedef enum {

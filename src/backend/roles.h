@@ -46,6 +46,13 @@ typedef enum {
     RQ_W_EXPERT_GATE,
     RQ_W_EXPERT_UP,
     RQ_W_EXPERT_DOWN,
+    /* Only V4.1's layers have these. */
+    RQ_W_INDEX_KEY,
+    RQ_W_INDEX_KEY_NORM,
+    RQ_W_ENGRAM_TABLE,
+    RQ_W_ENGRAM_KV,
+    RQ_W_ENGRAM_STREAM_NORM,
+    RQ_W_ENGRAM_KEY_NORM,
 
     /* The model has one. */
     RQ_W_EMBEDDING,
@@ -103,6 +110,10 @@ typedef enum {
     RQ_DIM_TAPS, /* all of DSpark's taps, side by side */
     RQ_DIM_MARKOV,
     RQ_DIM_WIDTH_AND_MARKOV,
+    RQ_DIM_ENGRAM_ROWS,
+    RQ_DIM_ENGRAM,
+    RQ_DIM_NGRAMS, /* all the rows that a token looks up, side by side */
+    RQ_DIM_STATE_AND_WIDTH,
     RQ_DIM_COUNT
 } rq_dim;
 
@@ -110,10 +121,14 @@ typedef enum {
 typedef enum {
     RQ_ALWAYS,
     RQ_IF_COMPRESSING,
-    RQ_IF_INDEXING, /* it makes index rows */
+    RQ_IF_INDEXING, /* it makes index rows, with a compressor of their own */
     RQ_IF_SELECTING,
     RQ_IF_HASHED,
     RQ_IF_SCORED,
+    RQ_IF_POOLING,   /* it compresses several tokens into a row */
+    RQ_IF_OFFSET,    /* and its gates have an offset for each place in a group */
+    RQ_IF_PROJECTED, /* it makes index rows from its compressed rows */
+    RQ_IF_ENGRAM,
 } rq_presence;
 
 /* How a back end uses a weight, and so how it keeps it. */
@@ -126,6 +141,7 @@ typedef enum {
     RQ_USE_EMBEDDING, /* a token reads one row, which the host can look up before a step */
     RQ_USE_TABLE,     /* a token reads one row, in the middle of a step */
     RQ_USE_ROUTES,    /* the same, and the row holds experts' numbers */
+    RQ_USE_ON_DISK,   /* a token reads a few rows, of far more than memory holds */
 } rq_use;
 
 /* The inputs that matrices read, in the order of the forward pass, and then a layer's output. */

@@ -162,7 +162,9 @@ rq_status cli_convert(int argc, char **argv, rq_error *err)
     RQ_TRY(check_usage(&options, err));
     rq_model *model = NULL;
     RQ_TRY(cli_open_model(&model, options.source, err));
-    const rq_status status = convert(&options, model, err);
+    rq_status status = rq_model_require_v4(model, "`convert`", err);
+    if (status == RQ_OK)
+        status = convert(&options, model, err);
     rq_tokens_free(&options.text.tokens);
     rq_model_close(model);
     return status;

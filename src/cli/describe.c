@@ -6,7 +6,6 @@
 #include "base/units.h"
 #include "cli/environment.h"
 #include "cli/terminal.h"
-#include "model/arch_v4.h"
 #include "model/memory/costs.h"
 
 #define FIELD "  %-14s"
@@ -17,6 +16,25 @@ static int layers_of_ratio(const rq_network *network, int ratio)
     for (int i = 0; i < network->layer_count; i++)
         count += network->layers[i].plan.ratio == ratio;
     return count;
+}
+
+static void print_layers(const rq_network *network)
+{
+    printf(FIELD "%d: %d with only a window", "layers", network->layer_count,
+           layers_of_ratio(network, 0));
+    for (int ratio = 1; ratio <= RQ_MAX_POOLED; ratio++)
+        if (layers_of_ratio(network, ratio))
+            printf(", %d at ratio %d", layers_of_ratio(network, ratio), ratio);
+    putchar('\n');
+}
+
+static void print_engram(const rq_network *network)
+{
+    size_t bytes = 0;
+    for (int i = 0; i < network->layer_count; i++)
+        bytes += rq_tensor_bytes(rq_network_weight(network, i, RQ_W_ENGRAM_TABLE, 0));
+    if (bytes)
+        printf(FIELD "%s more, which stay on disk\n", "Engram", rq_size((double)bytes).text);
 }
 
 static void print_weights(const rq_network *network)
@@ -43,10 +61,7 @@ static void print_model(const rq_model *model)
     const char *hint = rq_model_revision_hint(model);
     printf(FIELD "%s%s%s\n", "chat format", rq_model_chat_format(model)->name,
            hint ? ", a guess: " : "", hint ? hint : "");
-    printf(FIELD "%d: %d with only a window, %d at ratio %d, %d at ratio %d\n", "layers",
-           network->layer_count, layers_of_ratio(network, 0),
-           layers_of_ratio(network, RQ_V4_SPARSE_RATIO), RQ_V4_SPARSE_RATIO,
-           layers_of_ratio(network, RQ_V4_DENSE_RATIO), RQ_V4_DENSE_RATIO);
+    print_layers(network);
     printf(FIELD "%d, with %d heads\n", "width", shape->width, shape->heads);
     printf(FIELD "%d of width %d, %d used\n", "experts", shape->experts, shape->expert_width,
            shape->experts_used);
@@ -54,6 +69,7 @@ static void print_model(const rq_model *model)
     printf(FIELD "%d\n", "vocabulary", shape->vocab);
     printf(FIELD "%d tokens\n", "made for", rq_model_context(model));
     print_weights(network);
+    print_engram(network);
 }
 
 /* A path inside `root` is shown from there. */

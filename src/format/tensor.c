@@ -42,7 +42,7 @@ size_t rq_tensor_scale_bytes(const rq_tensor *tensor)
     const size_t cols = tensor->cols;
     const size_t each = tensor->float_scales ? sizeof(float) : 1;
     if (tensor->type == RQ_FP8)
-        return each * RQ_CEIL_DIV(rows, rq_fp8_tile(tensor)) *
+        return each * (tensor->row_scales ? rows : RQ_CEIL_DIV(rows, rq_fp8_tile(tensor))) *
                RQ_CEIL_DIV(cols, rq_fp8_tile(tensor));
     return tensor->type == RQ_FP4 ? each * rows * (cols / RQ_FP4_BLOCK) : 0;
 }
@@ -87,8 +87,9 @@ void rq_tensor_row(float *out, const rq_tensor *tensor, int row)
         for (int col = 0; col < cols; col += 8)
             rq_decode_fp4(out + col, data + col / 2, rq_tensor_scale(tensor, row, col));
     } else if (tensor->type == RQ_FP8) {
+        const rq_tensor scaled = tensor->row_scales ? rq_tensor_rows(tensor, row, 1) : *tensor;
         for (int first = 0; first < cols; first += rq_fp8_tile(tensor)) {
-            const float scale = rq_tensor_scale(tensor, row, first);
+            const float scale = rq_tensor_scale(&scaled, tensor->row_scales ? 0 : row, first);
             for (int col = first; col < RQ_MIN(first + rq_fp8_tile(tensor), cols); col++)
                 out[col] = scale * rq_e4m3_to_float(data[col]);
         }

@@ -55,6 +55,7 @@ typedef struct {
     const uint8_t *scales; /* RQ_FP8 and RQ_FP4 only */
     bool float_scales;     /* each scale is an F32, not an E8M0 byte */
     uint8_t scale_tile;    /* the side of RQ_FP8's squares: 32, 64, or 0 for the usual 128 */
+    bool row_scales;       /* those "squares" are one row high. Only rq_tensor_row() decodes it */
 } rq_tensor;
 
 /* The values under one scale of a checkpoint: a square of RQ_FP8, or part of a row of RQ_FP4. */

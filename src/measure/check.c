@@ -92,6 +92,7 @@ static rq_status make_prompt(rq_trial_prompt *out, const rq_check_job *job, rq_e
 rq_status rq_check_plan(rq_plan *out, const rq_check_job *job, const rq_plan_request *request,
                         rq_error *err)
 {
+    RQ_TRY(rq_model_require_v4(job->model, "`check`", err));
     const rq_trial_prompt prompt = size_prompt(job);
     const rq_network *network = rq_model_network_alone(job->model);
     const rq_device *device;

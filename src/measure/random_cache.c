@@ -33,17 +33,33 @@ static void fill_floats(filler *f, uint8_t *out, size_t count, size_t value_byte
     }
 }
 
-static void fill_rows(filler *f, uint8_t *row, int count, rq_row_format format)
+static void fill_codes(filler *f, uint8_t *out, int count)
 {
-    const int row_bytes = rq_row_bytes(format);
-    for (; count > 0; count--, row += row_bytes) {
+    for (int i = 0; i < count; i++)
+        out[i] = (next(f) & CODE_MASK) | CODE_BITS;
+}
+
+static void fill_row(filler *f, uint8_t *row, rq_row_format format)
+{
+    const int row_bytes = rq_stored_row_bytes(format);
+    if (format == RQ_ROW_FP4) { /* such bytes serve as its codes and as its scales */
+        fill_codes(f, row, row_bytes);
+    } else if (format == RQ_ROW_FP8) {
+        memset(row, SCALE_ONE + f->lifelike, row_bytes);
+        fill_codes(f, row, RQ_HEAD_DIM);
+    } else {
         memset(row, 0, row_bytes);
-        for (int i = 0; i < RQ_ROW_CODES; i++)
-            row[i] = (next(f) & CODE_MASK) | CODE_BITS;
+        fill_codes(f, row, RQ_ROW_CODES);
         memset(row + RQ_ROW_SCALES_AT, SCALE_ONE + f->lifelike, RQ_ROW_CODES / RQ_ROW_BLOCK);
         fill_floats(f, row + RQ_ROW_ROPE_AT, RQ_ROPE_DIM,
                     (row_bytes - RQ_ROW_ROPE_AT) / RQ_ROPE_DIM);
     }
+}
+
+static void fill_rows(filler *f, uint8_t *rows, int count, rq_row_format format)
+{
+    for (int i = 0; i < count; i++)
+        fill_row(f, rows + i * rq_stored_row_bytes(format), format);
 }
 
 static void fill_index_rows(filler *f, uint8_t *out)
@@ -66,13 +82,14 @@ static rq_status spread(const filler *f, rq_backend *be, rq_cache_range range, i
     return be->ops->finish(be, err);
 }
 
-/* All that lies between one layer's window and the next one's is F32. */
+/* All that lies between one layer's window and the next one's is F32, or Engram's classes, which
+ * may be any bits. */
 static void fill_tail(filler *f)
 {
     const int count = rq_layers_and_stages(f->network);
     for (int i = 0; i < count; i++) {
-        const size_t start =
-            f->layers[i].window + (size_t)RQ_WINDOW_SLOTS * rq_row_bytes(f->layers[i].format);
+        const size_t start = f->layers[i].window +
+                             (size_t)RQ_WINDOW_SLOTS * rq_stored_row_bytes(f->layers[i].format);
         const size_t end = i + 1 < count ? f->layers[i + 1].window : f->sizes.tail_bytes;
         fill_rows(f, f->bytes + f->layers[i].window, RQ_WINDOW_SLOTS, f->layers[i].format);
         fill_floats(f, f->bytes + start, (end - start) / sizeof(float), sizeof(float));
@@ -94,7 +111,7 @@ static rq_status fill(filler *f, rq_backend *be, const rq_random_cache *shape, r
             const rq_layer_cache *at = &f->layers[i];
             const int rows = rq_visible_rows(plan, RQ_PAGE_TOKENS - 1);
             if (rq_compresses(plan) && (page == 0 || f->lifelike))
-                fill_rows(f, f->bytes + at->rows, rows, at->format);
+                fill_rows(f, f->bytes + at->rows, rows, at->compressed_format);
             for (int row = 0; rq_makes_index_rows(plan) && row < rows; row += RQ_INDEX_PAGE_ROWS)
                 fill_index_rows(f, f->bytes + rq_index_sheet_at(at, plan->ratio, row));
         }

@@ -66,6 +66,9 @@ rq_layer_plan rq_v4_plan_layer(const rq_config *config, int index, int layer)
         .overlaps = sparse,
         /* The model was trained with its cache rounded so, which makes that part of the model. */
         .rows = RQ_ROW_FP8_BF16,
+        .compressed_rows = RQ_ROW_FP8_BF16,
+        .hadamard = true, /* spreads an index row's large values, which 4 bits would lose */
+        .offsets_gates = compresses,
         .normalises_queries = true,
         /* In the first layers a token is little more than its id, so a table picks its experts. */
         .hashed = index < config->hash_layers,

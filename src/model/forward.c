@@ -5,10 +5,12 @@
  * the streams it works out how to blend them into the sublayer's input, and afterwards how to add
  * the output back and stir them.
  *
- * What differs between layers is in their plans (arch_v4.c). Activations are named in capitals, and
- * backend/operations.h gives their shapes.
+ * What differs between layers is in their plans (arch_v4.c, arch_v41.c). Activations are named in
+ * capitals, and backend/operations.h gives their shapes.
  */
 #include "model/forward.h"
+
+#include <assert.h>
 
 typedef struct {
     rq_backend *be;
@@ -16,6 +18,7 @@ typedef struct {
     rq_forward_options options;
     int last_position;   /* the highest in the batch */
     bool output_pending; /* a sublayer's output has not reached the streams yet */
+    bool mixed;          /* a mixer has run, and left its controls */
 } pass;
 
 static const rq_mixer ATTENTION_MIXER = {RQ_W_ATTN_MIX_FN, RQ_W_ATTN_MIX_BASE, RQ_W_ATTN_MIX_SCALE,
@@ -24,7 +27,6 @@ static const rq_mixer EXPERT_MIXER = {RQ_W_FFN_MIX_FN, RQ_W_FFN_MIX_BASE, RQ_W_F
                                       RQ_W_FFN_NORM};
 static const rq_mixer HEAD_MIXER = {RQ_W_HEAD_MIX_FN, RQ_W_HEAD_MIX_BASE, RQ_W_HEAD_MIX_SCALE,
                                     RQ_W_HEAD_NORM};
-static const rq_mixer NO_MIXER = {RQ_W_NONE, RQ_W_NONE, RQ_W_NONE, RQ_W_NONE};
 
 static void show(const pass *p, const rq_layer_plan *plan, rq_site site)
 {
@@ -58,23 +60,56 @@ static void multiply_one(const pass *p, const rq_layer_plan *plan, const char *n
 }
 
 /* A hyper-connection. One sublayer's write-back and the next one's blend both pass over all four
- * streams, so they are a single operation. */
+ * streams, so they are a single operation.
+ *
+ * In V4 a mixer steers its own sublayer's blend. In V4.1 it steers the next one's, so that a blend
+ * need not wait for the mixer's matrix; and the first sublayer just takes the first stream. */
 static void mix(pass *p, const rq_layer_plan *plan, rq_mixer mixer, rq_activation to)
 {
-    p->be->ops->mix(p->be, &(rq_mix_args){plan, p->output_pending, mixer, to});
+    const rq_blend early = p->mixed ? RQ_BLEND_PREVIOUS : RQ_BLEND_FIRST;
+    p->be->ops->mix(p->be, &(rq_mix_args){plan, p->output_pending, mixer, to,
+                                          plan->blends_early ? early : RQ_BLEND_OWN});
     p->output_pending = false;
+    p->mixed = true;
+}
+
+/* The first half of `mix` alone, for what reads the streams between two sublayers. */
+static void write_back(pass *p, const rq_layer_plan *plan)
+{
+    p->be->ops->mix(p->be, &(rq_mix_args){plan, p->output_pending, .to = RQ_ACT_INPUT});
+    p->output_pending = false;
+}
+
+/* After the last sublayer. If blends come early, the mixer before has steered this one already. */
+static void blend_for_head(pass *p, const rq_layer_plan *last, rq_mixer mixer)
+{
+    mix(p, last, last->blends_early ? (rq_mixer){.norm = mixer.norm} : mixer, RQ_ACT_INPUT);
+}
+
+/* ---- Engram, in V4.1 ---- */
+
+/* STREAMS -> STREAMS. What the last few tokens mean together is looked up, not computed. Their rows
+ * of the table become one value, which each stream takes in as far as it matches a key. */
+static void engram(pass *p, const rq_layer_plan *plan)
+{
+    const rq_backend_ops *ops = p->be->ops;
+    write_back(p, plan);
+    ops->look_up(p->be, &(rq_look_up_args){plan, RQ_W_ENGRAM_TABLE});
+    multiply_one(p, plan, "Engram", product(RQ_W_ENGRAM_KV, RQ_ACT_NGRAMS, RQ_ACT_ENGRAM));
+    ops->recall(p->be, &(rq_recall_args){plan, RQ_W_ENGRAM_STREAM_NORM, RQ_W_ENGRAM_KEY_NORM});
 }
 
 /* ---- Attention ---- */
 
 /* A compressor gives each token values and as many gates. A group's row will be the mean of its
- * tokens' values, weighted by a softmax over their gates. */
+ * tokens' values, weighted by a softmax over their gates; so a group of one needs none. */
 static void add_compressor(rq_multiply_args *list, rq_weight_role values, rq_weight_role gates,
                            rq_activation to, int row_dim)
 {
     add(list, product(values, RQ_ACT_INPUT, to));
-    add(list,
-        (rq_product){gates, RQ_ACT_INPUT, to, .column = rq_compressor_span(list->plan, row_dim)});
+    if (rq_pooled_tokens(list->plan) > 1)
+        add(list, (rq_product){gates, RQ_ACT_INPUT, to,
+                               .column = rq_compressor_span(list->plan, row_dim)});
 }
 
 /* All that attention needs of a token comes from the sublayer's input. Then the new rows go into
@@ -85,9 +120,10 @@ static void project_and_store(const pass *p, const rq_layer_plan *plan)
     rq_store_args store = {plan, .latent_norm = RQ_W_Q_NORM, .window_norm = RQ_W_KV_NORM};
     if (rq_compresses(plan)) {
         add_compressor(&list, RQ_W_COMPRESSOR_KV, RQ_W_COMPRESSOR_GATE, RQ_ACT_POOL, RQ_HEAD_DIM);
-        store.compressor = (rq_compressor){RQ_W_COMPRESSOR_APE, RQ_W_COMPRESSOR_NORM};
+        store.compressor = (rq_compressor){plan->offsets_gates ? RQ_W_COMPRESSOR_APE : RQ_W_NONE,
+                                           RQ_W_COMPRESSOR_NORM};
     }
-    if (rq_makes_index_rows(plan)) { /* a narrow twin of each compressed row, to be scored */
+    if (rq_pools_index_rows(plan)) { /* a narrow twin of each compressed row, to be scored */
         add_compressor(&list, RQ_W_INDEX_KV, RQ_W_INDEX_GATE, RQ_ACT_INDEX_POOL, RQ_INDEX_DIM);
         store.index_compressor = (rq_compressor){RQ_W_INDEX_APE, RQ_W_INDEX_NORM};
     }
@@ -97,9 +133,15 @@ static void project_and_store(const pass *p, const rq_layer_plan *plan)
     add(&list, product(RQ_W_KV, RQ_ACT_INPUT, RQ_ACT_RAW_KV));      /* key and value in one */
     multiply(p, &list);
     p->be->ops->store(p->be, &store);
+    if (plan->projects_index_rows) { /* V4.1 makes that twin from the compressed row itself */
+        multiply_one(p, plan, "index keys",
+                     product(RQ_W_INDEX_KEY, RQ_ACT_POOLED, RQ_ACT_RAW_INDEX_ROW));
+        p->be->ops->store_index(p->be, &(rq_store_index_args){plan, RQ_W_INDEX_KEY_NORM});
+    }
 }
 
-/* While a sequence is short, all its compressed rows are attended to, and the indexer rests. */
+/* While a sequence is short, all its compressed rows are attended to, and the indexer rests. A
+ * layer with no indexer of its own finds the last one's SELECTION still in place. */
 static bool is_selecting(const pass *p, const rq_layer_plan *plan)
 {
     return rq_selects(plan) && rq_must_select(plan, p->last_position);
@@ -183,7 +225,8 @@ static void tap_previous(const pass *p)
     p->be->ops->tap(p->be, &(rq_tap_args){first_stage(p), RQ_TAP_PREVIOUS, 0, RQ_W_MTP_STATE_NORM});
 }
 
-/* The streams hold the output of `layer`, or for -1 the embedding. */
+/* The streams hold the output of `layer`, or for -1 the embedding, and what the next layer's Engram
+ * added. */
 static void tap(const pass *p, int layer)
 {
     const rq_draft_network *draft = &p->network->draft;
@@ -221,6 +264,8 @@ static void update_drafter(pass *p)
 
 static void run_layer(pass *p, const rq_layer_plan *plan)
 {
+    if (plan->engram.rows)
+        engram(p, plan);
     mix(p, plan, ATTENTION_MIXER, RQ_ACT_INPUT);
     if (plan->layer < p->network->layer_count)
         tap(p, plan->layer - 1);
@@ -238,6 +283,7 @@ static void run_model(pass *p)
 {
     const rq_forward_options *options = &p->options;
     const bool to_the_head = options->end_layer == p->network->layer_count;
+    assert(!options->streams || p->network->architecture == RQ_ARCH_V4);
     p->be->ops->embed(p->be); /* all four streams start as the token's embedding */
     if (options->streams)     /* a failure is kept for the next call that waits */
         p->be->ops->put(p->be, options->streams, options->first_layer, RQ_ACT_STREAMS, NULL);
@@ -246,7 +292,7 @@ static void run_model(pass *p)
         const rq_layer_plan *plan = rq_plan_of_layer(p->network, layer);
         run_layer(p, plan);
         if (options->observe || (layer + 1 == options->end_layer && !to_the_head))
-            mix(p, plan, NO_MIXER, RQ_ACT_INPUT);
+            write_back(p, plan);
         show(p, plan, RQ_SITE_LAYER_OUTPUT);
     }
     if (!to_the_head)
@@ -254,7 +300,7 @@ static void run_model(pass *p)
 
     /* A last blend of the streams is what the head turns into logits. */
     const rq_layer_plan *last = rq_plan_of_layer(p->network, options->end_layer - 1);
-    mix(p, last, HEAD_MIXER, RQ_ACT_INPUT);
+    blend_for_head(p, last, HEAD_MIXER);
     show(p, last, RQ_SITE_HEAD_INPUT);
     tap(p, last->layer);
     if (p->network->draft.kind)
@@ -301,7 +347,7 @@ static void run_stages(pass *p)
         run_layer(p, rq_plan_of_layer(p->network, stage));
     const rq_mixer last = {RQ_W_DRAFT_MIX_FN, RQ_W_DRAFT_MIX_BASE, RQ_W_DRAFT_MIX_SCALE,
                            is_mtp(p) ? RQ_W_MTP_HEAD_NORM : RQ_W_DSPARK_HEAD_NORM};
-    mix(p, rq_plan_of_layer(p->network, end - 1), last, RQ_ACT_INPUT);
+    blend_for_head(p, rq_plan_of_layer(p->network, end - 1), last);
     if (is_mtp(p)) /* its own output takes the model's place, for a further draft to start from */
         tap_previous(p);
 }

@@ -9,7 +9,9 @@ typedef struct {
     /* The layers that run: from `first_layer` up to, but not including, `end_layer`. A pass that
      * stops short leaves its output in RQ_ACT_STREAMS, and has nothing for `head`. */
     int first_layer, end_layer;
-    const float *streams; /* [rows][4][width] that enter the first, in place of the embedding */
+    /* [rows][4][width] that enter the first, in place of the embedding. Not for V4.1, whose layers
+     * hand on more than their streams. */
+    const float *streams;
 
     /* Called once rq_site_activation(site) is ready for the back end's `get` or `put`. The head's
      * input comes with the last layer, and the picks are ready with RQ_SITE_HIDDEN. */

@@ -8,6 +8,7 @@
 #include "base/watch.h"
 #include "format/safetensors.h"
 #include "model/drafter/drafter.h"
+#include "model/engram/classes.h"
 #include "model/load/revision.h"
 
 static rq_status lay_out_and_bind(rq_model *model, rq_error *err)
@@ -70,6 +71,30 @@ static void name_checkpoint(rq_model *model)
     rq_copy_printable(model->name, sizeof model->name, name, strlen(name));
 }
 
+/* With other classes, Engram would read rows that mean nothing. */
+static rq_status classify_tokens(rq_model *model, rq_error *err)
+{
+    const rq_v41_config *stated = &model->config.v41;
+    rq_network *network = &model->network;
+    network->token_classes = calloc(network->shape.vocab, sizeof(int32_t));
+    if (!network->token_classes)
+        return rq_fail_memory(err);
+    rq_vocabulary vocabulary;
+    int count = 0;
+    RQ_TRY(rq_model_vocabulary(&vocabulary, model, err));
+    const rq_status status = rq_classify_tokens(network->token_classes, &count, &vocabulary, err);
+    rq_vocabulary_free(&vocabulary);
+    RQ_TRY(status);
+    network->padding_class = network->token_classes[stated->padding_token];
+    if (count == stated->token_classes)
+        return RQ_OK;
+    return rq_fail(
+        err, RQ_ERR_FORMAT,
+        "%s: the tokenizer has %d token classes, but engram_compressed_vocab_size is %d; "
+        "use the tokenizer.json that came with the model",
+        model->path.text, count, stated->token_classes);
+}
+
 static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
 {
     const rq_path config = rq_path_format("%s/config.json", folder.text);
@@ -87,7 +112,8 @@ static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
     rq_find_revision(model);
     RQ_TRY(rq_checkpoint_open(&model->catalog, folder.text, err));
     RQ_TRY(rq_standardise_names(&model->catalog, model->naming, folder.text, err));
-    return lay_out_and_bind(model, err);
+    RQ_TRY(lay_out_and_bind(model, err));
+    return model->config.architecture == RQ_ARCH_V41 ? classify_tokens(model, err) : RQ_OK;
 }
 
 /* A folder with no safetensors stands for the one GGUF model in it. */
@@ -222,6 +248,20 @@ const rq_network *rq_model_network(const rq_model *model)
 const rq_network *rq_model_network_alone(const rq_model *model)
 {
     return &model->network;
+}
+
+rq_architecture rq_model_architecture(const rq_model *model)
+{
+    return model->config.architecture;
+}
+
+rq_status rq_model_require_v4(const rq_model *model, const char *work, rq_error *err)
+{
+    if (model->config.architecture == RQ_ARCH_V4)
+        return RQ_OK;
+    return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                   "%s is a DeepSeek-V4.1 model, and %s works only with V4 so far", model->name,
+                   work);
 }
 
 const char *rq_model_name(const rq_model *model)

@@ -25,11 +25,11 @@ static const preset presets[] = {
     /* vocab, width, heads, q_rank, groups, group_rank, index_heads, top_k, experts, experts_used,
      * expert_width, sinkhorn_iterations, norm_eps, mix_eps, route_scale */
     {"flash", 43, 3, {0, 0}, 4,
-     {129280, 4096, 64, 1024, 8, 1024, 64, 512, 256, 6, 2048, 20, 1e-6F, 1e-6F, 1.5F}},
+     {129280, 4096, 64, 1024, 8, 1024, 64, 512, 256, 6, 2048, 20, 1e-6F, 1e-6F, 1.5F, 0}},
     {"pro", 61, 3, {128, 128}, 4,
-     {129280, 7168, 128, 1536, 16, 1024, 64, 1024, 384, 6, 3072, 20, 1e-6F, 1e-6F, 2.5F}},
+     {129280, 7168, 128, 1536, 16, 1024, 64, 1024, 384, 6, 3072, 20, 1e-6F, 1e-6F, 2.5F, 0}},
     {"tiny", 4, 1, {0, 4}, 128,
-     {1536, 256, 4, 256, 2, 128, 4, 32, 6, 2, 256, 20, 1e-6F, 1e-6F, 1.5F}},
+     {1536, 256, 4, 256, 2, 128, 4, 32, 6, 2, 256, 20, 1e-6F, 1e-6F, 1.5F, 0}},
 };
 
 /* unsloth's files change types from layer to layer. In these likenesses the first four layers hold
@@ -161,6 +161,9 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
     const char *quant = spec->name[colon] ? spec->name + colon + 1 : "";
     const preset *p = find_preset(spec->name, colon);
     const rq_type_rule *rules = find_rules(quant);
+    if (strncasecmp(spec->name, "v41:", strlen("v41:")) == 0)
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "random weights can be made only for V4 so far, not for DeepSeek-V4.1");
     if (!p || (!rules && strcasecmp(quant, "official") != 0))
         return rq_fail(err, RQ_ERR_ARGUMENT,
                        "'%s' is not PRESET:QUANT; the presets are flash, pro and tiny, and the "

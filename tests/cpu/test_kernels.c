@@ -267,17 +267,20 @@ static void run_attention(const trial *t, rq_team *team, float *out, bool singly
 static void try_attention(harness *h, int heads, int rows, rq_row_format format)
 {
     trial t;
+    const int compressed = format == RQ_ROW_FP8 ? rows / 2 : 0, size = rq_stored_row_bytes(format);
     if (!begin(h, &t, "attend %d heads to %d %srows", heads, rows,
-               format == RQ_ROW_FP8_F32 ? "exact " : ""))
+               format == RQ_ROW_FP8_F32 ? "exact "
+               : format == RQ_ROW_FP8   ? "FP8 and FP4 "
+                                        : ""))
         return;
-    uint8_t *cache = guarded_take(&t.buffers, (size_t)rows * rq_row_bytes(format));
+    uint8_t *cache = guarded_take(&t.buffers, (size_t)rows * size);
     const uint8_t **list = guarded_take(&t.buffers, rows * sizeof *list);
     for (int j = 0; j < rows; j++) {
         float values[RQ_HEAD_DIM];
         for (int i = 0; i < RQ_HEAD_DIM; i++)
             values[i] = uniform(h) * (float)(1 + (i / RQ_ROW_BLOCK + j) % 3);
-        uint8_t *row = cache + (size_t)(rows - 1 - j) * rq_row_bytes(format);
-        rq_row_encode(row, values, format);
+        uint8_t *row = cache + (size_t)(rows - 1 - j) * size;
+        rq_row_encode(row, values, j < rows - compressed ? format : RQ_ROW_FP4);
         list[j] = row;
     }
     t.attention =
@@ -286,10 +289,12 @@ static void try_attention(harness *h, int heads, int rows, rq_row_format format)
                        .heads = heads,
                        .rows = list,
                        .row_count = rows,
-                       .format = format};
+                       .format = format,
+                       .compressed = compressed,
+                       .compressed_format = RQ_ROW_FP4};
     t.run = run_attention;
     t.outputs = (size_t)heads * RQ_HEAD_DIM;
-    t.bytes = (double)rows * rq_row_bytes(format);
+    t.bytes = (double)rows * size;
     t.flops = 4.0 * (double)t.outputs * rows;
     finish(h, &t);
 }
@@ -383,6 +388,7 @@ static void try_all(harness *h)
     for (int i = 0; !h->timing && i < 8; i++) {
         try_attention(h, (int[]){1, 2, 17, 4, 5, 35, 7, 6}[i],
                       (int[]){1, 3, 4, 63, 64, 65, 130, 1100}[i], i % 2);
+        try_attention(h, 1 + i, 1 + 19 * i, RQ_ROW_FP8);
         try_scores(h, 1 + i);
         try_values(h, "sum_squares", run_sum_squares, 64 * (1 + i), 1, 2);
         try_values(h, "combine", run_combine, 64 * (8 - i), 1 + i, 2);

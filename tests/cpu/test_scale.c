@@ -168,7 +168,12 @@ static void leaves_the_experts_on_disk_only_if_they_do_not_fit(void **state)
     assert_int_equal(dense[0], dense[1]);
     const rq_weight_totals totals = rq_network_weigh(demo);
     assert_int_equal(all[1], totals.total_bytes);
-    assert_int_equal(dense[1], totals.bytes[RQ_READ_ALL] + totals.bytes[RQ_READ_FOR_LOGITS]);
+    size_t offsets = 0; /* a token reads one row of each, but they are always loaded */
+    for (int i = 0; i < demo->layer_count; i++)
+        offsets += rq_tensor_bytes(rq_network_weight(demo, i, RQ_W_COMPRESSOR_APE, 0)) +
+                   rq_tensor_bytes(rq_network_weight(demo, i, RQ_W_INDEX_APE, 0));
+    assert_int_equal(dense[1] - offsets,
+                     totals.bytes[RQ_READ_ALL] + totals.bytes[RQ_READ_FOR_LOGITS]);
 }
 
 static int open_model(void **state)

@@ -196,7 +196,7 @@ def test_what_cannot_run_is_refused_before_its_weights_come(rorqual, hub, made, 
         return {name: data for name, data in files.items() if name != unwanted}
 
     for files, words in [
-        (with_config(model_type="deepseek_v41"), "own/repo/config.json has the architecture"),
+        (with_config(model_type="deepseek_v3"), "own/repo/config.json has the architecture"),
         (with_config(n_routed_experts=8), "is missing"),
         (without(checkpoint, "tokenizer.json"), "own/repo/tokenizer.json is missing"),
         ({NAME: weights.replace(b"deepseek4", b"deepseek2")}, "'deepseek2'"),

@@ -1,5 +1,6 @@
-/* On the real model in exact mode, every kind of reuse gives the log-probabilities of a cold start.
- * A cold start here is a request for the prompt's log-probabilities, which computes all of it. */
+/* On each demo model in exact mode, every kind of reuse gives the log-probabilities of a cold
+ * start. A cold start here is a request for the prompt's log-probabilities, which computes all of
+ * it. */
 #include <math.h>
 #include <pthread.h>
 #include <string.h>
@@ -20,6 +21,9 @@ typedef struct {
     rq_job *job;
 } probe;
 
+static const char *model_path;
+static const golden *text;
+
 static rq_engine *start(rq_plan_request request, rq_engine_config config)
 {
     rq_model *model;
@@ -29,7 +33,7 @@ static rq_engine *start(rq_plan_request request, rq_engine_config config)
     request.context = 2 * RQ_PAGE_TOKENS;
     request.threads = 1;
     request.pool = RQ_POOL_SMALL;
-    assert_ok(rq_model_open(&model, DEMO_MODEL, &err), err);
+    assert_ok(rq_model_open(&model, model_path, &err), err);
     assert_ok(rq_plan_make(&plan, rq_model_network(model), &request, &err), err);
     assert_ok(rq_engine_start(&engine, model, &plan, &config, &err), err);
     return engine;
@@ -77,7 +81,7 @@ static void collect(probe *p)
 /* The start of a golden prompt; with a `variant`, its tokens from `from` on are others. */
 static probe *prompt_of(probe *p, int length, int from, int variant)
 {
-    const int32_t *ids = golden_prompts()[GOLDEN_PROMPTS - 1].ids;
+    const int32_t *ids = text->ids;
     for (int i = 0; i < length; i++)
         p->tokens[i] = ids[i < from ? i : i + 50 * variant];
     p->prompt = length;
@@ -226,5 +230,13 @@ int main(void)
         cmocka_unit_test(test_sharing_eviction_ram_and_disk),
         cmocka_unit_test(test_drafts_change_not_a_bit),
     };
-    return cmocka_run_group_tests(tests, run_cold, NULL);
+    model_path = DEMO_MODEL;
+    text = &golden_prompts()[GOLDEN_PROMPTS - 1];
+    const int failed = cmocka_run_group_tests_name("V4", tests, run_cold, NULL);
+
+    static golden v41_text = {.length = GOLDEN_LONGEST};
+    golden_read(&v41_text, "v41/prompt");
+    model_path = DEMO_V41;
+    text = &v41_text;
+    return failed + cmocka_run_group_tests_name("V4.1", tests, run_cold, NULL);
 }

@@ -84,7 +84,7 @@ static void unsupported_settings_are_named(void **state)
 {
     (void)state;
     const char *cases[][2] = {
-        {"{\"model_type\": \"deepseek_v41\"}", "DeepSeek-V4.1"},
+        {"{\"model_type\": \"deepseek_v41\"}", "candidate_source_layer_id is missing"},
         {"{\"model_type\": \"llama\"}", "'llama'"},
         {"{\"head_dim\": 256}", "head_dim is 256, not 512"},
         {"{\"hidden_size\": 300}", "not a multiple of 256"},

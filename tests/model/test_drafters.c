@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "format/safetensors.h"
 #include "model/drafter/guess.h"
 #include "model/model.h"
 #include "support/driver.h"
@@ -35,29 +34,6 @@ static driver open_for(const setting *s, const rq_network *network, int sequence
                     .copied = true,
                     .fixed = true}};
     return driver_open(s->device, network, options);
-}
-
-static rq_catalog open_golden(const char *path)
-{
-    rq_catalog catalog = {0};
-    rq_mapping file;
-    rq_error err;
-    assert_ok(rq_catalog_map(&file, &catalog, path, &err), err);
-    assert_ok(rq_safetensors_parse(&catalog, file, path, NULL, NULL, &err), err);
-    assert_ok(rq_catalog_finish(&catalog, NULL, 0, path, &err), err);
-    return catalog;
-}
-
-/* Copies a tensor of 32-bit values that has at most `capacity` bytes, and returns its count. */
-static int read_golden(void *out, size_t capacity, const rq_catalog *catalog, const char *name)
-{
-    const rq_record *record = rq_catalog_find(catalog, "%s", name);
-    assert_non_null(record);
-    assert_true(record->type == RQ_F32 || record->type == RQ_I32);
-    const size_t count = record->dims[0] * record->dims[1] * record->dims[2];
-    assert_true(count * sizeof(float) <= capacity);
-    memcpy(out, record->data, count * sizeof(float));
-    return (int)count;
 }
 
 /* One greedy pass, after the model has computed all before `position`. */
@@ -108,12 +84,12 @@ static void check_mtp(agreement *top1, const setting *s)
     }
     driver_close(&d);
 
-    rq_catalog file = open_golden("tests/golden/mtp.safetensors");
+    rq_catalog file = golden_open("tests/golden/mtp.safetensors");
     int32_t positions[MOST_KEPT];
-    read_golden(expected.top_ids, sizeof expected.top_ids, &file, "top_ids");
-    read_golden(expected.top_logprobs, sizeof expected.top_logprobs, &file, "top_logprobs");
-    read_golden(whole, sizeof whole, &file, "logits");
-    const int count = read_golden(positions, sizeof positions, &file, "positions");
+    golden_tensor(expected.top_ids, sizeof expected.top_ids, &file, "top_ids");
+    golden_tensor(expected.top_logprobs, sizeof expected.top_logprobs, &file, "top_logprobs");
+    golden_tensor(whole, sizeof whole, &file, "logits");
+    const int count = golden_tensor(positions, sizeof positions, &file, "positions");
     rq_catalog_free(&file);
     for (int i = 0; i < count; i++)
         memcpy(kept[i], logits[positions[i]], sizeof kept[i]);
@@ -135,12 +111,12 @@ static struct {
 
 static void read_dspark_goldens(void)
 {
-    rq_catalog file = open_golden("tests/golden/dspark.safetensors");
-    read_golden(dspark.ids, sizeof dspark.ids, &file, "draft_ids");
-    read_golden(dspark.positions, sizeof dspark.positions, &file, "positions");
-    read_golden(dspark.confidence, sizeof dspark.confidence, &file, "confidence");
-    read_golden(dspark.margin, sizeof dspark.margin, &file, "margin");
-    read_golden(dspark.logits, sizeof dspark.logits, &file, "logits");
+    rq_catalog file = golden_open("tests/golden/dspark.safetensors");
+    golden_tensor(dspark.ids, sizeof dspark.ids, &file, "draft_ids");
+    golden_tensor(dspark.positions, sizeof dspark.positions, &file, "positions");
+    golden_tensor(dspark.confidence, sizeof dspark.confidence, &file, "confidence");
+    golden_tensor(dspark.margin, sizeof dspark.margin, &file, "margin");
+    golden_tensor(dspark.logits, sizeof dspark.logits, &file, "logits");
     rq_catalog_free(&file);
 }
 

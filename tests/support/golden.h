@@ -2,7 +2,7 @@
 #ifndef RQ_TESTS_GOLDEN_H
 #define RQ_TESTS_GOLDEN_H
 
-#include "base/common.h"
+#include "format/catalog.h"
 
 enum {
     GOLDEN_PROMPTS = 8,
@@ -23,6 +23,13 @@ typedef struct {
     float greedy_margin[GOLDEN_GREEDY];
 } golden;
 
+/* Fills in `g`, whose length is set, from tests/golden/STEM-LENGTH.json. */
+void golden_read(golden *g, const char *stem);
+/* A safetensors file of goldens, which the caller frees. */
+rq_catalog golden_open(const char *path);
+/* Copies a tensor of 32-bit values that has at most `capacity` bytes, and returns its count. */
+int golden_tensor(void *out, size_t capacity, const rq_catalog *catalog, const char *name);
+
 /* The prompts, shortest first. */
 const golden *golden_prompts(void);
 
@@ -38,6 +45,9 @@ golden_limits golden_limits_for(bool exact);
 void assert_golden(const float *logits, int prompts, golden_limits limits);
 /* The same for other goldens, from `g` on. */
 void assert_predictions(const float *logits, const golden *g, int prompts, golden_limits limits);
+/* The same for a model whose vocabulary is not GOLDEN_VOCAB. */
+void assert_predictions_among(int vocab, const float *logits, const golden *g, int prompts,
+                              golden_limits limits);
 /* The same for the mean over the rows of KL(reference || logits). */
 void assert_divergence(const float *logits, const float *reference, int rows, double limit);
 

@@ -13,6 +13,7 @@
 #include "base/error.h"
 
 #define DEMO_MODEL "models/tiny-v4"
+#define DEMO_V41 "models/tiny-v41"
 #define DEMO_DSPARK "models/tiny-v4-dspark"
 
 /* Fails the test with the error's own message unless `call`, which uses `err`, succeeds. */

@@ -52,6 +52,8 @@ static void attend_heads(void *context, size_t item, int worker)
         .row_count = list_rows(own->rows, op, row),
         .format = op->cache->format,
         .scratch = rq_team_scratch(&cpu->team, worker),
+        .compressed = rq_attended_rows(op->plan, position),
+        .compressed_format = op->cache->compressed_format,
     };
     const rq_kernels *kernels = &cpu->team.kernels;
     (cpu->team.prefill && kernels->prefill_attend ? kernels->prefill_attend
@@ -77,8 +79,9 @@ void rq_cpu_attend(rq_cpu_op *op, const rq_attend_args *args)
 
     for (int row = 0; row < cpu->rows; row++) {
         const rq_cpu_place *place = &cpu->places[row];
-        const double rows = place->window.count + rq_attended_rows(op->plan, place->position);
-        cpu->team.bytes += rows * rq_row_bytes(op->cache->format);
-        cpu->team.flops += 4 * rows * RQ_HEAD_DIM * cpu->shape.heads;
+        const double near = place->window.count, far = rq_attended_rows(op->plan, place->position);
+        cpu->team.bytes += near * rq_stored_row_bytes(op->cache->format) +
+                           far * rq_stored_row_bytes(op->cache->compressed_format);
+        cpu->team.flops += 4 * (near + far) * RQ_HEAD_DIM * cpu->shape.heads;
     }
 }

@@ -49,7 +49,14 @@ typedef struct {
     int row_count;
     rq_row_format format;
     void *scratch;
+    int compressed; /* so many of the last rows have a format of their own */
+    rq_row_format compressed_format;
 } rq_attention;
+
+static inline rq_row_format rq_format_of_row(const rq_attention *args, int row)
+{
+    return row < args->row_count - args->compressed ? args->format : args->compressed_format;
+}
 
 /* `count` is a multiple of 64 throughout. */
 typedef struct {

@@ -16,15 +16,16 @@ static float expert_score(float logit)
 /* The bias steers the choice, and has no part in the weights. A tie goes to the lower id. */
 static void pick_best(int32_t *picks, const rq_cpu_op *op, const float *logits, const float *bias)
 {
-    const rq_shape *shape = &op->cpu->shape;
+    const int experts = rq_experts_of(&op->cpu->shape, op->plan);
+    const int used = rq_experts_used_of(&op->cpu->shape, op->plan);
     float biased[RQ_MAX_EXPERTS];
     bool taken[RQ_MAX_EXPERTS] = {false};
-    for (int e = 0; e < shape->experts; e++)
+    for (int e = 0; e < experts; e++)
         biased[e] = expert_score(logits[e]) + bias[e];
-    rq_cpu_expect_finite(op->cpu, biased, shape->experts);
-    for (int i = 0; i < shape->experts_used; i++) {
+    rq_cpu_expect_finite(op->cpu, biased, experts);
+    for (int i = 0; i < used; i++) {
         int best = -1;
-        for (int e = 0; e < shape->experts; e++)
+        for (int e = 0; e < experts; e++)
             if (!taken[e] && (best < 0 || biased[e] > biased[best]))
                 best = e;
         taken[best] = true;
@@ -38,12 +39,13 @@ static void pick_experts(void *context, size_t row, int worker)
     const routing *r = context;
     const rq_cpu_op *op = r->op;
     const rq_shape *shape = &op->cpu->shape;
+    const int used = rq_experts_used_of(shape, op->plan);
     const rq_tensor *routes = rq_op_weight(op, r->args->table);
     const float *logits = rq_op_row(op, RQ_ACT_ROUTER, row);
     int32_t *picks = rq_op_row(op, RQ_ACT_PICKS, row);
     if (r->args->table != RQ_W_NONE) {
         /* The table was checked at load, but its file may have been overwritten since. */
-        for (int i = 0; i < shape->experts_used; i++)
+        for (int i = 0; i < used; i++)
             picks[i] = (int32_t)((uint64_t)rq_tensor_integer(routes, op->cpu->tokens[row], i) %
                                  (uint64_t)shape->experts);
     } else {
@@ -52,16 +54,17 @@ static void pick_experts(void *context, size_t row, int worker)
 
     float *weights = rq_op_row(op, RQ_ACT_PICK_WEIGHTS, row);
     float sum = 0;
-    for (int i = 0; i < shape->experts_used; i++) {
+    for (int i = 0; i < used; i++) {
         weights[i] = expert_score(logits[picks[i]]);
         sum += weights[i];
     }
-    for (int i = 0; i < shape->experts_used; i++)
+    for (int i = 0; i < used; i++)
         weights[i] = weights[i] / (sum + RQ_LEAST_SCORE_SUM) * shape->route_scale;
 }
 
 void rq_cpu_route(rq_cpu_op *op, const rq_route_args *args)
 {
+    op->cpu->routed = op->plan;
     rq_pool_for(op->cpu->team.pool, op->cpu->rows, pick_experts, &(routing){op, args});
 }
 
@@ -71,7 +74,7 @@ static void add_experts(void *context, size_t row, int worker)
     (void)worker;
     const rq_cpu_op *op = context;
     const rq_cpu *cpu = op->cpu;
-    const int used = cpu->shape.experts_used;
+    const int used = rq_experts_used_of(&cpu->shape, op->plan);
     float *output = rq_op_row(op, RQ_ACT_OUTPUT, row);
     const float *terms[RQ_COMBINE_TERMS];
     float weights[RQ_COMBINE_TERMS];

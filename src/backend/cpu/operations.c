@@ -95,9 +95,12 @@ static rq_status finish(rq_backend *be, rq_error *err)
 LAYER_OPERATION(mix, "hyper-connections")
 LAYER_OPERATION(multiply, args->name)
 LAYER_OPERATION(store, "cache rows")
+LAYER_OPERATION(store_index, "index rows")
 LAYER_OPERATION(select, "indexer")
 LAYER_OPERATION(attend, "attention")
 LAYER_OPERATION(route, "routing")
+LAYER_OPERATION(look_up, "Engram's rows")
+LAYER_OPERATION(recall, "Engram's gate")
 LAYER_OPERATION(tap, "drafter's taps")
 LAYER_OPERATION(join, "drafter's input")
 LAYER_OPERATION(remember, "drafter's rows")
@@ -110,7 +113,7 @@ static void embed(rq_backend *be)
 
 static void sum_experts(rq_backend *be)
 {
-    rq_cpu_op op = op_outside(be);
+    rq_cpu_op op = op_in(be, cpu_of(be)->routed);
     TIMED(op, "sum of experts", rq_cpu_sum_experts(&op));
 }
 
@@ -255,4 +258,7 @@ const rq_backend_ops rq_cpu_operations = {
     .cache_copy = cache_copy,
     .bandwidth = bandwidth,
     .profile = profile,
+    .store_index = run_store_index,
+    .look_up = run_look_up,
+    .recall = run_recall,
 };

@@ -39,7 +39,7 @@ static void attend(const rq_attention *args)
 
     memcpy(largest, args->sinks, args->heads * sizeof(float));
     for (int j = 0; j < args->row_count; j++) {
-        rq_row_decode(row, args->rows[j], args->format);
+        rq_row_decode(row, args->rows[j], rq_format_of_row(args, j));
         for (int h = 0; h < args->heads; h++)
             largest[h] = fmaxf(largest[h], dot(&args->queries[h * RQ_HEAD_DIM], row, RQ_HEAD_DIM));
     }
@@ -48,7 +48,7 @@ static void attend(const rq_attention *args)
     for (int h = 0; h < args->heads; h++)
         total[h] = expf(args->sinks[h] - largest[h]);
     for (int j = 0; j < args->row_count; j++) {
-        rq_row_decode(row, args->rows[j], args->format);
+        rq_row_decode(row, args->rows[j], rq_format_of_row(args, j));
         for (int h = 0; h < args->heads; h++) {
             const float logit = dot(&args->queries[h * RQ_HEAD_DIM], row, RQ_HEAD_DIM);
             const float weight = expf(logit - largest[h]);

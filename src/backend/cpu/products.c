@@ -54,9 +54,9 @@ static void multiply_gated(const rq_cpu_op *op, const rq_product *p)
 static void multiply_routed(const rq_cpu_op *op, const rq_product *p)
 {
     rq_cpu *cpu = op->cpu;
-    const rq_routing routing = {rq_network_experts(cpu->network, op->plan->layer),
-                                cpu->shape.experts, cpu->activations[RQ_ACT_PICKS], cpu->rows,
-                                cpu->shape.experts_used};
+    const rq_routing routing = {
+        rq_network_experts(cpu->network, op->plan->layer), rq_experts_of(&cpu->shape, op->plan),
+        cpu->activations[RQ_ACT_PICKS], cpu->rows, rq_experts_used_of(&cpu->shape, op->plan)};
     float *out = cpu->activations[p->to];
     const float *in = cpu->activations[p->from];
     if (p->up == RQ_W_NONE) {

@@ -32,16 +32,36 @@ float rq_largest_magnitude(const float *values, int count)
     return rq_bits_float(largest);
 }
 
-void rq_row_encode(uint8_t *out, const float *values, rq_row_format format)
+static void encode_e4m3(uint8_t *codes, uint8_t *scales, const float *values, int count, int block)
+{
+    for (int first = 0; first < count; first += block) {
+        const uint8_t scale = rq_e4m3_block_scale(rq_largest_magnitude(values + first, block));
+        scales[first / block] = scale;
+        for (int i = first; i < first + block; i++)
+            codes[i] = rq_float_to_e4m3(values[i] / rq_e8m0_to_float(scale));
+    }
+}
+
+/* A scale is no power of two, so multiplying by its reciprocal would break ties otherwise. It may
+ * round down, and the largest value then clips. */
+static void encode_fp4(uint8_t *out, const float *values)
+{
+    const float least = RQ_E2M1_MAX * rq_e4m3_to_float(1);
+    for (int first = 0; first < RQ_HEAD_DIM; first += RQ_FP4_ROW_BLOCK) {
+        const float largest = rq_largest_magnitude(values + first, RQ_FP4_ROW_BLOCK);
+        const uint8_t code = rq_float_to_e4m3(fmaxf(largest, least) / RQ_E2M1_MAX);
+        const float scale = rq_e4m3_to_float(code);
+        out[RQ_FP4_ROW_SCALES_AT + first / RQ_FP4_ROW_BLOCK] = code;
+        for (int i = first; i < first + RQ_FP4_ROW_BLOCK; i += 2)
+            out[i / 2] =
+                rq_float_to_e2m1(values[i] / scale) | rq_float_to_e2m1(values[i + 1] / scale) << 4;
+    }
+}
+
+static void encode_rotary_apart(uint8_t *out, const float *values, rq_row_format format)
 {
     memset(out + RQ_ROW_SCALES_AT, 0, RQ_ROW_ROPE_AT - RQ_ROW_SCALES_AT);
-    for (int first = 0; first < RQ_ROW_CODES; first += RQ_ROW_BLOCK) {
-        const uint8_t scale =
-            rq_e4m3_block_scale(rq_largest_magnitude(values + first, RQ_ROW_BLOCK));
-        out[RQ_ROW_SCALES_AT + first / RQ_ROW_BLOCK] = scale;
-        for (int i = first; i < first + RQ_ROW_BLOCK; i++)
-            out[i] = rq_float_to_e4m3(values[i] / rq_e8m0_to_float(scale));
-    }
+    encode_e4m3(out, out + RQ_ROW_SCALES_AT, values, RQ_ROW_CODES, RQ_ROW_BLOCK);
 
     const float *rotary = values + RQ_ROW_CODES;
     if (format == RQ_ROW_FP8_F32) {
@@ -54,11 +74,33 @@ void rq_row_encode(uint8_t *out, const float *values, rq_row_format format)
     memcpy(out + RQ_ROW_ROPE_AT, rounded, sizeof rounded);
 }
 
-void rq_row_decode(float *out, const uint8_t *row, rq_row_format format)
+void rq_row_encode(uint8_t *out, const float *values, rq_row_format format)
 {
-    for (int i = 0; i < RQ_ROW_CODES; i++)
-        out[i] =
-            rq_e4m3_to_float(row[i]) * rq_e8m0_to_float(row[RQ_ROW_SCALES_AT + i / RQ_ROW_BLOCK]);
+    if (format == RQ_ROW_FP8)
+        encode_e4m3(out, out + RQ_FP8_ROW_SCALES_AT, values, RQ_HEAD_DIM, RQ_FP8_ROW_BLOCK);
+    else if (format == RQ_ROW_FP4)
+        encode_fp4(out, values);
+    else
+        encode_rotary_apart(out, values, format);
+}
+
+static void decode_e4m3(float *out, const uint8_t *codes, const uint8_t *scales, int count,
+                        int block)
+{
+    for (int i = 0; i < count; i++)
+        out[i] = rq_e4m3_to_float(codes[i]) * rq_e8m0_to_float(scales[i / block]);
+}
+
+static void decode_fp4(float *out, const uint8_t *row)
+{
+    for (int i = 0; i < RQ_HEAD_DIM; i++)
+        out[i] = rq_e2m1_to_float(row[i / 2] >> 4 * (i % 2)) *
+                 rq_e4m3_to_float(row[RQ_FP4_ROW_SCALES_AT + i / RQ_FP4_ROW_BLOCK]);
+}
+
+static void decode_rotary_apart(float *out, const uint8_t *row, rq_row_format format)
+{
+    decode_e4m3(out, row, row + RQ_ROW_SCALES_AT, RQ_ROW_CODES, RQ_ROW_BLOCK);
     const uint8_t *rotary = row + RQ_ROW_ROPE_AT;
     for (int i = 0; i < RQ_ROPE_DIM; i++)
         out[RQ_ROW_CODES + i] = format == RQ_ROW_FP8_F32
@@ -66,9 +108,19 @@ void rq_row_decode(float *out, const uint8_t *row, rq_row_format format)
                                     : rq_bf16_to_float(rq_load16(&rotary[2 * i]));
 }
 
+void rq_row_decode(float *out, const uint8_t *row, rq_row_format format)
+{
+    if (format == RQ_ROW_FP8)
+        decode_e4m3(out, row, row + RQ_FP8_ROW_SCALES_AT, RQ_HEAD_DIM, RQ_FP8_ROW_BLOCK);
+    else if (format == RQ_ROW_FP4)
+        decode_fp4(out, row);
+    else
+        decode_rotary_apart(out, row, format);
+}
+
 /* Each pass combines neighbours and deals the results out to the two halves, so all passes have
  * the same shape. After one for each bit of the index, the values are in natural order again. */
-static void hadamard(float *values)
+void rq_hadamard(float *values)
 {
     enum { HALF = RQ_INDEX_DIM / 2 };
     for (int bit = 1; bit < RQ_INDEX_DIM; bit *= 2) {
@@ -84,9 +136,8 @@ static void hadamard(float *values)
 }
 
 /* Gives a code a byte. */
-static void round_index(uint8_t *codes, uint8_t *scales, float *values)
+static void round_index(uint8_t *codes, uint8_t *scales, const float *values)
 {
-    hadamard(values);
     for (int b = 0; b < RQ_INDEX_BLOCKS; b++) {
         const float *block = &values[b * RQ_INDEX_BLOCK];
         scales[b] = rq_e2m1_block_scale(rq_largest_magnitude(block, RQ_INDEX_BLOCK));
@@ -96,7 +147,7 @@ static void round_index(uint8_t *codes, uint8_t *scales, float *values)
     }
 }
 
-void rq_index_row_encode(uint8_t *index_rows, int slot, float *values)
+void rq_index_row_encode(uint8_t *index_rows, int slot, const float *values)
 {
     uint8_t codes[RQ_INDEX_DIM];
     round_index(codes, &index_rows[RQ_INDEX_SCALES_AT + slot * RQ_INDEX_SCALE_BYTES], values);
@@ -104,7 +155,7 @@ void rq_index_row_encode(uint8_t *index_rows, int slot, float *values)
         index_rows[slot * RQ_INDEX_CODE_BYTES + i] = codes[2 * i] | codes[2 * i + 1] << 4;
 }
 
-void rq_index_query_encode(rq_index_query *out, float *values, float weight)
+void rq_index_query_encode(rq_index_query *out, const float *values, float weight)
 {
     uint8_t codes[RQ_INDEX_DIM];
     uint8_t scales[RQ_INDEX_BLOCKS];

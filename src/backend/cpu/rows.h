@@ -22,7 +22,7 @@ void rq_rotate(float *values, int count, const rq_rotation *rotation);
 /* NaN if any value is. */
 float rq_largest_magnitude(const float *values, int count);
 
-/* An attention row of RQ_HEAD_DIM values, to and from its rq_row_bytes(format). */
+/* An attention row of RQ_HEAD_DIM values, to and from its rq_stored_row_bytes(format). */
 void rq_row_encode(uint8_t *out, const float *values, rq_row_format format);
 void rq_row_decode(float *out, const uint8_t *row, rq_row_format format);
 
@@ -40,8 +40,9 @@ typedef struct {
     float weight;
 } rq_index_query;
 
-/* Both apply the Hadamard matrix to RQ_INDEX_DIM `values`, in place, and round the result. */
-void rq_index_row_encode(uint8_t *index_rows, int slot, float *values);
-void rq_index_query_encode(rq_index_query *out, float *values, float weight);
+/* These three take RQ_INDEX_DIM `values`. */
+void rq_hadamard(float *values);
+void rq_index_row_encode(uint8_t *index_rows, int slot, const float *values);
+void rq_index_query_encode(rq_index_query *out, const float *values, float weight);
 
 #endif

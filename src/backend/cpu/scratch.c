@@ -67,6 +67,7 @@ static size_t packed_row_bytes(const rq_shape *shape)
         rq_packed_bytes(RQ_STREAMS * shape->width),
         rq_packed_bytes(shape->width) * RQ_STREAMS,
         rq_packed_bytes(shape->q_rank),
+        rq_packed_bytes(rq_engram_lookups(shape) * RQ_ENGRAM_DIM),
         rq_packed_bytes(shape->heads / shape->groups * RQ_HEAD_DIM) * shape->groups,
         rq_packed_bytes(shape->groups * shape->group_rank),
         rq_packed_bytes(shape->expert_width) * shape->experts_used,

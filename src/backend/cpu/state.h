@@ -9,7 +9,7 @@
 
 enum {
     RQ_SCORED_ROWS = 32, /* rows whose index scores are held at once */
-    RQ_CPU_STAGES = 24,
+    RQ_CPU_STAGES = 32,
 };
 
 /* By role, the weights that are RQ_USE_FLOATS, which spares every operation their types. */
@@ -65,7 +65,8 @@ typedef struct {
     float *head_input, *logits;
     rq_cpu_drafter drafter;
 
-    atomic_bool not_finite; /* see rq_cpu_expect_finite() */
+    atomic_bool not_finite;      /* see rq_cpu_expect_finite() */
+    const rq_layer_plan *routed; /* the layer that the picks are for */
     const int32_t *tokens;
     int rows;
     rq_stage_time stages[RQ_CPU_STAGES];
@@ -140,6 +141,11 @@ static inline float rq_inverse_rms(const rq_cpu *cpu, const float *values, int c
     return 1 / sqrtf(mean + cpu->shape.norm_eps);
 }
 
+static inline float rq_sigmoid(float z)
+{
+    return 1 / (1 + expf(-z));
+}
+
 /* For values that go into a choice, which would pass over a NaN in silence. If one is not finite,
  * the next call that waits fails. */
 static inline void rq_cpu_expect_finite(rq_cpu *cpu, const float *values, int count)
@@ -157,10 +163,13 @@ void rq_cpu_embed(rq_cpu_op *op);
 void rq_cpu_mix(rq_cpu_op *op, const rq_mix_args *args);
 void rq_cpu_multiply(rq_cpu_op *op, const rq_multiply_args *args);
 void rq_cpu_store(rq_cpu_op *op, const rq_store_args *args);
+void rq_cpu_store_index(rq_cpu_op *op, const rq_store_index_args *args);
 void rq_cpu_select(rq_cpu_op *op, const rq_select_args *args);
 void rq_cpu_attend(rq_cpu_op *op, const rq_attend_args *args);
 void rq_cpu_route(rq_cpu_op *op, const rq_route_args *args);
 void rq_cpu_sum_experts(rq_cpu_op *op);
+void rq_cpu_look_up(rq_cpu_op *op, const rq_look_up_args *args);
+void rq_cpu_recall(rq_cpu_op *op, const rq_recall_args *args);
 void rq_cpu_tap(rq_cpu_op *op, const rq_tap_args *args);
 void rq_cpu_join(rq_cpu_op *op, const rq_join_args *args);
 void rq_cpu_remember(rq_cpu_op *op, const rq_remember_args *args);

@@ -30,11 +30,6 @@ void rq_cpu_embed(rq_cpu_op *op)
     rq_pool_for(op->cpu->team.pool, op->cpu->rows, embed_row, op);
 }
 
-static float sigmoid(float z)
-{
-    return 1 / (1 + expf(-z));
-}
-
 /* Divides each line of a 4 x 4 matrix by its sum. Entries of a line are `along` apart, and lines
  * `across`. */
 static void balance(float *matrix, int along, int across, float eps)
@@ -71,9 +66,8 @@ static void sinkhorn(float *comb, const float *logits, const rq_shape *shape)
 }
 
 /* stream[to] = post[to] output + the sum over `from` of comb[from][to] stream[from] */
-static void write_back_row(void *context, size_t row, int worker)
+static void write_back_row(const rq_cpu_op *op, size_t row, int worker)
 {
-    const rq_cpu_op *op = context;
     const rq_cpu *cpu = op->cpu;
     const int width = cpu->shape.width;
     float *streams = rq_op_row(op, RQ_ACT_STREAMS, row);
@@ -85,7 +79,7 @@ static void write_back_row(void *context, size_t row, int worker)
     memcpy(before, streams, sizeof(float) * RQ_STREAMS * width);
     for (int to = 0; to < RQ_STREAMS; to++) {
         const float *terms[1 + RQ_STREAMS] = {rq_op_row(op, RQ_ACT_OUTPUT, row)};
-        float weights[1 + RQ_STREAMS] = {2 * sigmoid(controls[POST + to])};
+        float weights[1 + RQ_STREAMS] = {2 * rq_sigmoid(controls[POST + to])};
         for (int from = 0; from < RQ_STREAMS; from++) {
             terms[1 + from] = before + from * width;
             weights[1 + from] = comb[from][to];
@@ -103,7 +97,7 @@ void rq_cpu_blend(const rq_cpu_op *op, float *out, size_t row)
     float weights[RQ_STREAMS];
     for (int i = 0; i < RQ_STREAMS; i++) {
         terms[i] = streams + i * cpu->shape.width;
-        weights[i] = sigmoid(controls[PRE + i]) + cpu->shape.mix_eps;
+        weights[i] = rq_sigmoid(controls[PRE + i]) + cpu->shape.mix_eps;
     }
     cpu->team.kernels.combine(out, terms, weights, RQ_STREAMS, cpu->shape.width);
 }
@@ -114,10 +108,32 @@ typedef struct {
     const float *base, *scale, *norm;
     bool write_back;
     float *out; /* [rows][width] */
+    rq_blend blend;
 } blending;
 
+static void blend_row(const blending *b, size_t row)
+{
+    const rq_cpu *cpu = b->op->cpu;
+    float *input = b->out + row * cpu->shape.width;
+    const bool first = b->blend == RQ_BLEND_FIRST;
+    if (!first)
+        rq_cpu_blend(b->op, input, row);
+    rq_cpu_normalise(cpu, input, first ? rq_op_row(b->op, RQ_ACT_STREAMS, row) : input, b->norm,
+                     cpu->shape.width);
+}
+
+/* All that needs the last mixer's controls, which the product will overwrite. */
+static void before_product(void *context, size_t row, int worker)
+{
+    const blending *b = context;
+    if (b->write_back)
+        write_back_row(b->op, row, worker);
+    if (b->blend != RQ_BLEND_OWN)
+        blend_row(b, row);
+}
+
 /* The row's controls hold the mixer's product with the streams, which were not normalised. */
-static void blend_row(void *context, size_t row, int worker)
+static void after_product(void *context, size_t row, int worker)
 {
     (void)worker;
     const blending *b = context;
@@ -130,10 +146,8 @@ static void blend_row(void *context, size_t row, int worker)
         const int kind = (i >= POST) + (i >= COMB);
         controls[i] = b->scale[kind] * (controls[i] * factor) + b->base[i];
     }
-
-    float *input = b->out + row * width;
-    rq_cpu_blend(b->op, input, row);
-    rq_cpu_normalise(cpu, input, input, b->norm, width);
+    if (b->blend == RQ_BLEND_OWN)
+        blend_row(b, row);
 }
 
 /* Some rows go all the way while their streams are in the core's cache. The bits are the same. */
@@ -146,15 +160,14 @@ static void mix_run(void *context, size_t run, int worker)
     const void *streams[RUN_ROWS];
     float *controls[RUN_ROWS];
     for (int i = 0; i < count; i++) {
-        if (b->write_back)
-            write_back_row((void *)b->op, first + i, worker);
+        before_product(context, first + i, worker);
         streams[i] = rq_op_row(b->op, RQ_ACT_STREAMS, first + i);
         controls[i] = rq_op_row(b->op, RQ_ACT_CONTROLS, first + i);
     }
     team->kernels.products[b->fn->type].multiply(
         &(rq_tile){b->fn, 0, b->fn->rows, streams, controls, count, rq_team_scratch(team, worker)});
     for (int i = 0; i < count; i++)
-        blend_row(context, first + i, worker);
+        after_product(context, first + i, worker);
 }
 
 void rq_cpu_mix(rq_cpu_op *op, const rq_mix_args *args)
@@ -167,18 +180,19 @@ void rq_cpu_mix(rq_cpu_op *op, const rq_mix_args *args)
                   rq_op_floats(op, mixer->scale),
                   rq_op_floats(op, mixer->norm),
                   args->write_back,
-                  cpu->activations[args->to]};
-    const bool blends = mixer->fn != RQ_W_NONE;
-    if (blends && cpu->rows >= RUN_ROWS * cpu->team.threads &&
+                  cpu->activations[args->to],
+                  args->blend};
+    const bool mixes = mixer->fn != RQ_W_NONE;
+    if (mixes && cpu->rows >= RUN_ROWS * cpu->team.threads &&
         !cpu->team.kernels.products[b.fn->type].pack) {
         rq_pool_for(cpu->team.pool, RQ_CEIL_DIV(cpu->rows, RUN_ROWS), mix_run, &b);
         return;
     }
-    if (args->write_back)
-        rq_pool_for(cpu->team.pool, cpu->rows, write_back_row, op);
-    if (!blends)
+    if (args->write_back || args->blend != RQ_BLEND_OWN)
+        rq_pool_for(cpu->team.pool, cpu->rows, before_product, &b);
+    if (!mixes)
         return;
     const rq_cpu_product product = rq_op_product(op, mixer->fn, RQ_ACT_CONTROLS);
     rq_multiply(&cpu->team, cpu->activations[RQ_ACT_STREAMS], cpu->rows, &product, 1);
-    rq_pool_for(cpu->team.pool, cpu->rows, blend_row, &b);
+    rq_pool_for(cpu->team.pool, cpu->rows, after_product, &b);
 }

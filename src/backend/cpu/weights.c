@@ -96,12 +96,22 @@ static void request(const uint8_t *start, size_t size)
                          RQ_ADVISE_READ_AHEAD);
 }
 
+static void request_tensor(const rq_tensor *matrix)
+{
+    request(matrix->data, matrix->rows * rq_tensor_row_bytes(matrix));
+    request(matrix->scales, rq_tensor_scale_bytes(matrix));
+}
+
+void rq_request_row(const rq_tensor *table, int row)
+{
+    const rq_tensor one = rq_tensor_rows(table, row, 1);
+    request_tensor(&one);
+}
+
 static void request_matrix(void *context, size_t item, int worker)
 {
     (void)worker;
-    const rq_tensor *matrix = ((const rq_tensor **)context)[item];
-    request(matrix->data, matrix->rows * rq_tensor_row_bytes(matrix));
-    request(matrix->scales, rq_tensor_scale_bytes(matrix));
+    request_tensor(((const rq_tensor **)context)[item]);
 }
 
 void rq_request_experts(rq_team *team, const rq_routing *routing)

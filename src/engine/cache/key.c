@@ -7,7 +7,7 @@
 #include "engine/request.h"
 #include "model/memory/costs.h"
 
-enum { TENSORS_AT_ONCE = 1024 };
+enum { TENSORS_AT_ONCE = 1024, SAMPLED_ROWS = 256 };
 
 /* Each tensor's hash is seeded with its place, so they can be summed in any order. */
 typedef struct {
@@ -95,11 +95,35 @@ static void gather_all(hasher *h, const rq_network *network)
     gather_roles(h, network, RQ_NO_LAYER, 0, &(rq_weight_role){RQ_W_EMBEDDING}, 1);
     for (int layer = 0; layer < rq_layers_and_stages(network); layer++) {
         gather_roles(h, network, layer, 0, LAYER_ORDER, RQ_COUNT(LAYER_ORDER));
-        for (int expert = 0; expert < network->shape.experts; expert++)
+        for (int expert = 0; expert < rq_matrices_in_role(network, layer, RQ_W_EXPERT_UP); expert++)
             gather_roles(h, network, layer, expert, EXPERT_ORDER, RQ_COUNT(EXPERT_ORDER));
     }
     gather_roles(h, network, RQ_NO_LAYER, 0, END_ORDER, RQ_COUNT(END_ORDER));
     rq_network_visit(network, gather_unlisted, h);
+}
+
+/* A table is far too large to read, and another release's differs in every row. */
+static uint64_t sample_table(uint64_t key, const rq_tensor *table)
+{
+    for (int64_t i = 0; table->data && i < SAMPLED_ROWS; i++) {
+        float values[RQ_ENGRAM_DIM];
+        rq_tensor_row(values, table, (int)(i * (table->rows - 1) / (SAMPLED_ROWS - 1)));
+        key = XXH3_64bits_withSeed(values, sizeof values, key);
+    }
+    return key;
+}
+
+static uint64_t add_v41(uint64_t key, const rq_network *network)
+{
+    key = XXH3_64bits_withSeed(network->token_classes, network->shape.vocab * sizeof(int32_t), key);
+    for (int layer = 0; layer < network->layer_count; layer++) {
+        const rq_layer_plan *l = rq_plan_of_layer(network, layer);
+        const int32_t settings[] = {l->cache_from, l->selection_from, l->candidate_blocks,
+                                    l->engram.rows, network->padding_class};
+        key = XXH3_64bits_withSeed(settings, sizeof settings, key);
+        key = sample_table(key, rq_network_weight(network, layer, RQ_W_ENGRAM_TABLE, 0));
+    }
+    return key;
 }
 
 rq_status rq_cache_key(uint64_t *out, const rq_network *network, const rq_backend_options *options,
@@ -124,6 +148,8 @@ rq_status rq_cache_key(uint64_t *out, const rq_network *network, const rq_backen
         *out = XXH3_64bits_withSeed(limits, sizeof limits, *out);
         *out = XXH3_64bits_withSeed(l->rope_rates, sizeof l->rope_rates, *out);
     }
+    if (network->architecture == RQ_ARCH_V41)
+        *out = add_v41(*out, network);
     /* A tail also holds a drafter's windows, so its weights and taps are part of the key. */
     const rq_draft_network *draft = &network->draft;
     if (draft->kind)

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "model/arch_v4.h"
+#include "model/arch_v41.h"
 
 typedef struct {
     rq_drafter *drafter;
@@ -54,14 +55,20 @@ static rq_status add_stages(const lister *l, int first_block)
     const float limit = config->swiglu_limits[0];
     config->layers = first_block + draft->stages;
     config->hash_layers = RQ_MIN(config->hash_layers, first_block);
+    if (draft->experts) {
+        config->shape.experts = draft->experts;
+        config->shape.experts_used = draft->experts_used;
+    }
     for (int stage = 0; stage < draft->stages; stage++) {
         const int block = first_block + stage;
         const rq_name_prefix prefix = prefix_of(l, block, stage);
-        config->ratios[block] = 0;
+        config->ratios[block] = config->v41.engram_rows[block] = 0;
         config->swiglu_limits[block] = config->shared_swiglu_limits[block] = limit;
         RQ_TRY(rq_layer_lay_out(&d->network, &d->weights, config, block,
                                 d->network.layer_count + stage, &prefix, l->err));
     }
+    if (rq_plan_of_layer(&d->network, d->network.layer_count)->blends_early)
+        return RQ_OK;
     return add_roles(l, RQ_W_DRAFT_MIX_FN, RQ_W_DRAFT_MIX_SCALE,
                      prefix_of(l, -1, draft->stages - 1));
 }
@@ -81,7 +88,8 @@ static rq_status lay_out_mtp(const lister *l)
 
 static rq_status lay_out_dspark(const lister *l, const rq_draft_network *settings, int rank)
 {
-    l->drafter->network.draft = rq_v4_plan_dspark(settings, rank);
+    const bool v41 = l->drafter->config.architecture == RQ_ARCH_V41;
+    l->drafter->network.draft = (v41 ? rq_v41_plan_dspark : rq_v4_plan_dspark)(settings, rank);
     RQ_TRY(add_roles(l, RQ_W_DSPARK_MAIN, RQ_W_DSPARK_MAIN_NORM, prefix_of(l, -1, 0)));
     RQ_TRY(add_stages(l, 0));
     return add_roles(l, RQ_W_DSPARK_HEAD_NORM, RQ_W_CONFIDENCE,

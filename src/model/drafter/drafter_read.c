@@ -68,6 +68,10 @@ static const char *unsound_setting(const stated *s, const rq_network *model)
         return "noise token";
     if (!within(s->markov_rank, 1, model->shape.width) || s->markov_rank % RQ_WIDTH_STEP)
         return "Markov rank";
+    if (model->architecture == RQ_ARCH_V41 &&
+        !(within(draft->experts, draft->experts_used, model->shape.experts) &&
+          within(draft->experts_used, 2, model->shape.experts_used)))
+        return "number of experts";
     return NULL;
 }
 
@@ -109,10 +113,12 @@ static int json_count(const json_object *value)
 
 static rq_status read_checkpoint(drafter_reader *in, const rq_model *source)
 {
-    const json_object *json = source->json;
+    const bool v41 = source->config.architecture == RQ_ARCH_V41;
+    const json_object *nested = v41 ? rq_json_get(source->json, "text_config") : NULL;
+    const json_object *json = nested ? nested : source->json;
     const json_object *taps = rq_json_get(json, "dspark_target_layer_ids");
     const json_object *block_size = rq_json_get(json, "dspark_block_size");
-    stated s = {{.kind = block_size ? RQ_DRAFTER_DSPARK : RQ_DRAFTER_MTP,
+    stated s = {{.kind = block_size || v41 ? RQ_DRAFTER_DSPARK : RQ_DRAFTER_MTP,
                  .stages = count_stages(&source->catalog, "mtp"),
                  .tap_count = (int)rq_json_length(taps),
                  .block_size = json_count(block_size),
@@ -120,6 +126,10 @@ static rq_status read_checkpoint(drafter_reader *in, const rq_model *source)
                 json_count(rq_json_get(json, "dspark_markov_rank"))};
     if (!json || !s.draft.stages)
         return RQ_OK;
+    if (v41) {
+        s.draft.experts = json_count(rq_json_get(json, "dspark_n_routed_experts"));
+        s.draft.experts_used = json_count(rq_json_get(json, "dspark_num_experts_per_tok"));
+    }
     for (int i = 0; i < RQ_MIN(s.draft.tap_count, RQ_MAX_TAPS); i++)
         s.draft.taps[i] = json_count(json_object_array_get_idx(taps, i));
     in->catalog = &source->catalog;
@@ -252,8 +262,14 @@ rq_status rq_drafter_read(rq_drafter *out, const rq_model *model, const char *pa
     out->path = path ? rq_path_format("%s", path) : model->path;
     if (!path)
         return read_checkpoint(&in, model);
-    if (!rq_is_folder(path))
+    if (!rq_is_folder(path)) {
+        RQ_TRY(rq_model_require_v4(model, "a drafter from a GGUF file", err));
         return read_gguf(&in);
+    }
     RQ_TRY(rq_model_open(&out->checkpoint, path, err));
+    if (out->checkpoint->config.architecture != model->config.architecture)
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "%s cannot draft for %s: one is DeepSeek-V4 and the other V4.1", path,
+                       model->name);
     return read_checkpoint(&in, out->checkpoint);
 }

@@ -46,6 +46,8 @@ static const rq_alias official_aliases[] = {
     {".gate_proj.", ".w1."},
     {".up_proj.", ".w3."},
     {".down_proj.", ".w2."},
+    {".markov_head.embed.", ".markov_head.markov_w1."}, /* these two are V4.1's own */
+    {".markov_head.head.", ".markov_head.markov_w2."},
     {"_proj_scale_inv", "_proj.scale"}, /* of fused experts */
 };
 
@@ -118,8 +120,9 @@ static bool bind_scales(binder *b, rq_tensor *tensor, const char *weight_name, i
     tensor->float_scales = record->type == RQ_F32;
     if (tensor->type == RQ_FP4)
         return check_shape(b, record, count, tensor->rows, tensor->cols / RQ_FP4_BLOCK);
-    return check_shape(b, record, count, RQ_CEIL_DIV(tensor->rows, rq_fp8_tile(tensor)),
-                       RQ_CEIL_DIV(tensor->cols, rq_fp8_tile(tensor)));
+    const int rows =
+        tensor->row_scales ? tensor->rows : RQ_CEIL_DIV(tensor->rows, rq_fp8_tile(tensor));
+    return check_shape(b, record, count, rows, RQ_CEIL_DIV(tensor->cols, rq_fp8_tile(tensor)));
 }
 
 /* `tensor` has the size of one matrix, and `record` should hold `count` of them. */
@@ -147,7 +150,8 @@ static void bind_stack(binder *b, const rq_weight *weight, const rq_record *reco
                        int parts)
 {
     const int rows = weight->tensor->rows;
-    rq_tensor stack = {.rows = parts * rows, .cols = weight->tensor->cols};
+    rq_tensor stack = *weight->tensor;
+    stack.rows *= parts;
     if (!bind_record(b, &stack, record, weight->count, holds_integers(weight)))
         return;
     for (int i = 0; i < weight->count; i++)

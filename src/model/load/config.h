@@ -10,6 +10,14 @@
 
 enum { RQ_MAX_LAYERS = 256 };
 
+/* What only V4.1 has. model/arch_v41.c says what it means. */
+typedef struct {
+    bool kv_sources[RQ_MAX_LAYERS], index_sources[RQ_MAX_LAYERS];
+    int candidate_source, candidate_blocks; /* the first may be RQ_NO_LAYER */
+    int engram_rows[RQ_MAX_LAYERS];         /* 0 where a layer has no table */
+    int least_part_rows, token_classes, padding_token;
+} rq_v41_config;
+
 typedef struct {
     rq_shape shape;
     int layers, hash_layers, context;
@@ -18,6 +26,8 @@ typedef struct {
     float rope_base, compress_rope_base;
     float yarn_factor, yarn_fast, yarn_slow;
     int yarn_context;
+    rq_architecture architecture;
+    rq_v41_config v41;
 } rq_config;
 
 /* Each checks every setting, and names all that are missing or unsupported in one message. */

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "model/arch_v4.h"
+#include "model/arch_v41.h"
 #include "model/load/problems.h"
 #include "model/load/settings.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     const rq_gguf *gguf;
     const rq_catalog *catalog;
     rq_config *config;
+    rq_architecture architecture;
     rq_problems problems;
 } reader;
 
@@ -127,7 +129,7 @@ static void check_together(const rq_config *config, rq_problems *problems)
     if (shape->experts && shape->experts_used > shape->experts)
         rq_problems_add(problems, "experts", "a token uses %d experts of only %d",
                         shape->experts_used, shape->experts);
-    for (int layer = 0; layer < config->layers; layer++) {
+    for (int layer = 0; config->architecture == RQ_ARCH_V4 && layer < config->layers; layer++) {
         const int ratio = config->ratios[layer];
         if (!rq_v4_has_ratio(ratio))
             rq_problems_add(problems, "ratio",
@@ -135,10 +137,63 @@ static void check_together(const rq_config *config, rq_problems *problems)
     }
 }
 
+/* Marks the layers that a list names, and returns how many. */
+static size_t read_layer_list(bool *listed, reader *in, const char *key, size_t most)
+{
+    const json_object *list = rq_json_member(in->json, key, json_type_array);
+    const size_t count = rq_json_length(list);
+    if (!list || count > most) {
+        rq_problems_add(&in->problems, key, "%s is not a list of at most %zu layers", key, most);
+        return 0;
+    }
+    int64_t before = RQ_NO_LAYER, layer;
+    for (size_t i = 0; i < count; i++, before = layer) {
+        if (!rq_json_to_integer(&layer, json_object_array_get_idx(list, i)) || layer <= before ||
+            layer >= in->config->layers) {
+            rq_problems_add(&in->problems, key,
+                            "%s does not list the model's layers in rising order", key);
+            break;
+        }
+        listed[layer] = true;
+    }
+    return count;
+}
+
+static void read_engram_tables(reader *in)
+{
+    enum { MOST_TABLES = 8 };
+    static const char key[] = "engram_num_embeddings";
+    bool listed[RQ_MAX_LAYERS] = {false};
+    const size_t count = read_layer_list(listed, in, "engram_layer_ids", MOST_TABLES);
+    const json_object *heights = rq_json_get(in->json, key);
+    bool sound = rq_json_length(heights) == count;
+    for (int layer = 0, table = 0; sound && layer < in->config->layers; layer++) {
+        int64_t rows = 0;
+        if (listed[layer])
+            sound = rq_json_to_integer(&rows, json_object_array_get_idx(heights, table++)) &&
+                    rows > 0 && rows <= INT32_MAX;
+        in->config->v41.engram_rows[layer] = (int)rows;
+    }
+    if (!sound)
+        rq_problems_add(&in->problems, key, "%s does not give the rows of each Engram table", key);
+}
+
+static void read_v41_settings(reader *in)
+{
+    rq_v41_config *v41 = &in->config->v41;
+    for (size_t i = 0; i < rq_v41_setting_count; i++)
+        read_setting(in, &rq_v41_settings[i], 0);
+    read_layer_list(v41->kv_sources, in, "kv_source_layer_ids", RQ_MAX_LAYERS);
+    read_layer_list(v41->index_sources, in, "index_source_layer_ids", RQ_MAX_LAYERS);
+    read_engram_tables(in);
+    if (!in->problems.kinds)
+        rq_v41_check_plan(&in->problems, in->config);
+}
+
 static rq_status read_settings(reader *in, const char *path, rq_error *err)
 {
     rq_config *config = in->config;
-    *config = (rq_config){0};
+    *config = (rq_config){.architecture = in->architecture};
     for (const rq_setting *s = rq_settings; s < rq_settings + rq_setting_count; s++) {
         for (int layer = 0; layer < (s->per_layer ? config->layers : 1); layer++)
             read_setting(in, s, layer);
@@ -149,6 +204,8 @@ static rq_status read_settings(reader *in, const char *path, rq_error *err)
     }
     config->context = RQ_MIN(config->context, RQ_MAX_CONTEXT);
     check_together(config, &in->problems);
+    if (config->architecture == RQ_ARCH_V41)
+        read_v41_settings(in);
     return rq_problems_report(&in->problems, path, err);
 }
 
@@ -170,12 +227,16 @@ static rq_status refuse_architecture(const char *found, const char *expected, co
     if (strcmp(name, "dflash") == 0 || strstr(name, "mtp") || strstr(name, "dspark"))
         return rq_fail(err, RQ_ERR_UNSUPPORTED,
                        "%s holds only a drafter ('%s'); pass the main model's file", path, name);
-    return rq_fail(err, RQ_ERR_UNSUPPORTED,
-                   "%s has the architecture '%s'%s; Rorqual runs only DeepSeek-V4 ('%s'), so use "
-                   "a Flash or Pro model, or another engine",
-                   path, name[0] ? name : "unstated",
-                   strstr(name, "deepseek") && strstr(name, "41") ? " (DeepSeek-V4.1)" : "",
-                   expected);
+    if (strstr(name, "deepseek") && strstr(name, "41"))
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "%s has the architecture '%s' (DeepSeek-V4.1), which Rorqual reads only "
+                       "from DeepSeek's own checkpoint, not yet from GGUF; use that folder",
+                       path, name);
+    return rq_fail(
+        err, RQ_ERR_UNSUPPORTED,
+        "%s has the architecture '%s'; Rorqual runs only DeepSeek-V4 ('%s') and V4.1, so "
+        "use a Flash or Pro model, or another engine",
+        path, name[0] ? name : "unstated", expected);
 }
 
 static bool item_is(const json_object *array, size_t index, const char *text)
@@ -238,6 +299,17 @@ static void restore_sglang_keys(json_object *json)
     add_if_absent(json, "routed_scaling_factor", json_object_new_double(pro ? 2.5 : 1.5));
 }
 
+/* V4.1's settings are nested, beside those of its vision tower, unless a tool has flattened them.
+ */
+static json_object *text_settings(json_object *json)
+{
+    json_object *nested = rq_json_member(json, "text_config", json_type_object);
+    json_object *text = nested ? nested : json;
+    add_if_absent(text, "num_hash_layers", json_object_new_int(0));
+    add_if_absent(text, "rms_norm_eps", json_object_new_double(1e-20));
+    return text;
+}
+
 /* NVIDIA's gives its method as fp8, and its exporters name the format under several keys. */
 static bool is_nvfp4(const json_object *json)
 {
@@ -250,23 +322,25 @@ rq_status rq_config_from_json(rq_config *out, json_object *json, const char *pat
 {
     const char *architecture = rq_json_text(json, "model_type", "");
     const bool sglang = strcmp(architecture, "deepseek_ref") == 0;
-    if (!sglang && strcmp(architecture, "deepseek_v4") != 0)
+    const bool v41 = strcmp(architecture, "deepseek_v41") == 0;
+    if (!sglang && !v41 && strcmp(architecture, "deepseek_v4") != 0)
         return refuse_architecture(architecture, "deepseek_v4", path, err);
     if (is_nvfp4(json))
         return rq_fail(err, RQ_ERR_UNSUPPORTED,
                        "%s describes a model in NVIDIA's NVFP4, which Rorqual does not run; use "
                        "DeepSeek's own checkpoint, whose experts have 4 bits too, or a GGUF",
                        path);
-    restore_official_keys(json);
+    json_object *text = v41 ? text_settings(json) : json;
+    restore_official_keys(text);
     if (sglang)
         restore_sglang_keys(json);
-    reader in = {.json = json, .config = out};
-    const json_object *scaling = rq_json_get(json, "rope_scaling");
+    reader in = {.json = text, .config = out, .architecture = v41 ? RQ_ARCH_V41 : RQ_ARCH_V4};
+    const json_object *scaling = rq_json_get(text, "rope_scaling");
     expect_text(&in, "rope_scaling.type",
                 rq_json_text(scaling, "type", rq_json_text(scaling, "rope_type", NULL)), "yarn");
-    expect_text(&in, "scoring_func", rq_json_text(json, "scoring_func", NULL), "sqrtsoftplus");
-    expect_text(&in, "topk_method", rq_json_text(json, "topk_method", NULL), "noaux_tc");
-    expect_text(&in, "hidden_act", rq_json_text(json, "hidden_act", NULL), "silu");
+    expect_text(&in, "scoring_func", rq_json_text(text, "scoring_func", NULL), "sqrtsoftplus");
+    expect_text(&in, "topk_method", rq_json_text(text, "topk_method", NULL), "noaux_tc");
+    expect_text(&in, "hidden_act", rq_json_text(text, "hidden_act", NULL), "silu");
     expect_text(&in, "the quantisation method",
                 rq_json_text(rq_json_get(json, "quantization_config"), "quant_method",
                              rq_json_get(json, "quantization") ? "mlx" : NULL),

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "model/arch_v4.h"
+#include "model/arch_v41.h"
 
 static rq_tensor sized(rq_weight_role role, const rq_network *network, const rq_layer_plan *plan)
 {
@@ -28,14 +29,21 @@ static rq_tensor sized(rq_weight_role role, const rq_network *network, const rq_
         [RQ_DIM_INDEX_SPAN] = rq_compressor_span(plan, RQ_INDEX_DIM),
         [RQ_DIM_INDEX_HEADS] = shape->index_heads,
         [RQ_DIM_INDEX_QUERIES] = RQ_INDEX_DIM * shape->index_heads,
-        [RQ_DIM_EXPERTS] = shape->experts,
+        [RQ_DIM_EXPERTS] = rq_experts_of(shape, plan),
         [RQ_DIM_EXPERTS_USED] = shape->experts_used,
         [RQ_DIM_EXPERT_WIDTH] = shape->expert_width,
         [RQ_DIM_TAPS] = network->draft.tap_count * shape->width,
         [RQ_DIM_MARKOV] = network->draft.markov_rank,
         [RQ_DIM_WIDTH_AND_MARKOV] = shape->width + network->draft.markov_rank,
+        [RQ_DIM_ENGRAM_ROWS] = plan->engram.rows,
+        [RQ_DIM_ENGRAM] = RQ_ENGRAM_DIM,
+        [RQ_DIM_NGRAMS] = rq_engram_lookups(shape) * RQ_ENGRAM_DIM,
+        [RQ_DIM_STATE_AND_WIDTH] = (RQ_STREAMS + 1) * shape->width,
     };
-    return (rq_tensor){.rows = sizes[rq_roles[role].rows], .cols = sizes[rq_roles[role].cols]};
+    return (rq_tensor){.rows = sizes[rq_roles[role].rows],
+                       .cols = sizes[rq_roles[role].cols],
+                       .scale_tile = network->architecture == RQ_ARCH_V41 ? RQ_V41_FP8_TILE : 0,
+                       .row_scales = rq_roles[role].use == RQ_USE_ON_DISK};
 }
 
 static bool is_present(rq_weight_role role, const rq_layer_plan *plan)
@@ -44,13 +52,21 @@ static bool is_present(rq_weight_role role, const rq_layer_plan *plan)
     case RQ_IF_COMPRESSING:
         return rq_compresses(plan);
     case RQ_IF_INDEXING:
-        return rq_makes_index_rows(plan);
+        return rq_pools_index_rows(plan);
     case RQ_IF_SELECTING:
         return rq_selects(plan);
     case RQ_IF_HASHED:
         return plan->hashed;
     case RQ_IF_SCORED:
         return !plan->hashed;
+    case RQ_IF_POOLING:
+        return rq_compresses(plan) && rq_pooled_tokens(plan) > 1;
+    case RQ_IF_OFFSET:
+        return plan->offsets_gates;
+    case RQ_IF_PROJECTED:
+        return plan->projects_index_rows;
+    case RQ_IF_ENGRAM:
+        return plan->engram.rows > 0;
     default:
         return true;
     }
@@ -82,15 +98,16 @@ rq_status rq_role_lay_out(rq_network *network, rq_weights *weights, int layer, r
     rq_tensor *tensor = (rq_tensor *)rq_network_weight(network, layer, role, 0);
     *tensor = sized(role, network,
                     role < RQ_FIRST_MODEL_ROLE ? rq_plan_of_layer(network, layer) : &no_plan);
-    return rq_weights_add(weights, role, tensor, rq_is_routed(role) ? network->shape.experts : 1,
-                          prefix, err);
+    return rq_weights_add(weights, role, tensor, rq_matrices_in_role(network, layer, role), prefix,
+                          err);
 }
 
 rq_status rq_layer_lay_out(rq_network *network, rq_weights *weights, const rq_config *config,
                            int index, int layer, const rq_name_prefix *prefix, rq_error *err)
 {
     rq_layer *l = &network->layers[layer];
-    *l = (rq_layer){.plan = rq_v4_plan_layer(config, index, layer),
+    const bool v41 = config->architecture == RQ_ARCH_V41;
+    *l = (rq_layer){.plan = (v41 ? rq_v41_plan_layer : rq_v4_plan_layer)(config, index, layer),
                     .experts = calloc((size_t)config->shape.experts, sizeof(rq_expert))};
     if (!l->experts)
         return rq_fail_memory(err);
@@ -104,7 +121,8 @@ rq_status rq_network_lay_out(rq_network *out, rq_weights *weights, const rq_conf
                              rq_error *err)
 {
     *out = (rq_network){.shape = config->shape,
-                        .layers = calloc((size_t)config->layers, sizeof(rq_layer))};
+                        .layers = calloc((size_t)config->layers, sizeof(rq_layer)),
+                        .architecture = config->architecture};
     if (!out->layers)
         return rq_fail_memory(err);
     out->layer_count = config->layers;
@@ -116,7 +134,9 @@ rq_status rq_network_lay_out(rq_network *out, rq_weights *weights, const rq_conf
         snprintf(prefix.official, sizeof prefix.official, "layers.%d.", i);
         RQ_TRY(rq_layer_lay_out(out, weights, config, i, i, &prefix, err));
     }
-    for (rq_weight_role role = RQ_W_EMBEDDING + 1; role < RQ_FIRST_DRAFT_ROLE; role++)
+    const bool has_mixer = !out->layers[config->layers - 1].plan.blends_early;
+    for (rq_weight_role role = has_mixer ? RQ_W_HEAD_MIX_FN : RQ_W_HEAD_NORM;
+         role < RQ_FIRST_DRAFT_ROLE; role++)
         RQ_TRY(rq_role_lay_out(out, weights, RQ_NO_LAYER, role, &outside, err));
     return RQ_OK;
 }
@@ -126,6 +146,7 @@ void rq_network_free(rq_network *network)
     for (int i = 0; i < network->layer_count; i++)
         free(network->layers[i].experts);
     free(network->layers);
+    free(network->token_classes);
     *network = (rq_network){0};
 }
 

@@ -67,7 +67,7 @@ static void settle(rq_model *model, const rq_chat_format *revision, const char *
 void rq_find_revision(rq_model *model)
 {
     const rq_chat_format *stated = model->json ? from_encoder(model) : from_key(model, STATED_KEY);
-    if (!strcmp(rq_json_text(model->json, "model_type", ""), "deepseek_v41"))
+    if (model->config.architecture == RQ_ARCH_V41)
         settle(model, &RQ_CHAT_V41, NULL);
     else if (stated)
         settle(model, stated, NULL);

@@ -72,6 +72,19 @@ const rq_setting rq_settings[] = {
 };
 const size_t rq_setting_count = RQ_COUNT(rq_settings);
 
+const rq_setting rq_v41_settings[] = {
+    {"candidate_source_layer_id", NULL, INTEGER(v41.candidate_source, RQ_NO_LAYER, RQ_MAX_LAYERS)},
+    {"candidate_topk_blocks", NULL, INTEGER(v41.candidate_blocks, 0, RQ_MAX_CANDIDATE_BLOCKS)},
+    {"candidate_block_size", NULL, FIXED(RQ_CANDIDATE_ROWS)},
+    {"engram_max_ngram_size", NULL, FIXED(RQ_NGRAM)},
+    {"engram_head_dim", NULL, FIXED(RQ_ENGRAM_DIM)},
+    {"engram_n_heads", NULL, INTEGER(shape.engram_heads, 1, RQ_MAX_ENGRAM_HEADS)},
+    {"engram_vocab_size", NULL, INTEGER(v41.least_part_rows, 2, 1 << 29)},
+    {"engram_compressed_vocab_size", NULL, INTEGER(v41.token_classes, 1, RQ_MAX_VOCABULARY)},
+    {"engram_pad_token_id", NULL, INTEGER(v41.padding_token, 0, RQ_MAX_VOCABULARY)},
+};
+const size_t rq_v41_setting_count = RQ_COUNT(rq_v41_settings);
+
 double rq_setting_get(const rq_config *config, const rq_setting *setting, int layer)
 {
     const void *place = (const char *)config + setting->offset;

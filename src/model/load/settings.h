@@ -21,6 +21,9 @@ typedef struct {
 /* The number of layers comes before everything that is per layer. */
 extern const rq_setting rq_settings[];
 extern const size_t rq_setting_count;
+/* What V4.1's config.json adds, but for its lists of layers. */
+extern const rq_setting rq_v41_settings[];
+extern const size_t rq_v41_setting_count;
 
 double rq_setting_get(const rq_config *config, const rq_setting *setting, int layer);
 void rq_setting_set(rq_config *config, const rq_setting *setting, int layer, double value);

@@ -44,11 +44,12 @@ rq_cost rq_context_cost(const rq_network *network, int position, bool exact)
     double attended = 0, attended_bytes = 0, scored = 0;
     for (int i = 0; i < network->layer_count; i++) {
         const rq_layer_plan *plan = rq_plan_of_layer(network, i);
-        const double rows = RQ_MIN(position + 1, RQ_WINDOW) + rq_attended_rows(plan, position);
-        attended += rows;
-        attended_bytes += rows * rq_row_bytes(rq_stored_format(plan, exact));
+        const double near = RQ_MIN(position + 1, RQ_WINDOW), far = rq_attended_rows(plan, position);
+        attended += near + far;
+        attended_bytes += near * rq_stored_row_bytes(rq_stored_format(plan, exact)) +
+                          far * rq_stored_row_bytes(rq_compressed_format(plan, exact));
         if (rq_selects(plan) && rq_must_select(plan, position))
-            scored += rq_visible_rows(plan, position);
+            scored += rq_scored_rows(plan, position);
     }
     /* An attention row is multiplied twice, as key and as value. */
     return (rq_cost){

@@ -281,6 +281,11 @@ static rq_status fit_experts(const planner *p, bool *hopeless, rq_error *err)
     return shared;
 }
 
+static bool can_run(const rq_device *device, const rq_network *network)
+{
+    return network->architecture == RQ_ARCH_V4 || device->runs_v41;
+}
+
 static rq_status plan_on(const planner *p, const rq_device *device, const rq_device_info *info,
                          bool *hopeless, rq_error *err)
 {
@@ -301,6 +306,12 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
         .budget = info->free_bytes,
     };
     rq_plan_note(plan, "%s", info->notice);
+    if (!can_run(device, p->network)) {
+        *hopeless = true;
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "the %s back end does not run DeepSeek-V4.1 yet; use --device cpu",
+                       device->name);
+    }
     if (plan->sequences > RQ_MAX_SEQUENCES)
         return rq_fail(err, RQ_ERR_ARGUMENT, "at most %d streams can run together",
                        RQ_MAX_SEQUENCES);
@@ -345,6 +356,11 @@ rq_status rq_plan_make(rq_plan *out, const rq_network *network, const rq_plan_re
     const rq_plan gpu = *out;
     RQ_TRY(rq_device_find(&device, &info, "cpu", err));
     RQ_TRY(plan_on(&p, device, &info, &hopeless, err));
+    if (!can_run(gpu.device, network)) {
+        rq_plan_note(out, "running on the CPU: the %s back end does not run DeepSeek-V4.1 yet",
+                     gpu.device->name);
+        return RQ_OK;
+    }
     rq_plan_note(
         out,
         "the weights that the GPU must hold (%s) do not fit in %s on %s, so the model runs on "

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/utf8.h"
+#include "format/byte_alphabet.h"
 
 enum {
     BYTES = 256,
@@ -33,37 +34,6 @@ typedef struct {
     size_t mask;
     bool *used; /* by id: a merge has joined it to another */
 } token_index;
-
-/* Files write a byte that prints as the code point of the same number, and the 68 others, in
- * rising order, as U+0100 onwards. -1 for any other code point. */
-static int alphabet_byte(int32_t code)
-{
-    enum { SOFT_HYPHEN = 173, LOW_CONTROLS = 33, HIGH_CONTROLS = 34, DELETE = 127 };
-    if (code < BYTES) {
-        const bool prints = code >= LOW_CONTROLS && code != SOFT_HYPHEN &&
-                            (code < DELETE || code >= DELETE + HIGH_CONTROLS);
-        return prints ? code : -1;
-    }
-    const int place = code - BYTES;
-    if (place < LOW_CONTROLS)
-        return place;
-    if (place < LOW_CONTROLS + HIGH_CONTROLS)
-        return DELETE + place - LOW_CONTROLS;
-    return place == LOW_CONTROLS + HIGH_CONTROLS ? SOFT_HYPHEN : -1;
-}
-
-bool rq_bpe_unspell(rq_buffer *out, rq_string spelling)
-{
-    for (size_t at = 0; at < spelling.size;) {
-        int32_t code;
-        at += rq_utf8_read(&code, spelling.data + at, spelling.size - at);
-        const int byte = alphabet_byte(code);
-        if (byte < 0)
-            return false;
-        rq_buffer_append(out, &(uint8_t){byte}, 1);
-    }
-    return true;
-}
 
 /* One less than a power of two that leaves a table at most half full. */
 static size_t table_mask(int entries)
@@ -127,8 +97,9 @@ static rq_status add_tokens(rq_bpe *bpe, const token_index *index, rq_error *err
             continue;
         *token_slot(index, token, NOTHING) = id;
         int32_t code;
-        if (rq_utf8_read(&code, token.data, token.size) == token.size && alphabet_byte(code) >= 0) {
-            bpe->byte_token[alphabet_byte(code)] = id;
+        if (rq_utf8_read(&code, token.data, token.size) == token.size &&
+            rq_alphabet_byte(code) >= 0) {
+            bpe->byte_token[rq_alphabet_byte(code)] = id;
             bpe->lengths[id] = 1;
         }
     }

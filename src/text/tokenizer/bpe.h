@@ -12,10 +12,6 @@ typedef struct rq_bpe rq_bpe;
 rq_status rq_bpe_open(rq_bpe **out, const rq_vocabulary *vocabulary, rq_error *err);
 void rq_bpe_close(rq_bpe *bpe);
 
-/* Appends the bytes that an ordinary token's spelling in a vocabulary file stands for. Returns
- * false if it is not written in the byte alphabet. */
-bool rq_bpe_unspell(rq_buffer *out, rq_string spelling);
-
 /* Appends the tokens of `piece`. `scratch` is working memory that calls may share in turn. */
 rq_status rq_bpe_encode(rq_tokens *out, const rq_bpe *bpe, rq_string piece, rq_buffer *scratch,
                         rq_error *err);

@@ -5,6 +5,7 @@
 
 #include "base/os.h"
 #include "base/utf8.h"
+#include "format/byte_alphabet.h"
 #include "format/chat_literals.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/split.h"
@@ -47,7 +48,7 @@ static rq_status copy_tokens(rq_tokenizer *tokenizer, const rq_vocabulary *vocab
         const rq_string token = vocabulary->tokens[id];
         const bool control = tokenizer->control[id] = vocabulary->added[id] && token.size;
         const bool sound = control ? rq_utf8_valid(token.data, token.size) == token.size
-                                   : rq_bpe_unspell(&tokenizer->bytes, token);
+                                   : rq_unspell(&tokenizer->bytes, token);
         if (!sound)
             return rq_fail(err, RQ_ERR_FORMAT,
                            "token %d is not written as byte-level BPE, so the vocabulary is not "

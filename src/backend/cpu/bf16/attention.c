@@ -53,8 +53,7 @@ static void unpack_band(band_workspace *w, const rq_attention *args, int first, 
         floats values[2][VALUE_BLOCKS];
         for (int i = 0; i < 2; i++) {
             fetch_cache_row(args, first + row + i + ROWS);
-            load_cache_row(values[i], 1, args->rows[RQ_MIN(first + row + i, args->row_count - 1)],
-                           args->format);
+            load_cache_row(values[i], 1, args, RQ_MIN(first + row + i, args->row_count - 1));
             for (int k = 0; k < KEY_BLOCKS; k++)
                 w->keys[k][row / SIDE].line[row % SIDE + i] =
                     pair_up(values[i][2 * k], values[i][2 * k + 1]);

@@ -34,8 +34,7 @@ static void score_tile(workspace *w, const rq_attention *args, int first, int ro
         const segment s = {row, RQ_MIN(ROWS, rows - row), 0, RQ_HEAD_DIM};
         for (int r = 0; r < ROWS; r++) {
             fetch_cache_row(args, first + row + ROWS + r);
-            load_cache_row(&w->panels[row / ROWS][0][r], ROWS,
-                           args->rows[first + segment_row(s, r)], args->format);
+            load_cache_row(&w->panels[row / ROWS][0][r], ROWS, args, first + segment_row(s, r));
         }
         TARGETED(rq_multiply_panel)
         (logits, w->panels[row / ROWS][0], queries, args->heads, s);

@@ -74,8 +74,40 @@ INLINE void load_values(floats out[2], rq_type type, const uint8_t *at, float sc
     }
 }
 
-/* An attention row, into every `stride`-th vector. */
-INLINE void load_cache_row(floats *out, int stride, const uint8_t *row, rq_row_format format)
+INLINE void load_fp8_row(floats *out, int stride, const uint8_t *row)
+{
+    for (int i = 0; i < RQ_HEAD_DIM; i += 2 * LANES, out += 2 * stride) {
+        floats pair[2];
+        load_e4m3(pair, row + i,
+                  rq_e8m0_to_float(row[RQ_FP8_ROW_SCALES_AT + i / RQ_FP8_ROW_BLOCK]));
+        out[0] = pair[0];
+        out[stride] = pair[1];
+    }
+}
+
+/* As rq_e2m1_to_float() in each lane. A block's codes are two words. */
+INLINE void load_fp4_row(floats *out, int stride, const uint8_t *row)
+{
+    const words zero = {0};
+    words lane = zero;
+    UNROLLED (i, LANES)
+        lane[i] = i;
+    for (int block = 0; block < RQ_HEAD_DIM / RQ_FP4_ROW_BLOCK; block++) {
+        const float half = rq_e4m3_to_float(row[RQ_FP4_ROW_SCALES_AT + block]) / 2;
+        uint32_t both[2];
+        memcpy(both, row + block * sizeof both, sizeof both);
+        UNROLLED (v, RQ_FP4_ROW_BLOCK / LANES) {
+            const words at = lane + (uint32_t)(v * LANES), second = (words)(at >= 8);
+            const words codes = ((both[0] & ~second) | (both[1] & second)) >> 4 * (at & 7);
+            const words doubled = (zero + 0xC8643210U) >> 4 * (codes & 7) & 15;
+            const floats magnitudes = __builtin_convertvector((ints)doubled, floats) * half;
+            *out = (floats)((words)magnitudes ^ (codes & 8) << 28);
+            out += stride;
+        }
+    }
+}
+
+INLINE void load_rotary_apart(floats *out, int stride, const uint8_t *row, rq_row_format format)
 {
     for (int block = 0; block < RQ_ROW_CODES / RQ_ROW_BLOCK; block++) {
         const float scale = rq_e8m0_to_float(row[RQ_ROW_SCALES_AT + block]);
@@ -90,6 +122,18 @@ INLINE void load_cache_row(floats *out, int stride, const uint8_t *row, rq_row_f
     const uint8_t *rotary = row + RQ_ROW_ROPE_AT;
     for (int i = 0; i < RQ_ROPE_DIM; i += LANES, out += stride)
         *out = format == RQ_ROW_FP8_F32 ? load(rotary + 4 * i) : load_bf16(rotary + 2 * i);
+}
+
+/* Row `row` of the list, into every `stride`-th vector. */
+INLINE void load_cache_row(floats *out, int stride, const rq_attention *args, int row)
+{
+    const rq_row_format format = rq_format_of_row(args, row);
+    if (format == RQ_ROW_FP8)
+        load_fp8_row(out, stride, args->rows[row]);
+    else if (format == RQ_ROW_FP4)
+        load_fp4_row(out, stride, args->rows[row]);
+    else
+        load_rotary_apart(out, stride, args->rows[row], format);
 }
 
 /* A table for look_up() of twice the E2M1 values, plus `centre`. */
@@ -208,7 +252,8 @@ INLINE size_t fetch_distance(size_t row_bytes, size_t part_bytes)
 INLINE void fetch_cache_row(const rq_attention *args, int row)
 {
     const uintptr_t start = (uintptr_t)args->rows[RQ_MIN(row, args->row_count - 1)];
-    for (int at = 0; at < rq_row_bytes(args->format) + RQ_LINE; at += RQ_LINE)
+    const int size = rq_stored_row_bytes(rq_format_of_row(args, row));
+    for (int at = 0; at < size + RQ_LINE; at += RQ_LINE)
         fetch_far(start + at);
 }
 

@@ -1,0 +1,110 @@
+"""DeepSeek-V4.1: what runs, and what is refused."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import deep_v41
+from conftest import Program
+from serving import Server
+
+QUICK = ("--device", "cpu", "-t", 1)
+TABLE = "layers.1.engram.embed.weight"
+
+
+@pytest.fixture(scope="module")
+def tiny(root):
+    return root / "models/tiny-v41"
+
+
+@pytest.fixture(scope="module")
+def deep(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deep-v41")
+    deep_v41.write(folder, tiny)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def prose(root):
+    return json.loads((root / "tests/golden/v41/prompt-0290.json").read_text())["ids"]
+
+
+@pytest.mark.slow
+def test_the_deep_model_gives_the_golden_values(rorqual, root, deep):
+    program = Program(rorqual.path.parent / "tests/test_v41_goldens")
+    if not program.path.is_file():
+        pytest.skip(f"{program.path} is not built")
+    with ThreadPoolExecutor() as pool:
+        reports = pool.map(lambda mode: program(deep, f"{mode}_*", cwd=root), ["exact", "usual"])
+    assert all("token_by_token" in report for report in reports)
+
+
+def test_the_demo_model_answers(rorqual, tiny):
+    options = ("-m", tiny, *QUICK, "--temp", 0)
+    assert "47 + 38 = 85." in rorqual("run", *options, "-p", "What is 47 + 38?")
+
+
+def test_dspark_drafts_and_changes_nothing(rorqual, deep, prose):
+    body = {"prompt": prose[:9], "max_tokens": 12, "temperature": 0, "logprobs": 3}
+    replies = []
+    for draft in ("none", "dspark"):
+        with Server(rorqual, "-m", deep, "--draft", draft) as server:
+            replies.append(server.call("/v1/completions", body))
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert [reply["timings"].get("draft_n", 0) > 0 for reply in replies] == [False, True]
+
+
+def test_a_disk_cache_resumes_within_a_pair(rorqual, tiny, prose, tmp_path):
+    options = ("-m", tiny, "--exact", "--cache-dir", tmp_path)
+    body = {"max_tokens": 1, "temperature": 0, "logprobs": 3}
+    with Server(rorqual, *options) as server:
+        server.call("/v1/completions", body | {"prompt": prose[:271]})
+    with Server(rorqual, *options) as server:
+        warm = server.call("/v1/completions", body | {"prompt": prose[:272]})
+        cold = server.call("/v1/completions", body | {"prompt": prose[:272], "echo": True})
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 271
+    scores = [reply["choices"][0]["logprobs"]["token_logprobs"][-1] for reply in (warm, cold)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-5)
+
+
+def test_info_and_bench(rorqual, tiny):
+    text = rorqual("info", "-m", tiny, *QUICK)
+    assert "2 at ratio 1, 2 at ratio 2" in text and "which stay on disk" in text
+    assert rorqual("bench", "-m", tiny, *QUICK, "--depth", 700, "--prefill", 16, "--decode", 4)
+
+
+def test_what_does_not_work_yet_is_refused(rorqual, tiny, demo_model, demo_dspark, tmp_path):
+    text, out = tiny / "README.md", tmp_path / "out"
+    for arguments in [
+        ("convert", tiny, "--quant", "q2", "-o", out),
+        ("imatrix", "-m", tiny, "-f", text, "-o", out),
+        ("check", "-m", tiny),
+        ("synth", "v41:q2", "-o", out),
+        ("run", "-m", tiny, "-p", "Hello", "--draft", text),
+        ("run", "-m", tiny, "-p", "Hello", "--draft", demo_dspark),
+        ("run", "-m", demo_model, "-p", "Hello", "--draft", tiny),
+    ]:
+        assert "V4.1" in rorqual.refusal(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_gguf_is_refused(rorqual, outside_fixture):
+    path = outside_fixture("gguf/tiny-v41-Q4_K_M.gguf")
+    assert "not yet from GGUF" in rorqual.refusal("info", "-m", path)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "words"),
+    [
+        ("config.json", ": 617", ": 618", "the tokenizer has 617 token classes"),
+        ("config.json", '260,\n    "engram_n_heads": 1', '260,"engram_n_heads": 2', "hashes need"),
+        ("model.safetensors.index.json", TABLE, "other", f"{TABLE} is missing"),
+        ("model-00002-of-00002.safetensors", "[803,256]", "[256,803]", f"{TABLE} has the shape"),
+    ],
+)
+def test_a_wrong_table_or_tokenizer_is_named(rorqual, tiny, tmp_path, file, old, new, words):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / file).write_bytes((folder / file).read_bytes().replace(old.encode(), new.encode()))
+    assert words in rorqual.refusal("info", "-m", folder)

@@ -1,0 +1,226 @@
+/* The forward pass of DeepSeek-V4.1 against tests/golden/v41.
+ *
+ * usage: test_v41_goldens [DEEP_V41 [FILTER]]
+ * By default it tests the demo model. tests/e2e/test_v41.py writes deep-v41, and names its folder.
+ */
+#include <math.h>
+#include <string.h>
+
+#include "model/drafter/guess.h"
+#include "model/model.h"
+#include "support/driver.h"
+#include "support/golden.h"
+#include "support/testing.h"
+
+enum { VOCAB = 768, MOST_PROMPTS = 9, MOST_POSITIONS = 2758, ROW_BYTES = VOCAB * sizeof(float) };
+
+typedef struct {
+    const char *stem;
+    int prompts, lengths[MOST_PROMPTS];
+    golden_limits usual, exact;
+} subject;
+
+static const subject TINY = {"v41/prompt",
+                             9,
+                             {1, 2, 3, 6, 127, 129, 290, 700, 1500},
+                             {0.05, 0.075, 1.5e-3, 0.975, 1.0},
+                             {1e-3, 2e-3, 1e-5, 0.998, 0.3}};
+static const subject DEEP = {"v41/deep",
+                             2,
+                             {67, 701},
+                             {0.012, 0.012, 1.2e-4, 0.985, 0.1},
+                             {6e-5, 1.5e-4, 1.5e-7, 0.997, 0.03}};
+
+/* The sizes of a prompt's batches, in turn and over again. A zero ends the list. */
+static const int WHOLE[] = {GOLDEN_LONGEST, 0};
+static const int ODD[] = {3, 61, 1, 7, 131, 2, 65, 259, 9, 0};
+static const int SINGLE[] = {1, 0};
+
+static const subject *tested;
+static rq_model *model;
+static golden prompts[MOST_PROMPTS];
+static float logits[MOST_POSITIONS][VOCAB];
+static bool usual = false, exact = true; /* a test's state points to one */
+
+static driver open_for(void **state, const rq_network *network, int sequences)
+{
+    return driver_open("cpu", network,
+                       (rq_backend_options){.exact = *(bool *)*state,
+                                            .threads = 1,
+                                            .max_rows = GOLDEN_LONGEST,
+                                            .context = GOLDEN_LONGEST + GOLDEN_GREEDY,
+                                            .tails = sequences});
+}
+
+static golden_limits limits_for(void **state)
+{
+    return *(bool *)*state ? tested->exact : tested->usual;
+}
+
+static int likeliest(const float *row)
+{
+    int best = 0;
+    for (int t = 1; t < VOCAB; t++)
+        best = row[t] > row[best] ? t : best;
+    return best;
+}
+
+/* Feeds the golden continuations of all prompts together. */
+static void assert_greedy(const driver *d, golden_limits limits)
+{
+    for (int step = 0; step < GOLDEN_GREEDY; step++) {
+        feed feeds[MOST_PROMPTS];
+        for (int i = 0; i < tested->prompts; i++)
+            feeds[i] = (feed){i, prompts[i].ids, prompts[i].length + step - 1, 1};
+        driver_step(d, logits[0], feeds, tested->prompts);
+        for (int i = 0; i < tested->prompts; i++)
+            if (likeliest(logits[i]) != prompts[i].ids[prompts[i].length + step])
+                assert_true(prompts[i].greedy_margin[step] < limits.greedy_margin);
+    }
+}
+
+/* Each batch has a span from every prompt that is not finished, unless they go `alone`. */
+static void check_goldens(void **state, const int *sizes, bool alone)
+{
+    static float rows[GOLDEN_LONGEST][VOCAB];
+    driver d = open_for(state, rq_model_network_alone(model), tested->prompts);
+    int done[MOST_PROMPTS] = {0};
+    for (int turn = 0, count = 1; count; turn = sizes[turn + 1] ? turn + 1 : 0) {
+        feed feeds[MOST_PROMPTS];
+        count = 0;
+        for (int i = 0; i < tested->prompts && !(alone && count); i++) {
+            const int size = RQ_MIN(sizes[turn], prompts[i].length - done[i]);
+            if (size > 0)
+                feeds[count++] = (feed){i, prompts[i].ids, done[i], size};
+            done[i] += size;
+        }
+        if (count)
+            driver_step(&d, rows[0], feeds, count);
+        for (int i = 0, row = 0; i < count; row += feeds[i++].rows)
+            memcpy(logits[prompts[feeds[i].sequence].first + feeds[i].position], rows[row],
+                   (size_t)feeds[i].rows * ROW_BYTES);
+    }
+    assert_predictions_among(VOCAB, logits[0], prompts, tested->prompts, limits_for(state));
+    if (alone)
+        assert_greedy(&d, limits_for(state));
+    driver_close(&d);
+}
+
+static void one_prefill(void **state)
+{
+    check_goldens(state, WHOLE, true);
+}
+
+static void odd_chunks(void **state)
+{
+    check_goldens(state, ODD, false);
+}
+
+static void token_by_token(void **state)
+{
+    check_goldens(state, SINGLE, false);
+}
+
+/* Before each true token, eight wrong ones are fed at its place and then forgotten. That reopens a
+ * pair at every other step, and takes Engram's n-grams back. */
+static void taking_tokens_back(void **state)
+{
+    enum { STEPS = 4 };
+    const int32_t *text = prompts[tested->prompts - 1].ids;
+    driver d = open_for(state, rq_model_network_alone(model), 2);
+    for (int start = 0; start <= 66; start += 66) {
+        for (int sequence = 0; start && sequence < 2; sequence++)
+            driver_step(&d, NULL, &(feed){sequence, text, 0, start}, 1);
+        driver_step(&d, logits[0], &(feed){0, text, start, STEPS}, 1);
+        for (int step = 0; step < STEPS; step++) {
+            driver_step(&d, NULL, &(feed){1, text + 500, start + step, RQ_SPARE_SLOTS}, 1);
+            driver_step(&d, logits[STEPS], &(feed){1, text, start + step, 1}, 1);
+            assert_memory_equal(logits[step], logits[STEPS], ROW_BYTES);
+        }
+    }
+    driver_close(&d);
+}
+
+enum { ANCHORS = 200, BLOCK = 5, IN_FULL = 6 };
+
+static struct {
+    int32_t text[ANCHORS], ids[ANCHORS][1 + BLOCK], positions[IN_FULL];
+    float confidence[ANCHORS][BLOCK], margin[ANCHORS][BLOCK], logits[IN_FULL][BLOCK][VOCAB];
+} dspark;
+
+static void read_dspark_goldens(void)
+{
+    rq_catalog file = golden_open("tests/golden/v41/deep-dspark.safetensors");
+    golden_tensor(dspark.text, sizeof dspark.text, &file, "ids");
+    golden_tensor(dspark.ids, sizeof dspark.ids, &file, "draft_ids");
+    golden_tensor(dspark.positions, sizeof dspark.positions, &file, "positions");
+    golden_tensor(dspark.confidence, sizeof dspark.confidence, &file, "confidence");
+    golden_tensor(dspark.margin, sizeof dspark.margin, &file, "margin");
+    golden_tensor(dspark.logits, sizeof dspark.logits, &file, "logits");
+    rq_catalog_free(&file);
+}
+
+/* At the anchors whose logits are kept. A slot counts while those before it are the golden ones. */
+static void drafts(void **state)
+{
+    rq_error err;
+    assert_ok(rq_model_find_drafter(model, NULL, RQ_DRAFTER_DSPARK, &err), err);
+    read_dspark_goldens();
+    driver d = open_for(state, rq_model_network(model), 1);
+    double logit_error = 0, confidence_error = 0;
+    int compared = 0;
+    for (int kept = 0, done = 0; kept < IN_FULL; done = dspark.positions[kept++] + 1) {
+        const int t = dspark.positions[kept];
+        rq_guess block[BLOCK];
+        const rq_guess_request request = {
+            .position = t + 1, .token = dspark.ids[t][0], .out = block};
+        driver_step(&d, NULL, &(feed){0, dspark.text, done, t + 1 - done}, 1);
+        assert_ok(rq_make_guesses(d.be, d.network, &request, 1, &err), err);
+        assert_ok(d.be->ops->logits(d.be, logits[0], 0, BLOCK, &err), err);
+        for (int i = 0; i < BLOCK; i++) {
+            const float p = block[i].confidence;
+            confidence_error += fabsf(logf(p / (1 - p)) - dspark.confidence[t][i]);
+            for (int v = 0; v < VOCAB; v++)
+                logit_error += fabsf(logits[i][v] - dspark.logits[kept][i][v]) / VOCAB;
+            compared++;
+            if (block[i].token != dspark.ids[t][1 + i]) {
+                assert_true(dspark.margin[t][i] < 0.01);
+                break;
+            }
+        }
+    }
+    driver_close(&d);
+    print_message("%d drafts; mean error of logits %.2g, of confidence %.2g\n", compared,
+                  logit_error / compared, confidence_error / compared);
+    assert_true(logit_error / compared <= 6e-4 && confidence_error / compared <= 6e-4);
+}
+
+#define IN_MODE(mode, test)                                                                        \
+    {                                                                                              \
+#mode "_" #test, test, NULL, NULL, &(mode)                                                 \
+    }
+#define IN_BOTH_MODES(test) IN_MODE(exact, test), IN_MODE(usual, test)
+
+int main(int argc, char **argv)
+{
+    rq_error err;
+    tested = argc > 1 ? &DEEP : &TINY;
+    if (argc > 2)
+        cmocka_set_test_filter(argv[2]);
+    if (rq_model_open(&model, argc > 1 ? argv[1] : DEMO_V41, &err) != RQ_OK) {
+        print_error("%s\n", err.message);
+        return 1;
+    }
+    for (int i = 0, first = 0; i < tested->prompts; first += tested->lengths[i++]) {
+        prompts[i].length = tested->lengths[i];
+        prompts[i].first = first;
+        golden_read(&prompts[i], tested->stem);
+    }
+    const struct CMUnitTest tests[] = {IN_BOTH_MODES(one_prefill), IN_BOTH_MODES(odd_chunks),
+                                       IN_BOTH_MODES(token_by_token),
+                                       IN_BOTH_MODES(taking_tokens_back), IN_MODE(exact, drafts)};
+    const size_t count = RQ_COUNT(tests) - (tested == &TINY); /* which has no drafter */
+    const int failed = _cmocka_run_group_tests(tested->stem, tests, count, NULL, NULL);
+    rq_model_close(model);
+    return failed > 0;
+}
