@@ -1,11 +1,10 @@
 """V4.1's chat format, through the commands and the routes."""
 
 import json
-import shutil
 
 import pytest
 
-from serving import CHAT, WEATHER, Server, user
+from serving import CHAT, TOOLS, WEATHER, Server, user
 
 BOS = "<｜begin▁of▁sentence｜>"
 EFFORT = (
@@ -15,16 +14,8 @@ EFFORT = (
 
 
 @pytest.fixture(scope="module")
-def model(demo_model, tmp_path_factory):
-    """The options for V4's demo model with V4.1's system marker in place of another."""
-    folder = shutil.copytree(demo_model, tmp_path_factory.mktemp("v41") / "model")
-    path = folder / "tokenizer.json"
-    path.write_text(
-        json.dumps(json.loads(path.read_text()), ensure_ascii=False).replace(
-            "<｜title｜>", "<｜System｜>"
-        )
-    )
-    return "-m", folder, "--chat-revision", "v4.1"
+def model(root):
+    return "-m", root / "models/tiny-v41"
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +46,11 @@ def test_run_and_chat_give_the_model_this_prompt(rorqual, model, options, front,
         assert done.returncode == 0, done.stderr
         assert f"prompt {length} tokens" in done.stderr
         assert raw.stdout.split("</think>")[0].strip() in done.stdout + done.stderr
+
+
+def test_the_architecture_settles_the_format(rorqual, model):
+    assert "v4.1" in rorqual("info", *model).split("chat format")[1].splitlines()[0]
+    assert "guessing" not in rorqual.run("run", *model, "-t1", "-n1", "-p", "Hi").stderr
 
 
 def test_an_effort_out_of_range_is_refused(rorqual, model):
@@ -90,3 +86,12 @@ def test_a_forced_call_comes_back_on_every_route(served):
     item = served.call("/v1/responses", common | body)["output"][-1]
     assert (item["namespace"], item["name"]) == ("sky", name)
     assert json.loads(item["arguments"]) == arguments
+
+
+def test_the_model_calls_a_tool_of_its_own_accord(served):
+    answer = served.chat("What is the weather in Oslo?", tools=TOOLS, think=True, max_tokens=150)
+    message = answer["choices"][0]["message"]
+    assert message["reasoning_content"] and message["content"] is None
+    assert [call["function"] for call in message["tool_calls"]] == [
+        {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
+    ]
