@@ -32,6 +32,8 @@ public:
     /* It comes before each call that is not `collect`, on whichever thread that is made. */
     void lower();
     void end();
+    /* Waits for a step that has the CPU's help. It too comes before each call, but after `head`. */
+    bool repeat_if_abandoned();
     void head(const int32_t *rows, int count);
     rq_status draw(int32_t *tokens, const rq_draw *draws, int count, rq_error *err);
 
@@ -54,7 +56,6 @@ private:
     rq_status load_weights(rq_error *err);
     size_t describe_rows(const rq_batch &batch);
     void look_up_embeddings();
-    void repeat_patiently();
     void guess_slots(const rq_guess_args &args, int first_span, const Drawing &drawing);
     uint8_t *cache_at(rq_cache_part part, int index) const;
 

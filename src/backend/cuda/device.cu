@@ -1,5 +1,6 @@
 /* Opening a back end on the GPU, and the C table in front of that. */
 #include <exception>
+#include <type_traits>
 
 #include "backend/cuda/backend.cuh"
 
@@ -21,6 +22,8 @@ struct Entry<METHOD> {
     {
         Backend &backend = *static_cast<Backend *>(be);
         backend.lower();
+        if constexpr (!std::is_same_v<Entry, Entry<&Backend::head>>)
+            backend.repeat_if_abandoned();
         return (backend.*METHOD)(args...);
     }
 };
@@ -131,6 +134,7 @@ Backend::Backend(const rq_network &network, const rq_backend_options &options)
 Backend::~Backend()
 {
     lower();
+    repeat_if_abandoned();
     finish(nullptr);
     host_.reset();
     if (inputs_read_)

@@ -133,34 +133,42 @@ void Backend::end()
         recordings_.end(queue_, magnitudes_);
         queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
     }
-    if (host_ && !host_->end())
-        repeat_patiently();
+    if (host_)
+        host_->end();
 }
 
 /* A decode step writes only to slots of the cache that it does not read first, so it can be done
- * over. */
-void Backend::repeat_patiently()
+ * over. Its launches need nothing from the caller's batch. */
+bool Backend::repeat_if_abandoned()
 {
-    on_record_ = false;
+    if (!host_ || !host_->await_step())
+        return false;
+    queue_.check(cudaStreamSynchronize(queue_.stream()));
     queue_.faults()->not_finite = false; /* it ran on without some experts */
     queue_.stages().clear();
+    on_record_ = false;
     collected_ = recordings_.operations();
     host_->begin(rows_, true, true);
     lower();
     end();
+    host_->await_step();
+    return true;
 }
 
-/* Logits always come from the decode kernels, so they do not depend on how many are asked for. */
+/* Logits always come from the decode kernels, so they do not depend on how many are asked for.
+ * They are enqueued before the step is awaited: waking this thread takes as long as they do. */
 void Backend::head(const int32_t *rows, int count)
 {
     const Path path = options_.exact ? Path::EXACT : Path::DECODE;
     const Operand input =
         Operand{scratch_.head_input, shape_.width, input_format(path)}.for_magnitude(
             magnitudes_[RQ_ACT_INPUT]);
-    queue_.stage("head");
-    gather_rows(queue_, input, act(RQ_ACT_INPUT), rows, count, shape_.width);
-    multiply("head", {dense(outside(RQ_W_HEAD), input, logit_rows())}, count, path);
-    queue_.pause();
+    do {
+        queue_.stage("head");
+        gather_rows(queue_, input, act(RQ_ACT_INPUT), rows, count, shape_.width);
+        multiply("head", {dense(outside(RQ_W_HEAD), input, logit_rows())}, count, path);
+        queue_.pause();
+    } while (repeat_if_abandoned());
 }
 
 rq_status Backend::draw(int32_t *tokens, const rq_draw *draws, int count, rq_error *err)

@@ -143,14 +143,21 @@ void HostExperts::begin(int rows, bool unobserved, bool patient)
         relay_.start();
 }
 
-bool HostExperts::end()
+void HostExperts::end()
 {
-    if (!on_cpu_)
-        return true;
-    queue_.check(cudaEventRecord(step_done_, queue_.stream()));
+    running_ = on_cpu_;
+    if (running_)
+        queue_.check(cudaEventRecord(step_done_, queue_.stream()));
+}
+
+bool HostExperts::await_step()
+{
+    if (!running_)
+        return false;
     queue_.check(cudaEventSynchronize(step_done_));
     relay_.stop();
-    return !relay_.take_abandoned(queue_);
+    running_ = false;
+    return relay_.take_abandoned(queue_);
 }
 
 void HostExperts::count(RouteArgs &args, int layer) const

@@ -38,9 +38,10 @@ public:
     void review();
     /* Only a step that can be run again is not `patient`: see relay.cuh. */
     void begin(int rows, bool unobserved, bool patient);
-    /* Sleeps until a step in which the CPU takes part is over, which leaves it all the cores. False
+    void end();
+    /* Sleeps until a step in which the CPU takes part is over, which leaves it all the cores. True
      * if the step was abandoned. */
-    bool end();
+    bool await_step();
 
     /* Around a layer's operations. */
     /* Otherwise they come over the bus, and a layer's two products cannot share a launch. */
@@ -75,7 +76,7 @@ private:
     Relay relay_;
 
     int rows_ = 0;
-    bool on_cpu_ = false, patient_ = false;
+    bool on_cpu_ = false, patient_ = false, running_ = false;
     cudaEvent_t step_done_ = nullptr;
     cudaEvent_t staging_free_[2] = {}; /* the GPU no longer reads that half of them */
     int last_staged_ = 0;              /* the layer whose they were */
