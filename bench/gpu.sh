@@ -63,6 +63,13 @@ build_forms() {
     done
 }
 
+# A card that cannot be imitated is refused with a message.
+refused_card() {
+    local said
+    said=$("$RORQUAL" bench --device cuda --processors 9999 2>&1)
+    [ $? = 2 ] && grep 'smaller card' <<<"$said"
+}
+
 part_kernels() {
     local operations=("$BUILD/tests/test_operations" --device cuda)
     check goldens "$BUILD/tests/test_goldens" 'cuda*'
@@ -73,6 +80,7 @@ part_kernels() {
     check reuse "$BUILD/tests/test_reuse"
     check operations "${operations[@]}"
     check real-size "${operations[@]}" --real '*at_real_size'
+    check refusal refused_card
     check repeats "$BUILD/tests/test_repeats"
     check ranges "$PYTEST" -s --rorqual="$RORQUAL" --device cuda tests/e2e/test_ranges.py
     wait

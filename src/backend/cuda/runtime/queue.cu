@@ -75,7 +75,7 @@ bool Queue::check(cudaError_t result)
 rq_status Queue::finish(rq_error *err)
 {
     if (check(cudaStreamSynchronize(stream_)))
-        return report_faults(*faults_, err);
+        return faults_ ? report_faults(*faults_, err) : RQ_OK; /* it may never have opened */
     if (failure_ == cudaErrorMemoryAllocation)
         return rq_fail(err, RQ_ERR_MEMORY,
                        "the GPU ran out of memory; close other programs that use it, or lower "
