@@ -176,13 +176,13 @@ static void check_tied_selection(twins *t, const rq_select_args *args)
             weights[row * heads + row % heads] = (float)sign;
         twins_put(t, layer, RQ_ACT_INDEX_WEIGHTS, weights);
         BOTH(t, select, args);
-        twins_compare_selection(t, layer, 0);
+        twins_compare_selection(t, args, false);
     }
     for (size_t i = 0; i < t->batch->rows * heads; i++) /* every score is below zero */
         weights[i] = -1 - (float)(i % 3);
     twins_put(t, layer, RQ_ACT_INDEX_WEIGHTS, weights);
     BOTH(t, select, args);
-    twins_compare_selection(t, layer, 1);
+    twins_compare_selection(t, args, true);
     test_free(weights);
 }
 
@@ -190,7 +190,7 @@ static void select_rows(rq_backend *be, const rq_select_args *args)
 {
     twins *t = compare(be);
     BOTH(t, select, args);
-    twins_compare_selection(t, args->plan->layer, 1); /* the last place can be a near tie */
+    twins_compare_selection(t, args, true);
     if (((lockstep *)be)->scope.ties)
         check_tied_selection(t, args);
 }

@@ -120,21 +120,38 @@ void twins_compare_picks(twins *t, int layer)
     test_free(got);
 }
 
-/* How many of one rising list are not in another. */
-static int missing(const int32_t *got, const int32_t *want, int count)
+/* How many of `count` rising values are not among `others`. */
+static int missing(const int32_t *got, int count, const int32_t *want, int others)
 {
     int absent = 0;
     for (int i = 0, j = 0; i < count; i++) {
-        while (j < count && want[j] < got[i])
+        while (j < others && want[j] < got[i])
             j++;
-        absent += j == count || want[j] != got[i] || (i && got[i] <= got[i - 1]);
+        absent += j == others || want[j] != got[i] || (i && got[i] <= got[i - 1]);
     }
     return absent;
 }
 
-void twins_compare_selection(twins *t, int layer, int allowed)
+/* The twin's best `count` for each row. Afterwards it has the whole selection again. */
+static int32_t *fetch_best(twins *t, const rq_select_args *args, int count)
 {
-    const size_t top_k = t->network->shape.top_k;
+    rq_layer_plan plan = *args->plan;
+    plan.top_k = count;
+    rq_select_args fewer = *args;
+    fewer.plan = &plan;
+    t->twin->ops->select(t->twin, &fewer);
+    int32_t *best = fetch(t, t->twin, plan.layer, RQ_ACT_SELECTION);
+    t->twin->ops->select(t->twin, args);
+    return best;
+}
+
+/* One value of a query that rounds the other way in FP4 moves the scores by about 3e-3 of their
+ * spread. Among thousands of rows that reorders several near the cut, but none far above it. */
+void twins_compare_selection(twins *t, const rq_select_args *args, bool near_ties)
+{
+    const int layer = args->plan->layer, top_k = args->plan->top_k;
+    const int above_the_cut = top_k - RQ_CEIL_DIV(top_k, 64);
+    int32_t *best = fetch_best(t, args, above_the_cut);
     int32_t *want = fetch(t, t->twin, layer, RQ_ACT_SELECTION);
     int32_t *got = fetch(t, t->tested, layer, RQ_ACT_SELECTION);
     size_t row = 0;
@@ -142,13 +159,17 @@ void twins_compare_selection(twins *t, int layer, int allowed)
         for (int position = s->position; position < s->position + s->rows; position++, row++) {
             if (!rq_must_select(rq_plan_of_layer(t->network, layer), position))
                 continue;
-            const int absent = missing(got + row * top_k, want + row * top_k, (int)top_k);
-            if (absent > allowed)
+            const int32_t *chosen = got + row * top_k;
+            const int absent = missing(chosen, top_k, want + row * top_k, top_k);
+            const bool at_the_cut =
+                absent == 1 || !missing(best + row * above_the_cut, above_the_cut, chosen, top_k);
+            if (absent && !(near_ties && at_the_cut))
                 fault(t, "layer %d, position %d: %d selected rows differ\n", layer, position,
                       absent);
         }
     rq_error err;
     assert_ok(t->tested->ops->put(t->tested, want, layer, RQ_ACT_SELECTION, &err), err);
+    test_free(best);
     test_free(want);
     test_free(got);
 }

@@ -32,9 +32,9 @@ void twins_compare(twins *t, int layer, rq_activation which);
 void twins_put(twins *t, int layer, rq_activation which, const float *values);
 
 /* The same for what is not a float: the rows that the batch left in the cache; the selection, where
- * each row may differ in `allowed` places; the picks. */
+ * with `near_ties` a row may differ in one place, or in its last sixty-fourth; the picks. */
 bool twins_compare_cache(twins *t, int layer); /* true if not one value was rounded otherwise */
-void twins_compare_selection(twins *t, int layer, int allowed);
+void twins_compare_selection(twins *t, const rq_select_args *args, bool near_ties);
 void twins_compare_picks(twins *t, int layer);
 void twins_compare_logits(twins *t, int count);
 
