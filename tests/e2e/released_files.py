@@ -49,7 +49,7 @@ def finish_sparse(path, start, size, offsets):
     with path.open("r+b") as file:
         file.truncate(start + size)
         for name, offset in offsets.items():
-            if "norm." in name:
+            if "norm." in name or name.endswith("_weight"):  # the last are Engram's
                 file.seek(start + offset)
                 file.write(b"\x80\x3f" * 2)
 

@@ -1,6 +1,7 @@
 """The released models' headers and names, on disk and behind a local hub. No weights are real."""
 
 import hashlib
+import itertools
 import json
 import re
 import shutil
@@ -72,6 +73,20 @@ def test_a_checkpoint_binds_whole(
     text = rorqual("info", "-m", sparse, *ON_CPU, "--draft", "model")
     assert field(text, "kind") == drafter and field(text, "chat format").startswith(revision)
     assert gibibytes(text) == pytest.approx(size / 2**30, abs=0.1)  # two figures, each to 0.1
+
+
+@pytest.mark.slow
+def test_v41s_checkpoint_binds_with_its_drafter(rorqual, outside_fixture, tokenizer, sparse):
+    folder, tensors = outside_fixture("chat-v41"), {}
+    for entry in json.loads((folder / "checkpoint-tensors.json").read_text())["tensors"]:
+        for n, x in itertools.product(*(released_files.numbers(entry.get(k, "-")) for k in "NX")):
+            tensors[entry["name"].format(N=n, X=x)] = entry["dtype"], entry["shape"]
+    config = folder / "official/config.json"
+    assert released_files.write_checkpoint(sparse, tensors, config, tokenizer) == 510_286_023_000
+    text = rorqual("info", "-m", sparse, *ON_CPU, "--draft", "model")
+    assert field(text, "kind") == "DSpark" and field(text, "Engram").startswith("188.8 GiB")
+    assert field(text, "pages").endswith(" 890 bytes a token")
+    assert gibibytes(text) == pytest.approx(306.5e9 / 2**30, abs=0.2)  # no tables, and no vision
 
 
 def test_sglangs_fp8_binds_from_the_hub(rorqual, hub, released, tokenizer, sparse):

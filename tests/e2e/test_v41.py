@@ -1,12 +1,15 @@
 """DeepSeek-V4.1: what runs, and what is refused."""
 
+import itertools
 import json
+import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import deep_v41
+import released_files
 from conftest import Program
 from serving import Server
 
@@ -67,6 +70,28 @@ def test_a_disk_cache_resumes_within_a_pair(rorqual, tiny, prose, tmp_path):
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 271
     scores = [reply["choices"][0]["logprobs"]["token_logprobs"][-1] for reply in (warm, cold)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-5)
+
+
+def test_a_table_of_100_gb_is_neither_loaded_nor_counted(rorqual, tiny, prose, tmp_path):
+    """Its file is a hole. The cache's key would take minutes if it read all of it."""
+    least, folder = 128_000_000, shutil.copytree(tiny, tmp_path / "model")
+    primes = (n for n in itertools.count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    rows = sum(itertools.islice(primes, 3))
+    config, index = folder / "config.json", folder / released_files.INDEX
+    settings, places = json.loads(config.read_text()), json.loads(index.read_text())
+    table = {TABLE: ("F8_E4M3", [rows, 256]), TABLE[:-6] + "scale": ("F8_E8M0", [rows, 8])}
+    settings["text_config"] |= {"engram_vocab_size": least, "engram_num_embeddings": [rows]}
+    places["weight_map"] |= dict.fromkeys(table, "table.safetensors")
+    config.write_text(json.dumps(settings))
+    index.write_text(json.dumps(places))
+    try:
+        released_files.write_shard(folder / "table.safetensors", table)
+        assert "It fits this machine" in rorqual("info", "-m", folder, *QUICK)
+        with Server(rorqual, "-m", folder, "--cache-dir", tmp_path / "cache") as server:
+            reply = server.call("/v1/completions", {"prompt": prose[:40], "max_tokens": 1})
+    finally:
+        shutil.rmtree(folder)
+    assert reply["usage"]["prompt_tokens"] == 40
 
 
 def test_info_and_bench(rorqual, tiny):

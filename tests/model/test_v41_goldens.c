@@ -18,18 +18,21 @@ typedef struct {
     const char *stem;
     int prompts, lengths[MOST_PROMPTS];
     golden_limits usual, exact;
+    int singly; /* tokens that go one by one, at most; candidates prune from 288 on */
 } subject;
 
 static const subject TINY = {"v41/prompt",
                              9,
                              {1, 2, 3, 6, 127, 129, 290, 700, 1500},
                              {0.05, 0.075, 1.5e-3, 0.975, 1.0},
-                             {1e-3, 2e-3, 1e-5, 0.998, 0.3}};
+                             {1e-3, 2e-3, 1e-5, 0.998, 0.3},
+                             GOLDEN_LONGEST};
 static const subject DEEP = {"v41/deep",
                              2,
                              {67, 701},
                              {0.012, 0.012, 1.2e-4, 0.985, 0.1},
-                             {6e-5, 1.5e-4, 1.5e-7, 0.997, 0.03}};
+                             {6e-5, 1.5e-4, 1.5e-7, 0.997, 0.03},
+                             352};
 
 /* The sizes of a prompt's batches, in turn and over again. A zero ends the list. */
 static const int WHOLE[] = {GOLDEN_LONGEST, 0};
@@ -89,7 +92,8 @@ static void check_goldens(void **state, const int *sizes, bool alone)
         feed feeds[MOST_PROMPTS];
         count = 0;
         for (int i = 0; i < tested->prompts && !(alone && count); i++) {
-            const int size = RQ_MIN(sizes[turn], prompts[i].length - done[i]);
+            const int most = sizes == SINGLE && done[i] >= tested->singly ? WHOLE[0] : sizes[turn];
+            const int size = RQ_MIN(most, prompts[i].length - done[i]);
             if (size > 0)
                 feeds[count++] = (feed){i, prompts[i].ids, done[i], size};
             done[i] += size;
