@@ -91,7 +91,14 @@ RQ_DEVICE void top_k_item(Turn turn, Item item, const IndexArgs &a, int first_ro
     });
 }
 
-__global__ void __launch_bounds__(SELECT_THREADS, 2)
+/* An SM of the data-centre cards holds 2,048 threads, and one of the others 1,536. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int BLOCKS_EACH = 2;
+#else
+constexpr int BLOCKS_EACH = 1;
+#endif
+
+__global__ void __launch_bounds__(SELECT_THREADS, BLOCKS_EACH)
     top_k_kernel(Turn turn, const __grid_constant__ IndexArgs a, int first_row, int pitch,
                  Round round)
 {
