@@ -203,7 +203,6 @@ static void guess_row(void *context, size_t span, int worker)
     if (g->args->markov_out != RQ_W_NONE)
         add(logits, cpu->drafter.markov_terms + span * vocab, vocab);
 
-    rq_cpu_expect_finite(g->op->cpu, logits, vocab);
     rq_draw draw = g->draws[span];
     draw.position += g->slot;
     const int32_t token = rq_sample(logits, vocab, &draw, scratch);

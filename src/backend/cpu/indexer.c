@@ -35,8 +35,8 @@ static void round_queries(void *context, size_t member, int worker)
     const float *queries = rq_op_row(w->op, RQ_ACT_INDEX_QUERIES, w->rows[member]);
     const float *weights = rq_op_row(w->op, RQ_ACT_INDEX_WEIGHTS, w->rows[member]);
     const rq_rotation rotation = rq_rotation_at(w->op->plan, place_of(w, member)->position);
-    rq_cpu_expect_finite(w->op->cpu, queries, heads * RQ_INDEX_DIM);
-    rq_cpu_expect_finite(w->op->cpu, weights, heads);
+    rq_cpu_expect_finite(w->op, queries, heads * RQ_INDEX_DIM);
+    rq_cpu_expect_finite(w->op, weights, heads);
     for (int h = 0; h < heads; h++) {
         float values[RQ_INDEX_DIM];
         memcpy(values, &queries[h * RQ_INDEX_DIM], sizeof values);

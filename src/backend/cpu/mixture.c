@@ -22,7 +22,7 @@ static void pick_best(int32_t *picks, const rq_cpu_op *op, const float *logits, 
     bool taken[RQ_MAX_EXPERTS] = {false};
     for (int e = 0; e < experts; e++)
         biased[e] = expert_score(logits[e]) + bias[e];
-    rq_cpu_expect_finite(op->cpu, biased, experts);
+    rq_cpu_expect_finite(op, biased, experts);
     for (int i = 0; i < used; i++) {
         int best = -1;
         for (int e = 0; e < experts; e++)

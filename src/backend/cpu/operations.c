@@ -142,7 +142,8 @@ static void draw_row(void *context, size_t row, int worker)
 {
     const drawing *d = context;
     const int vocab = d->cpu->shape.vocab;
-    rq_cpu_expect_finite(d->cpu, d->cpu->logits + row * vocab, vocab);
+    const rq_cpu_op op = op_outside(&d->cpu->base);
+    rq_cpu_expect_finite(&op, d->cpu->logits + row * vocab, vocab);
     d->tokens[row] = rq_sample(d->cpu->logits + row * vocab, vocab, &d->draws[row],
                                d->cpu->workers[worker].values);
 }

@@ -147,11 +147,12 @@ static inline float rq_sigmoid(float z)
 }
 
 /* For values that go into a choice, which would pass over a NaN in silence. If one is not finite,
- * the next call that waits fails. */
-static inline void rq_cpu_expect_finite(rq_cpu *cpu, const float *values, int count)
+ * the next call that waits fails. A drafter's guesses are checked, so its NaN only costs time. */
+static inline void rq_cpu_expect_finite(const rq_cpu_op *op, const float *values, int count)
 {
-    if (!isfinite(rq_largest_magnitude(values, count)))
-        cpu->not_finite = true;
+    const bool drafts = op->plan->layer >= op->cpu->network->layer_count;
+    if (!drafts && !isfinite(rq_largest_magnitude(values, count)))
+        op->cpu->not_finite = true;
 }
 
 /* `out` may be `in`. */

@@ -134,7 +134,7 @@ static void store_index_row(const rq_cpu_op *op, float *values, size_t row)
     const rq_cpu_place *place = &op->cpu->places[row];
     const int group = place->position / op->plan->ratio;
     rotate_group(values, RQ_INDEX_DIM, op, row);
-    rq_cpu_expect_finite(op->cpu, values, RQ_INDEX_DIM);
+    rq_cpu_expect_finite(op, values, RQ_INDEX_DIM);
     if (op->plan->hadamard)
         rq_hadamard(values);
     rq_index_row_encode(rq_index_sheet(op, place->span, group), group % RQ_INDEX_PAGE_ROWS, values);
@@ -169,7 +169,7 @@ static void store_window_row(const rq_cpu_op *op, rq_weight_role norm, size_t ro
     const rq_rotation rotation = rq_rotation_at(op->plan, cpu->places[row].position);
     rq_rotate(values, RQ_HEAD_DIM, &rotation);
     if (op->cache->format == RQ_ROW_FP8) /* no part of it would carry a NaN on */
-        rq_cpu_expect_finite(op->cpu, values, RQ_HEAD_DIM);
+        rq_cpu_expect_finite(op, values, RQ_HEAD_DIM);
     rq_row_encode(fresh_row(op, row), values, op->cache->format);
 }
 

@@ -142,7 +142,7 @@ void Backend::guess_slots(const rq_guess_args &args, int first_span, const Drawi
             queue_.launch(add_terms_kernel,
                           {dim3(spans, RQ_CEIL_DIV(shape_.vocab, THREADS)), THREADS}, slot);
         }
-        drawing.launch(slot.logits, i, scratch_.draft.candidates);
+        drawing.launch(slot.logits, i, scratch_.draft.candidates, nullptr);
         if (args.confidence)
             queue_.launch(stated_confidence_kernel, {spans, THREADS}, slot, confidence, guesses_);
         else

@@ -5,6 +5,16 @@
 
 namespace rq::cuda
 {
+namespace
+{
+
+/* None for a drafter's stage: its guesses are checked, so its NaN can only cost time. */
+Faults *faults_of(const Queue &queue, const rq_network &network, const rq_layer_plan &plan)
+{
+    return plan.layer < network.layer_count ? queue.faults() : nullptr;
+}
+
+} // namespace
 
 template <class Visit>
 void Backend::for_each_span(Visit visit) const
@@ -43,7 +53,7 @@ LayerState Backend::state(const rq_layer_plan &plan) const
             weights_.rope_rates + table * RQ_ROPE_PAIRS,
             factor_for(key_magnitude(plan)),
             factor_for(weights_.layers[source][stores_[source].index_compressor.norm].magnitude),
-            queue_.faults()};
+            faults_of(queue_, network_, plan)};
 }
 
 void Backend::launch(const rq_mix_args &args)
@@ -153,10 +163,17 @@ void Backend::launch(const rq_route_args &args)
                             : path_ == Path::EXACT ? EXACT_BUNDLE
                             : groups_picks()       ? DECODE_BUNDLE
                                                    : 1;
-    RouteArgs routing = {
-        scratch_.routing, act(RQ_ACT_ROUTER),   w.values(args.bias), w.values<int32_t>(args.table),
-        w.origins,        {scratch_.row_words}, shape_.experts,      shape_.experts_used,
-        bundle_size,      shape_.route_scale,   queue_.faults()};
+    RouteArgs routing = {scratch_.routing,
+                         act(RQ_ACT_ROUTER),
+                         w.values(args.bias),
+                         w.values<int32_t>(args.table),
+                         w.origins,
+                         {scratch_.row_words},
+                         shape_.experts,
+                         shape_.experts_used,
+                         bundle_size,
+                         shape_.route_scale,
+                         faults_of(queue_, network_, *args.plan)};
     if (host_)
         host_->count(routing, args.plan->layer);
     queue_.stage("routing");

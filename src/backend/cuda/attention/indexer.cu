@@ -60,7 +60,8 @@ RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
     for (int i = 0; i < 2; i++)
         pairs[i] =
             real ? a.raw_queries.load(row, head * RQ_INDEX_DIM / 2 + 2 * lane_id() + i) : float2{};
-    a.state.faults->expect_finite(weight + pairs[0].x + pairs[0].y + pairs[1].x + pairs[1].y);
+    if (a.state.faults)
+        a.state.faults->expect_finite(weight + pairs[0].x + pairs[0].y + pairs[1].x + pairs[1].y);
     const IndexCodes codes =
         round_for_index(rotated(pairs[0], turns[0]), rotated(pairs[1], turns[1]));
 

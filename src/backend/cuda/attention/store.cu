@@ -205,7 +205,8 @@ RQ_DEVICE void compress_index(Turn turn, const StoreArgs &a, const Pool &pool)
     turn.await();
     float2 v = working ? pool.pooled(pair) : float2{};
     v = normed(v, weight, norm_factor(squares(v), RQ_INDEX_DIM, a.norm_eps));
-    a.state.faults->expect_finite(v.x + v.y);
+    if (a.state.faults)
+        a.state.faults->expect_finite(v.x + v.y);
     if (working)
         vector[pair] = pair < INDEX_FIRST_ROPE_PAIR ? v : rotated(v, rotation);
     __syncthreads(); /* the vector is whole */

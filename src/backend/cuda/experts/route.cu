@@ -64,7 +64,8 @@ RQ_DEVICE void pick_item(Turn turn, Item item, const RouteArgs &a, int rows, int
     for (int i = 0; i < end - first_row; i++) {
         const float biased =
             scoring ? affinity(a.logits.row<float>(first_row + i)[threadIdx.x]) + bias : 0;
-        a.faults->expect_finite(biased);
+        if (a.faults)
+            a.faults->expect_finite(biased);
         keys[i][threadIdx.x] = scoring ? order_key(biased) : 0;
     }
     __syncthreads(); /* the keys and the addresses are there */

@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(THREADS)
         largest = max_or_nan(largest, fabsf(logit));
         set(token, logit);
     }
-    all.faults->expect_finite(largest);
+    if (all.faults)
+        all.faults->expect_finite(largest);
     __syncthreads(); /* the adjusted values replace the plain ones */
     for (int i = threadIdx.x; i < d.adjustment_count; i += THREADS) {
         const rq_adjustment by = d.adjustments[i];
@@ -214,11 +215,11 @@ Drawing::Drawing(Queue &queue, const DrawMemory &memory, uint8_t *pinned, const 
         queue.copy(memory.lists, pinned, used);
 }
 
-void Drawing::launch(Operand logits, int ahead, uint64_t *candidates) const
+void Drawing::launch(Operand logits, int ahead, uint64_t *candidates, Faults *faults) const
 {
-    Draws all = {logits,         memory_.values, memory_.floors,
-                 candidates,     memory_.vocab,  logit_pitch(memory_.vocab),
-                 queue_.faults()};
+    Draws all = {logits,     memory_.values, memory_.floors,
+                 candidates, memory_.vocab,  logit_pitch(memory_.vocab),
+                 faults};
     for (int i = 0; i < count_; i++) {
         all.rows[i] = rows_[i];
         all.rows[i].key = rq_draw_key(draws_[i].seed, draws_[i].position + ahead);
@@ -237,7 +238,7 @@ rq_status draw(Queue &queue, const DrawMemory &memory, uint8_t *pinned, Operand 
     uint64_t *candidates = reinterpret_cast<uint64_t *>(pinned + list_bytes(memory.vocab));
     for (int done = 0; done < count;) {
         const Drawing drawing(queue, memory, pinned, draws + done, count - done);
-        drawing.launch(logits.from_row(done), 0, candidates);
+        drawing.launch(logits.from_row(done), 0, candidates, queue.faults());
         queue.pause();
         RQ_TRY(queue.finish(err));
         for (int i = 0; i < drawing.count(); i++) {

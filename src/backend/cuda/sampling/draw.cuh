@@ -55,8 +55,9 @@ public:
 
     int count() const { return count_; }
 
-    /* Draw i takes row i of `logits`, `ahead` positions on, and leaves row i of `candidates`. */
-    void launch(Operand logits, int ahead, uint64_t *candidates) const;
+    /* Draw i takes row i of `logits`, `ahead` positions on, and leaves row i of `candidates`.
+     * `faults` may be null. */
+    void launch(Operand logits, int ahead, uint64_t *candidates, Faults *faults) const;
 
 private:
     Queue &queue_;
