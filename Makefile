@@ -43,7 +43,8 @@ test: $(PYTHON_READY)
 	@$(CONFIGURE) -DRORQUAL_TESTS=ON
 	@$(COMPILE)
 	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure --no-tests=error
-	"$(VENV)/bin/pytest" --rorqual="$(BUILD)/rorqual" $(PYTEST_FLAGS)
+	"$(VENV)/bin/pytest" --rorqual="$(BUILD)/rorqual" --numprocesses=$(JOBS) --maxprocesses=8 \
+	    --dist=loadfile $(PYTEST_FLAGS)
 
 # The whole program, built for Arm. An emulator is hundreds of times slower, so it runs only the
 # kernels' checks, the shorter goldens and one answer.

@@ -17,6 +17,8 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+# The longest start first, so that no core idles at the end.
+set_tests_properties(test_goldens test_operations test_speculation PROPERTIES COST 100)
 
 # Each fuzz/fuzz_<name>.c defines LLVMFuzzerTestOneInput, and fuzz/<name>/ holds its kept inputs.
 # Without RORQUAL_FUZZ it becomes a test that replays them.
