@@ -91,12 +91,13 @@ void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options)
         {"synthetic", 0, "PRESET:QUANT",
          "Make random weights in place of a model, such as flash:q2; see 'rorqual synth --help'",
          .text = &spec->name},
-        {"layers", 0, "N", "Keep only the first N of its layers", .integer = &spec->layers,
-         .min = 1},
+        {"layers", 0, "N", "Give it N layers", .integer = &spec->layers, .min = 1},
         {"experts", 0, "N", "Give it N routed experts a layer", .integer = &spec->experts, .min = 1,
          .max = RQ_MAX_EXPERTS},
         {"skewed", 0, NULL, "Have it favour a fifth of them, as a trained model does",
          .on = &spec->skewed},
+        {"engram-size", 0, "SIZE", "Give V4.1 that much of Engram tables (default: 1G)",
+         .bytes = &spec->engram_bytes},
     };
     cli_add_options(parser, table, RQ_COUNT(table));
 }
@@ -141,8 +142,9 @@ rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_
     *out = NULL;
     if (spec.name && options->path)
         return rq_fail(err, RQ_ERR_ARGUMENT, "give either -m or --synthetic, not both");
-    if (!spec.name && (spec.layers || spec.experts || spec.skewed))
-        return rq_fail(err, RQ_ERR_ARGUMENT, "--layers, --experts and --skewed need --synthetic");
+    if (!spec.name && (spec.layers || spec.experts || spec.skewed || spec.engram_bytes))
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "--layers, --experts, --skewed and --engram-size need --synthetic");
     rq_draft_options draft;
     RQ_TRY(rq_draft_parse(&draft, options->draft, err));
     if (spec.name && draft.mode == RQ_DRAFT_MODEL && !draft.kind && !draft.path)

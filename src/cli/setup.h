@@ -28,7 +28,7 @@ void cli_add_draft_option(cli_parser *parser, cli_model_options *options);
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options);
 /* --processors and --shared-memory. */
 void cli_add_card_options(cli_parser *parser, cli_model_options *options);
-/* --synthetic, --layers, --experts and --skewed. */
+/* --synthetic, --layers, --experts, --skewed and --engram-size. */
 void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options);
 
 /* `given` if it is not NULL; otherwise the demo model's folder, with a notice. */

@@ -11,9 +11,10 @@ rq_status cli_synth(int argc, char **argv, rq_error *err)
     int drafter = RQ_DRAFTER_NONE;
     cli_parser parser = {
         .usage = "PRESET:QUANT -o PATH [OPTIONS]",
-        .about = "Writes a model of real shape with random weights, for timing and testing.\n"
-                 "Presets: flash, pro, tiny. Quants: q2, mxfp4, agentic-q2, mixed and mixed-iq2\n"
-                 "give a GGUF; official gives a checkpoint folder.",
+        .about =
+            "Writes a model of real shape with random weights, for timing and testing.\n"
+            "Presets: flash, pro, tiny, v41, tiny-v41. Quants: q2, mxfp4, agentic-q2, mixed and\n"
+            "mixed-iq2 give a GGUF; official gives a checkpoint folder.",
         .operand_name = "PRESET:QUANT",
         .operand = &spec.name,
     };
@@ -24,6 +25,8 @@ rq_status cli_synth(int argc, char **argv, rq_error *err)
         {"experts", 0, "N", "routed experts in a layer (default: the preset's)",
          .integer = &spec.experts, .min = 1},
         {"skewed", 0, NULL, "favour a fifth of them, as a trained model does", .on = &spec.skewed},
+        {"engram-size", 0, "SIZE", "the size of V4.1's Engram tables together (default: 1G)",
+         .bytes = &spec.engram_bytes},
         {"tokenizer", 0, "FILE", "a tokenizer.json (default: a stand-in with the chat markers)",
          .text = &spec.tokenizer},
         {"draft", 0, "none|mtp|dspark", "add a drafter; a GGUF's goes in a file beside it",

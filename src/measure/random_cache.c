@@ -7,7 +7,8 @@ enum {
     /* These make any byte an E4M3 code of either sign, from 1/8 to 15/8. */
     CODE_MASK = 0x9F,
     CODE_BITS = 0x20,
-    SCALE_ONE = 127, /* E8M0 */
+    SCALE_ONE = 127,  /* E8M0 */
+    FP4_SCALE = 0x20, /* E4M3 1/8; each 8 more doubles it */
 };
 
 typedef struct {
@@ -42,8 +43,10 @@ static void fill_codes(filler *f, uint8_t *out, int count)
 static void fill_row(filler *f, uint8_t *row, rq_row_format format)
 {
     const int row_bytes = rq_stored_row_bytes(format);
-    if (format == RQ_ROW_FP4) { /* such bytes serve as its codes and as its scales */
-        fill_codes(f, row, row_bytes);
+    if (format == RQ_ROW_FP4) {
+        for (int i = 0; i < row_bytes; i++)
+            row[i] =
+                i < RQ_FP4_ROW_SCALES_AT ? next(f) : FP4_SCALE + 8 * f->lifelike + next(f) % 16;
     } else if (format == RQ_ROW_FP8) {
         memset(row, SCALE_ONE + f->lifelike, row_bytes);
         fill_codes(f, row, RQ_HEAD_DIM);

@@ -54,9 +54,11 @@ static void add_markers(rq_vocabulary *out, int first_id, const char *const *mar
     }
 }
 
-rq_status rq_stand_in_vocabulary(rq_vocabulary *out, int tokens, rq_error *err)
+rq_status rq_stand_in_vocabulary(rq_vocabulary *out, int tokens, const rq_chat_format *format,
+                                 rq_error *err)
 {
-    const int merges = tokens - RQ_FIRST_MERGE_ID - (int)RQ_COUNT(last_markers);
+    const int merges =
+        tokens - RQ_FIRST_MERGE_ID - (format->system != NULL) - (int)RQ_COUNT(last_markers);
     RQ_TRY(rq_vocabulary_allocate(out, tokens, merges, err));
     char *slots = out->text = calloc((size_t)tokens + (size_t)merges, SLOT_BYTES);
     if (!slots) {
@@ -68,6 +70,8 @@ rq_status rq_stand_in_vocabulary(rq_vocabulary *out, int tokens, rq_error *err)
         out->tokens[id] = byte_symbol(slots, id - RQ_FIRST_BYTE_ID);
     for (int rank = 0; rank < merges; rank++, slots += 2 * SLOT_BYTES)
         make_merge(out, slots, rank);
-    add_markers(out, RQ_FIRST_MERGE_ID + merges, last_markers, RQ_COUNT(last_markers));
+    if (format->system)
+        add_markers(out, RQ_FIRST_MERGE_ID + merges, &format->system, 1);
+    add_markers(out, tokens - (int)RQ_COUNT(last_markers), last_markers, RQ_COUNT(last_markers));
     return RQ_OK;
 }

@@ -2,9 +2,10 @@
 #ifndef RQ_SYNTH_STAND_IN_H
 #define RQ_SYNTH_STAND_IN_H
 
-#include "format/vocabulary.h"
+#include "format/chat_format.h"
 
 /* `tokens` tokens in the family's layout: short lower-case words, and the chat markers last. */
-rq_status rq_stand_in_vocabulary(rq_vocabulary *out, int tokens, rq_error *err);
+rq_status rq_stand_in_vocabulary(rq_vocabulary *out, int tokens, const rq_chat_format *format,
+                                 rq_error *err);
 
 #endif

@@ -79,7 +79,7 @@ static uint64_t place_overlapping(placement *places, int count, rq_synthesis *sy
     return used;
 }
 
-static rq_status map_memory(rq_mapping *out, uint64_t bytes, rq_error *err)
+static rq_status map_memory(rq_mapping *out, uint64_t bytes, bool engram, rq_error *err)
 {
     rq_host host;
     rq_host_describe(&host, "");
@@ -89,8 +89,9 @@ static rq_status map_memory(rq_mapping *out, uint64_t bytes, rq_error *err)
     if (memory == MAP_FAILED)
         return rq_fail(err, RQ_ERR_MEMORY,
                        "the synthetic model does not fit: it needs %.1f GB of memory, and %.1f GB "
-                       "are free; ask for fewer --layers or --experts",
-                       (double)bytes / 1e9, (double)host.free_bytes / 1e9);
+                       "are free; ask for fewer --layers or --experts%s",
+                       (double)bytes / 1e9, (double)host.free_bytes / 1e9,
+                       engram ? ", or a smaller --engram-size" : "");
     rq_memory_advise(memory, bytes, RQ_ADVISE_HUGE_PAGES);
     *out = (rq_mapping){memory, bytes};
     return RQ_OK;
@@ -101,7 +102,7 @@ static rq_status fill_model(rq_synthesis *synthesis, placement *places, bool ove
     rq_model *model = synthesis->model;
     const int count = 2 * model->weights.count;
     const uint64_t bytes = (overlap ? place_overlapping : place_apart)(places, count, synthesis);
-    RQ_TRY(map_memory(&model->memory, bytes, err));
+    RQ_TRY(map_memory(&model->memory, bytes, model->network.token_classes != NULL, err));
     for (int i = 0; i < count; i++) {
         for (int m = 0; synthesis->windows[i].units && m < matrix_count(synthesis, i); m++) {
             rq_tensor *matrix = rq_weight_matrix(&model->weights.items[i / 2], m);

@@ -203,6 +203,8 @@ rq_status rq_synthetic_write(const char *path, const rq_synthetic_spec *spec, rq
     rq_vocabulary vocabulary = {0};
     rq_status status = rq_synthesis_open(&synthesis, spec, err);
     if (status == RQ_OK)
+        status = rq_model_require_v4(synthesis.model, "`synth`", err);
+    if (status == RQ_OK)
         status = rq_model_vocabulary(&vocabulary, synthesis.model, err);
     if (status == RQ_OK)
         status = (synthesis.model->naming == RQ_NAMING_GGUF ? write_gguf : write_checkpoint)(

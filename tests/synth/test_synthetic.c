@@ -4,9 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/arch_v41.h"
 #include "model/contents.h"
 #include "model/forward.h"
 #include "support/scratch.h"
+#include "synth/presets.h"
 #include "synth/synthetic.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -116,11 +118,10 @@ static void check_layer(void *user, rq_backend *be, int layer, rq_site site)
     }
 }
 
-static void a_deep_model_stays_in_range_and_spreads_its_tokens(void **state)
+static void assert_stays_in_range(const char *name)
 {
-    (void)state;
     rq_model *model =
-        opened((rq_synthetic_spec){.name = "tiny:q2", .layers = LAYERS, .experts = EXPERTS});
+        opened((rq_synthetic_spec){.name = name, .layers = LAYERS, .experts = EXPERTS});
     const rq_backend_options options = {
         .threads = 1, .max_rows = TOKENS, .context = TOKENS, .tails = 1, .pages = 1};
     const rq_device *device = NULL;
@@ -140,6 +141,50 @@ static void a_deep_model_stays_in_range_and_spreads_its_tokens(void **state)
     rq_model_close(model);
 }
 
+static void a_deep_model_stays_in_range_and_spreads_its_tokens(void **state)
+{
+    (void)state;
+    assert_stays_in_range("tiny:q2");
+    assert_stays_in_range("tiny-v41:q2");
+}
+
+/* A letter for each layer: window, pairs or single rows; upper case if it selects. */
+static void spell_plan(char *out, const rq_network *network)
+{
+    for (int i = 0; i < network->layer_count; i++) {
+        const rq_layer_plan *plan = rq_plan_of_layer(network, i);
+        if (plan->engram.rows)
+            *out++ = '+';
+        *out++ = (rq_compresses(plan) ? "?SP" : rq_selects(plan) ? "?I?" : "wsp")[plan->ratio];
+    }
+    *out = 0;
+}
+
+static void v41_has_a_valid_plan_at_any_depth(void **state)
+{
+    (void)state;
+    const char *expected[LAYERS] = {
+        [4] = "+wPSI", [9] = "w+wPp+PSsIs", [40] = "w+wPpppppPppppp+PpppppSsssIsssIsssIsssIsss"};
+    for (int layers = 1; layers < LAYERS; layers++) {
+        rq_model *model = calloc(1, sizeof *model);
+        const rq_synthetic_spec spec = {"v41:q2", layers, .vocab = 512,
+                                        .engram_bytes = 20000000000};
+        assert_ok(rq_preset_describe(model, &spec, &err), err);
+        rq_problems problems = {0};
+        rq_v41_check_plan(&problems, &model->config);
+        assert_int_equal(problems.kinds, 0);
+        char plan[2 * LAYERS];
+        spell_plan(plan, &model->network);
+        if (expected[layers])
+            assert_string_equal(plan, expected[layers]);
+        double table_bytes = 0;
+        for (int i = 0; i < layers; i++)
+            table_bytes += rq_tensor_bytes(&model->network.layers[i].weights[RQ_W_ENGRAM_TABLE]);
+        assert_true(layers < 4 || fabs(table_bytes / 2e10 - 1) < 1e-3);
+        rq_model_close(model);
+    }
+}
+
 static void impossible_requests_are_refused(void **state)
 {
     (void)state;
@@ -150,6 +195,12 @@ static void impossible_requests_are_refused(void **state)
                        &err, RQ_ERR_ARGUMENT, "agentic-q2");
     rq_synthetic_spec spec = {.name = "pro:mxfp4", .experts = 5};
     assert_refused(rq_synthetic_open(&model, &spec, &err), &err, RQ_ERR_ARGUMENT, "from 6 to");
+    spec = (rq_synthetic_spec){.name = "tiny-v41:q2", .drafter = RQ_DRAFTER_MTP};
+    assert_refused(rq_synthetic_open(&model, &spec, &err), &err, RQ_ERR_ARGUMENT, "no MTP");
+    spec = (rq_synthetic_spec){.name = "tiny-v41:q2", .engram_bytes = (size_t)1 << 40};
+    assert_refused(rq_synthetic_open(&model, &spec, &err), &err, RQ_ERR_ARGUMENT, "at most");
+    spec.name = "tiny:q2";
+    assert_refused(rq_synthetic_open(&model, &spec, &err), &err, RQ_ERR_ARGUMENT, "no Engram");
 
     scratch_file("config.json", "{}", 2);
     spec = (rq_synthetic_spec){.name = "tiny:official"};
@@ -162,6 +213,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(memory_windows_and_files_hold_one_model),
         cmocka_unit_test(a_deep_model_stays_in_range_and_spreads_its_tokens),
+        cmocka_unit_test(v41_has_a_valid_plan_at_any_depth),
         cmocka_unit_test(impossible_requests_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
