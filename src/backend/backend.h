@@ -28,6 +28,9 @@ typedef struct {
     int position;         /* of the first token */
     int rows;             /* at least 1 */
     const int32_t *pages; /* the sequence's pages in order, through that of the span's last token */
+    /* Just past the sequence's earlier tokens, so that earlier[-1] is the one before the span.
+     * Engram reads the last RQ_NGRAM - 1, or as many as there are. */
+    const int32_t *earlier;
 } rq_span;
 
 /* The rows are the spans' tokens, one span after another. */
@@ -150,6 +153,9 @@ typedef struct {
     void (*store_index)(rq_backend *be, const rq_store_index_args *args);
     void (*look_up)(rq_backend *be, const rq_look_up_args *args);
     void (*recall)(rq_backend *be, const rq_recall_args *args);
+    /* A hint, outside `begin` and `end`: `look_up` will soon be asked for these tokens. The spans
+     * need no tail or pages, and nothing of the batch need outlast the call. */
+    void (*expect)(rq_backend *be, const rq_batch *batch);
 } rq_backend_ops;
 
 /* Each back end's own state begins with this. */
@@ -177,6 +183,7 @@ typedef struct {
     int context;       /* positions in a sequence */
     int tails, pages;
     rq_expert_options experts;
+    size_t engram_cache; /* bytes of Engram's rows that the host may keep; 0 takes a usual size */
     /* CUDA: behave as a smaller card would, to test for one. 0 takes the device's own figure. */
     int processors, shared_memory;
     bool unified;         /* as in rq_device_info */

@@ -27,8 +27,6 @@ static rq_layer_cache lay_out_layer(rq_cache_sizes *sizes, const rq_layer_plan *
     if (rq_makes_index_rows(plan))
         at.index_rows =
             take(&sizes->page_bytes, page_rows / RQ_INDEX_PAGE_ROWS * RQ_INDEX_PAGE_BYTES);
-    if (plan->engram.rows)
-        at.classes = take(&sizes->tail_bytes, RQ_CLASS_SLOTS * sizeof(uint32_t));
     return at;
 }
 

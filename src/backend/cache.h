@@ -8,8 +8,6 @@
  * reads, so that many tokens can be taken back by lowering the length. No slot is read unless the
  * sequence wrote it, so a tail needs no clearing.
  *
- * A layer with Engram also has a ring of the last tokens' classes, U32, which its n-grams need.
- *
  * A drafter's stages have windows there too. MTP adds a ring of *states*, F32 [4][width]: the last
  * layer's streams, which it reads when the next token is known.
  */
@@ -23,7 +21,6 @@ enum {
     RQ_SPARE_SLOTS = 8,
     RQ_WINDOW_SLOTS = RQ_WINDOW + RQ_SPARE_SLOTS,
     RQ_STATE_SLOTS = 1 + RQ_SPARE_SLOTS,
-    RQ_CLASS_SLOTS = RQ_NGRAM + RQ_SPARE_SLOTS,
 };
 
 /* V4's attention row: 448 E4M3 codes; an E8M0 scale for each 64 of them, padded with zeros to 16
@@ -91,7 +88,6 @@ typedef struct {
     size_t window, open, index_open, states; /* within a tail; only MTP's stage has states */
     size_t rows, index_rows; /* within a page; they are another layer's if the plan says so */
     rq_row_format format, compressed_format;
-    size_t classes; /* within a tail */
 } rq_layer_cache;
 
 /* Where compressed row `row` is within its page, which is number row * ratio / RQ_PAGE_TOKENS. */

@@ -103,12 +103,13 @@ typedef struct {
 } rq_compressor;
 
 /* RAW_LATENT -> LATENT; RAW_KV -> window rows; POOL and INDEX_POOL -> the rows of the groups that
- * the batch finishes. The layer's part of the tails is up to date only after `attend`. If
- * the plan `projects_index_rows`, also POOL -> POOLED. */
+ * the batch finishes. If the plan `projects_index_rows`, also POOL -> POOLED. The layer's part of
+ * the tails is up to date only after `attend`. */
 typedef struct {
     const rq_layer_plan *plan;
     rq_weight_role latent_norm, window_norm;
     rq_compressor compressor, index_compressor;
+    bool updates_tails; /* itself, since the pass ends here and no `attend` follows */
 } rq_store_args;
 
 /* RAW_INDEX_ROW -> the index rows of the groups that the batch finishes */
@@ -137,10 +138,9 @@ typedef struct {
     rq_weight_role bias, table;
 } rq_route_args;
 
-/* tokens, the ring of classes -> NGRAMS; then the tokens join the ring */
+/* tokens, and those before each span -> NGRAMS: their rows of the layer's table */
 typedef struct {
     const rq_layer_plan *plan;
-    rq_weight_role table;
 } rq_look_up_args;
 
 /* STREAMS, ENGRAM -> STREAMS. Each gains the value, gated by how well it matches its key once both

@@ -66,6 +66,7 @@ void rq_memory_move(const void *start, size_t size, int node);
 
 /* Hints for the system's file cache. */
 void rq_fd_read_ahead(int fd);
+void rq_fd_read_at_random(int fd);
 void rq_fd_uncache(int fd, uint64_t offset, uint64_t size);
 /* Waits until what was written is on the disk. False on failure, with errno set. */
 bool rq_fd_flush(int fd);

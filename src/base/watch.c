@@ -148,6 +148,23 @@ rq_status rq_watch_check_all(rq_error *err)
     return status;
 }
 
+rq_file_place rq_watch_locate(const void *data)
+{
+    pthread_mutex_lock(&lock);
+    const watch *w = find(data);
+    pthread_mutex_unlock(&lock);
+    if (!w)
+        return (rq_file_place){.fd = -1};
+    return (rq_file_place){w->path, w->fd, (uintptr_t)data - (uintptr_t)w->data};
+}
+
+void rq_file_touch(const uint8_t *data, size_t size)
+{
+    enum { LEAST_PAGE_BYTES = 4096 };
+    for (size_t at = 0; at < size; at += LEAST_PAGE_BYTES)
+        (void)*(const volatile uint8_t *)(data + at);
+}
+
 void rq_file_evict(const uint8_t *data, size_t size)
 {
     pthread_mutex_lock(&lock);

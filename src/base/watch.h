@@ -21,6 +21,17 @@ rq_status rq_watch_check(const void *data, rq_error *err);
 /* The same for every file that the process has mapped. */
 rq_status rq_watch_check_all(rq_error *err);
 
+/* Where a byte of a mapping lies in its file. It lasts as long as the mapping. */
+typedef struct {
+    const char *path; /* NULL for memory that is not watched */
+    int fd;
+    uint64_t offset;
+} rq_file_place;
+
+rq_file_place rq_watch_locate(const void *data);
+
+/* Brings the pages of these bytes into memory, by reading from each. */
+void rq_file_touch(const uint8_t *data, size_t size);
 /* Drops the pages that lie wholly within these bytes of a watched file from the process and, unless
  * another maps them, from the system's cache. They stay readable. Does nothing for other memory. */
 void rq_file_evict(const uint8_t *data, size_t size);

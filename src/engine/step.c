@@ -39,8 +39,8 @@ void rq_step_add(rq_step *step, rq_job *job, int rows, const rq_proposal *draft)
     const bool draws = sequence->length + rows == job->count && job->count < job->limit;
     step->entries[batch->span_count] =
         (rq_step_entry){job, batch->rows, drafts, draws ? step->draw_count : -1};
-    step->spans[batch->span_count++] =
-        (rq_span){sequence->tail, sequence->length, rows + drafts, sequence->pages};
+    step->spans[batch->span_count++] = (rq_span){sequence->tail, sequence->length, rows + drafts,
+                                                 sequence->pages, job->tokens + sequence->length};
 
     memcpy(step->tokens + batch->rows, job->tokens + sequence->length, rows * sizeof(int32_t));
     batch->rows += rows;

@@ -32,6 +32,7 @@ struct rq_benchmark {
     /* The batch being built, and the rows to draw from. */
     rq_batch batch;
     rq_span spans[RQ_MAX_SEQUENCES];
+    int32_t earlier[RQ_MAX_SEQUENCES][RQ_NGRAM];
     int32_t draw_rows[RQ_MAX_SEQUENCES], drawn[RQ_MAX_SEQUENCES];
     rq_draw draws[RQ_MAX_SEQUENCES];
     int draw_count;
@@ -105,8 +106,11 @@ static void add_draw(rq_benchmark *bench, int sequence, int row, int position)
 static void add_span(rq_benchmark *bench, int sequence, int position, int rows, bool draws)
 {
     rq_batch *batch = &bench->batch;
-    bench->spans[batch->span_count++] =
-        (rq_span){sequence, position, rows, bench->pages + sequence * bench->page_stride};
+    int32_t *earlier = bench->earlier[batch->span_count];
+    for (int i = 0; i < RQ_NGRAM; i++)
+        earlier[i] = rq_mix64(~bench->counter - i) % bench->network->shape.vocab;
+    bench->spans[batch->span_count++] = (rq_span){
+        sequence, position, rows, bench->pages + sequence * bench->page_stride, earlier + RQ_NGRAM};
     for (int i = 0; i < rows; i++)
         bench->tokens[batch->rows++] = rq_mix64(bench->counter++) % bench->network->shape.vocab;
     if (draws)

@@ -85,8 +85,7 @@ static rq_status spread(const filler *f, rq_backend *be, rq_cache_range range, i
     return be->ops->finish(be, err);
 }
 
-/* All that lies between one layer's window and the next one's is F32, or Engram's classes, which
- * may be any bits. */
+/* All that lies between one layer's window and the next one's is F32. */
 static void fill_tail(filler *f)
 {
     const int count = rq_layers_and_stages(f->network);

@@ -69,7 +69,8 @@ static void observe(void *user, rq_backend *be, int layer, rq_site site)
 static rq_status run_pass(rq_reference *out, reference_pass *p, rq_error *err)
 {
     const int tokens = p->prompt->count;
-    const rq_span span = {0, p->prompt->depth, tokens, p->pages};
+    static const int32_t EARLIER[RQ_NGRAM] = {0};
+    const rq_span span = {0, p->prompt->depth, tokens, p->pages, EARLIER + RQ_NGRAM};
     const rq_batch batch = {p->prompt->ids, tokens, &span, 1};
     RQ_TRY(rq_trial_fill_cache(p->be, p->network, p->plan, err));
     rq_forward(p->be, p->network, &batch, &(rq_forward_options){.observe = observe, .user = p});

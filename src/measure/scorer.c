@@ -88,7 +88,7 @@ static rq_status score_runs(scorer *s, rq_error *err)
     for (int start = 0; start + run <= job->count; start += run) {
         for (int position = 0, rows; position < length; position += rows) {
             rows = RQ_MAX(RQ_MIN(job->chunk, length - job->decode - position), 1);
-            const rq_span span = {0, position, rows, s->pages};
+            const rq_span span = {0, position, rows, s->pages, job->ids + start + position};
             const int first = RQ_MAX(job->window / 2 - position, 0);
             const rq_status status = score_batch(s, start + position, span, first, err);
             RQ_TRY(rq_watch_check_all(err));

@@ -1,6 +1,7 @@
 #include "measure/trial.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "measure/random_cache.h"
@@ -19,9 +20,10 @@ typedef struct {
     const rq_trial_prompt *prompt;
     rq_trial_listener listener;
     int max_rows, sequence_pages;
-    int32_t *pages;  /* 0, 1, 2...: each sequence has a stretch */
-    int32_t *tokens; /* [max_rows] */
-    float *logits;   /* [RQ_MAX_LOGIT_ROWS][vocab] */
+    int32_t *pages;                                   /* 0, 1, 2...: each sequence has a stretch */
+    int32_t *tokens;                                  /* [max_rows] */
+    float *logits;                                    /* [RQ_MAX_LOGIT_ROWS][vocab] */
+    int32_t history[RQ_NGRAM + RQ_TRIAL_MOST_TOKENS]; /* zeros, then the prompt's ids */
 
     /* The step being built, and its rows that the listener gets. */
     rq_batch batch;
@@ -50,8 +52,9 @@ double rq_median(double *values, int count)
  * `period`. */
 static void add_span(trial *t, int sequence, int first, int rows, int period, int phase)
 {
-    t->spans[t->batch.span_count++] = (rq_span){sequence, t->prompt->depth + first, rows,
-                                                t->pages + sequence * t->sequence_pages};
+    t->spans[t->batch.span_count++] =
+        (rq_span){sequence, t->prompt->depth + first, rows, t->pages + sequence * t->sequence_pages,
+                  t->history + RQ_NGRAM + first};
     for (int token = first; token < first + rows; token++) {
         if (token % period == phase) {
             t->shown_rows[t->shown] = t->batch.rows;
@@ -189,6 +192,7 @@ rq_status rq_trial_run(rq_backend *be, const rq_network *network, const rq_plan 
         .logits = calloc((size_t)RQ_MAX_LOGIT_ROWS * network->shape.vocab, sizeof(float)),
     };
     t.batch = (rq_batch){.tokens = t.tokens, .spans = t.spans};
+    memcpy(t.history + RQ_NGRAM, prompt->ids, prompt->count * sizeof *prompt->ids);
     for (int i = 0; t.pages && i < plan->options.pages; i++)
         t.pages[i] = i;
     const rq_status status =

@@ -21,7 +21,7 @@ enum {
     RQ_TRIAL_SEQUENCES = RQ_TRIAL_CROWD_ROWS + 2,
 };
 
-/* Tokens from position `depth`. What comes before them is a random cache. */
+/* Tokens from position `depth`. What comes before them is a random cache, and ids of 0. */
 typedef struct {
     int32_t ids[RQ_TRIAL_MOST_TOKENS];
     int count, depth;

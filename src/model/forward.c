@@ -12,6 +12,8 @@
 
 #include <assert.h>
 
+#include "model/skipping.h"
+
 typedef struct {
     rq_backend *be;
     const rq_network *network;
@@ -94,7 +96,7 @@ static void engram(pass *p, const rq_layer_plan *plan)
 {
     const rq_backend_ops *ops = p->be->ops;
     write_back(p, plan);
-    ops->look_up(p->be, &(rq_look_up_args){plan, RQ_W_ENGRAM_TABLE});
+    ops->look_up(p->be, &(rq_look_up_args){plan});
     multiply_one(p, plan, "Engram", product(RQ_W_ENGRAM_KV, RQ_ACT_NGRAMS, RQ_ACT_ENGRAM));
     ops->recall(p->be, &(rq_recall_args){plan, RQ_W_ENGRAM_STREAM_NORM, RQ_W_ENGRAM_KEY_NORM});
 }
@@ -114,10 +116,11 @@ static void add_compressor(rq_multiply_args *list, rq_weight_role values, rq_wei
 
 /* All that attention needs of a token comes from the sublayer's input. Then the new rows go into
  * the KV cache: one for the window, and one for each compressor whose group the token completes. */
-static void project_and_store(const pass *p, const rq_layer_plan *plan)
+static void project_and_store(const pass *p, const rq_layer_plan *plan, bool ends_pass)
 {
     rq_multiply_args list = {plan, .name = "projections"};
-    rq_store_args store = {plan, .latent_norm = RQ_W_Q_NORM, .window_norm = RQ_W_KV_NORM};
+    rq_store_args store = {plan, .latent_norm = RQ_W_Q_NORM, .window_norm = RQ_W_KV_NORM,
+                           .updates_tails = ends_pass};
     if (rq_compresses(plan)) {
         add_compressor(&list, RQ_W_COMPRESSOR_KV, RQ_W_COMPRESSOR_GATE, RQ_ACT_POOL, RQ_HEAD_DIM);
         store.compressor = (rq_compressor){plan->offsets_gates ? RQ_W_COMPRESSOR_APE : RQ_W_NONE,
@@ -151,7 +154,7 @@ static bool is_selecting(const pass *p, const rq_layer_plan *plan)
 static void attention(pass *p, const rq_layer_plan *plan)
 {
     const rq_backend_ops *ops = p->be->ops;
-    project_and_store(p, plan);
+    project_and_store(p, plan, false);
     show(p, plan, RQ_SITE_LATENT);
 
     rq_multiply_args queries = {plan, .name = "queries"};
@@ -262,11 +265,16 @@ static void update_drafter(pass *p)
 
 /* ---- The model ---- */
 
-static void run_layer(pass *p, const rq_layer_plan *plan)
+static void enter_layer(pass *p, const rq_layer_plan *plan)
 {
     if (plan->engram.rows)
         engram(p, plan);
     mix(p, plan, ATTENTION_MIXER, RQ_ACT_INPUT);
+}
+
+static void run_layer(pass *p, const rq_layer_plan *plan)
+{
+    enter_layer(p, plan);
     if (plan->layer < p->network->layer_count)
         tap(p, plan->layer - 1);
     show(p, plan, RQ_SITE_ATTENTION_STATE);
@@ -307,6 +315,17 @@ static void run_model(pass *p)
         update_drafter(p);
 }
 
+/* All that a token far from the end of a prompt must do. */
+static void run_to_last_kv_source(pass *p)
+{
+    const rq_layer_plan *source = rq_plan_of_layer(p->network, rq_last_kv_source(p->network));
+    p->be->ops->embed(p->be);
+    for (int layer = 0; layer < source->layer; layer++)
+        run_layer(p, rq_plan_of_layer(p->network, layer));
+    enter_layer(p, source);
+    project_and_store(p, source, true);
+}
+
 enum { NO_REPLAY, REPLAY_DRAFTER, REPLAY_MODEL };
 
 /* Two usual passes enqueue the same operations if they agree on the drafter, and on how many
@@ -327,9 +346,20 @@ void rq_forward(rq_backend *be, const rq_network *network, const rq_batch *batch
         p.options.end_layer = network->layer_count;
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         p.last_position = RQ_MAX(p.last_position, span->position + span->rows - 1);
+    if (be->ops->expect)
+        be->ops->expect(be, batch);
+    if (p.options.skips)
+        rq_clear_skipped_windows(be, network, batch);
     if (!be->ops->begin(be, batch, options ? NO_REPLAY : replay_key(&p)))
-        run_model(&p);
+        (p.options.skips ? run_to_last_kv_source : run_model)(&p);
     be->ops->end(be);
+}
+
+void rq_announce(rq_backend *be, const int32_t *tokens, int position, int rows)
+{
+    const rq_span span = {.position = position, .rows = rows, .earlier = tokens};
+    if (rows > 0 && be->ops->expect)
+        be->ops->expect(be, &(rq_batch){tokens, rows, &span, 1});
 }
 
 /* ---- The drafter's own pass ---- */

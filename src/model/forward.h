@@ -12,6 +12,9 @@ typedef struct {
     /* [rows][4][width] that enter the first, in place of the embedding. Not for V4.1, whose layers
      * hand on more than their streams. */
     const float *streams;
+    /* Every row stops once it has stored its last compressed row: see model/skipping.h. The pass
+     * leaves nothing for `head`. */
+    bool skips;
 
     /* Called once rq_site_activation(site) is ready for the back end's `get` or `put`. The head's
      * input comes with the last layer, and the picks are ready with RQ_SITE_HIDDEN. */
@@ -24,9 +27,13 @@ typedef struct {
 void rq_forward(rq_backend *be, const rq_network *network, const rq_batch *batch,
                 const rq_forward_options *options);
 
-/* The same through the drafter's stages, for a batch with no pages, and then the back end's
- * `guess`. Each span starts where the model, or for MTP an earlier draft, has stopped, and writes
- * to its tail's spare slots. */
+/* Says that the `rows` tokens at `position` of a sequence will come in a later batch, so that their
+ * rows of Engram's tables can be read meanwhile. The earlier ones lie before `tokens`. */
+void rq_announce(rq_backend *be, const int32_t *tokens, int position, int rows);
+
+/* A pass through the drafter's stages, for a batch with no pages, and then the back end's `guess`.
+ * Each span starts where the model, or for MTP an earlier draft, has stopped, and writes to its
+ * tail's spare slots. */
 rq_status rq_forward_drafter(rq_guess *out, rq_backend *be, const rq_network *network,
                              const rq_batch *batch, const rq_draw *draws, rq_error *err);
 

@@ -47,7 +47,7 @@ static void decode_last_token(float *logits, int32_t *selection, bool plain, int
     driver_step(&d, NULL, &(feed){0, text, 0, RQ_PAGE_TOKENS}, 1);
     d.be->ops->cache_copy(d.be, RQ_PAGES, first_page + 1, first_page);
 
-    const rq_span span = {0, RQ_MAX_CONTEXT - 1, 1, pages};
+    const rq_span span = {0, RQ_MAX_CONTEXT - 1, 1, pages, NULL};
     rq_forward(d.be, demo, &(rq_batch){text + 1, 1, &span, 1}, NULL);
     d.be->ops->head(d.be, (int32_t[]){0}, 1);
     assert_ok(d.be->ops->logits(d.be, logits, 0, 1, &err), err);

@@ -185,7 +185,7 @@ static void norms_have_the_tiny_epsilon(void **state)
     float streams[RQ_STREAMS * WIDTH], weights[WIDTH], input[WIDTH];
     for (size_t i = 0; i < RQ_COUNT(streams); i++)
         streams[i] = 1e-6F;
-    const rq_batch batch = {&(int32_t){0}, 1, &(rq_span){0, 0, 1, d.pages}, 1};
+    const rq_batch batch = {&(int32_t){0}, 1, &(rq_span){0, 0, 1, d.pages, NULL}, 1};
     d.be->ops->begin(d.be, &batch, 0);
     assert_ok(d.be->ops->put(d.be, streams, 0, RQ_ACT_STREAMS, &err), err);
     d.be->ops->mix(d.be, &(rq_mix_args){rq_plan_of_layer(network, 0), .mixer.norm = RQ_W_ATTN_NORM,

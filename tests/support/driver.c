@@ -70,8 +70,8 @@ void driver_step(const driver *d, float *logits, const feed *feeds, int count)
     int rows = 0;
     for (int i = 0; i < count; i++) {
         const feed *f = &feeds[i];
-        spans[i] =
-            (rq_span){f->sequence, f->position, f->rows, d->pages + f->sequence * d->pages_each};
+        spans[i] = (rq_span){f->sequence, f->position, f->rows,
+                             d->pages + f->sequence * d->pages_each, f->tokens + f->position};
         tokens = reallocarray(tokens, rows + f->rows, sizeof *tokens);
         memcpy(tokens + rows, f->tokens + f->position, f->rows * sizeof *tokens);
         rows += f->rows;

@@ -66,10 +66,11 @@ void make_batch(made_batch *out, const twins *t, const stretch *stretches, int c
     *out = (made_batch){.pages = test_calloc(t->options.pages, sizeof *out->pages)};
     for (int i = 0; i < t->options.pages; i++)
         out->pages[i] = t->options.pages - 1 - i;
+    static const int32_t EARLIER[RQ_NGRAM] = {5, 17, 3, 11};
     int rows = 0;
     for (int i = 0; i < count; i++) {
         out->spans[i] = (rq_span){i, stretches[i].position, stretches[i].rows,
-                                  out->pages + (size_t)i * pages_each(t)};
+                                  out->pages + (size_t)i * pages_each(t), EARLIER + RQ_NGRAM};
         for (int j = 0; j < stretches[i].rows; j++, rows++)
             out->tokens[rows] =
                 (int32_t)(rq_mix64(rows + stretches[i].position) % t->network->shape.vocab);

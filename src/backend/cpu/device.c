@@ -66,6 +66,7 @@ static rq_status start(rq_cpu *cpu, rq_error *err)
     rq_kernels_init(&cpu->team.kernels, options->plain ? rq_targets : rq_best_target(),
                     options->exact);
     RQ_TRY(rq_pool_open(&cpu->team.pool, cpu->team.threads, err));
+    RQ_TRY(rq_engram_open(&cpu->engram, cpu->network, options, err));
     RQ_TRY(rq_arena_reserve(&cpu->scratch, true, err));
     /* For a small model this would be most of the time to start. */
     if (cpu->shape.width >= LARGE_WIDTH)
@@ -100,6 +101,7 @@ static rq_status open_cpu(rq_backend **out, const rq_network *network,
 
 void rq_cpu_close(rq_cpu *cpu)
 {
+    rq_engram_close(cpu->engram);
     rq_pool_close(cpu->team.pool);
     rq_arena_release(&cpu->scratch);
     rq_arena_release(&cpu->cache);

@@ -154,7 +154,7 @@ static void find_markov_terms(const guessing *g, int spans)
     for (int span = 0; span < spans; span++) {
         const int row = span * draft->block_size + g->slot;
         rq_tensor_row(markov_row(cpu, span), rq_op_weight(g->op, g->args->markov_in),
-                      g->slot ? g->out[row - 1].token : cpu->tokens[row]);
+                      g->slot ? g->out[row - 1].token : cpu->batch.tokens[row]);
     }
     const rq_cpu_product product = {*rq_op_weight(g->op, g->args->markov_out),
                                     cpu->drafter.markov_terms,

@@ -46,8 +46,9 @@ static void pick_experts(void *context, size_t row, int worker)
     if (r->args->table != RQ_W_NONE) {
         /* The table was checked at load, but its file may have been overwritten since. */
         for (int i = 0; i < used; i++)
-            picks[i] = (int32_t)((uint64_t)rq_tensor_integer(routes, op->cpu->tokens[row], i) %
-                                 (uint64_t)shape->experts);
+            picks[i] =
+                (int32_t)((uint64_t)rq_tensor_integer(routes, op->cpu->batch.tokens[row], i) %
+                          (uint64_t)shape->experts);
     } else {
         pick_best(picks, op, logits, rq_op_floats(op, r->args->bias));
     }

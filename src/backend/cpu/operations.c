@@ -53,7 +53,7 @@ static bool begin(rq_backend *be, const rq_batch *batch, int replay_key)
     (void)replay_key;
     rq_cpu *cpu = cpu_of(be);
     assert(batch->rows <= cpu->options.max_rows);
-    cpu->tokens = batch->tokens;
+    cpu->batch = *batch;
     cpu->rows = 0;
     cpu->team.prefill = batch->rows > RQ_DECODE_ROWS;
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
@@ -76,7 +76,18 @@ static void end(rq_backend *be)
 
 static rq_status finish(rq_backend *be, rq_error *err)
 {
-    return atomic_exchange(&cpu_of(be)->not_finite, false) ? rq_fail_not_finite(err) : RQ_OK;
+    rq_cpu *cpu = cpu_of(be);
+    const bool not_finite = atomic_exchange(&cpu->not_finite, false);
+    const rq_status status = cpu->failure.status;
+    cpu->failure.status = RQ_OK;
+    if (status != RQ_OK)
+        return rq_fail(err, status, "%s", cpu->failure.message);
+    return not_finite ? rq_fail_not_finite(err) : RQ_OK;
+}
+
+static void expect(rq_backend *be, const rq_batch *batch)
+{
+    rq_engram_expect(cpu_of(be)->engram, batch);
 }
 
 #define TIMED(op, name, call)                                                                      \
@@ -262,4 +273,5 @@ const rq_backend_ops rq_cpu_operations = {
     .store_index = run_store_index,
     .look_up = run_look_up,
     .recall = run_recall,
+    .expect = expect,
 };

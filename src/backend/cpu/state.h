@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/experts.h"
+#include "backend/engram/reader.h"
 
 enum {
     RQ_SCORED_ROWS = 32, /* rows whose index scores are held at once */
@@ -44,6 +45,7 @@ typedef struct {
     rq_backend_options options;
     rq_team team;
     bool experts_on_disk; /* they do not all fit in memory */
+    rq_engram_reader *engram;
 
     rq_arena cache;
     rq_cache_sizes sizes;
@@ -65,9 +67,10 @@ typedef struct {
     float *head_input, *logits;
     rq_cpu_drafter drafter;
 
+    rq_error failure;            /* of a read, until a call that waits reports it */
     atomic_bool not_finite;      /* see rq_cpu_expect_finite() */
     const rq_layer_plan *routed; /* the layer that the picks are for */
-    const int32_t *tokens;
+    rq_batch batch;
     int rows;
     rq_stage_time stages[RQ_CPU_STAGES];
 } rq_cpu;

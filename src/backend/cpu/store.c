@@ -191,6 +191,8 @@ static void store_row(void *context, size_t row, int worker)
 void rq_cpu_store(rq_cpu_op *op, const rq_store_args *args)
 {
     rq_pool_for(op->cpu->team.pool, op->cpu->rows, store_row, &(storing){op, args});
+    if (args->updates_tails)
+        rq_update_tails(op);
 }
 
 static void store_projected_row(void *context, size_t row, int worker)

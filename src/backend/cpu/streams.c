@@ -20,7 +20,7 @@ static void embed_row(void *context, size_t row, int worker)
     const rq_cpu_op *op = context;
     const size_t width = op->cpu->shape.width;
     float *streams = rq_op_row(op, RQ_ACT_STREAMS, row);
-    rq_tensor_row(streams, rq_op_weight(op, RQ_W_EMBEDDING), op->cpu->tokens[row]);
+    rq_tensor_row(streams, rq_op_weight(op, RQ_W_EMBEDDING), op->cpu->batch.tokens[row]);
     for (int i = 1; i < RQ_STREAMS; i++)
         memcpy(streams + i * width, streams, width * sizeof(float));
 }

@@ -4,10 +4,10 @@
 
 #include "backend/network.h"
 #include "base/os.h"
+#include "base/watch.h"
 
 enum {
     PIECE_BYTES = 2 << 20,
-    LEAST_PAGE_BYTES = 4096,
     REQUEST_BYTES = 128 << 10, /* Linux cuts a request to the disk's read-ahead, by default this */
 };
 
@@ -27,12 +27,6 @@ static uintptr_t page_start(const uint8_t *at)
     return (uintptr_t)at & -(uintptr_t)sysconf(_SC_PAGESIZE);
 }
 
-static void touch(const uint8_t *start, size_t size)
-{
-    for (size_t at = 0; at < size; at += LEAST_PAGE_BYTES)
-        (void)*(const volatile uint8_t *)(start + at);
-}
-
 /* The items fall to the threads as a product's tiles do, so most pages start on the right node. */
 static void load_piece(void *context, size_t item, int worker)
 {
@@ -46,7 +40,7 @@ static void load_piece(void *context, size_t item, int worker)
     if (first >= end)
         return;
     const size_t size = RQ_MIN(end - first, (size_t)PIECE_BYTES);
-    touch(l->matrix.data + first, size);
+    rq_file_touch(l->matrix.data + first, size);
     if (l->team->nodes > 1)
         rq_memory_move(l->matrix.data + first, size, l->team->node_ids[node]);
 }
@@ -66,7 +60,7 @@ static void load_tensor(void *user, const rq_tensor *tensor, rq_weight_role role
         l->pieces_a_node = RQ_CEIL_DIV(slice, PIECE_BYTES);
         rq_pool_for(l->team->pool, l->team->nodes * l->pieces_a_node, load_piece, l);
     }
-    touch(tensor->scales, rq_tensor_scale_bytes(tensor));
+    rq_file_touch(tensor->scales, rq_tensor_scale_bytes(tensor));
     l->done += rq_tensor_bytes(tensor);
     if (l->progress.report)
         l->progress.report(l->progress.user, l->done, l->total);
@@ -96,22 +90,12 @@ static void request(const uint8_t *start, size_t size)
                          RQ_ADVISE_READ_AHEAD);
 }
 
-static void request_tensor(const rq_tensor *matrix)
-{
-    request(matrix->data, matrix->rows * rq_tensor_row_bytes(matrix));
-    request(matrix->scales, rq_tensor_scale_bytes(matrix));
-}
-
-void rq_request_row(const rq_tensor *table, int row)
-{
-    const rq_tensor one = rq_tensor_rows(table, row, 1);
-    request_tensor(&one);
-}
-
 static void request_matrix(void *context, size_t item, int worker)
 {
     (void)worker;
-    request_tensor(((const rq_tensor **)context)[item]);
+    const rq_tensor *matrix = ((const rq_tensor **)context)[item];
+    request(matrix->data, matrix->rows * rq_tensor_row_bytes(matrix));
+    request(matrix->scales, rq_tensor_scale_bytes(matrix));
 }
 
 void rq_request_experts(rq_team *team, const rq_routing *routing)

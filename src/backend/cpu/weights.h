@@ -12,7 +12,5 @@ bool rq_load_weights(rq_team *team, const rq_network *network, size_t room, rq_p
 /* Starts reading every picked expert from disk, so that the reads overlap each other and the work.
  */
 void rq_request_experts(rq_team *team, const rq_routing *routing);
-/* The same for one row of a table that stays on disk. */
-void rq_request_row(const rq_tensor *table, int row);
 
 #endif

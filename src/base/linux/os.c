@@ -138,6 +138,11 @@ void rq_fd_read_ahead(int fd)
     posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
 }
 
+void rq_fd_read_at_random(int fd)
+{
+    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+}
+
 void rq_fd_uncache(int fd, uint64_t offset, uint64_t size)
 {
     posix_fadvise(fd, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);

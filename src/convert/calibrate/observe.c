@@ -125,7 +125,7 @@ static rq_status pass_tokens(walk *w, const rq_network *network, int batch_rows)
     for (w->first = 0; w->first < corpus->count; w->first += w->rows) {
         const int position = w->first % corpus->chunk;
         w->rows = RQ_MIN(RQ_MIN(batch_rows, corpus->chunk - position), corpus->count - w->first);
-        const rq_span span = {.position = position, .rows = w->rows, .pages = w->pages};
+        const rq_span span = {0, position, w->rows, w->pages, corpus->tokens + w->first};
         const rq_batch batch = {corpus->tokens + w->first, w->rows, &span, 1};
         rq_forward(w->be, network, &batch,
                    &(rq_forward_options){.streams = w->layer > 0 ? batch_streams(w) : NULL,

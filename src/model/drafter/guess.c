@@ -13,7 +13,7 @@ static rq_status run_batch(rq_backend *be, const rq_network *network,
     rq_span spans[RQ_DECODE_ROWS];
     rq_draw draws[RQ_DECODE_ROWS] = {{0}};
     for (int s = 0; s < count; s++) {
-        spans[s] = (rq_span){requests[s].tail, requests[s].position, size, NULL};
+        spans[s] = (rq_span){requests[s].tail, requests[s].position, size, NULL, NULL};
         draws[s] = requests[s].draw;
         for (int slot = 0; slot < size; slot++)
             tokens[s * size + slot] = slot ? draft->noise_token : requests[s].token;
