@@ -4,6 +4,8 @@
 #include "cli/terminal.h"
 #include "synth/synthetic.h"
 
+enum { LEAST_VOCAB = 512 }; /* room for the bytes and the markers */
+
 rq_status cli_synth(int argc, char **argv, rq_error *err)
 {
     rq_synthetic_spec spec = {0};
@@ -24,6 +26,8 @@ rq_status cli_synth(int argc, char **argv, rq_error *err)
          .min = 1},
         {"experts", 0, "N", "routed experts in a layer (default: the preset's)",
          .integer = &spec.experts, .min = 1},
+        {"vocab", 0, "N", "tokens in the vocabulary (default: the preset's)",
+         .integer = &spec.vocab, .min = LEAST_VOCAB, .max = RQ_MAX_VOCABULARY},
         {"skewed", 0, NULL, "favour a fifth of them, as a trained model does", .on = &spec.skewed},
         {"engram-size", 0, "SIZE", "the size of V4.1's Engram tables together (default: 1G)",
          .bytes = &spec.engram_bytes},

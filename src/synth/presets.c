@@ -280,7 +280,7 @@ rq_status rq_preset_describe(rq_model *model, const rq_synthetic_spec *spec, rq_
 /* Only the first layers can have that full gain. Random layers magnify whatever differs in their
  * inputs, so after dozens of them a changed last bit would give unrelated predictions. And
  * attention passes on what all tokens have in common, so they would end up choosing the same
- * experts. */
+ * experts. V4.1 needs one layer more, for one that takes over another's selection. */
 #define LOUD_LAYERS 4
 #define QUIET_GAIN 0.15F
 
@@ -288,7 +288,8 @@ rq_spread rq_preset_spread(const rq_weight *weight, const rq_shape *shape, bool 
 {
     const float unit = 1 / sqrtf((float)weight->tensor->cols); /* keeps an input's size */
     const float route_weights = shape->route_scale / sqrtf((float)shape->experts_used);
-    const float output_unit = weight->layer < LOUD_LAYERS ? unit : QUIET_GAIN * unit;
+    const int loud_layers = LOUD_LAYERS + (shape->engram_heads > 0);
+    const float output_unit = weight->layer < loud_layers ? unit : QUIET_GAIN * unit;
     if (weight->role == RQ_W_ENGRAM_TABLE)
         return (rq_spread){0, 1};
     if (weight->role == RQ_W_ENGRAM_STREAM_NORM || weight->role == RQ_W_ENGRAM_KEY_NORM)

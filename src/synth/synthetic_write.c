@@ -1,5 +1,6 @@
 /* A synthetic model as a GGUF or a checkpoint folder. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,6 +10,7 @@
 #include "model/drafter/drafter.h"
 #include "synth/synthesis.h"
 #include "synth/synthetic.h"
+#include "synth/v41.h"
 
 /* Marks a config.json as ours, and so as safe to replace. */
 #define SYNTHETIC_KEY "rorqual_synthetic"
@@ -114,6 +116,10 @@ static void list_matrix(shard *s, rq_synthesis *synthesis, int w, int m)
     const char *dtype = fp4 ? "I8" : scales->units ? "F8_E4M3" : rq_type_describe(t->type)->name;
     char name[RQ_MAX_NAME];
     rq_weight_official_name(name, weight, m);
+    char *markov = strstr(name, "markov_w");
+    if (markov && synthesis->model->config.architecture == RQ_ARCH_V41)
+        snprintf(markov, name + sizeof name - markov, "%s.weight",
+                 weight->role == RQ_W_MARKOV_IN ? "embed" : "head");
     rq_synthesis_queue(synthesis, codes, m, 0, s->data_bytes);
     list_tensor(s, name, dtype, rq_roles[weight->role].rows == RQ_DIM_ONE, t->rows,
                 fp4 ? t->cols / 2 : t->cols, rq_windows_bytes(codes));
@@ -121,7 +127,8 @@ static void list_matrix(shard *s, rq_synthesis *synthesis, int w, int m)
         return;
     memcpy(strrchr(name, '.'), ".scale", sizeof ".scale"); /* in place of ".weight" */
     rq_synthesis_queue(synthesis, scales, m, 0, s->data_bytes);
-    list_tensor(s, name, "F8_E8M0", false, fp4 ? t->rows : RQ_CEIL_DIV(t->rows, rq_fp8_tile(t)),
+    list_tensor(s, name, "F8_E8M0", false,
+                fp4 || t->row_scales ? t->rows : RQ_CEIL_DIV(t->rows, rq_fp8_tile(t)),
                 t->cols / (fp4 ? RQ_FP4_BLOCK : rq_fp8_tile(t)), rq_windows_bytes(scales));
 }
 
@@ -187,10 +194,12 @@ static rq_status write_checkpoint(const char *folder, rq_synthesis *synthesis,
     RQ_TRY(rq_vocabulary_write_json(rq_path_format("%s/tokenizer.json", folder).text, vocabulary,
                                     err));
     json_object *config = rq_config_to_json(&synthesis->model->config);
-    if (config)
-        json_object_object_add(config, SYNTHETIC_KEY, json_object_new_boolean(true));
     if (config && synthesis->model->drafter)
         rq_drafter_to_json(config, synthesis->model->drafter);
+    if (config && synthesis->model->config.architecture == RQ_ARCH_V41)
+        config = rq_synthetic_v41_json(config, synthesis->model);
+    if (config)
+        json_object_object_add(config, SYNTHETIC_KEY, json_object_new_boolean(true));
     status = rq_json_write(config_path.text, config, err);
     json_object_put(config);
     return status;
@@ -202,8 +211,8 @@ rq_status rq_synthetic_write(const char *path, const rq_synthetic_spec *spec, rq
     rq_synthesis synthesis;
     rq_vocabulary vocabulary = {0};
     rq_status status = rq_synthesis_open(&synthesis, spec, err);
-    if (status == RQ_OK)
-        status = rq_model_require_v4(synthesis.model, "`synth`", err);
+    if (status == RQ_OK && synthesis.model->naming == RQ_NAMING_GGUF)
+        status = rq_model_require_v4(synthesis.model, "writing a GGUF", err);
     if (status == RQ_OK)
         status = rq_model_vocabulary(&vocabulary, synthesis.model, err);
     if (status == RQ_OK)

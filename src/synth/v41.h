@@ -12,4 +12,7 @@ void rq_synthetic_v41_layers(rq_config *config, int candidate_blocks);
  * counted already. */
 rq_status rq_synthetic_v41_tables(rq_config *config, rq_type type, uint64_t bytes, rq_error *err);
 
+/* Takes the config.json that V4 would have with the model's settings, and gives V4.1's, or NULL. */
+json_object *rq_synthetic_v41_json(json_object *flat, const rq_model *model);
+
 #endif

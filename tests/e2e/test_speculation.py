@@ -258,11 +258,14 @@ def test_the_server_drafts_for_all_its_streams(rorqual, server, demo_dspark):
     assert added["draft_rounds_total"] >= added["drafter_passes_total"] > 0
 
 
-@KINDS
-@pytest.mark.parametrize("quant", ["q2", "official"])
-def test_synth_adds_a_drafter(rorqual, generate, kind, quant, tmp_path):
-    path = tmp_path / ("m" if quant == "official" else "m.gguf")
-    rorqual("synth", f"tiny:{quant}", "--draft", kind, "-o", path)
+@pytest.mark.parametrize(
+    ("kind", "preset"),
+    [(kind, f"tiny:{quant}") for kind in NAMES for quant in ("q2", "official")]
+    + [("dspark", "tiny-v41:official")],
+)
+def test_synth_adds_a_drafter(rorqual, generate, kind, preset, tmp_path):
+    path = tmp_path / ("m" if preset.endswith("official") else "m.gguf")
+    rorqual("synth", preset, "--draft", kind, "-o", path)
     text, (_, drafted, _), notices = generate("-m", path, "--draft", "model", "--ignore-eos")
     assert drafted > 0 and f"drafter {NAMES[kind]}, from {tmp_path}" in notices
     assert text == generate("-m", path, "--draft", "none", "--ignore-eos")[0]

@@ -64,10 +64,13 @@ static void assert_tokenizes(const rq_model *model)
 static void memory_windows_and_files_hold_one_model(void **state)
 {
     (void)state;
-    const char *names[] = {"tiny:q2",         "tiny:mxfp4", "tiny:official",
-                           "tiny:agentic-q2", "Tiny:Mixed", "tiny:mixed-iq2"};
+    const char *names[] = {"tiny:q2",    "tiny:mxfp4",     "tiny:official",    "tiny:agentic-q2",
+                           "Tiny:Mixed", "tiny:mixed-iq2", "tiny-v41:official"};
     for (size_t i = 0; i < RQ_COUNT(names); i++) {
-        rq_synthetic_spec spec = {.name = names[i], .layers = 3, .experts = 64, .threads = 1};
+        rq_synthetic_spec spec = {.name = names[i],
+                                  .layers = strstr(names[i], "v41") ? 9 : 3,
+                                  .experts = 64,
+                                  .threads = 1};
         rq_model *apart = opened(spec);
         const rq_layer *layers = apart->network.layers;
         assert_false(same_tensor(&layers[0].experts[0].up, &layers[0].experts[1].up));
