@@ -1,16 +1,20 @@
 /* `rorqual check`: does this machine compute what it should? */
 #include <stdio.h>
+#include <string.h>
 
+#include "base/file.h"
 #include "cli/commands.h"
 #include "cli/setup.h"
 #include "cli/terminal.h"
 #include "measure/report.h"
 
 /* Random layers are cut down to what holds every kind of layer and of type. */
-enum { RANDOM_LAYERS = 4, RANDOM_EXPERTS = 8, RANDOM_VOCAB = 4096 };
+enum { V4_LAYERS = 4, V41_LAYERS = 5, RANDOM_EXPERTS = 8, RANDOM_VOCAB = 4096 };
+enum { RANDOM_TABLE_BYTES = 8 << 20 };
 
-static const char *const MIXES[] = {"flash:q2", "flash:mxfp4", "flash:official", "flash:mixed",
-                                    "flash:mixed-iq2"};
+static const char *const V4_MIXES[] = {"flash:q2",    "flash:mxfp4",     "flash:official",
+                                       "flash:mixed", "flash:mixed-iq2", NULL};
+static const char *const V41_MIXES[] = {"v41:q2", "v41:official", "v41:mixed", NULL};
 
 typedef struct {
     cli_model_options model;
@@ -22,10 +26,10 @@ static void parse(checking *c, int argc, char **argv)
 {
     cli_parser parser = {
         .usage = "[OPTIONS]",
-        .about = "Compares the device's results with the CPU's exact ones, on the demo model and "
-                 "on four random layers of Flash in each published mix of types. -m checks your "
-                 "model instead, and --synthetic one mix. It prints a report for a bug report, "
-                 "and exits with 1 if a result is wrong.",
+        .about = "Compares the device's results with the CPU's exact ones. For V4 and for V4.1 it "
+                 "runs the demo model, and a few random layers of Flash in each published mix of "
+                 "types. -m checks your model instead, and --synthetic one mix. It prints a report "
+                 "for a bug report, and exits with 1 if a result is wrong.",
     };
     cli_add_model_options(&parser, &c->model);
     cli_add_synthetic_options(&parser, &c->model);
@@ -79,36 +83,65 @@ static rq_status check_model(checking *c, const rq_model *model, const char *tit
     return print(&text, err);
 }
 
-/* With no `mix`, the model of -m or the demo model. */
-static rq_status open_and_check(checking *c, const char *mix, rq_error *err)
+static rq_status open_and_check(checking *c, const cli_model_options *options, const char *title,
+                                rq_error *err)
+{
+    rq_model *model;
+    RQ_TRY(cli_open_weights(&model, options, err));
+    const rq_status status = check_model(c, model, title, options->synthetic.name != NULL, err);
+    rq_model_close(model);
+    return status;
+}
+
+static rq_status check_mix(checking *c, const char *mix, rq_error *err)
 {
     cli_model_options options = c->model;
     rq_synthetic_spec *spec = &options.synthetic;
+    const bool v41 = strcasestr(mix, "v41:") != NULL;
+    spec->name = mix;
+    if (!spec->layers)
+        spec->layers = v41 ? V41_LAYERS : V4_LAYERS;
+    if (!spec->experts)
+        spec->experts = RANDOM_EXPERTS;
+    if (v41 && !spec->engram_bytes)
+        spec->engram_bytes = RANDOM_TABLE_BYTES;
+    spec->vocab = RANDOM_VOCAB;
+    spec->overlap_experts = true;
     char title[64];
-    if (mix) {
-        spec->name = mix;
-        spec->layers = spec->layers ? spec->layers : RANDOM_LAYERS;
-        spec->experts = spec->experts ? spec->experts : RANDOM_EXPERTS;
-        spec->vocab = RANDOM_VOCAB;
-        spec->overlap_experts = true;
-        snprintf(title, sizeof title, "Random %s", mix);
-    } else {
-        snprintf(title, sizeof title, "%s", options.path ? "Your model" : "The demo model");
-    }
-    rq_model *model;
-    RQ_TRY(cli_open_weights(&model, &options, err));
-    const rq_status status = check_model(c, model, title, mix != NULL, err);
-    rq_model_close(model);
-    return status;
+    snprintf(title, sizeof title, "Random %s", mix);
+    return open_and_check(c, &options, title, err);
+}
+
+static rq_status check_family(checking *c, const char *demo, const char *title,
+                              const char *const *mixes, rq_error *err)
+{
+    cli_model_options options = c->model;
+    options.path = demo;
+    RQ_TRY(open_and_check(c, &options, title, err));
+    for (; *mixes; mixes++)
+        RQ_TRY(check_mix(c, *mixes, err));
+    return RQ_OK;
+}
+
+static rq_status check_both_families(checking *c, rq_error *err)
+{
+    char demo[PATH_MAX];
+    RQ_TRY(cli_model_path(demo, NULL, err));
+    RQ_TRY(check_family(c, demo, "The demo model", V4_MIXES, err));
+    const rq_path later = rq_path_format("%s/tiny-v41", rq_path_parent(demo).text);
+    return check_family(c, later.text, "The demo model of V4.1", V41_MIXES, err);
 }
 
 rq_status cli_check(int argc, char **argv, rq_error *err)
 {
     checking c = {0};
     parse(&c, argc, argv);
-    RQ_TRY(open_and_check(&c, c.model.synthetic.name, err));
-    for (size_t i = 0; !c.model.path && !c.model.synthetic.name && i < RQ_COUNT(MIXES); i++)
-        RQ_TRY(open_and_check(&c, MIXES[i], err));
+    if (c.model.synthetic.name)
+        RQ_TRY(check_mix(&c, c.model.synthetic.name, err));
+    else if (c.model.path)
+        RQ_TRY(open_and_check(&c, &c.model, "Your model", err));
+    else
+        RQ_TRY(check_both_families(&c, err));
 
     if (!c.failed) {
         printf("\nPASSED: the %s agrees with the reference.\n", c.device);

@@ -9,7 +9,6 @@
 #include "engine/logprobs.h"
 #include "engine/model_tokenizer.h"
 #include "measure/reference.h"
-#include "model/arch_v4.h"
 
 enum {
     /* Few, for the CPU's sake, and odd, so that decoding starts within a compressor's group. */
@@ -49,15 +48,26 @@ typedef struct {
     int rows;
 } checker;
 
-/* The indexer chooses once it has more than top_k rows. A text gets that far only in a small model;
- * random tokens start at twice the length. */
+/* The length at which every indexer has to choose rows or, if `pruning`, candidates too. */
+static int choosing_length(const rq_network *network, bool pruning)
+{
+    int length = 0;
+    for (int layer = 0; layer < network->layer_count; layer++) {
+        const rq_layer_plan *plan = rq_plan_of_layer(network, layer);
+        const int candidates = pruning ? plan->candidate_blocks * RQ_CANDIDATE_ROWS : 0;
+        length = RQ_MAX(length, plan->ratio * RQ_MAX(plan->top_k, candidates));
+    }
+    return length;
+}
+
+/* A text gets that far only in a small model; random tokens start at twice the length. */
 static rq_trial_prompt size_prompt(const rq_check_job *job)
 {
-    const int choosing = RQ_V4_SPARSE_RATIO * rq_model_network(job->model)->shape.top_k;
+    const int choosing = choosing_length(rq_model_network(job->model), job->random);
     rq_trial_prompt prompt = {.count = PREFILLED + RQ_TRIAL_DECODED};
     if (job->random)
-        prompt.depth = RQ_ROUND_UP(2 * choosing, RQ_PAGE_TOKENS) - BEFORE_PAGE_END;
-    else if (choosing < RQ_TRIAL_MOST_TOKENS - RQ_TRIAL_DECODED)
+        prompt.depth = RQ_ROUND_UP(2 * RQ_MAX(choosing, 1), RQ_PAGE_TOKENS) - BEFORE_PAGE_END;
+    else if (choosing && choosing < RQ_TRIAL_MOST_TOKENS - RQ_TRIAL_DECODED)
         prompt.count = RQ_TRIAL_MOST_TOKENS;
     return prompt;
 }
@@ -92,7 +102,6 @@ static rq_status make_prompt(rq_trial_prompt *out, const rq_check_job *job, rq_e
 rq_status rq_check_plan(rq_plan *out, const rq_check_job *job, const rq_plan_request *request,
                         rq_error *err)
 {
-    RQ_TRY(rq_model_require_v4(job->model, "`check`", err));
     const rq_trial_prompt prompt = size_prompt(job);
     const rq_network *network = rq_model_network_alone(job->model);
     const rq_device *device;

@@ -32,6 +32,11 @@ def test_one_mix_in_batches_shorter_than_the_prompt(rorqual, device):
     assert report.splitlines()[-1].startswith("PASSED")
 
 
+def test_a_v41_model_passes(rorqual, root, device):
+    report = rorqual("check", "-m", root / "models/tiny-v41", "--device", device, "-t", 1)
+    assert steps_of(report)[0] == "prefill 288" and report.splitlines()[-1].startswith("PASSED")
+
+
 def test_damaged_weights_are_not_blamed_on_the_device(rorqual, demo_model, tmp_path):
     tensors = read_checkpoint(demo_model)
     shape = tensors["head.weight"].array.shape

@@ -105,7 +105,6 @@ def test_what_does_not_work_yet_is_refused(rorqual, tiny, demo_model, demo_dspar
     for arguments in [
         ("convert", tiny, "--quant", "q2", "-o", out),
         ("imatrix", "-m", tiny, "-f", text, "-o", out),
-        ("check", "-m", tiny),
         ("synth", "v41:q2", "-o", out),
         ("run", "-m", tiny, "-p", "Hello", "--draft", text),
         ("run", "-m", tiny, "-p", "Hello", "--draft", demo_dspark),

@@ -8,7 +8,14 @@
 #include "measure/report.h"
 #include "synth/synthetic.h"
 
-enum { WIDTH = 256, TOP_K = 32, BATCH = 288, LARGE_BATCH = 200, LAST_LAYER = 1 };
+enum {
+    WIDTH = 256,
+    TOP_K = 32,
+    CANDIDATE_BLOCKS = 16,
+    BATCH = 288,
+    LARGE_BATCH = 200,
+    LAST_LAYER = 1
+};
 
 #define WAY(name) (1U << RQ_WAY_##name)
 #define PREFILLING (WAY(PREFILL) | WAY(FULL_BATCH))
@@ -94,6 +101,27 @@ static void select_the_latest(rq_backend *be, const rq_select_args *args)
             for (int i = 0; i < TOP_K; i++)
                 selection[row][i] = (at + 1) / args->plan->ratio - TOP_K + i;
     assert_ok(right.put(be, selection, layer, RQ_ACT_SELECTION, &err), err);
+}
+
+/* The layers after the candidate source are given the latest blocks. */
+static void keep_the_latest_blocks(rq_backend *be, const rq_select_args *args)
+{
+    int32_t blocks[BATCH][CANDIDATE_BLOCKS];
+    int row = 0;
+    right.select(be, args);
+    if (!args->plan->picks_candidates)
+        return;
+    for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
+        for (int at = span->position; at < span->position + span->rows; at++, row++)
+            for (int i = 0; i < CANDIDATE_BLOCKS; i++)
+                blocks[row][i] = at / RQ_CANDIDATE_ROWS + 1 - CANDIDATE_BLOCKS + i;
+    assert_ok(right.put(be, blocks, args->plan->layer, RQ_ACT_CANDIDATES, &err), err);
+}
+
+static void recall_nothing_in_decode(rq_backend *be, const rq_recall_args *args)
+{
+    if (batch->rows > RQ_TRIAL_CROWD_ROWS)
+        right.recall(be, args);
 }
 
 static void up_with_one_expert_negated(rq_backend *be, const rq_multiply_args *args)
@@ -189,6 +217,8 @@ static rq_status finish_lost_in_drafts(rq_backend *be, rq_error *error)
 PLANTER(attend, attend_without_a_head)
 PLANTER(select, select_the_latest)
 PLANTER(multiply, up_with_one_expert_negated)
+PLANTER(select, keep_the_latest_blocks)
+PLANTER(recall, recall_nothing_in_decode)
 PLANTER(sum_experts, down_wrong_in_large_batches)
 PLANTER(multiply, output_off_in_a_crowd)
 PLANTER(multiply, output_with_one_nan)
@@ -267,6 +297,19 @@ static void one_nan_fails(void **state)
     }
 }
 
+static void v41s_own_kernels_are_checked(void **state)
+{
+    (void)state;
+    const rq_synthetic_spec spec = {.name = "tiny-v41:q2", .layers = 5, .threads = 1};
+    rq_model_close(model);
+    assert_ok(rq_synthetic_open(&model, &spec, &err), err);
+    assert_true(check_planted(NULL, 0).passed);
+    rq_check_result result = check_planted(plant_keep_the_latest_blocks, 0);
+    assert_int_equal(failed_ways(&result), PREFILLING | DECODING);
+    result = check_planted(plant_recall_nothing_in_decode, 0);
+    assert_int_equal(failed_ways(&result), DECODING);
+}
+
 static int open_model(void **state)
 {
     (void)state;
@@ -286,8 +329,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(right_kernels_pass_in_every_way),
-        cmocka_unit_test(wrong_kernels_fail_where_they_run),
-        cmocka_unit_test(one_nan_fails),
+        cmocka_unit_test(wrong_kernels_fail_where_they_run), cmocka_unit_test(one_nan_fails),
+        cmocka_unit_test(v41s_own_kernels_are_checked), /* last, as it replaces the model */
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }
