@@ -7,13 +7,13 @@
 /* Used by one thread: the connection's. */
 typedef struct api_exchange api_exchange;
 
-/* Checks the request and queues it, without waiting for the engine. Takes over `body`. Returns NULL
- * if *problem says why not. */
+/* Checks the request and queues it, without waiting for the engine. Takes over `body`. `caller` is
+ * as in api_request. Returns NULL if *problem says why not. */
 api_exchange *api_exchange_open(api_service *service, const api_protocol *protocol,
-                                json_object *body, api_problem *problem);
-/* Cancels the job if it is still running, and adds what it used to the answer's totals. */
+                                json_object *body, int caller, api_problem *problem);
+/* Cancels the jobs that are still running, and adds what they used to the answer's totals. */
 void api_exchange_end_job(api_exchange *x);
-/* Ends the job too. Accepts NULL. */
+/* Ends the jobs too. Accepts NULL. */
 void api_exchange_close(api_exchange *x);
 
 /* What has been written is in its `out`, for the caller to send and remove. */

@@ -53,7 +53,14 @@ void api_write_problem(rq_buffer *out, const api_problem *problem, api_family fa
 {
     const char *type = error_type(problem->status);
     const uint64_t tokens = problem->tokens, context = problem->context;
-    if (family == API_ANTHROPIC && tokens)
+    if (family == API_OLLAMA && tokens)
+        api_write(out,
+                  "{'error':'the input length exceeds the context length: the prompt has %u "
+                  "tokens, and the most is %u'}",
+                  tokens, context - 1);
+    else if (family == API_OLLAMA)
+        api_write(out, "{'error':%s}", problem->message);
+    else if (family == API_ANTHROPIC && tokens)
         api_write(out,
                   "{'type':'error','error':{'type':%s,'message':'prompt is too long: %u tokens > "
                   "%u maximum'}}",
@@ -67,6 +74,6 @@ void api_write_problem(rq_buffer *out, const api_problem *problem, api_family fa
                   "'type':%s,'param':'messages','code':'context_length_exceeded'}}",
                   "'", context, tokens + (tokens == context), type);
     else
-        api_write(out, "{'error':{'message':%s,'type':%s,'param':%s,'code':null}}",
-                  problem->message, type, problem->field);
+        api_write(out, "{'error':{'message':%s,'type':%s,'param':%s,'code':%s}}", problem->message,
+                  type, problem->field, problem->code);
 }

@@ -20,12 +20,13 @@ enum {
     HTTP_UNAVAILABLE = 503,
 };
 
-typedef enum { API_OPENAI, API_ANTHROPIC } api_family;
+typedef enum { API_OPENAI, API_ANTHROPIC, API_OLLAMA } api_family;
 
 /* Zero it. It keeps the first failure, so that code may go on and check once, at its end. */
 typedef struct {
     int status;             /* 0 while there is no problem */
     const char *field;      /* of the request, or NULL; a string that lasts */
+    const char *code;       /* OpenAI's word for it, or NULL */
     size_t tokens, context; /* of a prompt that is too long */
     char message[sizeof((rq_error){0}.message)];
 } api_problem;

@@ -115,7 +115,7 @@ static void apply_template(rq_buffer *out, api_problem *problem, const api_servi
                            json_object *body)
 {
     api_order order;
-    if (api_order_read(&order, service, &API_CHAT, body))
+    if (api_order_read(&order, service, &API_CHAT, body, 0))
         write_decoded(out, &order.request.problem, service, &order.prompts->tokens,
                       "{'prompt':%S}");
     *problem = order.request.problem;
@@ -126,7 +126,7 @@ static void count_tokens(rq_buffer *out, api_problem *problem, const api_service
                          json_object *body)
 {
     api_order order;
-    if (api_order_read(&order, service, &API_MESSAGES, body))
+    if (api_order_read(&order, service, &API_MESSAGES, body, 0))
         api_write(out, "{'input_tokens':%u}", (uint64_t)order.prompts->tokens.count);
     *problem = order.request.problem;
     api_order_free(&order);

@@ -85,6 +85,7 @@ def client_request(name):
         ("forced-tool-format-path", CHAT, "object", "chat.completion"),
         ("forced-tool-uniqueItems", CHAT, "object", "chat.completion"),
         ("max-tokens-minus-1", CHAT, "choices.0.message.content", "47 + 38 = 85."),
+        ("n-2", CHAT, "choices.1.message.content", "47 + 38 = 85."),
         ("n-predict-ignored", "/v1/completions", "usage.completion_tokens", 3),
         ("no-v1-prefix", "/chat/completions", "usage.completion_tokens", 9),
         ("messages-thinks-unasked", "/v1/messages", "content.0.text", "47 + 38 = 85."),
@@ -104,9 +105,6 @@ def test_a_clients_request_is_served(server, name, path, member, want):
     ("name", "path", "field"),
     [
         ("grammar", CHAT, "grammar"),
-        ("llamacpp-json-schema", CHAT, "json_schema"),
-        ("n-2", CHAT, "n"),
-        ("vllm-choice", CHAT, "structured_outputs"),
         ("previous-response-id", "/v1/responses", "previous_response_id"),
         ("suffix", "/v1/completions", "suffix"),
     ],

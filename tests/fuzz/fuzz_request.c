@@ -105,7 +105,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         json_object_object_add(rq_json_get(body, "response_format"), "schema", schema);
     }
     api_order order;
-    if (api_order_read(&order, &service, PROTOCOLS[kind], body)) {
+    if (api_order_read(&order, &service, PROTOCOLS[kind], body, 0)) {
         if (order.enforcer)
             walk(&order, service.tokenizer, size << 32);
         answer(&order, &service, PROTOCOLS[kind]);

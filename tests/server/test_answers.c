@@ -1,5 +1,5 @@
 /* What each protocol sends for replies that the demo model cannot be made to write. This program
- * defines the engine's two calls itself, and plays the model from a script. */
+ * defines the engine's three calls itself, and plays the model from a script. */
 #include "support/markup.h"
 #include "support/service.h"
 
@@ -28,6 +28,11 @@ rq_status rq_engine_submit(rq_job **out, rq_engine *engine, const rq_request *re
     usage = (rq_usage){.cached_tokens = 2};
     *out = (rq_job *)&submitted;
     return RQ_OK;
+}
+
+void rq_job_cancel(rq_job *job)
+{
+    (void)job;
 }
 
 void rq_job_close(rq_job *job)
@@ -65,7 +70,7 @@ enum { CHAT, MESSAGES, RESPONSES };
 static api_exchange *open_with_body(api_service *service, int protocol, json_object *body)
 {
     api_problem problem;
-    api_exchange *x = api_exchange_open(service, PROTOCOLS[protocol].protocol, body, &problem);
+    api_exchange *x = api_exchange_open(service, PROTOCOLS[protocol].protocol, body, 0, &problem);
     if (!x)
         fail_msg("%s", problem.message);
     return x;
@@ -381,6 +386,18 @@ static void a_namespaced_call_comes_back_in_two_parts(void **state)
     rq_buffer_free(&script);
 }
 
+static void a_search_for_tools_comes_back_as_an_item_of_its_own(void **state)
+{
+#define SEARCH ", 'tools': [{'type': 'tool_search', 'execution': 'client'}]"
+#define FOUND "'type':'tool_search_call','execution':'client','arguments':{'query': 'x'}"
+    static const expectation CASES[] = {
+        {RESPONSES, WHOLE SEARCH, {"'call_id':'call_", FOUND}, "function_call"},
+        {RESPONSES, STREAM SEARCH, {"'arguments':{}", "output_item.done", FOUND}, "function_call"},
+    };
+    assert_answers(*state, RQ_THINK_CLOSE CALLS(CALL("tool_search", TEXT_PARAM("query", "x"))),
+                   RQ_FINISH_STOP, CASES, RQ_COUNT(CASES));
+}
+
 static void endless_reasoning_is_not_passed_off_as_the_answer(void **state)
 {
     static const expectation CASES[] = {
@@ -412,7 +429,7 @@ static void an_unstreamed_answer_cannot_grow_without_end(void **state)
     service->max_answer = 1;
     api_problem problem;
     api_exchange *x = api_exchange_open(service, &API_COMPLETIONS,
-                                        requoted_json("{'prompt': ['a', 'b']}"), &problem);
+                                        requoted_json("{'prompt': ['a', 'b']}"), 0, &problem);
     play("c", RQ_FINISH_LENGTH);
     assert_false(api_exchange_wait(x, -1));
     assert_int_equal(api_exchange_problem(x)->status, HTTP_BAD_REQUEST);
@@ -467,6 +484,7 @@ int main(void)
         cmocka_unit_test_prestate(broken_markup_never_gives_a_wrong_call, &v41),
         cmocka_unit_test_prestate(a_namespaced_call_comes_back_in_two_parts, &v41),
         cmocka_unit_test_prestate(a_free_text_tools_argument_may_have_any_name, &service),
+        cmocka_unit_test_prestate(a_search_for_tools_comes_back_as_an_item_of_its_own, &service),
         cmocka_unit_test_prestate(endless_reasoning_is_not_passed_off_as_the_answer, &service),
         cmocka_unit_test_prestate(a_failure_in_mid_stream_is_an_event, &service),
         cmocka_unit_test_prestate(an_unstreamed_answer_cannot_grow_without_end, &service),

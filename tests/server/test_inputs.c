@@ -17,7 +17,7 @@ static void every_input_reaches_the_prompt(void **state)
         api_order order;
         if (!api_order_read(&order, service,
                             api_find_route(rq_json_text(want, "path", ""))->protocol,
-                            json_object_get(rq_json_get(want, "request"))))
+                            json_object_get(rq_json_get(want, "request")), 0))
             fail_msg("%s: %s", name, order.request.problem.message);
         rq_buffer prompt = {0};
         const rq_tokens *tokens = &order.prompts->tokens;
@@ -43,7 +43,7 @@ static void read_with(api_order *order, const api_service *service, const api_pr
     rq_buffer body = {0};
     rq_buffer_printf(&body, "{'messages': [{'role': 'user'}], '%s': 'Hi', %s}",
                      protocol == &API_COMPLETIONS ? "prompt" : "input", settings);
-    api_order_read(order, service, protocol, requoted_json(body.data));
+    api_order_read(order, service, protocol, requoted_json(body.data), 0);
     rq_buffer_free(&body);
 }
 
@@ -85,9 +85,15 @@ static void what_would_change_the_answer_is_refused_by_name(void **state)
         {NULL, "'typical_p': 0.9", "typical_p"},
         {NULL, "'mirostat': 2", "mirostat"},
         {NULL, "'dry_multiplier': 0.8", "dry_multiplier"},
-        {NULL, "'regex': 'a+'", "regex"},
+        {NULL, "'regex': 'a+', 'guided_choice': ['a']", "regex"},
+        {NULL, "'guided_choice': [1]", "guided_choice"},
+        {NULL, "'json_schema': 1", "json_schema"},
+        {NULL, "'structured_outputs': {'grammar': 'root ::= a'}", "grammar"},
+        {NULL, "'structured_outputs': {'choice': []}", "structured_outputs"},
         {NULL, "'bad_words': ['a']", "bad_words"},
-        {NULL, "'n_cmpl': 2", "n_cmpl"},
+        {NULL, "'n_cmpl': 129", "n_cmpl"},
+        {NULL, "'best_of': 2", "best_of"},
+        {&API_RESPONSES, "'n': 2", "n"},
         {NULL, "'truncate_prompt_tokens': -1", "truncate_prompt_tokens"},
         {NULL, "'include_stop_str_in_output': true", "include_stop_str_in_output"},
         {&API_COMPLETIONS, "'tools': [{}]", "tools"},

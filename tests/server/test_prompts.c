@@ -248,7 +248,7 @@ static void a_groups_long_name_is_copied_only_once(void **state)
                      " [{'type': 'function', 'name': 'f'}, {'type': 'function', 'name': 'g'}]}]}",
                      0);
     api_order order;
-    assert_false(api_order_read(&order, *state, &API_RESPONSES, requoted_json(body.data)));
+    assert_false(api_order_read(&order, *state, &API_RESPONSES, requoted_json(body.data), 0));
     assert_non_null(strstr(order.request.problem.message, "a tool's name"));
     assert_int_equal(order.request.tools.size, sizeof(rq_tool));
     api_order_free(&order);
@@ -268,13 +268,17 @@ static void a_faulty_request_names_its_field(void **state)
         {&API_CHAT, "{" HI ", 'temperature': -1}", "temperature"},
         {&API_CHAT, "{" HI ", 'top_p': NaN}", "top_p"},
         {&API_CHAT, "{" HI ", 'max_tokens': '5'}", "max_tokens"},
-        {&API_CHAT, "{" HI ", 'n': 2}", "\"n\""},
+        {&API_MESSAGES, "{" HI ", 'n': 2}", "\"n\""},
         {&API_CHAT, "{" HI ", 'stop': [1]}", "stop"},
         {&API_CHAT, "{" HI ", 'logit_bias': {'a': 1}}", "logit_bias"},
         {&API_CHAT, "{" HI ", 'reasoning_effort': 'some'}", "effort"},
         {&API_CHAT, "{" HI ", 'tool_choice': 'required'}", "no tools"},
         {&API_CHAT, "{" HI ", 'response_format': {'type': 'json_schema'}}", "schema"},
-        {&API_CHAT, "{" HI ", 'guided_json': {}}", "guided_json"},
+        {&API_CHAT, "{" HI ", 'guided_json': '[1'}", "guided_json"},
+        {&API_CHAT, "{" HI ", 'regex': '(a)\\\\1'}", "regular expression cannot"},
+        {&API_CHAT, "{" HI ", 'regex': 'a)|(b'}", "regular expression cannot"},
+        {&API_CHAT, "{" HI ", 'regex': '[]'}", "no text matches"},
+        {&API_CHAT, "{" HI ", 'regex': '((a{999}){999}){999}'}", "too large"},
         {&API_CHAT,
          "{" HI ", 'tools': [{'function': {'name': 'f', 'strict': true, 'parameters': "
          "{'maxContains': 1}}}]}",
@@ -287,7 +291,7 @@ static void a_faulty_request_names_its_field(void **state)
     };
     for (size_t i = 0; i < RQ_COUNT(CASES); i++) {
         api_order order;
-        api_order_read(&order, *state, CASES[i].protocol, requoted_json(CASES[i].body));
+        api_order_read(&order, *state, CASES[i].protocol, requoted_json(CASES[i].body), 0);
         const api_problem *problem = &order.request.problem;
         if (problem->status != HTTP_BAD_REQUEST || !strstr(problem->message, CASES[i].word))
             fail_msg("%s gave %d: %s", CASES[i].body, problem->status, problem->message);

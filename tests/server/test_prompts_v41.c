@@ -73,7 +73,7 @@ static void assert_refused(const api_service *service, const api_protocol *proto
                            const char *body, const char *words)
 {
     api_order order;
-    assert_false(api_order_read(&order, service, protocol, requoted_json(body)));
+    assert_false(api_order_read(&order, service, protocol, requoted_json(body), 0));
     assert_int_equal(order.request.problem.status, HTTP_BAD_REQUEST);
     assert_non_null(strstr(order.request.problem.message, words));
     api_order_free(&order);
@@ -174,8 +174,58 @@ static void a_deferred_tool_follows_the_first_result_that_refers_to_it(void **st
                           SEARCHED("a\n\nfind") ANSWER);
 }
 
+#define CHAT_TOOLS                                                                                 \
+    "'tools': [{'function': {'name': 'a'}, 'defer_loading': true}, {'function': {'name': 'b', "    \
+    "'defer_loading': true}}, {'function': {'name': 'find'}}]"
+
+static void chat_defers_tools_as_messages_does(void **state)
+{
+    assert_prompt(*state, &API_CHAT, "{" CHAT_TOOLS ", " HI "}",
+                  RQ_BOS RQ_SYSTEM TOOLS(SCHEMA("find")) RQ_USER "Hi" ANSWER);
+    assert_prompt(*state, &API_CHAT,
+                  "{" CHAT_TOOLS ", 'messages': [{'role': 'assistant', 'tool_calls': [{'function': "
+                  "{'name': 'find', 'arguments': '{}'}}]}, {'role': 'tool', 'content': [" REFERENCE(
+                      "b") "]}, {'role': 'user', 'content': 'Go'}]}",
+                  RQ_BOS RQ_SYSTEM TOOLS(SCHEMA("find")) SEARCHED("b")
+                      RQ_SYSTEM RQ_TOOLS_UPDATE_HEAD SCHEMA("b") ANSWER);
+}
+
+#define FUNCTION(name) "{'type': 'function', 'name': '" name "', 'defer_loading': true}"
+#define CLIENT_SEARCH "{'type': 'tool_search', 'execution': 'client'}"
+#define FOUND(tools)                                                                               \
+    "{'type': 'tool_search_call', 'call_id': '1', 'arguments': {}}, {'type': "                     \
+    "'tool_search_output', 'call_id': '1', 'tools': [" tools "]}"
+
+/* A search may find tools that the request has not declared. */
+static void a_tool_search_of_responses_leaves_the_front_as_it_was(void **state)
+{
+#define FRONT RQ_BOS RQ_SYSTEM TOOLS(SCHEMA("tool_search")) RQ_USER "Hi" ANSWER
+    assert_prompt(*state, &API_RESPONSES,
+                  "{'tools': [" FUNCTION("a") ", " CLIENT_SEARCH "], 'input': 'Hi'}", FRONT);
+    assert_prompt(*state, &API_RESPONSES,
+                  "{'tools': [" FUNCTION(
+                      "a") ", " CLIENT_SEARCH
+                           "], 'input': [{'role': 'user', 'content': 'Hi'}, " FOUND(
+                               FUNCTION("a") ", {'type': 'namespace', 'name': 'g', 'tools': "
+                                             "[{'type': 'function', 'name': 'f'}]}") "]}",
+                  FRONT CALL_OF("tool_search") RQ_USER RESULT("a\n\ng::f")
+                      RQ_SYSTEM RQ_TOOLS_UPDATE_HEAD SCHEMA("a") "\n" SCHEMA("g::f") ANSWER);
+#undef FRONT
+}
+
 static void a_tool_that_could_never_be_found_is_not_deferred(void **state)
 {
+    assert_prompt(
+        *state, &API_RESPONSES,
+        "{'tools': [" FUNCTION(
+            "a") ", {'type': 'function', 'name': 'b'}, {'type': 'tool_search'}], 'input': 'Hi'}",
+        RQ_BOS RQ_SYSTEM TOOLS(SCHEMA("a") "\n" SCHEMA("b")) RQ_USER "Hi" ANSWER);
+    assert_prompt(
+        *state, &API_CHAT,
+        "{" CHAT_TOOLS ", " HI
+        ", 'think': true, 'tool_choice': {'type': 'function', 'function': {'name': 'b'}}}",
+        RQ_BOS EFFORT(75) TOOLS(SCHEMA("b") "\n" SCHEMA("find")) RQ_USER
+        "Hi" RQ_ASSISTANT RQ_THINK_OPEN);
     assert_prompt(*state, &API_MESSAGES, "{'tools': [" DEFERRED "], " HI "}",
                   RQ_BOS RQ_SYSTEM TOOLS(SCHEMA("a") "\n" SCHEMA("b")) RQ_USER "Hi" ANSWER);
     assert_prompt(*state, &API_MESSAGES,
@@ -226,6 +276,8 @@ int main(void)
         cmocka_unit_test_prestate(a_namespaces_description_is_not_repeated_without_end, &service),
         cmocka_unit_test_prestate(a_deferred_tool_follows_the_first_result_that_refers_to_it,
                                   &service),
+        cmocka_unit_test_prestate(chat_defers_tools_as_messages_does, &service),
+        cmocka_unit_test_prestate(a_tool_search_of_responses_leaves_the_front_as_it_was, &service),
         cmocka_unit_test_prestate(a_tool_that_could_never_be_found_is_not_deferred, &service),
         cmocka_unit_test_prestate(only_the_models_own_grounding_markers_count, &service),
         cmocka_unit_test(a_vocabulary_without_the_system_marker_is_refused),

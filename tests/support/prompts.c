@@ -13,7 +13,7 @@ static rq_buffer text_of(const rq_tokenizer *tokenizer, const rq_tokens *tokens)
 void read_order(api_order *order, const api_service *service, const api_protocol *protocol,
                 json_object *body)
 {
-    if (!api_order_read(order, service, protocol, body))
+    if (!api_order_read(order, service, protocol, body, 0))
         fail_msg("%s", order->request.problem.message);
 }
 

@@ -14,12 +14,18 @@ static void make_id(char id[API_ID_SIZE])
              (uint32_t)rq_random_seed());
 }
 
+static void begin_choice(api_answer *a)
+{
+    a->ending = API_UNFINISHED;
+    if (a->request->stream && a->protocol->begin_choice)
+        a->protocol->begin_choice(a);
+}
+
 void api_answer_begin(api_answer *a)
 {
     make_id(a->id);
     a->created = (uint64_t)time(NULL);
-    if (a->request->stream && a->protocol->begin)
-        a->protocol->begin(a);
+    begin_choice(a);
 }
 
 int api_item_count(const api_answer *a)
@@ -30,6 +36,19 @@ int api_item_count(const api_answer *a)
 const api_item *api_item_number(const api_answer *a, int index)
 {
     return (const api_item *)a->items.data + index;
+}
+
+const api_item *api_next_item(const api_answer *a, const api_item *item)
+{
+    for (int i = item ? item->index + 1 : 0; i < api_item_count(a); i++)
+        if (!api_item_number(a, i)->cut)
+            return api_item_number(a, i);
+    return NULL;
+}
+
+bool api_is_last_choice(const api_answer *a)
+{
+    return a->choice + 1 == a->choice_count;
 }
 
 static api_item *latest_item(const api_answer *a)
@@ -110,7 +129,7 @@ void api_answer_end_choice(api_answer *a, api_ending ending)
     a->out.failed |= a->scores.failed;
     clear_choice(a);
     if (++a->choice < a->choice_count)
-        a->ending = API_UNFINISHED;
+        begin_choice(a);
 }
 
 void api_answer_free(api_answer *a)
@@ -130,6 +149,34 @@ void api_write_joined(api_answer *a, rq_part kind)
     api_write(&a->out, "'");
 }
 
+/* Leaves the object open. */
+static void write_token(api_answer *a, rq_scored_token scored)
+{
+    const rq_string piece = rq_tokenizer_piece(a->tokenizer, scored.token);
+    api_write_comma(&a->out);
+    api_write(&a->out, "{'token':%S,'logprob':%f,'bytes':[", piece, scored.logprob);
+    for (size_t i = 0; i < piece.size; i++)
+        api_write(&a->out, i ? ",%d" : "%d", (uint8_t)piece.data[i]);
+    api_write(&a->out, "]");
+}
+
+void api_write_scores(api_answer *a, bool reasoning)
+{
+    for (size_t i = a->scores_written; i < api_score_count(a); i++) {
+        const api_score *score = api_score_number(a, i);
+        if (score->reasoning != reasoning ||
+            rq_tokenizer_is_control(a->tokenizer, score->chosen.token))
+            continue;
+        write_token(a, score->chosen);
+        api_write(&a->out, ",'top_logprobs':[");
+        for (int rank = 0; rank < score->top_count; rank++) {
+            write_token(a, score->top[rank]);
+            api_write(&a->out, "}");
+        }
+        api_write(&a->out, "]}");
+    }
+}
+
 void api_begin_event(api_answer *a, const char *name)
 {
     if (name)
@@ -141,4 +188,16 @@ void api_end_event(api_answer *a)
 {
     rq_buffer_puts(&a->out, "\n\n");
     a->events++;
+}
+
+void api_open_event(api_answer *a, const char *type)
+{
+    api_begin_event(a, type);
+    api_write(&a->out, "{'type':%s", type);
+}
+
+void api_close_event(api_answer *a)
+{
+    api_write(&a->out, "}");
+    api_end_event(a);
 }

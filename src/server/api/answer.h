@@ -43,10 +43,11 @@ typedef struct {
     char id[API_ID_SIZE];
     uint64_t created; /* Unix time */
     rq_string model;
+    const rq_prompt *prompt; /* the first */
     bool starts_reasoning;
     rq_buffer out; /* written, and not yet sent */
 
-    /* A request has a choice for each prompt. These describe the one being written. */
+    /* A request has `samples` choices for each prompt. These describe the one being written. */
     int choice, choice_count;
     rq_buffer items, scores;
     int call_count;
@@ -61,15 +62,19 @@ typedef struct {
     int events; /* written so far */
 } api_answer;
 
+#define API_EVENT_STREAM "text/event-stream; charset=utf-8"
+
 /* One protocol. It only translates: `read` fills the request, and the rest append to `out`. */
 struct api_protocol {
     void (*read)(api_request *r);
+    bool has_choices; /* its replies can hold several */
     /* Unstreamed: once a choice has ended. */
     void (*write_whole)(api_answer *a);
 
     /* Streamed. An item is closed when the next opens or the choice ends. Any of the first three
-     * may be NULL. */
-    void (*begin)(api_answer *a);
+     * functions may be NULL. */
+    const char *stream_type;
+    void (*begin_choice)(api_answer *a);
     void (*open_item)(api_answer *a, const api_item *item);
     void (*close_item)(api_answer *a, const api_item *item);
     void (*add_text)(api_answer *a, const api_item *item, rq_string text);
@@ -81,7 +86,7 @@ struct api_protocol {
 
 extern const api_protocol API_CHAT, API_COMPLETIONS, API_MESSAGES, API_RESPONSES;
 
-/* Set `protocol`, `request`, `tokenizer`, `model` and the counts that are known first. */
+/* After api_order_answer(). */
 void api_answer_begin(api_answer *a);
 void api_answer_add(api_answer *a, rq_part part, rq_string text);
 /* The bytes that each entry of `scores` takes. */
@@ -94,13 +99,23 @@ void api_answer_free(api_answer *a);
 
 int api_item_count(const api_answer *a);
 const api_item *api_item_number(const api_answer *a, int index);
+/* The next item after `item`, or with NULL the first, that is not a cut call; or NULL. */
+const api_item *api_next_item(const api_answer *a, const api_item *item);
+bool api_is_last_choice(const api_answer *a);
 size_t api_score_count(const api_answer *a);
 const api_score *api_score_number(const api_answer *a, size_t index);
 /* All the text of one kind, as one JSON string. */
 void api_write_joined(api_answer *a, rq_part kind);
 
-/* A server-sent event is these around its JSON. `name` may be NULL. */
+/* The scores not yet written, of the reasoning or of the rest, as items of a list. Markers are left
+ * out, so that the tokens add up to the text. */
+void api_write_scores(api_answer *a, bool reasoning);
+
+/* A server-sent event is these around its data. `name` may be NULL. */
 void api_begin_event(api_answer *a, const char *name);
 void api_end_event(api_answer *a);
+/* The same around the further members of an object whose "type" is the event's name. */
+void api_open_event(api_answer *a, const char *type);
+void api_close_event(api_answer *a);
 
 #endif

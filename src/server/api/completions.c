@@ -1,11 +1,11 @@
 /* OpenAI's /v1/completions: raw text, and the scores that evaluation harnesses read. */
 #include "base/utf8.h"
+#include "server/api/format.h"
 #include "server/api/openai.h"
 #include "server/api/settings.h"
 #include "server/json_writer.h"
 
-#define ID_PREFIX "cmpl-"
-#define OBJECT "text_completion"
+static const openai_names NAMES = {"cmpl-", "text_completion", "text_completion"};
 
 enum { DEFAULT_MAX_TOKENS = 16, MAX_PROMPTS = 1024 };
 
@@ -20,12 +20,10 @@ static void read_request(api_request *r)
     if (rq_json_length(r->prompts) > MAX_PROMPTS)
         api_refuse(r, "prompt", "one request takes up to %d prompts", MAX_PROMPTS);
 
-    api_refuse_fields(r, (const char *const[]){"suffix", "tools", NULL});
-    json_object *format = rq_json_get(r->body, "response_format");
-    if (format && !api_is_type(format, "text"))
-        api_refuse(r, "response_format", "\"response_format\" is enforced only on the chat routes");
+    api_refuse_fields(r, r->body, (const char *const[]){"suffix", "tools", NULL});
     r->max_tokens = DEFAULT_MAX_TOKENS;
-    api_read_generation(r);
+    api_read_generation(r, r->body);
+    api_read_format(r);
     api_read_flag(r, &r->echo, r->body, "echo");
     api_read_integer(r, &r->top_logprobs, r->body, "logprobs", 0, API_MAX_TOP_LOGPROBS);
 }
@@ -79,68 +77,48 @@ static void write_cell(api_answer *a, const api_score *score, column which)
 /* What follows a choice's text: the scores not yet written, and how it ended. */
 static void write_choice_end(api_answer *a)
 {
-    static const char *const NAMES[COLUMNS] = {"tokens", "token_logprobs", "top_logprobs",
-                                               "text_offset"};
+    static const char *const KEYS[COLUMNS] = {"tokens", "token_logprobs", "top_logprobs",
+                                              "text_offset"};
     const bool scored = a->request->top_logprobs != API_NO_LOGPROBS;
     api_write(&a->out, scored ? ",'logprobs':{" : ",'logprobs':null");
     for (column which = 0; scored && which < COLUMNS; which++) {
-        api_write(&a->out, "%s:[", NAMES[which]);
+        api_write(&a->out, "%s:[", KEYS[which]);
         for (size_t i = a->scores_written; i < api_score_count(a); i++)
             write_cell(a, api_score_number(a, i), which);
         api_write(&a->out, which + 1 < COLUMNS ? "]," : "]}");
     }
     a->scores_written = api_score_count(a);
-    api_write(&a->out, ",'finish_reason':%s}", openai_finish_reason(a));
-}
-
-static bool is_last_choice(const api_answer *a)
-{
-    return a->choice + 1 == a->choice_count;
+    openai_close_choice(a, &NAMES);
 }
 
 static void write_whole(api_answer *a)
 {
-    if (!a->choice)
-        openai_write_head(a, ID_PREFIX, OBJECT);
-    api_write_comma(&a->out);
-    api_write(&a->out, "{'index':%d,'text':", a->choice);
+    openai_open_choice(a, &NAMES);
+    api_write(&a->out, "'text':");
     api_write_joined(a, RQ_PART_CONTENT);
     write_choice_end(a);
-    if (is_last_choice(a)) {
-        api_write(&a->out, "],");
-        openai_write_usage(a);
-        api_write(&a->out, "}");
-    }
 }
 
-static void add_text(api_answer *a, const api_item *item, rq_string text)
+static void write_text_chunk(api_answer *a, const api_item *item, rq_string text)
 {
     (void)item;
-    api_begin_event(a, NULL);
-    openai_write_head(a, ID_PREFIX, OBJECT);
-    api_write(&a->out, "{'index':%d,'text':%S", a->choice, text);
+    openai_open_choice(a, &NAMES);
+    api_write(&a->out, "'text':%S", text);
     write_choice_end(a);
-    api_write(&a->out, "]");
-    openai_end_chunk(a);
 }
 
-static void beat(api_answer *a)
+static void write_empty_chunk(api_answer *a)
 {
-    add_text(a, NULL, rq_string_of(""));
-}
-
-static void end_choice(api_answer *a)
-{
-    beat(a);
-    if (is_last_choice(a))
-        openai_end_stream(a, ID_PREFIX, OBJECT);
+    write_text_chunk(a, NULL, rq_string_of(""));
 }
 
 const api_protocol API_COMPLETIONS = {
     .read = read_request,
+    .has_choices = true,
     .write_whole = write_whole,
-    .add_text = add_text,
-    .end_choice = end_choice,
-    .beat = beat,
+    .stream_type = API_EVENT_STREAM,
+    .add_text = write_text_chunk,
+    .end_choice = write_empty_chunk,
+    .beat = write_empty_chunk,
     .fail = openai_fail,
 };

@@ -128,13 +128,6 @@ static void add_tool_use(api_request *r, json_object *part)
                  input ? api_keep_as_text(r, input) : rq_string_of("{}"));
 }
 
-static void add_tool_reference(api_request *r, rq_string name)
-{
-    api_add_text(r, name);
-    if (name.size)
-        api_add_reference(r, name);
-}
-
 /* A type that is new or rare still gives whatever text it has. */
 static void add_other_part(api_request *r, json_object *part, const char *type)
 {
@@ -158,7 +151,7 @@ static void add_part(api_request *r, json_object *part)
     else if (!strcmp(type, "refusal"))
         api_add_text(r, api_text(r, part, "refusal"));
     else if (!strcmp(type, "tool_reference"))
-        add_tool_reference(r, api_text(r, part, "tool_name"));
+        api_add_reference(r, api_text(r, part, "tool_name"));
     else if (!strcmp(type, "thinking") || !strcmp(type, "reasoning"))
         add_thinking(r, part);
     else if (api_type_ends(part, "tool_use"))

@@ -1,6 +1,7 @@
 /* Anthropic's /v1/messages. */
 #include "server/api/answer.h"
 #include "server/api/content.h"
+#include "server/api/format.h"
 #include "server/api/settings.h"
 #include "server/api/tools.h"
 #include "server/json_writer.h"
@@ -8,35 +9,29 @@
 /* Clients hand a signature back unread, and want one to be there. */
 #define SIGNATURE "rorqual"
 
-/* A tool with a type of its own is one that Anthropic's servers would run or describe. If the
- * search for deferred tools is one of those, nothing here would ever find them, so they are all
- * shown. */
+/* A tool with a type of its own is one that Anthropic's servers would run or describe. */
 static void read_tools(api_request *r)
 {
     json_object *tools = api_field(r, r->body, "tools", json_type_array);
-    bool client_searches = true;
-    for (size_t i = 0; i < rq_json_length(tools); i++)
-        if (strstr(rq_json_text(api_item_at(r, tools, i, "tools"), "type", ""), "tool_search"))
-            client_searches = false;
     for (size_t i = 0; i < rq_json_length(tools); i++) {
         json_object *tool = api_item_at(r, tools, i, "tools");
         api_tool_origin origin = {0};
-        api_read_flag(r, &origin.deferred, client_searches ? tool : NULL, "defer_loading");
+        api_read_flag(r, &origin.deferred, tool, "defer_loading");
         if (!rq_json_get(tool, "type") || api_is_type(tool, "custom"))
             api_add_flat_tool(r, tool, api_field(r, tool, "input_schema", json_type_object), origin,
                               (rq_string){0});
+        else
+            api_drop_tool(r, tool);
     }
 }
 
 static void read_request(api_request *r)
 {
-    api_refuse_fields(r, (const char *const[]){"mcp_servers", "container", NULL});
-    api_read_generation(r);
+    api_refuse_fields(r, r->body, (const char *const[]){"mcp_servers", "container", NULL});
+    api_read_generation(r, r->body);
     api_read_thinking(r, API_ANTHROPIC);
     api_add_system_text(r);
-    json_object *messages = api_field(r, r->body, "messages", json_type_array);
-    if (!rq_json_length(messages))
-        api_refuse(r, "messages", "the request has no messages");
+    json_object *messages = api_read_messages(r);
     for (size_t i = 0; i < rq_json_length(messages); i++) {
         json_object *message = api_item_at(r, messages, i, "messages");
         api_add_message(r, api_read_role(r, message), (rq_string){0});
@@ -86,11 +81,9 @@ static void write_message(api_answer *a)
 {
     api_write(&a->out, "{'id':'msg_%r','type':'message','role':'assistant','model':%S,'content':[",
               a->id, a->model);
-    for (int i = 0; i < api_item_count(a); i++) {
-        if (!api_item_number(a, i)->cut) {
-            api_write_comma(&a->out);
-            write_block(a, api_item_number(a, i), true);
-        }
+    for (const api_item *item = NULL; (item = api_next_item(a, item));) {
+        api_write_comma(&a->out);
+        write_block(a, item, true);
     }
     api_write(&a->out, "],");
     write_ending(a);
@@ -98,43 +91,31 @@ static void write_message(api_answer *a)
     api_write(&a->out, "}");
 }
 
-static void open_event(api_answer *a, const char *type)
+static void start_message(api_answer *a)
 {
-    api_begin_event(a, type);
-    api_write(&a->out, "{'type':%s", type);
-}
-
-static void close_event(api_answer *a)
-{
-    api_write(&a->out, "}");
-    api_end_event(a);
-}
-
-static void begin(api_answer *a)
-{
-    open_event(a, "message_start");
+    api_open_event(a, "message_start");
     api_write(&a->out, ",'message':");
     write_message(a);
-    close_event(a);
+    api_close_event(a);
 }
 
-static void open_item(api_answer *a, const api_item *item)
+static void start_block(api_answer *a, const api_item *item)
 {
-    open_event(a, "content_block_start");
+    api_open_event(a, "content_block_start");
     api_write(&a->out, ",'index':%d,'content_block':", item->index);
     write_block(a, item, false);
-    close_event(a);
+    api_close_event(a);
 }
 
 static void write_delta(api_answer *a, const api_item *item, const char *type, const char *key,
                         rq_string text)
 {
-    open_event(a, "content_block_delta");
+    api_open_event(a, "content_block_delta");
     api_write(&a->out, ",'index':%d,'delta':{'type':%s,%s:%S}", item->index, type, key, text);
-    close_event(a);
+    api_close_event(a);
 }
 
-static void add_text(api_answer *a, const api_item *item, rq_string text)
+static void extend_block(api_answer *a, const api_item *item, rq_string text)
 {
     static const char *const DELTAS[][2] = {[RQ_PART_REASONING] = {"thinking_delta", "thinking"},
                                             [RQ_PART_CONTENT] = {"text_delta", "text"},
@@ -142,39 +123,39 @@ static void add_text(api_answer *a, const api_item *item, rq_string text)
     write_delta(a, item, DELTAS[item->kind][0], DELTAS[item->kind][1], text);
 }
 
-static void close_item(api_answer *a, const api_item *item)
+static void stop_block(api_answer *a, const api_item *item)
 {
     if (item->kind == RQ_PART_REASONING)
         write_delta(a, item, "signature_delta", "signature", rq_string_of(SIGNATURE));
-    open_event(a, "content_block_stop");
+    api_open_event(a, "content_block_stop");
     api_write(&a->out, ",'index':%d", item->index);
-    close_event(a);
+    api_close_event(a);
 }
 
 /* Claude Code gives up on a stream of nothing but pings; an empty delta in an open block holds it.
  */
-static void beat(api_answer *a)
+static void write_empty_delta(api_answer *a)
 {
     if (api_item_count(a))
-        add_text(a, api_item_number(a, api_item_count(a) - 1), rq_string_of(""));
+        extend_block(a, api_item_number(a, api_item_count(a) - 1), rq_string_of(""));
     else
         api_answer_add(a, a->starts_reasoning ? RQ_PART_REASONING : RQ_PART_CONTENT,
                        rq_string_of(""));
 }
 
-static void end_choice(api_answer *a)
+static void stop_message(api_answer *a)
 {
-    open_event(a, "message_delta");
+    api_open_event(a, "message_delta");
     api_write(&a->out, ",'delta':{");
     write_ending(a);
     api_write(&a->out, "}");
     write_usage(a);
-    close_event(a);
-    open_event(a, "message_stop");
-    close_event(a);
+    api_close_event(a);
+    api_open_event(a, "message_stop");
+    api_close_event(a);
 }
 
-static void fail(api_answer *a, const api_problem *problem)
+static void write_error(api_answer *a, const api_problem *problem)
 {
     api_begin_event(a, "error");
     api_write_problem(&a->out, problem, API_ANTHROPIC);
@@ -184,11 +165,12 @@ static void fail(api_answer *a, const api_problem *problem)
 const api_protocol API_MESSAGES = {
     .read = read_request,
     .write_whole = write_message,
-    .begin = begin,
-    .open_item = open_item,
-    .close_item = close_item,
-    .add_text = add_text,
-    .end_choice = end_choice,
-    .beat = beat,
-    .fail = fail,
+    .stream_type = API_EVENT_STREAM,
+    .begin_choice = start_message,
+    .open_item = start_block,
+    .close_item = stop_block,
+    .add_text = extend_block,
+    .end_choice = stop_message,
+    .beat = write_empty_delta,
+    .fail = write_error,
 };

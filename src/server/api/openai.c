@@ -2,13 +2,16 @@
 
 #include "server/json_writer.h"
 
-void openai_write_head(api_answer *a, const char *id_prefix, const char *object)
+/* Up to the inside of the list of choices. */
+static void write_head(api_answer *a, const openai_names *names)
 {
-    api_write(&a->out, "{'id':'%r%r','object':%s,'created':%u,'model':%S,'choices':[", id_prefix,
-              a->id, object, a->created, a->model);
+    api_write(&a->out, "{'id':'%r%r','object':%s,'created':%u,'model':%S,'choices':[",
+              names->id_prefix, a->id, a->request->stream ? names->chunk : names->whole, a->created,
+              a->model);
 }
 
-const char *openai_finish_reason(const api_answer *a)
+/* NULL while the choice goes on. */
+static const char *finish_reason(const api_answer *a)
 {
     static const char *const REASONS[] = {[API_END_OF_TURN] = "stop",
                                           [API_STOP_STRING] = "stop",
@@ -34,7 +37,7 @@ static void write_timings(api_answer *a)
 }
 
 /* With DeepSeek's two cache counts. */
-void openai_write_usage(api_answer *a)
+static void write_usage(api_answer *a)
 {
     const rq_usage *u = &a->usage;
     const int computed = u->prompt_tokens - u->cached_tokens;
@@ -48,29 +51,49 @@ void openai_write_usage(api_answer *a)
     write_timings(a);
 }
 
-void openai_end_chunk(api_answer *a)
+void openai_open_choice(api_answer *a, const openai_names *names)
 {
-    if (a->ending != API_UNFINISHED && !a->request->stream_usage) {
-        api_write(&a->out, ",");
-        write_timings(a);
-    }
-    api_write(&a->out, "}");
-    api_end_event(a);
+    if (a->request->stream)
+        api_begin_event(a, NULL);
+    if (a->request->stream || !a->choice)
+        write_head(a, names);
+    api_write_comma(&a->out);
+    api_write(&a->out, "{'index':%d,", a->choice);
 }
 
-void openai_end_stream(api_answer *a, const char *id_prefix, const char *object)
+/* After the last chunk that has a choice. */
+static void end_stream(api_answer *a, const openai_names *names)
 {
     if (a->request->stream_usage) {
         api_begin_event(a, NULL);
-        openai_write_head(a, id_prefix, object);
+        write_head(a, names);
         api_write(&a->out, "],");
-        openai_write_usage(a);
-        api_write(&a->out, "}");
-        api_end_event(a);
+        write_usage(a);
+        api_close_event(a);
     }
     api_begin_event(a, NULL);
     api_write(&a->out, "[DONE]");
     api_end_event(a);
+}
+
+void openai_close_choice(api_answer *a, const openai_names *names)
+{
+    const bool ended = a->ending != API_UNFINISHED;
+    api_write(&a->out, ",'finish_reason':%s}", finish_reason(a));
+    if (a->request->stream) {
+        api_write(&a->out, "]");
+        if (ended && !a->request->stream_usage) {
+            api_write(&a->out, ",");
+            write_timings(a);
+        }
+        api_close_event(a);
+        if (ended && api_is_last_choice(a))
+            end_stream(a, names);
+    } else if (api_is_last_choice(a)) {
+        api_write(&a->out, "],");
+        write_usage(a);
+        api_write(&a->out, "}");
+    }
 }
 
 void openai_fail(api_answer *a, const api_problem *problem)

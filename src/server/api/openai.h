@@ -1,19 +1,19 @@
-/* What OpenAI's chat and completions protocols share. */
+/* What OpenAI's chat and completions protocols share: all that lies around a choice. */
 #ifndef RQ_SERVER_API_OPENAI_H
 #define RQ_SERVER_API_OPENAI_H
 
 #include "server/api/answer.h"
 
-/* The start of a response or a chunk, up to the inside of its list of choices. */
-void openai_write_head(api_answer *a, const char *id_prefix, const char *object);
-/* NULL while the choice goes on. */
-const char *openai_finish_reason(const api_answer *a);
-/* The members "usage" and "timings". */
-void openai_write_usage(api_answer *a);
-/* What follows a chunk's list of choices. */
-void openai_end_chunk(api_answer *a);
-/* What follows the last choice's last chunk. */
-void openai_end_stream(api_answer *a, const char *id_prefix, const char *object);
+/* What a protocol calls its replies. */
+typedef struct {
+    const char *id_prefix, *whole, *chunk;
+} openai_names;
+
+/* These go around the members of a choice, and write all the rest: a chunk if it is streamed, and
+ * otherwise what the reply has before its first choice and after its last. */
+void openai_open_choice(api_answer *a, const openai_names *names);
+void openai_close_choice(api_answer *a, const openai_names *names);
+
 void openai_fail(api_answer *a, const api_problem *problem);
 
 #endif

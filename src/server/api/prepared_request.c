@@ -41,12 +41,18 @@ static void encode_raw(api_order *order, const api_service *service)
 static void encode_chat(api_order *order, const api_service *service)
 {
     api_request *r = &order->request;
+    rq_error err;
+    api_check(&r->problem, rq_chat_encode(order->prompts, service->tokenizer, &r->chat, &err),
+              &err);
+}
+
+static void open_enforcer(api_order *order, const api_service *service)
+{
+    api_request *r = &order->request;
     rq_prompt *prompt = order->prompts;
     rq_error err;
-    if (!api_check(&r->problem, rq_chat_encode(prompt, service->tokenizer, &r->chat, &err), &err))
-        return;
-    if (r->chat.format != RQ_FORMAT_TEXT)
-        r->stop_count = 0; /* one could only break the JSON, which ends by itself */
+    if (rq_restricts_content(&r->chat, r->demands))
+        r->stop_count = 0; /* one could only break the content, which ends by itself */
     const size_t plain = prompt->tokens.count;
     api_check(
         &r->problem,
@@ -56,25 +62,44 @@ static void encode_chat(api_order *order, const api_service *service)
 }
 
 bool api_order_read(api_order *out, const api_service *service, const api_protocol *protocol,
-                    json_object *body)
+                    json_object *body, int caller)
 {
     *out = (api_order){0};
     api_request *r = &out->request;
     api_request_start(r, body, &service->defaults);
+    r->caller = caller;
     protocol->read(r);
+    if (r->samples > 1 && !protocol->has_choices)
+        api_refuse(r, "n",
+                   "\"n\" must be 1 here; /v1/chat/completions and /v1/completions give several "
+                   "choices");
     api_request_end(r);
-    if (r->problem.status)
-        return false;
+    if (r->problem.status || r->asks_nothing)
+        return !r->problem.status;
     const size_t count = r->prompts ? rq_json_length(r->prompts) : 1;
     out->prompts = calloc(count, sizeof *out->prompts);
-    out->prompt_count = out->prompts ? count : 0;
-    if (!out->prompts)
+    if (!out->prompts) {
         api_fail_memory(&r->problem);
-    else if (r->prompts)
-        encode_raw(out, service);
-    else
-        encode_chat(out, service);
+        return false;
+    }
+    out->prompt_count = count;
+    (r->prompts ? encode_raw : encode_chat)(out, service);
+    if (!r->problem.status)
+        open_enforcer(out, service);
     return !r->problem.status;
+}
+
+void api_order_answer(api_answer *answer, const api_order *order, const api_service *service,
+                      const api_protocol *protocol)
+{
+    const api_request *r = &order->request;
+    answer->protocol = protocol;
+    answer->request = r;
+    answer->tokenizer = service->tokenizer;
+    answer->model = r->model.data ? r->model : rq_string_of(service->name);
+    answer->prompt = order->prompts;
+    answer->starts_reasoning = order->prompts && order->prompts->in_reasoning;
+    answer->choice_count = (int)order->prompt_count * r->samples;
 }
 
 void api_order_free(api_order *order)

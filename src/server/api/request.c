@@ -10,8 +10,10 @@ void api_request_start(api_request *r, json_object *body, const api_defaults *de
         .body = body,
         .defaults = defaults,
         .made = json_object_new_array(),
+        .samples = 1,
         .max_tokens = INT_MAX,
         .sampling = defaults->sampling,
+        .top_p_given = defaults->top_p_given,
         .top_logprobs = API_NO_LOGPROBS,
         .chat = {.thinking = defaults->thinking,
                  .effort = defaults->effort,
@@ -20,12 +22,16 @@ void api_request_start(api_request *r, json_object *body, const api_defaults *de
     };
 }
 
+/* All of a request's buffers, as the items of an array. */
+#define BUFFERS_OF(r)                                                                              \
+    &(r)->messages, &(r)->calls, &(r)->references, &(r)->tools, &(r)->origins, &(r)->biases,       \
+        &(r)->answers, &(r)->contents, &(r)->reasonings, &(r)->dropped_tools
+
 void api_request_free(api_request *r)
 {
     json_object_put(r->body);
     json_object_put(r->made);
-    rq_buffer *buffers[] = {&r->messages, &r->calls,  &r->references, &r->tools,
-                            &r->origins,  &r->biases, &r->contents,   &r->reasonings};
+    rq_buffer *buffers[] = {BUFFERS_OF(r)};
     for (size_t i = 0; i < RQ_COUNT(buffers); i++)
         rq_buffer_free(buffers[i]);
 }
@@ -189,9 +195,19 @@ void api_add_call(api_request *r, rq_string id, rq_string name, rq_string argume
 
 void api_add_reference(api_request *r, rq_string name)
 {
-    rq_buffer_append(&r->references, &name, latest_message(r) ? sizeof name : 0);
-    if (latest_message(r))
-        latest_message(r)->reference_count++;
+    api_add_text(r, name);
+    if (!latest_message(r) || !name.size)
+        return;
+    rq_buffer_append(&r->references, &name, sizeof name);
+    latest_message(r)->reference_count++;
+}
+
+json_object *api_read_messages(api_request *r)
+{
+    json_object *messages = api_field(r, r->body, "messages", json_type_array);
+    if (!rq_json_length(messages))
+        api_refuse(r, "messages", "the request has no messages");
+    return messages;
 }
 
 rq_role api_read_role(api_request *r, json_object *message)
@@ -246,12 +262,32 @@ static void link_messages(api_request *r)
     }
 }
 
+static bool is_referred_to(const api_request *r, rq_string name)
+{
+    const rq_string *references = (const rq_string *)r->references.data;
+    for (size_t i = 0; i < r->references.size / sizeof *references; i++)
+        if (!rq_string_compare(references[i], name))
+            return true;
+    return false;
+}
+
+/* A tool is not deferred if the model could never find it, or must call it before it has. */
+static void show_unfindable_tools(api_request *r)
+{
+    rq_tool *tools = (rq_tool *)r->tools.data;
+    for (size_t i = 0; i < r->chat.tool_count; i++)
+        if (r->provider_searches ||
+            (&tools[i] == r->demands.only_tool && !is_referred_to(r, tools[i].name)))
+            tools[i].deferred = false;
+}
+
 void api_request_end(api_request *r)
 {
     static const float TOP_P_WITH_TOOLS = 0.95F; /* DeepSeek's advice for agents */
-    if (r->messages.failed || r->calls.failed || r->references.failed || r->tools.failed ||
-        r->origins.failed || r->biases.failed || r->contents.failed || r->reasonings.failed)
-        api_fail_memory(&r->problem);
+    const rq_buffer *buffers[] = {BUFFERS_OF(r)};
+    for (size_t i = 0; i < RQ_COUNT(buffers); i++)
+        if (buffers[i]->failed)
+            api_fail_memory(&r->problem);
     if (r->problem.status)
         return;
     link_messages(r);
@@ -259,14 +295,19 @@ void api_request_end(api_request *r)
     r->sampling.bias_count = r->biases.size / sizeof(rq_bias);
     r->chat.tools = (const rq_tool *)r->tools.data;
     r->chat.tool_count = r->tools_off ? 0 : r->tools.size / sizeof(rq_tool);
-    if (r->chat.tool_count && r->sampling.top_p == 1 && !rq_json_get(r->body, "top_p"))
+    if (r->chat.tool_count && r->sampling.top_p == 1 && !r->top_p_given)
         r->sampling.top_p = TOP_P_WITH_TOOLS;
+    if (r->defaults->max_tokens)
+        r->max_tokens = RQ_MIN(r->max_tokens, r->defaults->max_tokens);
+    r->demands.answers = (const rq_string *)r->answers.data;
+    r->demands.answer_count = r->answers.size / sizeof(rq_string);
     if (r->forced_tool.data && !(r->demands.only_tool = find_tool(r, r->forced_tool)))
         api_refuse(r, "tool_choice",
                    "\"tool_choice\" names \"%.100s\", which is not among the tools",
                    r->forced_tool.data);
     if (r->demands.must_call && !r->chat.tool_count)
         api_refuse(r, "tool_choice", "\"tool_choice\" demands a call, but there are no tools");
-    if (!r->prompts && !r->chat.message_count)
+    if (!r->prompts && !r->chat.message_count && !r->asks_nothing)
         api_refuse(r, "messages", "the request has no messages");
+    show_unfindable_tools(r);
 }

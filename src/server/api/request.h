@@ -12,6 +12,8 @@
 /* What the server's owner chose for requests that do not say. */
 typedef struct {
     rq_sampling sampling;
+    bool top_p_given; /* by the owner, so tools do not change it */
+    int max_tokens;   /* a cap on every reply, whatever it asks for; 0 for none */
     bool thinking;
     bool messages_thinking; /* on Anthropic's route, whose clients expect none unless they ask */
     int effort;
@@ -24,40 +26,50 @@ typedef struct {
     rq_string group, name; /* the model sees the two joined; `group` may be empty */
     bool free_text;        /* it takes text, which the model writes as the argument "input" */
     bool deferred;         /* as in rq_tool */
+    bool searches;         /* it is the Responses protocol's search for deferred tools */
 } api_tool_origin;
 
-enum { API_MAX_STOPS = 64, API_NO_LOGPROBS = -1 };
+enum { API_MAX_STOPS = 64, API_MAX_SAMPLES = 128, API_NO_LOGPROBS = -1 };
 
 typedef struct {
     json_object *body;
     const api_defaults *defaults;
     json_object *made; /* an array that owns values made while reading */
     api_problem problem;
+    int caller;            /* the number of the API key that it came with, from 1; or 0 */
+    size_t recalled_bytes; /* the memory of JSON that it has parsed beside its body */
 
     rq_string model;
     bool stream, stream_usage;
+    int samples; /* the choices for each prompt */
     int max_tokens;
     bool ignore_eos;
     rq_sampling sampling;
+    bool top_p_given;
     uint64_t cache_salt;
     int top_logprobs; /* or API_NO_LOGPROBS */
     rq_string stops[API_MAX_STOPS];
     size_t stop_count;
 
-    /* A conversation... */
-    rq_chat chat;
     rq_demands demands;
+    const char *format_key; /* the field that says what the content must be, or NULL */
+
+    /* A conversation, whose format holds for raw prompts too... */
+    rq_chat chat;
     bool single_call;
     /* ...or else raw prompts: an array whose items are strings or arrays of ids. */
     json_object *prompts;
     bool echo;
+    bool asks_nothing; /* it has neither, and only wants to hear that the model is loaded */
 
     /* What the members above point into, once reading has ended. Texts lie end to end. */
-    rq_buffer messages, calls, references, tools, origins, biases, contents, reasonings;
+    rq_buffer messages, calls, references, tools, origins, biases, answers, contents, reasonings;
     bool has_content, has_reasoning;               /* the latest message */
     json_object *tools_by_name, *free_text_schema; /* in `made`, or NULL until they are needed */
-    size_t repeated_bytes; /* of namespaces' descriptions, copied into their tools */
+    size_t repeated_bytes;   /* of namespaces' descriptions, copied into their tools */
+    rq_buffer dropped_tools; /* the types of those that the model is not shown, for the log */
     bool tools_off;
+    bool provider_searches; /* for deferred tools, which nothing here would then ever find */
     rq_string forced_tool;
 } api_request;
 
@@ -104,8 +116,10 @@ bool api_in_message(const api_request *r, rq_role role);
 void api_add_text(api_request *r, rq_string text);
 void api_add_reasoning(api_request *r, rq_string text);
 void api_add_call(api_request *r, rq_string id, rq_string name, rq_string arguments);
-/* The latest message brings in that deferred tool. */
+/* The latest message names that tool, and brings it in if it is deferred. */
 void api_add_reference(api_request *r, rq_string name);
+/* The request's list of "messages", which must not be empty. */
+json_object *api_read_messages(api_request *r);
 rq_role api_read_role(api_request *r, json_object *message);
 
 /* Once reading has ended. NULL if no tool has that name, as the model sees it. */

@@ -17,7 +17,13 @@ static api_tool_origin origin_of(const api_answer *a, const api_item *call)
 static void write_call(api_answer *a, const api_item *call)
 {
     const api_tool_origin origin = origin_of(a, call);
-    api_write(&a->out, "'call_id':'call_%r','name':%S,", call->id, origin.name);
+    api_write(&a->out, "'call_id':'call_%r',", call->id);
+    if (origin.searches) {
+        api_write(&a->out, "'type':'tool_search_call','execution':'client','arguments':%r}",
+                  call->cut ? "{}" : call->text.data);
+        return;
+    }
+    api_write(&a->out, "'name':%S,", origin.name);
     if (origin.group.size)
         api_write(&a->out, "'namespace':%S,", origin.group);
     if (!origin.free_text) {
@@ -130,11 +136,9 @@ static void write_response(api_answer *a, const api_problem *problem, bool brief
         api_write(&a->out, "]}");
         return;
     }
-    for (int i = 0; i < api_item_count(a); i++) {
-        if (!api_item_number(a, i)->cut) {
-            api_write_comma(&a->out);
-            write_item(a, api_item_number(a, i), true);
-        }
+    for (const api_item *item = NULL; (item = api_next_item(a, item));) {
+        api_write_comma(&a->out);
+        write_item(a, item, true);
     }
     api_write(&a->out,
               "],'usage':{'input_tokens':%d,"
@@ -153,17 +157,11 @@ static void write_whole(api_answer *a)
 /* `item` may be NULL. */
 static void open_event(api_answer *a, const char *type, const api_item *item)
 {
-    api_begin_event(a, type);
-    api_write(&a->out, "{'type':%s,'sequence_number':%d,", type, a->events);
+    api_open_event(a, type);
+    api_write(&a->out, ",'sequence_number':%d,", a->events);
     if (item)
         api_write(&a->out, "'output_index':%d,'item_id':'%r%r',", item->index,
                   ID_PREFIXES[item->kind], item->id);
-}
-
-static void close_event(api_answer *a)
-{
-    api_write(&a->out, "}");
-    api_end_event(a);
 }
 
 static void response_event(api_answer *a, const char *type, const api_problem *problem, bool brief)
@@ -171,7 +169,7 @@ static void response_event(api_answer *a, const char *type, const api_problem *p
     open_event(a, type, NULL);
     api_write(&a->out, "'response':");
     write_response(a, problem, brief);
-    close_event(a);
+    api_close_event(a);
 }
 
 static void item_event(api_answer *a, const api_item *item, bool done)
@@ -179,7 +177,7 @@ static void item_event(api_answer *a, const api_item *item, bool done)
     open_event(a, done ? "response.output_item.done" : "response.output_item.added", NULL);
     api_write(&a->out, "'output_index':%d,'item':", item->index);
     write_item(a, item, done);
-    close_event(a);
+    api_close_event(a);
 }
 
 static void part_events(api_answer *a, const api_item *item, bool done)
@@ -188,7 +186,7 @@ static void part_events(api_answer *a, const api_item *item, bool done)
         open_event(a, PLACES[place].events[0][done], item);
         api_write(&a->out, "%s:0,'part':", PLACES[place].index);
         api_write(&a->out, PLACES[place].part, rq_string_in(&item->text));
-        close_event(a);
+        api_close_event(a);
     }
 }
 
@@ -199,7 +197,7 @@ static void text_events(api_answer *a, const api_item *item, rq_string text, boo
         api_write(&a->out, "%s:0,%s:%S", PLACES[place].index, done ? "text" : "delta", text);
         if (place == OUTPUT_TEXT)
             api_write(&a->out, ",'logprobs':[]");
-        close_event(a);
+        api_close_event(a);
     }
 }
 
@@ -207,10 +205,12 @@ static void text_events(api_answer *a, const api_item *item, rq_string text, boo
 static void end_call(api_answer *a, const api_item *call)
 {
     const api_tool_origin origin = origin_of(a, call);
+    if (origin.searches) /* which has no events of its own */
+        return;
     if (!origin.free_text) {
         open_event(a, "response.function_call_arguments.done", call);
         api_write(&a->out, "'name':%S,'arguments':%S", origin.name, rq_string_in(&call->text));
-        close_event(a);
+        api_close_event(a);
         return;
     }
     static const char *const EVENTS[][2] = {{"response.custom_tool_call_input.delta", "delta"},
@@ -219,41 +219,41 @@ static void end_call(api_answer *a, const api_item *call)
         open_event(a, EVENTS[i][0], call);
         api_write(&a->out, "%s:", EVENTS[i][1]);
         api_write_free_text(&a->out, rq_string_in(&call->text));
-        close_event(a);
+        api_close_event(a);
     }
 }
 
-static void beat(api_answer *a)
+static void report_progress(api_answer *a)
 {
     response_event(a, "response.in_progress", NULL, true);
 }
 
-static void begin(api_answer *a)
+static void create_response(api_answer *a)
 {
     response_event(a, "response.created", NULL, false);
     response_event(a, "response.in_progress", NULL, false);
 }
 
-static void open_item(api_answer *a, const api_item *item)
+static void add_item(api_answer *a, const api_item *item)
 {
     item_event(a, item, false);
     if (item->kind != RQ_PART_CALL)
         part_events(a, item, false);
 }
 
-static void add_text(api_answer *a, const api_item *item, rq_string text)
+static void write_delta(api_answer *a, const api_item *item, rq_string text)
 {
     if (item->kind != RQ_PART_CALL) {
         text_events(a, item, text, false);
-    } else if (!origin_of(a, item).free_text) {
+    } else if (!origin_of(a, item).free_text && !origin_of(a, item).searches) {
         open_event(a, "response.function_call_arguments.delta", item);
         api_write(&a->out, "'delta':%S", text);
-        close_event(a);
+        api_close_event(a);
     }
 }
 
 /* Codex runs whatever call is done, so one that is cut off never is. */
-static void close_item(api_answer *a, const api_item *item)
+static void finish_item(api_answer *a, const api_item *item)
 {
     if (item->cut)
         return;
@@ -266,13 +266,13 @@ static void close_item(api_answer *a, const api_item *item)
     item_event(a, item, true);
 }
 
-static void end_choice(api_answer *a)
+static void finish_response(api_answer *a)
 {
     response_event(a, a->ending >= API_LENGTH ? "response.incomplete" : "response.completed", NULL,
                    false);
 }
 
-static void fail(api_answer *a, const api_problem *problem)
+static void fail_response(api_answer *a, const api_problem *problem)
 {
     response_event(a, "response.failed", problem, false);
 }
@@ -280,11 +280,12 @@ static void fail(api_answer *a, const api_problem *problem)
 const api_protocol API_RESPONSES = {
     .read = responses_read_request,
     .write_whole = write_whole,
-    .begin = begin,
-    .open_item = open_item,
-    .close_item = close_item,
-    .add_text = add_text,
-    .end_choice = end_choice,
-    .beat = beat,
-    .fail = fail,
+    .stream_type = API_EVENT_STREAM,
+    .begin_choice = create_response,
+    .open_item = add_item,
+    .close_item = finish_item,
+    .add_text = write_delta,
+    .end_choice = finish_response,
+    .beat = report_progress,
+    .fail = fail_response,
 };

@@ -2,6 +2,7 @@
 
 #include "base/units.h"
 #include "server/api/content.h"
+#include "server/api/format.h"
 #include "server/api/settings.h"
 #include "server/api/tools.h"
 #include "text/json_text.h"
@@ -27,27 +28,50 @@ static rq_string carry_on(api_request *r, rq_string description)
     return description;
 }
 
-static void read_tools(api_request *r, json_object *holder, rq_string group)
+/* How the tools of a list come into the prompt. */
+typedef enum {
+    DECLARED, /* at the front, unless they say "defer_loading" */
+    ADDED,    /* at the front */
+    FOUND,    /* after the latest message, which is the result of a search and names them */
+} tool_source;
+
+static void read_tool(api_request *r, json_object *tool, api_tool_origin origin, tool_source source,
+                      rq_string preface)
+{
+    origin.free_text = api_is_type(tool, "custom");
+    origin.deferred = source == FOUND;
+    api_read_flag(r, &origin.deferred, source == DECLARED ? tool : NULL, "defer_loading");
+    api_add_flat_tool(r, tool, rq_json_get(tool, "parameters"), origin, preface);
+    if (source == FOUND)
+        api_add_reference(r, api_flat_name(r, origin.group, api_required_text(r, tool, "name")));
+    if (!origin.free_text) {
+        add_if_absent(tool, "parameters", NULL);
+        add_if_absent(tool, "strict", json_object_new_boolean(false));
+    }
+}
+
+static void read_tools(api_request *r, json_object *holder, rq_string group, tool_source source)
 {
     json_object *tools = api_field(r, holder, "tools", json_type_array);
     rq_string preface = api_text(r, group.data ? holder : NULL, "description");
     /* Each tool copies its group's name, so one that is refused as too long must end the loop. */
     for (size_t i = 0; i < rq_json_length(tools) && !r->problem.status; i++) {
         json_object *tool = api_item_at(r, tools, i, "tools");
-        const api_tool_origin origin = {.group = group, .free_text = api_is_type(tool, "custom")};
-        if (api_is_type(tool, "function") || origin.free_text) {
-            api_add_flat_tool(r, tool, rq_json_get(tool, "parameters"), origin, preface);
+        if (api_is_type(tool, "function") || api_is_type(tool, "custom")) {
+            read_tool(r, tool, (api_tool_origin){.group = group}, source, preface);
             preface = carry_on(r, preface);
         } else if (api_is_type(tool, "namespace") && !group.data) {
-            read_tools(r, tool, api_required_text(r, tool, "name"));
+            read_tools(r, tool, api_required_text(r, tool, "name"), source);
             add_if_absent(tool, "description", json_object_new_string(""));
         } else if (api_is_type(tool, "namespace") || !rq_json_get(tool, "type")) {
             api_refuse(r, "tools",
                        "item %zu of \"tools\" must have a \"type\", and namespaces do not nest", i);
-        }
-        if (api_is_type(tool, "function")) {
-            add_if_absent(tool, "parameters", NULL);
-            add_if_absent(tool, "strict", json_object_new_boolean(false));
+        } else if (api_is_type(tool, "tool_search") &&
+                   rq_string_is(api_text(r, tool, "execution"), "client")) {
+            const api_tool_origin search = {.name = rq_string_of("tool_search"), .searches = true};
+            api_add_flat_tool(r, tool, rq_json_get(tool, "parameters"), search, (rq_string){0});
+        } else {
+            api_drop_tool(r, tool);
         }
     }
 }
@@ -128,6 +152,15 @@ static void read_built_in_call(api_request *r, json_object *item)
         read_built_in_output(r, call_id, output);
 }
 
+/* A search that OpenAI's servers ran has no "call_id", and leaves only its tools in the prompt. */
+static void read_search_output(api_request *r, json_object *item)
+{
+    const rq_string call_id = api_text(r, item, "call_id");
+    if (call_id.data)
+        api_add_message(r, RQ_ROLE_TOOL, call_id);
+    read_tools(r, item, (rq_string){0}, call_id.data ? FOUND : ADDED);
+}
+
 static void read_message(api_request *r, json_object *item, rq_role role)
 {
     if (role == RQ_ROLE_ASSISTANT)
@@ -139,11 +172,13 @@ static void read_message(api_request *r, json_object *item, rq_role role)
 
 static void read_item(api_request *r, json_object *item)
 {
-    if (api_is_type(item, "additional_tools") || api_is_type(item, "tool_search_output"))
-        read_tools(r, item, (rq_string){0});
+    if (api_is_type(item, "additional_tools"))
+        read_tools(r, item, (rq_string){0}, ADDED);
 
     if (api_is_type(item, "message") || !rq_json_get(item, "type")) {
         read_message(r, item, api_read_role(r, item));
+    } else if (api_is_type(item, "tool_search_output")) {
+        read_search_output(r, item);
     } else if (api_is_type(item, "reasoning")) {
         if (!read_reasoning(r, item, "content"))
             read_reasoning(r, item, "summary");
@@ -178,7 +213,8 @@ static void refuse_unsupported(api_request *r)
                    "\"previous_response_id\" is not supported: this server stores no responses, so "
                    "send the whole history as \"input\"");
     api_refuse_fields(
-        r, (const char *const[]){"conversation", "background", "prompt", "top_logprobs", NULL});
+        r, r->body,
+        (const char *const[]){"conversation", "background", "prompt", "top_logprobs", NULL});
     json_object *include = api_field(r, r->body, "include", json_type_array);
     for (size_t i = 0; i < rq_json_length(include); i++)
         if (rq_string_is(rq_json_bytes(json_object_array_get_idx(include, i)),
@@ -191,9 +227,9 @@ void responses_read_request(api_request *r)
     refuse_unsupported(r);
     api_field(r, r->body, "metadata", json_type_object);
     api_field(r, r->body, "text", json_type_object);
-    api_read_generation(r);
+    api_read_generation(r, r->body);
     api_read_thinking(r, API_OPENAI);
-    read_tools(r, r->body, (rq_string){0});
+    read_tools(r, r->body, (rq_string){0}, DECLARED);
     api_add_system_text(r);
     json_object *input = rq_json_get(r->body, "input");
     if (json_object_is_type(input, json_type_string)) {

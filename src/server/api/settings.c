@@ -20,19 +20,19 @@ static void refuse_field(api_request *r, const char *key)
     api_refuse(r, key, "\"%s\" is not supported; leave it out", key);
 }
 
-void api_refuse_fields(api_request *r, const char *const *keys)
+void api_refuse_fields(api_request *r, json_object *holder, const char *const *keys)
 {
     for (; *keys; keys++) {
-        json_object *value = rq_json_get(r->body, *keys);
+        json_object *value = rq_json_get(holder, *keys);
         if (json_object_get_boolean(value) || rq_json_length(value) ||
             json_object_is_type(value, json_type_object))
             refuse_field(r, *keys);
     }
 }
 
-static void read_stops(api_request *r, const char *key)
+static void read_stops(api_request *r, json_object *options, const char *key)
 {
-    json_object *stops = rq_json_get(r->body, key);
+    json_object *stops = rq_json_get(options, key);
     const bool list = json_object_is_type(stops, json_type_array);
     for (size_t i = 0; i < (list ? rq_json_length(stops) : stops != NULL); i++) {
         json_object *stop = list ? json_object_array_get_idx(stops, i) : stops;
@@ -45,9 +45,9 @@ static void read_stops(api_request *r, const char *key)
     }
 }
 
-static void read_biases(api_request *r)
+static void read_biases(api_request *r, json_object *options)
 {
-    json_object *biases = api_field(r, r->body, "logit_bias", json_type_object);
+    json_object *biases = api_field(r, options, "logit_bias", json_type_object);
     if (!biases)
         return;
     json_object_object_foreach(biases, key, value)
@@ -66,25 +66,26 @@ static void read_biases(api_request *r)
     }
 }
 
-static void read_sampling(api_request *r)
+static void read_sampling(api_request *r, json_object *options)
 {
     static const double LEAST_PENALTY = 0.01;
     rq_sampling *s = &r->sampling;
-    api_read_number(r, &s->temperature, r->body, "temperature", 0, MAX_FACTOR);
-    api_read_number(r, &s->top_p, r->body, "top_p", 0, 1);
-    api_read_number(r, &s->min_p, r->body, "min_p", 0, 1);
-    api_read_integer(r, &s->top_k, r->body, "top_k", -1, INT_MAX);
+    api_read_number(r, &s->temperature, options, "temperature", 0, MAX_FACTOR);
+    api_read_number(r, &s->top_p, options, "top_p", 0, 1);
+    r->top_p_given |= rq_json_get(options, "top_p") != NULL;
+    api_read_number(r, &s->min_p, options, "min_p", 0, 1);
+    api_read_integer(r, &s->top_k, options, "top_k", -1, INT_MAX);
     s->top_k = s->top_p == 0 ? 1 : RQ_MAX(s->top_k, 0);
     s->top_p = s->top_p == 0 ? 1 : s->top_p;
-    api_read_number(r, &s->presence_penalty, r->body, "presence_penalty", -2, 2);
-    api_read_number(r, &s->frequency_penalty, r->body, "frequency_penalty", -2, 2);
-    api_read_number(r, &s->repetition_penalty, r->body, "repeat_penalty", LEAST_PENALTY,
+    api_read_number(r, &s->presence_penalty, options, "presence_penalty", -2, 2);
+    api_read_number(r, &s->frequency_penalty, options, "frequency_penalty", -2, 2);
+    api_read_number(r, &s->repetition_penalty, options, "repeat_penalty", LEAST_PENALTY,
                     MAX_FACTOR);
-    api_read_number(r, &s->repetition_penalty, r->body, "repetition_penalty", LEAST_PENALTY,
+    api_read_number(r, &s->repetition_penalty, options, "repetition_penalty", LEAST_PENALTY,
                     MAX_FACTOR);
-    read_biases(r);
+    read_biases(r, options);
 
-    json_object *given = rq_json_get(r->body, "seed");
+    json_object *given = rq_json_get(options, "seed");
     int64_t seed = -1; /* llama.cpp's clients ask for a random one so */
     if (given && (!rq_json_to_integer(&seed, given) || rq_json_big_integer(&(size_t){0}, given)))
         api_refuse(r, "seed", "\"seed\" must be an integer that fits in 64 bits");
@@ -95,14 +96,12 @@ static void read_sampling(api_request *r)
 
 /* Other servers' fields that would change the answer. Front ends send many of them with every
  * request, at the value that changes nothing. */
-static void refuse_unsupported(api_request *r)
+static void refuse_unsupported(api_request *r, json_object *options)
 {
     // clang-format off
     static const char *const OFF_WHEN_EMPTY[] = {
         /* constraints */
-        "grammar", "json_schema", "regex", "ebnf", "structured_outputs", "structural_tag",
-        "guided_json", "guided_regex", "guided_choice", "guided_grammar", "allowed_token_ids",
-        "bad_words",
+        "grammar", "ebnf", "structural_tag", "guided_grammar", "allowed_token_ids", "bad_words",
         /* stopping */
         "min_tokens", "min_new_tokens", "stop_token_ids", "stop_regex", "no_stop_trim",
         "include_stop_str_in_output",
@@ -116,19 +115,22 @@ static void refuse_unsupported(api_request *r)
     static const struct {
         const char *key;
         double least, most;
-    } OFF_WITHIN[] = {{"typical_p", 1, 1},    {"tfs_z", 1, 1},  {"length_penalty", 1, 1},
-                      {"top_n_sigma", -1, 0}, {"n_cmpl", 1, 1}, {"truncate_prompt_tokens", 0, 0}};
-    api_refuse_fields(r, OFF_WHEN_EMPTY);
+    } OFF_WITHIN[] = {{"typical_p", 1, 1},
+                      {"tfs_z", 1, 1},
+                      {"length_penalty", 1, 1},
+                      {"top_n_sigma", -1, 0},
+                      {"truncate_prompt_tokens", 0, 0}};
+    api_refuse_fields(r, options, OFF_WHEN_EMPTY);
     for (size_t i = 0; i < RQ_COUNT(OFF_WITHIN); i++) {
         double value;
-        if (rq_json_to_number(&value, rq_json_get(r->body, OFF_WITHIN[i].key)) &&
+        if (rq_json_to_number(&value, rq_json_get(options, OFF_WITHIN[i].key)) &&
             (value < OFF_WITHIN[i].least || value > OFF_WITHIN[i].most))
             refuse_field(r, OFF_WITHIN[i].key);
     }
 }
 
 /* From the weakest say to the strongest. -1 is no limit, as is -2 in llama.cpp's and Ollama's. */
-static void read_limit(api_request *r)
+static void read_limit(api_request *r, json_object *options)
 {
     static const char *const KEYS[] = {"num_predict",          "n_predict",  "max_tokens_to_sample",
                                        "max_new_tokens",       "max_tokens", "max_output_tokens",
@@ -136,18 +138,30 @@ static void read_limit(api_request *r)
     int limit = -1;
     for (size_t i = 0; i < RQ_COUNT(KEYS); i++) {
         int64_t value;
-        if (rq_json_to_integer(&value, rq_json_get(r->body, KEYS[i])) &&
+        if (rq_json_to_integer(&value, rq_json_get(options, KEYS[i])) &&
             (value == -1 || (value == -2 && strstr(KEYS[i], "predict"))))
             r->max_tokens = INT_MAX;
         else
-            api_read_integer(r, &limit, r->body, KEYS[i], r->prompts ? 0 : 1, INT_MAX);
+            api_read_integer(r, &limit, options, KEYS[i], r->prompts ? 0 : 1, INT_MAX);
     }
     r->max_tokens = limit < 0 ? r->max_tokens : limit;
 }
 
-void api_read_generation(api_request *r)
+/* "n_cmpl" is llama.cpp's. */
+static void read_samples(api_request *r)
 {
-    refuse_unsupported(r);
+    api_read_integer(r, &r->samples, r->body, "n_cmpl", 1, API_MAX_SAMPLES);
+    api_read_integer(r, &r->samples, r->body, "n", 1, API_MAX_SAMPLES);
+    int drawn = 1;
+    api_read_integer(r, &drawn, r->body, "best_of", 1, INT_MAX);
+    if (drawn > r->samples)
+        api_refuse(r, "best_of",
+                   "\"best_of\" may not exceed \"n\"; ask for all the choices, and their logprobs");
+}
+
+void api_read_generation(api_request *r, json_object *options)
+{
+    refuse_unsupported(r, options);
     r->model = api_text(r, r->body, "model");
     if (r->model.size > MAX_MODEL_BYTES) /* every event of a stream repeats it */
         r->model = (rq_string){0};
@@ -155,19 +169,13 @@ void api_read_generation(api_request *r)
     api_read_flag(r, &r->stream_usage, api_field(r, r->body, "stream_options", json_type_object),
                   "include_usage");
     api_read_flag(r, &r->ignore_eos, r->body, "ignore_eos");
-    read_limit(r);
+    read_limit(r, options);
     const rq_string salt = api_text(r, r->body, "cache_salt");
     r->cache_salt = salt.size ? rq_cache_salt(salt.data, salt.size) : 0;
-    int choices = 1;
-    api_read_integer(r, &choices, r->body, "n", 1, INT_MAX);
-    api_read_integer(r, &choices, choices == 1 ? r->body : NULL, "best_of", 1, INT_MAX);
-    if (choices > 1)
-        api_refuse(r, "n",
-                   "\"n\" and \"best_of\" must be 1; send several requests, which share their "
-                   "prompt's cache");
-    read_stops(r, "stop");
-    read_stops(r, "stop_sequences");
-    read_sampling(r);
+    read_samples(r);
+    read_stops(r, options, "stop");
+    read_stops(r, options, "stop_sequences");
+    read_sampling(r, options);
 }
 
 static void read_effort(api_request *r, json_object *object, const char *key)
@@ -217,7 +225,10 @@ void api_read_thinking(api_request *r, api_family family)
         r->chat.thinking = rq_string_is(mode, "thinking");
     api_read_flag(r, &r->chat.thinking, reasoning, "enabled");
     api_read_flag(r, &r->chat.thinking, r->body, "enable_thinking");
-    api_read_flag(r, &r->chat.thinking, r->body, "think");
+    if (rq_json_member(r->body, "think", json_type_string))
+        read_effort(r, r->body, "think");
+    else
+        api_read_flag(r, &r->chat.thinking, r->body, "think");
     api_read_flag(r, &r->chat.thinking, template, "enable_thinking");
     api_read_flag(r, &r->chat.thinking, template, "thinking");
     read_switch(r, thinking);
@@ -231,39 +242,11 @@ void api_read_thinking(api_request *r, api_family family)
     api_read_integer(r, budget, thinking, "budget_tokens", RQ_NO_BUDGET, INT_MAX);
 }
 
-/* The model is shown the schema alone, so what the client says of it goes inside. */
-static void describe_schema(api_request *r, json_object *schema, rq_string description)
+void api_read_logprobs(api_request *r)
 {
-    const rq_string own = rq_json_bytes(rq_json_get(schema, "description"));
-    if (!description.size || !json_object_is_type(schema, json_type_object) ||
-        !rq_string_compare(description, own))
-        return;
-    rq_buffer text = {0};
-    rq_buffer_append(&text, description.data, description.size);
-    rq_buffer_puts(&text, own.size ? "\n\n" : "");
-    rq_buffer_append(&text, own.data, own.size);
-    json_object_object_add(schema, "description", json_object_get(api_keep_text(r, &text)));
-}
-
-void api_read_format(api_request *r)
-{
-    json_object *const places[] = {
-        api_field(r, r->body, "response_format", json_type_object),
-        api_field(r, rq_json_get(r->body, "text"), "format", json_type_object),
-        api_field(r, rq_json_get(r->body, "output_config"), "format", json_type_object),
-        api_field(r, r->body, "output_format", json_type_object)};
-    json_object *format = NULL;
-    for (size_t i = 0; i < RQ_COUNT(places) && !format; i++)
-        format = api_is_type(places[i], "text") ? NULL : places[i];
-    if (!format)
-        return;
-    json_object *named = api_field(r, format, "json_schema", json_type_object);
-    json_object *holder = named ? named : format;
-    r->chat.schema = rq_json_get(holder, "schema");
-    r->chat.format = r->chat.schema ? RQ_FORMAT_JSON_SCHEMA : RQ_FORMAT_JSON_OBJECT;
-    describe_schema(r, r->chat.schema, api_text(r, holder, "description"));
-    if (!api_is_type(format, "json_object") &&
-        !(r->chat.schema && api_is_type(format, "json_schema")))
-        api_refuse(r, "response_format",
-                   "the format's type must be text, json_object, or json_schema with a \"schema\"");
+    bool logprobs = false;
+    int top = 0;
+    api_read_flag(r, &logprobs, r->body, "logprobs");
+    api_read_integer(r, &top, r->body, "top_logprobs", 0, API_MAX_TOP_LOGPROBS);
+    r->top_logprobs = logprobs || top ? top : API_NO_LOGPROBS;
 }

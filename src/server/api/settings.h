@@ -6,13 +6,14 @@
 
 enum { API_MAX_TOP_LOGPROBS = 20 };
 
-/* The model's name, streaming, the output limit, stop strings, sampling and the cache's salt. */
-void api_read_generation(api_request *r);
+/* The model's name, streaming, the number of choices and the cache's salt; and from `options`,
+ * which most protocols have in the body itself, the output limit, stop strings and sampling. */
+void api_read_generation(api_request *r, json_object *options);
 /* The switch, the effort and the budget. */
 void api_read_thinking(api_request *r, api_family family);
-/* JSON, with or without a schema. */
-void api_read_format(api_request *r);
+/* The switch "logprobs", and the count "top_logprobs". */
+void api_read_logprobs(api_request *r);
 /* Refuses each of `keys`, a list that ends with NULL, unless it is absent or asks for nothing. */
-void api_refuse_fields(api_request *r, const char *const *keys);
+void api_refuse_fields(api_request *r, json_object *holder, const char *const *keys);
 
 #endif

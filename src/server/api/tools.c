@@ -3,14 +3,19 @@
 #include "server/json_writer.h"
 #include "text/json_text.h"
 
-static bool is_repeated(api_request *r, const rq_tool *tool)
+/* The earlier tool that is the same as `tool`, or NULL. */
+static rq_tool *find_repeat(api_request *r, const rq_tool *tool)
 {
     if (!r->tools_by_name && !(r->tools_by_name = api_keep(r, json_object_new_object())))
-        return false;
-    json_object *earlier = rq_json_get(r->tools_by_name, tool->name.data);
-    if (!earlier)
-        json_object_object_add(r->tools_by_name, tool->name.data, json_object_get(tool->function));
-    return earlier && json_object_equal(earlier, tool->function);
+        return NULL;
+    json_object *index = rq_json_get(r->tools_by_name, tool->name.data);
+    if (!index)
+        json_object_object_add(r->tools_by_name, tool->name.data,
+                               json_object_new_uint64(r->tools.size / sizeof *tool));
+    if (!index || r->tools.failed)
+        return NULL;
+    rq_tool *earlier = (rq_tool *)r->tools.data + json_object_get_uint64(index);
+    return json_object_equal(earlier->function, tool->function) ? earlier : NULL;
 }
 
 void api_add_tool(api_request *r, json_object *function, bool strict, api_tool_origin origin)
@@ -26,11 +31,23 @@ void api_add_tool(api_request *r, json_object *function, bool strict, api_tool_o
         strcspn(tool.name.data, "\"\n") < tool.name.size)
         api_refuse(r, "tools", "a tool's name must have 1 to %d bytes, and no quote or line break",
                    MAX_NAME);
-    if (is_repeated(r, &tool))
+    rq_tool *earlier = find_repeat(r, &tool);
+    if (earlier) {
+        earlier->deferred &= tool.deferred;
         return;
+    }
     origin.name = origin.name.data ? origin.name : tool.name;
     rq_buffer_append(&r->tools, &tool, sizeof tool);
     rq_buffer_append(&r->origins, &origin, sizeof origin);
+}
+
+void api_drop_tool(api_request *r, json_object *tool)
+{
+    enum { MOST_LISTED_BYTES = 256 };
+    const char *type = rq_json_text(tool, "type", "");
+    r->provider_searches |= strstr(type, "tool_search") != NULL;
+    if (r->dropped_tools.size < MOST_LISTED_BYTES)
+        rq_buffer_printf(&r->dropped_tools, "%s%.64s", r->dropped_tools.size ? ", " : "", type);
 }
 
 rq_string api_flat_name(api_request *r, rq_string group, rq_string name)
@@ -86,7 +103,7 @@ void api_add_flat_tool(api_request *r, json_object *tool, json_object *parameter
     json_object *function = api_keep(r, json_object_new_object());
     if (!function)
         return;
-    origin.name = api_required_text(r, tool, "name");
+    origin.name = origin.name.data ? origin.name : api_required_text(r, tool, "name");
     const rq_string name = api_flat_name(r, origin.group, origin.name);
     json_object_object_add(function, "name", json_object_new_string_len(name.data, (int)name.size));
     json_object *description = describe(r, tool, preface);

@@ -10,6 +10,8 @@ void api_add_tool(api_request *r, json_object *function, bool strict, api_tool_o
  * the one argument of a free-text tool. `preface`, which may be empty, opens the description. */
 void api_add_flat_tool(api_request *r, json_object *tool, json_object *parameters,
                        api_tool_origin origin, rq_string preface);
+/* Notes a tool that only the provider's servers could run, which the model is not shown. */
+void api_drop_tool(api_request *r, json_object *tool);
 /* The name that the model sees. */
 rq_string api_flat_name(api_request *r, rq_string group, rq_string name);
 /* After the last tool. */

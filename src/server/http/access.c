@@ -71,15 +71,19 @@ bool server_accepts_host(const server_options *options, struct MHD_Connection *c
            (options->allow_no_key && is_address(name.text));
 }
 
-bool server_accepts_key(const server_options *options, struct MHD_Connection *connection)
+int server_caller(const server_options *options, struct MHD_Connection *connection)
 {
     static const char SCHEME[] = "Bearer ";
     const char *bearer = server_header(connection, "Authorization");
     const char *plain = server_header(connection, "x-api-key");
     bearer = bearer && !strncasecmp(bearer, SCHEME, strlen(SCHEME)) ? bearer + strlen(SCHEME) : "";
-    return !options->keys.text.size ||
-           server_keys_have(&options->keys, bearer + strspn(bearer, " ")) ||
-           server_keys_have(&options->keys, plain ? plain : "");
+    const int caller = server_keys_find(&options->keys, bearer + strspn(bearer, " "));
+    return caller ? caller : server_keys_find(&options->keys, plain ? plain : "");
+}
+
+bool server_accepts_key(const server_options *options, struct MHD_Connection *connection)
+{
+    return !options->keys.count || server_caller(options, connection);
 }
 
 /* A browser sends a plain POST from any page without asking first, so it is not enough to withhold

@@ -14,6 +14,8 @@ bool server_is_loopback(const char *address);
 
 /* True too if the server has a key. */
 bool server_accepts_host(const server_options *options, struct MHD_Connection *connection);
+/* The number of the key that the request has, from 1; or 0. */
+int server_caller(const server_options *options, struct MHD_Connection *connection);
 /* True too if the server has no key. */
 bool server_accepts_key(const server_options *options, struct MHD_Connection *connection);
 /* True too if no web page sent the request. */

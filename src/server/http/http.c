@@ -67,7 +67,7 @@ static enum MHD_Result respond(http_request *h, int status, struct MHD_Response 
 
 static api_family family_of(const http_request *h)
 {
-    if (h->route && (h->route->protocol || h->route->family == API_ANTHROPIC))
+    if (h->route && (h->route->protocol || h->route->family != API_OPENAI))
         return h->route->family;
     return server_header(h->connection, "anthropic-version") ? API_ANTHROPIC : API_OPENAI;
 }
@@ -178,31 +178,6 @@ static void check_engine(http_request *h)
              h->route->is_open ? "see the server's log" : err.message);
 }
 
-static enum MHD_Result generate(http_request *h, json_object *body)
-{
-    h->exchange = api_exchange_open(&h->state->service, h->route->protocol, body, &h->problem);
-    if (!h->exchange) {
-        check_engine(h);
-        return refuse(h);
-    }
-    api_answer *answer = api_exchange_answer(h->exchange);
-    if (!answer->request->stream)
-        return wait_for_answer(h) ? respond_early(h) : respond_with(h, HTTP_OK, &answer->out);
-    h->streaming = true;
-    struct MHD_Response *response =
-        MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream, h, NULL);
-    if (response) /* or nginx, as a proxy, holds the events back */
-        MHD_add_response_header(response, "X-Accel-Buffering", "no");
-    return respond(h, HTTP_OK, response, "text/event-stream; charset=utf-8");
-}
-
-static void check_size(http_request *h, unsigned long long size)
-{
-    if (size > MIB(MAX_BODY_MIB))
-        api_fail(&h->problem, HTTP_TOO_LARGE, NULL,
-                 "the request's body is over the limit of %d MiB", MAX_BODY_MIB);
-}
-
 static bool hold(http_request *h, size_t bytes)
 {
     h->held += bytes;
@@ -211,6 +186,34 @@ static bool hold(http_request *h, size_t bytes)
         api_fail(&h->problem, HTTP_TOO_MANY, NULL,
                  "the server holds too many large requests; try again soon");
     return !h->problem.status;
+}
+
+static enum MHD_Result generate(http_request *h, json_object *body)
+{
+    h->exchange = api_exchange_open(&h->state->service, h->route->protocol, body,
+                                    server_caller(&h->state->options, h->connection), &h->problem);
+    if (!h->exchange) {
+        check_engine(h);
+        return refuse(h);
+    }
+    api_answer *answer = api_exchange_answer(h->exchange);
+    if (!hold(h, answer->request->recalled_bytes))
+        return refuse(h);
+    if (!answer->request->stream)
+        return wait_for_answer(h) ? respond_early(h) : respond_with(h, HTTP_OK, &answer->out);
+    h->streaming = true;
+    struct MHD_Response *response =
+        MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream, h, NULL);
+    if (response) /* or nginx, as a proxy, holds the events back */
+        MHD_add_response_header(response, "X-Accel-Buffering", "no");
+    return respond(h, HTTP_OK, response, h->route->protocol->stream_type);
+}
+
+static void check_size(http_request *h, unsigned long long size)
+{
+    if (size > MIB(MAX_BODY_MIB))
+        api_fail(&h->problem, HTTP_TOO_LARGE, NULL,
+                 "the request's body is over the limit of %d MiB", MAX_BODY_MIB);
 }
 
 static void release_body(http_request *h)

@@ -26,6 +26,7 @@ rq_status server_keys_add(server_keys *keys, rq_string key, const char *source, 
                            source);
     rq_buffer_append(&keys->text, key.data, key.size);
     rq_buffer_append(&keys->text, "", 1);
+    keys->count++;
     return keys->text.failed ? rq_fail_memory(err) : RQ_OK;
 }
 
@@ -60,17 +61,18 @@ void server_keys_free(server_keys *keys)
     rq_buffer_free(&keys->text);
 }
 
-bool server_keys_have(const server_keys *keys, const char *given)
+int server_keys_find(const server_keys *keys, const char *given)
 {
     const size_t given_size = strlen(given);
-    bool found = false;
+    int found = 0, number = 0;
     for (size_t at = 0, size; at < keys->text.size; at += size + 1) {
         const char *key = keys->text.data + at;
         size = strlen(key);
         volatile size_t difference = given_size ^ size;
         for (size_t i = 0; i < size; i++)
             difference |= (uint8_t)(key[i] ^ given[RQ_MIN(i, given_size)]);
-        found |= !difference;
+        number++;
+        found = difference ? found : number;
     }
     return found;
 }

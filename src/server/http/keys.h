@@ -8,6 +8,7 @@
 /* Zero it for none. */
 typedef struct {
     rq_buffer text; /* each key is followed by a NUL */
+    int count;
 } server_keys;
 
 /* Copies `key`, less the white space at its ends, which no header can carry. A refusal names
@@ -17,7 +18,8 @@ rq_status server_keys_add(server_keys *keys, rq_string key, const char *source, 
 rq_status server_keys_read(server_keys *keys, const char *path, rq_error *err);
 void server_keys_free(server_keys *keys);
 
-/* Its time does not depend on how much of `given` is right. */
-bool server_keys_have(const server_keys *keys, const char *given);
+/* The number of the key that `given` is, from 1, or 0. Its time does not depend on how much of
+ * `given` is right. */
+int server_keys_find(const server_keys *keys, const char *given);
 
 #endif

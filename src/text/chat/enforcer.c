@@ -5,29 +5,45 @@
 #include "format/chat_literals.h"
 #include "text/chat/dsml_tags.h"
 #include "text/grammar/distinct.h"
+#include "text/grammar/pattern.h"
 #include "text/grammar/schema.h"
 
 enum { CACHED_MASKS = 32 };
 
-struct rq_enforcer {
-    const rq_lexicon *lexicon;
-    const rq_tokenizer *tokenizer;
-    bool in_reasoning;
-    int budget; /* tokens of reasoning left, or RQ_NO_BUDGET */
-
-    bool has_grammar, stuck;
+/* What all replies to one prompt share. It does not change once it is compiled. */
+typedef struct {
+    bool starts_reasoning;
+    int budget;
+    bool has_grammar;
     rq_grammar grammar;
-    rq_automaton automaton;
-    rq_distinct *distinct; /* NULL unless the grammar needs it */
-    rq_state state;
+    rq_place start;
+    rq_buffer lead; /* the content of a message that is continued */
     /* How a forced call opens, in the tokens that the model is used to and would not pick unless
      * it meant to call. */
     rq_tokens opening;
-    size_t opened;
+} reply_rules;
+
+struct rq_enforcer {
+    const rq_lexicon *lexicon;
+    const rq_tokenizer *tokenizer;
+    const reply_rules *rules; /* `own`, or another enforcer's */
+    reply_rules own;
+
+    bool in_reasoning, stuck;
+    int budget; /* tokens of reasoning left, or RQ_NO_BUDGET */
+    rq_automaton automaton;
+    rq_distinct *distinct; /* NULL unless the grammar needs it */
+    rq_state state;
+    size_t opened; /* tokens of the opening */
 
     uint32_t *masks; /* [CACHED_MASKS + 1][words]: by state, then one for single use */
     rq_state mask_states[CACHED_MASKS];
 };
+
+bool rq_restricts_content(const rq_chat *chat, rq_demands demands)
+{
+    return chat->format != RQ_FORMAT_TEXT || demands.answer_count || demands.pattern.size;
+}
 
 static bool restricts_calls(const rq_chat *chat)
 {
@@ -127,6 +143,60 @@ static rq_place any_text(rq_grammar *g, rq_place next)
     return loop;
 }
 
+static rq_status too_large(rq_error *err, const char *what)
+{
+    return rq_fail(err, RQ_ERR_ARGUMENT,
+                   "%s is too large to enforce: a request may take %d grammar nodes", what,
+                   RQ_GRAMMAR_MAX_NODES);
+}
+
+static rq_status one_of(rq_place *out, rq_grammar *g, rq_demands demands, rq_error *err)
+{
+    rq_string *sorted = calloc(demands.answer_count, sizeof *sorted);
+    if (!sorted)
+        return rq_fail_memory(err);
+    memcpy(sorted, demands.answers, demands.answer_count * sizeof *sorted);
+    *out = rq_grammar_junction(g); /* or the empty text alone would make a grammar of no nodes */
+    rq_grammar_join(g, *out, rq_grammar_choice(g, sorted, demands.answer_count, RQ_RETURN));
+    free(sorted);
+    return g->full ? too_large(err, "the list of choices") : RQ_OK;
+}
+
+static rq_status match_of(rq_place *out, rq_grammar *g, rq_string pattern, rq_error *err)
+{
+    rq_language language;
+    const bool known = rq_pattern_read_whole(&language, pattern);
+    const bool full = language.full, empty = known && !full && rq_language_is_empty(&language);
+    if (known && !full)
+        *out = rq_grammar_language(g, &language, (rq_limits){0, RQ_UNLIMITED}, false, RQ_RETURN);
+    rq_language_free(&language);
+    if (!known)
+        return rq_fail(
+            err, RQ_ERR_ARGUMENT,
+            "the regular expression cannot be enforced: use JavaScript's syntax, with no "
+            "back references, \\b, \\p or look-behind, and look-ahead only at the start");
+    if (empty)
+        return rq_fail(err, RQ_ERR_ARGUMENT, "no text matches the regular expression");
+    return full || g->full ? too_large(err, "the regular expression") : RQ_OK;
+}
+
+/* For content that is restricted. */
+static rq_place content(rq_compiler *compiler, const rq_chat *chat, rq_demands demands)
+{
+    rq_place rule = RQ_NEVER;
+    if (demands.answer_count)
+        compiler->status = one_of(&rule, compiler->grammar, demands, compiler->err);
+    else if (demands.pattern.size)
+        compiler->status = match_of(&rule, compiler->grammar, demands.pattern, compiler->err);
+    else if (chat->format == RQ_FORMAT_JSON_SCHEMA)
+        rule = rq_schema_compile(compiler, chat->schema, RQ_FORM_JSON);
+    else
+        rule = rq_schema_compile(compiler, NULL, RQ_FORM_OBJECT);
+    if (rule == RQ_NEVER && compiler->status == RQ_OK)
+        compiler->status = fits_nothing(compiler->err);
+    return rule;
+}
+
 /* Everything after the reasoning. */
 static rq_place answer(rq_compiler *compiler, const rq_chat *chat, rq_demands demands)
 {
@@ -134,16 +204,10 @@ static rq_place answer(rq_compiler *compiler, const rq_chat *chat, rq_demands de
     rq_place arguments = RQ_NEVER;
     const rq_place called = chat->tool_count ? calls(&arguments, g, chat, demands) : RQ_NEVER;
     rq_place start = rq_grammar_text(g, "\n\n", called);
-    if (!demands.must_call && chat->format == RQ_FORMAT_TEXT) {
-        start = any_text(g, rq_grammar_either(g, RQ_RETURN, called));
-    } else if (!demands.must_call) {
-        const rq_place json = chat->format == RQ_FORMAT_JSON_SCHEMA
-                                  ? rq_schema_compile(compiler, chat->schema, RQ_FORM_JSON)
-                                  : rq_schema_compile(compiler, NULL, RQ_FORM_OBJECT);
-        if (json == RQ_NEVER && compiler->status == RQ_OK)
-            compiler->status = fits_nothing(compiler->err);
-        start = rq_grammar_either(g, json, start);
-    }
+    if (!demands.must_call)
+        start = rq_restricts_content(chat, demands)
+                    ? rq_grammar_either(g, content(compiler, chat, demands), start)
+                    : any_text(g, rq_grammar_either(g, RQ_RETURN, called));
     if (called != RQ_NEVER) {
         join_strict_arguments(compiler, chat, demands, arguments);
         join_other_arguments(compiler, chat, demands, arguments);
@@ -157,25 +221,34 @@ static void read_text(rq_enforcer *e, rq_string text)
                            : rq_automaton_read(&e->automaton, e->state, text);
 }
 
-static rq_status compile(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_error *err)
+static rq_status compile(reply_rules *rules, const rq_chat *chat, rq_demands demands, rq_error *err)
 {
     rq_compiler compiler = {
-        .grammar = &e->grammar, .parameter_tag = chat->revision->parameter_tag, .err = err};
-    const rq_place start = answer(&compiler, chat, demands);
+        .grammar = &rules->grammar, .parameter_tag = chat->revision->parameter_tag, .err = err};
+    rules->start = answer(&compiler, chat, demands);
     rq_compiler_free(&compiler);
     RQ_TRY(compiler.status);
-    rq_grammar_prune(&e->grammar);
-    if (e->grammar.full)
+    rq_grammar_prune(&rules->grammar);
+    if (rules->grammar.full)
         return rq_schema_too_large(err);
-    if (start == RQ_NEVER)
+    if (rules->start == RQ_NEVER)
         return rq_fail(err, RQ_ERR_ARGUMENT, "a call is demanded, but no tool may be called");
-    e->state = rq_automaton_open(&e->automaton, &e->grammar, start);
+    if (chat->continues && !demands.must_call) {
+        const rq_string lead = chat->messages[chat->message_count - 1].content;
+        rq_buffer_append(&rules->lead, lead.data, lead.size);
+    }
+    return rules->lead.failed ? rq_fail_memory(err) : RQ_OK;
+}
+
+static rq_status open_automaton(rq_enforcer *e, rq_error *err)
+{
+    const reply_rules *rules = e->rules;
+    e->state = rq_automaton_open(&e->automaton, &rules->grammar, rules->start);
     if (e->state == RQ_DEAD)
         return fits_nothing(err);
-    if (e->grammar.has_distinct && !(e->distinct = rq_distinct_open(e->lexicon, &e->automaton)))
+    if (rules->grammar.has_distinct && !(e->distinct = rq_distinct_open(e->lexicon, &e->automaton)))
         return rq_fail_memory(err);
-    if (chat->continues && !demands.must_call)
-        read_text(e, chat->messages[chat->message_count - 1].content);
+    read_text(e, rq_string_in(&rules->lead));
     if (e->state == RQ_DEAD)
         return rq_fail(
             err, RQ_ERR_ARGUMENT,
@@ -187,7 +260,7 @@ static rq_status compile(rq_enforcer *e, const rq_chat *chat, rq_demands demands
 static rq_status add_to_opening(rq_enforcer *e, rq_buffer *text, rq_text_mode mode, rq_error *err)
 {
     const rq_status status = text->failed ? rq_fail_memory(err)
-                                          : rq_tokenizer_encode(&e->opening, e->tokenizer,
+                                          : rq_tokenizer_encode(&e->own.opening, e->tokenizer,
                                                                 text->data, text->size, mode, err);
     rq_buffer_free(text);
     return status;
@@ -263,12 +336,12 @@ static const uint32_t *allowed(void *state)
     rq_enforcer *e = state;
     if (e->in_reasoning && !e->budget)
         return single_mask(e, marker(e, RQ_MARKER_THINK_CLOSE), false);
-    if (!e->has_grammar)
+    if (!e->rules->has_grammar)
         return NULL;
     if (e->in_reasoning)
         return single_mask(e, marker(e, RQ_MARKER_EOS), true);
-    if (e->opened < e->opening.count)
-        return single_mask(e, e->opening.ids[e->opened], false);
+    if (e->opened < e->rules->opening.count)
+        return single_mask(e, e->rules->opening.ids[e->opened], false);
     return grammar_mask(e);
 }
 
@@ -278,51 +351,85 @@ static void accept(void *state, int32_t token)
     if (e->in_reasoning) {
         e->in_reasoning = token != marker(e, RQ_MARKER_THINK_CLOSE);
         e->budget -= e->budget > 0;
-    } else if (e->has_grammar && token != marker(e, RQ_MARKER_EOS)) {
+    } else if (e->rules->has_grammar && token != marker(e, RQ_MARKER_EOS)) {
         const bool mark = token == marker(e, RQ_MARKER_DSML);
-        e->opened += e->opened < e->opening.count;
+        e->opened += e->opened < e->rules->opening.count;
         read_text(e, mark ? rq_string_of(RQ_MARK) : rq_tokenizer_piece(e->tokenizer, token));
         if (rq_automaton_forget(&e->automaton, &e->state))
             memset(e->mask_states, RQ_DEAD, sizeof e->mask_states);
     }
 }
 
-static rq_status prepare(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_prompt *prompt,
-                         rq_error *err)
+/* Takes the enforcer to where its reply starts. */
+static rq_status begin(rq_enforcer *e, rq_error *err)
 {
-    e->has_grammar = chat->format != RQ_FORMAT_TEXT || demands.must_call || restricts_calls(chat);
-    if (!e->has_grammar && (!e->in_reasoning || e->budget == RQ_NO_BUDGET))
+    const reply_rules *rules = e->rules;
+    e->in_reasoning = rules->starts_reasoning;
+    e->budget = rules->budget;
+    if (!rules->has_grammar && (!e->in_reasoning || e->budget == RQ_NO_BUDGET))
         return RQ_OK;
     e->masks = calloc((CACHED_MASKS + 1) * rq_lexicon_mask_words(e->lexicon), sizeof *e->masks);
     if (!e->masks)
         return rq_fail_memory(err);
-    if (e->has_grammar)
-        RQ_TRY(compile(e, chat, demands, err));
+    if (rules->has_grammar)
+        RQ_TRY(open_automaton(e, err));
+    for (size_t i = 0; !rules->starts_reasoning && i < rules->opening.count; i++)
+        accept(e, rules->opening.ids[i]);
+    return RQ_OK;
+}
+
+static rq_status prepare(rq_enforcer *e, const rq_chat *chat, rq_demands demands, rq_prompt *prompt,
+                         rq_error *err)
+{
+    reply_rules *rules = &e->own;
+    e->rules = rules;
+    rules->starts_reasoning = prompt->in_reasoning;
+    rules->budget = demands.reasoning_budget;
+    rules->has_grammar =
+        rq_restricts_content(chat, demands) || demands.must_call || restricts_calls(chat);
+    if (rules->has_grammar)
+        RQ_TRY(compile(rules, chat, demands, err));
     if (demands.must_call)
         RQ_TRY(encode_opening(e, chat->revision, demands.only_tool, err));
-    if (e->in_reasoning)
-        return RQ_OK;
-    for (size_t i = 0; i < e->opening.count; i++)
-        accept(e, e->opening.ids[i]);
-    return rq_tokens_append(&prompt->tokens, e->opening.ids, e->opening.count, err);
+    RQ_TRY(begin(e, err));
+    return e->opened ? rq_tokens_append(&prompt->tokens, rules->opening.ids, e->opened, err)
+                     : RQ_OK;
+}
+
+static rq_enforcer *allocate(const rq_lexicon *lexicon)
+{
+    rq_enforcer *e = calloc(1, sizeof *e);
+    if (e) {
+        e->lexicon = lexicon;
+        e->tokenizer = rq_lexicon_tokenizer(lexicon);
+    }
+    return e;
+}
+
+/* Closes *out unless `status` is RQ_OK, and returns that. */
+static rq_status settle(rq_enforcer **out, rq_status status)
+{
+    if (status != RQ_OK) {
+        rq_enforcer_close(*out);
+        *out = NULL;
+    }
+    return status;
 }
 
 rq_status rq_enforcer_open(rq_enforcer **out, const rq_lexicon *lexicon, const rq_chat *chat,
                            rq_demands demands, rq_prompt *prompt, rq_error *err)
 {
-    rq_enforcer *e = *out = calloc(1, sizeof *e);
-    if (!e)
+    *out = allocate(lexicon);
+    return *out ? settle(out, prepare(*out, chat, demands, prompt, err)) : rq_fail_memory(err);
+}
+
+rq_status rq_enforcer_open_another(rq_enforcer **out, const rq_enforcer *first, rq_error *err)
+{
+    *out = allocate(first->lexicon);
+    if (!*out)
         return rq_fail_memory(err);
-    e->lexicon = lexicon;
-    e->tokenizer = rq_lexicon_tokenizer(lexicon);
-    e->in_reasoning = prompt->in_reasoning;
-    e->budget = demands.reasoning_budget;
-    const rq_status status = prepare(e, chat, demands, prompt, err);
-    if (status != RQ_OK) {
-        rq_enforcer_close(e);
-        *out = NULL;
-    }
-    return status;
+    (*out)->rules = first->rules;
+    return settle(out, begin(*out, err));
 }
 
 void rq_enforcer_close(rq_enforcer *enforcer)
@@ -331,8 +438,9 @@ void rq_enforcer_close(rq_enforcer *enforcer)
         return;
     rq_distinct_close(enforcer->distinct);
     rq_automaton_close(&enforcer->automaton);
-    rq_grammar_free(&enforcer->grammar);
-    rq_tokens_free(&enforcer->opening);
+    rq_grammar_free(&enforcer->own.grammar);
+    rq_buffer_free(&enforcer->own.lead);
+    rq_tokens_free(&enforcer->own.opening);
     free(enforcer->masks);
     free(enforcer);
 }

@@ -304,15 +304,19 @@ static rq_place any_text(rq_grammar *grammar, rq_place next)
     return loop;
 }
 
-/* The strings that start with a match of what comes next, or have one `anywhere`. */
-static rq_language take_language(parser *p, bool anywhere)
+/* Where a match must lie in a string. */
+typedef enum { ANYWHERE, AT_START, WHOLE } match_extent;
+
+/* The strings that have a match of what comes next. */
+static rq_language take_language(parser *p, match_extent extent)
 {
     rq_grammar grammar = {0};
     p->grammar = &grammar;
     p->branched = false;
     const rq_place start = rq_grammar_junction(&grammar);
-    rq_grammar_join(&grammar, take_alternatives(p, start, 0), any_text(&grammar, RQ_RETURN));
-    const rq_place rule = anywhere ? any_text(&grammar, start) : start;
+    const rq_place end = take_alternatives(p, start, 0);
+    rq_grammar_join(&grammar, end, extent == WHOLE ? RQ_RETURN : any_text(&grammar, RQ_RETURN));
+    const rq_place rule = extent == ANYWHERE ? any_text(&grammar, start) : start;
     rq_language language = rq_language_of(&grammar, p->refused ? RQ_NEVER : rule);
     language.work += p->work + rq_grammar_size(&grammar);
     rq_grammar_free(&grammar);
@@ -325,11 +329,12 @@ static bool looks_ahead(rq_string text)
     return rq_string_take(&text, "(?=") || rq_string_take(&text, "(?!");
 }
 
-bool rq_pattern_read(rq_language *out, rq_string pattern)
+static bool read_pattern(rq_language *out, rq_string pattern, bool whole)
 {
     parser p = {.rest = pattern};
-    if (!rq_string_take(&pattern, "^") || !looks_ahead(pattern)) {
-        *out = take_language(&p, true);
+    const bool anchored = rq_string_take(&pattern, "^") || whole;
+    if (!anchored || !looks_ahead(pattern)) {
+        *out = take_language(&p, whole ? WHOLE : ANYWHERE);
         return out->full || (!p.refused && !p.rest.size);
     }
     *out = rq_language_any(0);
@@ -339,11 +344,21 @@ bool rq_pattern_read(rq_language *out, rq_string pattern)
         const bool inside = !take(&p, "(?!");
         if (inside)
             take(&p, "(?=");
-        rq_language part = take_language(&p, false);
+        rq_language part = take_language(&p, last && whole ? WHOLE : AT_START);
         out->work += part.work;
         rq_language_narrow(out, &part, inside);
         rq_language_free(&part);
         p.refused |= last ? p.branched : !take(&p, ")");
     }
     return out->full || (!p.refused && !p.rest.size);
+}
+
+bool rq_pattern_read(rq_language *out, rq_string pattern)
+{
+    return read_pattern(out, pattern, false);
+}
+
+bool rq_pattern_read_whole(rq_language *out, rq_string pattern)
+{
+    return read_pattern(out, pattern, true);
 }

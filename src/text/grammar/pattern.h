@@ -8,5 +8,7 @@
  * straight after a leading ^. Returns false for those, and for bad syntax. The caller frees *out
  * either way. */
 bool rq_pattern_read(rq_language *out, rq_string pattern);
+/* The same for the strings that it matches from end to end, where look-ahead needs no ^. */
+bool rq_pattern_read_whole(rq_language *out, rq_string pattern);
 
 #endif
