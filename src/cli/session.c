@@ -6,11 +6,8 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/os.h"
 #include "cli/revision.h"
 #include "cli/terminal.h"
-
-enum { LARGEST_PENALTY = 100 };
 
 /* A signal handler has no other way to be heard. */
 static atomic_bool interrupted;
@@ -27,10 +24,6 @@ typedef struct {
 void cli_add_session_options(cli_parser *parser, cli_session *session)
 {
     *session = (cli_session){.model.plan.pool = RQ_POOL_SMALL, .generation.chat = &session->chat};
-    rq_sampling *sampling = &session->generation.sampling;
-    *sampling = (rq_sampling){RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,        RQ_MODEL_DEFAULT,
-                              RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,        RQ_MODEL_DEFAULT,
-                              RQ_MODEL_DEFAULT, .seed = rq_random_seed()};
     const cli_option table[] = {
         {"system", 0, "TEXT", "A system message", .text = &session->system},
         {"think", 0, NULL, "Reason before answering; the reasoning goes to standard error",
@@ -43,23 +36,11 @@ void cli_add_session_options(cli_parser *parser, cli_session *session)
          "The chat format (default: what the model's files say)", .text = &session->revision},
         {"max-tokens", 'n', "N", "Stop a reply after N tokens, reasoning included",
          .integer = &session->generation.max_tokens, .min = 1},
-        {"temp", 0, "T", "Temperature; 0 takes the likeliest token (default: the model's, or 1)",
-         .number = &sampling->temperature, .max = LARGEST_PENALTY},
-        {"top-k", 0, "K", "Draw from the K likeliest tokens", .integer = &sampling->top_k},
-        {"top-p", 0, "P", "Draw from the likeliest tokens that together have probability P",
-         .number = &sampling->top_p, .max = 1},
-        {"min-p", 0, "P", "Draw from the tokens at least P times as likely as the first",
-         .number = &sampling->min_p, .max = 1},
-        {"repeat-penalty", 0, "R", "Divide the logits of tokens in the prompt or the reply by R",
-         .number = &sampling->repetition_penalty, .min = 1.0 / LARGEST_PENALTY,
-         .max = LARGEST_PENALTY},
-        {"presence-penalty", 0, "P", "Take P from the logits of tokens in the reply",
-         .number = &sampling->presence_penalty, .min = -LARGEST_PENALTY, .max = LARGEST_PENALTY},
-        {"frequency-penalty", 0, "P", "The same, for each time that they occur",
-         .number = &sampling->frequency_penalty, .min = -LARGEST_PENALTY, .max = LARGEST_PENALTY},
-        {"seed", 0, "S", "Makes the draws repeat (default: a random one)", .seed = &sampling->seed},
+        {"seed", 0, "S", "Makes the draws repeat (default: a random one)",
+         .seed = &session->generation.sampling.seed},
     };
     cli_add_options(parser, table, RQ_COUNT(table));
+    cli_add_sampling_options(parser, &session->generation.sampling);
     cli_add_draft_option(parser, &session->model);
     cli_add_model_options(parser, &session->model);
     cli_add_cache_options(parser, &session->model);

@@ -54,6 +54,31 @@ void cli_add_draft_option(cli_parser *parser, cli_model_options *options)
     cli_add_options(parser, table, RQ_COUNT(table));
 }
 
+void cli_add_sampling_options(cli_parser *parser, rq_sampling *sampling)
+{
+    enum { LARGEST_PENALTY = 100 };
+    *sampling = (rq_sampling){RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,        RQ_MODEL_DEFAULT,
+                              RQ_MODEL_DEFAULT, RQ_MODEL_DEFAULT,        RQ_MODEL_DEFAULT,
+                              RQ_MODEL_DEFAULT, .seed = rq_random_seed()};
+    const cli_option table[] = {
+        {"temp", 0, "T", "Temperature; 0 takes the likeliest token (default: the model's, or 1)",
+         .number = &sampling->temperature, .max = LARGEST_PENALTY},
+        {"top-k", 0, "K", "Draw from the K likeliest tokens", .integer = &sampling->top_k},
+        {"top-p", 0, "P", "Draw from the likeliest tokens that together have probability P",
+         .number = &sampling->top_p, .max = 1},
+        {"min-p", 0, "P", "Draw from the tokens at least P times as likely as the first",
+         .number = &sampling->min_p, .max = 1},
+        {"repeat-penalty", 0, "R", "Divide the logits of tokens in the prompt or the reply by R",
+         .number = &sampling->repetition_penalty, .min = 1.0 / LARGEST_PENALTY,
+         .max = LARGEST_PENALTY},
+        {"presence-penalty", 0, "P", "Take P from the logits of tokens in the reply",
+         .number = &sampling->presence_penalty, .min = -LARGEST_PENALTY, .max = LARGEST_PENALTY},
+        {"frequency-penalty", 0, "P", "The same, for each time that they occur",
+         .number = &sampling->frequency_penalty, .min = -LARGEST_PENALTY, .max = LARGEST_PENALTY},
+    };
+    cli_add_options(parser, table, RQ_COUNT(table));
+}
+
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options)
 {
     rq_spill_options *spill = &options->spill;

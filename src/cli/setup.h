@@ -24,6 +24,9 @@ typedef struct {
 void cli_add_model_options(cli_parser *parser, cli_model_options *options);
 /* --draft and --draft-tokens, for the commands that generate text. */
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options);
+/* --temp, the filters and the penalties. Each starts as RQ_MODEL_DEFAULT, and the seed at random.
+ */
+void cli_add_sampling_options(cli_parser *parser, rq_sampling *sampling);
 /* --cache-tokens, --cache-ram, --cache-dir and --cache-disk, with their defaults. */
 void cli_add_cache_options(cli_parser *parser, cli_model_options *options);
 /* --processors and --shared-memory. */

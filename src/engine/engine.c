@@ -16,6 +16,7 @@ static const size_t DEFAULT_RAM_MOST = (size_t)8 << 30;
 
 struct rq_engine {
     rq_model *model;
+    rq_plan plan;
     rq_tokenizer *tokenizer;
     rq_backend *be;
     rq_scheduler *scheduler;
@@ -143,6 +144,7 @@ rq_status rq_engine_start(rq_engine **out, rq_model *model, const rq_plan *plan,
     }
     *engine = (rq_engine){
         .model = model, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    engine->plan = *plan;
     TAILQ_INIT(&engine->submitted);
     rq_status status = load(engine, plan, config, err);
     if (status == RQ_OK)
@@ -181,6 +183,11 @@ const rq_model *rq_engine_model(const rq_engine *engine)
 const rq_tokenizer *rq_engine_tokenizer(const rq_engine *engine)
 {
     return engine->tokenizer;
+}
+
+const rq_plan *rq_engine_plan(const rq_engine *engine)
+{
+    return &engine->plan;
 }
 
 int rq_engine_context(const rq_engine *engine)

@@ -26,6 +26,7 @@ rq_status rq_engine_start(rq_engine **out, rq_model *model, const rq_plan *plan,
 /* None of these waits for a step. */
 const rq_model *rq_engine_model(const rq_engine *engine);
 const rq_tokenizer *rq_engine_tokenizer(const rq_engine *engine);
+const rq_plan *rq_engine_plan(const rq_engine *engine);
 rq_statistics rq_engine_statistics(rq_engine *engine);
 /* RQ_OK, or the failure that has stopped the engine for good: that of the device, or a change to a
  * model file. It is known here before any listener hears of it. Every job ends with it, later ones

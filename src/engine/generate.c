@@ -68,8 +68,9 @@ static float given_or(float given, float fallback)
     return given == RQ_MODEL_DEFAULT ? fallback : given;
 }
 
-static rq_sampling settle(rq_sampling s, rq_sampling_defaults model)
+rq_sampling rq_sampling_settle(rq_sampling s, const rq_engine *engine)
 {
+    const rq_sampling_defaults model = rq_model_sampling(rq_engine_model(engine));
     s.temperature = given_or(s.temperature, model.temperature);
     s.top_k = s.top_k == RQ_MODEL_DEFAULT ? model.top_k : s.top_k;
     s.top_p = given_or(s.top_p, model.top_p);
@@ -103,7 +104,7 @@ static rq_status relay_reply(rq_outcome *out, relay *r, rq_engine *engine, const
         .preamble = prompt->preamble,
         .max_tokens = g->max_tokens ? g->max_tokens : INT_MAX,
         .ignore_eos = g->ignore_eos,
-        .sampling = settle(g->sampling, rq_model_sampling(rq_engine_model(engine))),
+        .sampling = rq_sampling_settle(g->sampling, engine),
         .listener = listen,
         .user = r,
     };

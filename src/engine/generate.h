@@ -26,6 +26,9 @@ typedef struct {
     rq_usage usage;
 } rq_outcome;
 
+/* Gives each setting that is RQ_MODEL_DEFAULT the model's own value. */
+rq_sampling rq_sampling_settle(rq_sampling s, const rq_engine *engine);
+
 /* Tells, with no weights read, whether the prompt will fit in `context`. */
 rq_status rq_generation_check(const rq_generation *generation, const rq_model *model, int context,
                               rq_error *err);

@@ -47,6 +47,7 @@ typedef enum {
 typedef struct {
     int prompt_tokens;
     int cached_tokens;    /* of the prompt, those that were not computed */
+    int matched_tokens;   /* those that the cache knew, with or without a state to resume from */
     int read_tokens;      /* of the prompt, those done so far, the cached included */
     int generated_tokens; /* EOS counts */
     int drafted_tokens, accepted_tokens;

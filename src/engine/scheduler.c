@@ -199,6 +199,8 @@ static admission try_to_start(rq_scheduler *s, rq_job *job)
     } while (!rq_sequence_begin(&job->sequence, s->cache, match, job->count));
 
     leave_queue(s, job);
+    if (!job->started)
+        job->usage.matched_tokens = match.common;
     rq_save_points_plan(job, match);
     s->restoring = s->running[s->running_count++] = job;
     restore(s);
