@@ -17,6 +17,7 @@ enum {
     DEFAULT_PORT = 8080,
     DEFAULT_SEQUENCES = 32,
     DEFAULT_QUEUE = 256,
+    DEFAULT_STORE_BYTES = 256 << 20,
     MOST_QUEUED = SERVER_MAX_CONNECTIONS - 2 * RQ_MAX_SEQUENCES
 };
 
@@ -85,6 +86,9 @@ static void parse(serve_options *o, int argc, char **argv)
          .integer = &o->defaults.reasoning_budget},
         {"chat-revision", 0, RQ_CHAT_FORMAT_NAMES,
          "The chat format (default: what the model's files say)", .text = &o->revision},
+        {"store-ram", 0, "SIZE",
+         "Memory for responses that previous_response_id may name; 0 keeps none (default: 256M)",
+         .bytes = &o->server.store_bytes},
         {"keep-alive", 0, "SECONDS", "The longest that a stream stays silent (default: 5)",
          .number = &o->beat, .min = 0.01, .max = 3600},
         {"timeout", 0, "SECONDS",
@@ -93,8 +97,9 @@ static void parse(serve_options *o, int argc, char **argv)
         {"grace", 0, "SECONDS", "On SIGTERM, how long requests have to finish (default: 5)",
          .integer = &o->grace},
     };
-    cli_parser parser = {.usage = "[OPTIONS]",
-                         .about = "Serves a model over OpenAI's and Anthropic's HTTP protocols."};
+    cli_parser parser = {
+        .usage = "[OPTIONS]",
+        .about = "Serves a model over OpenAI's, Anthropic's and Ollama's HTTP protocols."};
     cli_add_options(&parser, table, RQ_COUNT(table));
     cli_add_draft_option(&parser, &o->model);
     cli_add_model_options(&parser, &o->model);
@@ -214,7 +219,7 @@ rq_status cli_serve(int argc, char **argv, rq_error *err)
 {
     serve_options o = {
         .model.plan = {.sequences = DEFAULT_SEQUENCES, .pool = RQ_POOL_LARGE},
-        .server = {.host = "127.0.0.1", .port = DEFAULT_PORT},
+        .server = {.host = "127.0.0.1", .port = DEFAULT_PORT, .store_bytes = DEFAULT_STORE_BYTES},
         .defaults = {.thinking = true, .reasoning_budget = RQ_NO_BUDGET},
         .queue = DEFAULT_QUEUE,
         .timeout = 60,

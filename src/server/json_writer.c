@@ -72,3 +72,10 @@ void api_write_comma(rq_buffer *out)
     if (out->size && !strchr("[{", out->data[out->size - 1]))
         rq_buffer_puts(out, ",");
 }
+
+api_date_text api_date(time_t moment)
+{
+    api_date_text date = {""};
+    strftime(date.text, sizeof date.text, "%FT%TZ", gmtime_r(&moment, &(struct tm){0}));
+    return date;
+}

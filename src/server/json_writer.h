@@ -3,6 +3,7 @@
 #define RQ_SERVER_JSON_WRITER_H
 
 #include <stdarg.h>
+#include <time.h>
 
 #include "text/span.h"
 
@@ -18,5 +19,12 @@ void api_write_list(rq_buffer *out, const char *template, va_list values);
 
 /* A comma, unless an array or an object has just been opened. */
 void api_write_comma(rq_buffer *out);
+
+typedef struct {
+    char text[sizeof "2000-01-01T00:00:00Z"];
+} api_date_text;
+
+/* As RFC 3339 has it. */
+api_date_text api_date(time_t moment);
 
 #endif

@@ -21,6 +21,7 @@ typedef struct {
     int max_requests;       /* running and waiting; more get 429 */
     double beat_seconds;    /* the longest that a stream stays silent */
     double timeout_seconds; /* for a client to send a request's head, or to read anything */
+    size_t store_bytes;     /* for responses that later requests may go on from */
     server_log *log;
 } server_options;
 

@@ -1,8 +1,7 @@
 #include "server/routes.h"
 
-#include <time.h>
-
 #include "base/utf8.h"
+#include "server/api/ollama_models.h"
 #include "server/json_writer.h"
 
 static void health(rq_buffer *out, api_problem *problem, const api_service *service,
@@ -25,16 +24,14 @@ static void model(rq_buffer *out, api_problem *problem, const api_service *servi
                   json_object *body)
 {
     (void)problem, (void)body;
-    char date[sizeof "2000-01-01T00:00:00Z"];
-    strftime(date, sizeof date, "%FT%TZ",
-             gmtime_r(&(time_t){(time_t)service->started}, &(struct tm){0}));
+    const api_date_text date = api_date((time_t)service->started);
     const uint64_t context = service->context;
     api_write(
         out,
         "{'id':%s,'object':'model','type':'model','display_name':%s,'created':%u,'created_at':%s,"
         "'lifecycle':'active','owned_by':'rorqual','max_input_tokens':%u,'context_length':%u,'max_"
         "model_len':%u}",
-        service->name, service->name, service->started, date, context, context, context);
+        service->name, service->name, service->started, date.text, context, context, context);
 }
 
 static void models(rq_buffer *out, api_problem *problem, const api_service *service,
@@ -139,6 +136,15 @@ static const api_route ROUTES[] = {
     {"POST", "/v1/responses", .protocol = &API_RESPONSES},
     {"POST", "/v1/messages", API_ANTHROPIC, .protocol = &API_MESSAGES},
     {"POST", "/v1/messages/count_tokens", API_ANTHROPIC, .answer = count_tokens},
+    {"POST", "/api/chat", API_OLLAMA, .protocol = &API_OLLAMA_CHAT},
+    {"POST", "/api/generate", API_OLLAMA, .protocol = &API_OLLAMA_GENERATE},
+    {"GET", "/api/tags", API_OLLAMA, .answer = ollama_list_models},
+    {"GET", "/api/ps", API_OLLAMA, .answer = ollama_list_running},
+    {"POST", "/api/show", API_OLLAMA, .answer = ollama_show_model},
+    {"GET", "/api/version", API_OLLAMA, .answer = ollama_tell_version},
+    {"POST", "/api/pull", API_OLLAMA, .answer = ollama_refuse},
+    {"POST", "/api/embed", API_OLLAMA, .answer = ollama_refuse},
+    {"POST", "/api/embeddings", API_OLLAMA, .answer = ollama_refuse},
     {"GET", "/v1/models", .answer = models},
     {"GET", "/v1/models/", .answer = model},
     {"GET", "/health", .is_open = true, .answer = health},

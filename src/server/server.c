@@ -147,10 +147,14 @@ rq_status server_serve(server *s, rq_engine *engine, const char *name, const api
 {
     RQ_TRY(rq_lexicon_open(&s->lexicon, rq_engine_tokenizer(engine), err));
     api_service *service = &s->state.service;
+    service->store = api_store_open(s->state.options.store_bytes, s->state.options.keys.count);
+    if (!service->store)
+        return rq_fail_memory(err);
     service->engine = engine;
     service->tokenizer = rq_engine_tokenizer(engine);
     service->lexicon = s->lexicon;
     service->name = name;
+    service->card = api_model_card_of(engine);
     service->context = (size_t)rq_engine_context(engine);
     service->started = (uint64_t)time(NULL);
     service->defaults = *defaults;
@@ -182,6 +186,7 @@ void server_close(server *s)
     }
     server_watchdog_close(s->state.watchdog);
     rq_lexicon_close(s->lexicon);
+    api_store_close(s->state.service.store);
     if (abort_fd >= 0)
         close(abort_fd);
     free(s);

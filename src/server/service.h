@@ -7,15 +7,18 @@
 #include "engine/engine.h"
 #include "server/api/request.h"
 #include "server/metrics.h"
+#include "server/model_card.h"
 
 typedef struct {
     rq_engine *engine;
     const rq_tokenizer *tokenizer;
     const rq_lexicon *lexicon;
     const char *name;
+    api_model_card card;
     size_t context;
     uint64_t started; /* Unix time */
     api_defaults defaults;
+    api_store *store;
 
     double beat_seconds; /* the longest that a stream stays silent */
     int abort_fd;        /* becomes readable when every request must end; -1 for never */

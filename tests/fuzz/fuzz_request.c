@@ -8,10 +8,11 @@
 #include "server/routes.h"
 #include "text/json_text.h"
 
-static void walk(const api_order *order, const rq_tokenizer *tokenizer, uint64_t seed)
+static void walk(const api_order *order, rq_enforcer *enforcer, const rq_tokenizer *tokenizer,
+                 uint64_t seed)
 {
     enum { STEPS = 24 };
-    const rq_guide guide = rq_enforcer_guide(order->enforcer);
+    const rq_guide guide = rq_enforcer_guide(enforcer);
     const int32_t size = rq_tokenizer_size(tokenizer);
     const rq_chat *chat = &order->request.chat;
     rq_buffer text = {0};
@@ -27,9 +28,9 @@ static void walk(const api_order *order, const rq_tokenizer *tokenizer, uint64_t
             rq_tokenizer_decode(&text, tokenizer, &token, 1, NULL);
             continue;
         }
-        const bool is_json = chat->format != RQ_FORMAT_TEXT && !chat->thinking &&
+        const bool is_json = chat->format != RQ_FORMAT_TEXT && !order->prompts->in_reasoning &&
                              !chat->tool_count && !chat->continues;
-        if (is_json && !rq_enforcer_is_stuck(order->enforcer) &&
+        if (is_json && !rq_enforcer_is_stuck(enforcer) &&
             !rq_json_is_strict(rq_string_in(&text), RQ_JSON_MAX_DEPTH))
             abort();
         break;
@@ -41,12 +42,10 @@ static void walk(const api_order *order, const rq_tokenizer *tokenizer, uint64_t
 static void answer(const api_order *order, const api_service *service, const api_protocol *protocol)
 {
     const api_request *r = &order->request;
-    api_answer a = {.protocol = protocol,
-                    .request = r,
-                    .tokenizer = service->tokenizer,
-                    .model = r->model,
-                    .choice_count = 1};
+    api_answer a = {0};
+    api_order_answer(&a, order, service, protocol);
     api_answer_begin(&a);
+    strcpy(a.id, "1"); /* so that a later input can name a stored response */
     api_answer_add(&a, RQ_PART_REASONING, rq_string_of("a"));
     api_answer_add(&a, RQ_PART_CONTENT, rq_string_of("b"));
     if (r->chat.tool_count) {
@@ -54,7 +53,9 @@ static void answer(const api_order *order, const api_service *service, const api
         api_answer_add(&a, RQ_PART_ARGUMENTS, rq_string_of("{\"" RQ_FREE_TEXT "\": \"c\"}"));
         api_answer_add(&a, RQ_PART_CALL_END, rq_string_of(""));
     }
-    api_answer_end_choice(&a, API_END_OF_TURN);
+    do
+        api_answer_end_choice(&a, API_END_OF_TURN);
+    while (a.choice < a.choice_count);
     json_object *reply = NULL;
     if (!r->stream && rq_json_parse(&reply, a.out.data, a.out.size, "", NULL) != RQ_OK)
         abort();
@@ -81,9 +82,11 @@ static void call_route(const api_service *service, rq_string text)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    enum { SCHEMA = 4, ROUTE, KINDS };
-    static const api_protocol *const PROTOCOLS[] = {&API_CHAT, &API_COMPLETIONS, &API_MESSAGES,
-                                                    &API_RESPONSES, [SCHEMA] = &API_CHAT};
+    enum { SCHEMA = 4, ROUTE, OLLAMA, KINDS = OLLAMA + 2 };
+    static const api_protocol *const PROTOCOLS[] = {
+        &API_CHAT,           &API_COMPLETIONS,     &API_MESSAGES,
+        &API_RESPONSES,      [SCHEMA] = &API_CHAT, [OLLAMA] = &API_OLLAMA_CHAT,
+        &API_OLLAMA_GENERATE};
     static api_service service;
     if (!service.tokenizer)
         open_service(&service, demo_tokenizer());
@@ -106,8 +109,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     api_order order;
     if (api_order_read(&order, &service, PROTOCOLS[kind], body, 0)) {
+        rq_enforcer *another = NULL;
         if (order.enforcer)
-            walk(&order, service.tokenizer, size << 32);
+            walk(&order, order.enforcer, service.tokenizer, size << 32);
+        if (order.request.samples > 1 &&
+            rq_enforcer_open_another(&another, order.enforcer, NULL) == RQ_OK)
+            walk(&order, another, service.tokenizer, size);
+        rq_enforcer_close(another);
         answer(&order, &service, PROTOCOLS[kind]);
     }
     api_order_free(&order);

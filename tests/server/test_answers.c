@@ -64,8 +64,10 @@ static const struct {
     {&API_RESPONSES,
      "'input': 'Hi', 'tools': [{'type': 'custom', 'name': 'patch'},"
      " {'type': 'namespace', 'name': 'g', 'tools': [{'type': 'function', 'name': 'f'}]}]"},
+    {&API_OLLAMA_CHAT, "'stream': false, 'messages': [{'role': 'user', 'content': 'Hi'}], 'tools': "
+                       "[{'function': {'name': 'g__f'}}]"},
 };
-enum { CHAT, MESSAGES, RESPONSES };
+enum { CHAT, MESSAGES, RESPONSES, OLLAMA };
 
 static api_exchange *open_with_body(api_service *service, int protocol, json_object *body)
 {
@@ -92,7 +94,7 @@ static void take_output(rq_buffer *all, api_exchange *x)
     char *rest = answer->out.data;
     for (char *line; answer->out.size && (line = strtok_r(rest, "\n", &rest));) {
         rq_string json = rq_string_of(line);
-        if (!answer->request->stream ||
+        if (!answer->request->stream || answer->protocol == &API_OLLAMA_CHAT ||
             (rq_string_take(&json, "data: ") && !rq_string_is(json, "[DONE]")))
             assert_true(rq_json_is_strict(json, RQ_JSON_MAX_DEPTH));
         for (char *quote = line; (quote = strchr(quote, '"'));)
@@ -168,6 +170,11 @@ static void calls_that_end_the_reasoning_arrive_as_calls(void **state)
          {"'completed'", "'name':'f','namespace':'g','type':'function_call'",
           "'name':'patch','type':'custom_tool_call','input':'x'"},
          "DSML"},
+        {OLLAMA,
+         STREAM,
+         {"'thinking':'H", "'index':0,'name':'g__f','arguments':{'a': '1'}",
+          "'index':1,'name':'patch'", "'done':true,'done_reason':'stop'"},
+         "DSML"},
         {CHAT,
          WHOLE ", 'parallel_tool_calls': false",
          {"'g__f'", "'finish_reason':'tool_calls'"},
@@ -186,6 +193,8 @@ static void a_cut_call_cannot_be_taken_for_a_whole_one(void **state)
          {"'name':'cut'", "'arguments':'2'", "'finish_reason':'length'"},
          "'arguments':'2\\'"},
         {MESSAGES, WHOLE, {"'g__f'", "'stop_reason':'max_tokens'"}, "cut"},
+        {OLLAMA, WHOLE, {"'g__f'", "'done_reason':'length'"}, "cut"},
+        {OLLAMA, STREAM, {"'g__f'", "'done_reason':'length'"}, "cut"},
         {RESPONSES, WHOLE, {"'status':'incomplete'", "'name':'f'"}, "cut"},
         {RESPONSES, STREAM, {"'name':'cut'", "response.incomplete"}, "\\'2'}"},
     };
@@ -247,6 +256,7 @@ static void hear(heard *h, json_object *value)
     const char *type = rq_json_text(value, "type", "");
     json_object *message = at(value, "/choices/0/message");
     message = message ? message : at(value, "/choices/0/delta");
+    message = message ? message : at(value, "/message");
     hear_text(&h->content, rq_json_get(message, "content"));
     json_object *const lists[] = {rq_json_get(message, "tool_calls"), at(value, "/content"),
                                   at(value, "/output")};
@@ -270,6 +280,7 @@ static void hear(heard *h, json_object *value)
               rq_string_is(rq_json_bytes(at(value, "/stop_reason")), "max_tokens") ||
               rq_string_is(rq_json_bytes(at(value, "/delta/stop_reason")), "max_tokens") ||
               rq_string_is(rq_json_bytes(at(value, "/status")), "incomplete") ||
+              rq_string_is(rq_json_bytes(at(value, "/done_reason")), "length") ||
               !strcmp(type, "response.incomplete");
 }
 
@@ -283,10 +294,11 @@ static json_object *body_with_tools(int protocol, json_object *tools, bool strea
     rq_buffer_free(&text);
     for (size_t i = 0; i < rq_json_length(tools); i++) {
         json_object *given = json_object_array_get_idx(tools, i);
-        json_object *tool = protocol == CHAT       ? json_object_get(given)
+        const bool as_given = protocol == CHAT || protocol == OLLAMA;
+        json_object *tool = as_given               ? json_object_get(given)
                             : protocol == MESSAGES ? json_object_new_object()
                                                    : requoted_json("{'type': 'function'}");
-        if (protocol != CHAT) {
+        if (!as_given) {
             json_object_object_add(tool, "name", json_object_get(at(given, "/function/name")));
             json_object_object_add(tool, protocol == MESSAGES ? "input_schema" : "parameters",
                                    json_object_get(at(given, "/function/parameters")));
@@ -410,6 +422,7 @@ static void endless_reasoning_is_not_passed_off_as_the_answer(void **state)
 static void a_failure_in_mid_stream_is_an_event(void **state)
 {
     static const expectation CASES[] = {
+        {OLLAMA, STREAM, {"{'error':'the GPU fell off'}"}, "'done':true"},
         {CHAT, STREAM, {"data: {'error':{'message':'the GPU fell off'"}, "[DONE]"},
         {MESSAGES,
          STREAM,
@@ -448,6 +461,7 @@ static void a_stalled_stream_gets_real_events(void **state)
          {"message_start", "content_block_start", "'thinking_delta','thinking':''",
           "'thinking_delta','thinking':''"},
          "ping"},
+        {OLLAMA, STREAM, {"'content':''},'done':false", "'content':''},'done':false"}, NULL},
         {MESSAGES, "'stream': true", {"content_block_start", "'text_delta','text':''"}, "thinking"},
         {RESPONSES,
          STREAM,

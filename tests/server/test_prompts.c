@@ -284,6 +284,7 @@ static void a_faulty_request_names_its_field(void **state)
          "{'maxContains': 1}}}]}",
          "tool \"f\": the schema keyword \"maxContains\""},
         {&API_MESSAGES, "{" HI ", 'tool_choice': {'type': 'tool', 'name': 'g'}}", "\"g\""},
+        {&API_OLLAMA_CHAT, "{" HI ", 'options': []}", "options"},
         {&API_RESPONSES, "{'input': 'a', 'previous_response_id': 'r'}", "previous_response_id"},
         {&API_COMPLETIONS, "{'prompt': [1, 99999]}", "from 0 to 1535"},
         {&API_COMPLETIONS, "{'prompt': ['a', '']}", "empty"},

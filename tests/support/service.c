@@ -8,10 +8,12 @@ void open_service(api_service *out, const rq_tokenizer *tokenizer)
     *out = (api_service){.tokenizer = tokenizer,
                          .lexicon = lexicon,
                          .name = "test",
+                         .card = {"deepseek4", "gguf", "F32"},
                          .context = 4096,
                          .defaults = {.sampling = RQ_SAMPLING_DEFAULTS,
                                       .revision = &RQ_CHAT_PREVIEW,
                                       .reasoning_budget = RQ_NO_BUDGET},
+                         .store = api_store_open(1 << 20, 1),
                          .beat_seconds = 60,
                          .abort_fd = -1,
                          .max_jobs = 1,
@@ -20,5 +22,6 @@ void open_service(api_service *out, const rq_tokenizer *tokenizer)
 
 void close_service(api_service *service)
 {
+    api_store_close(service->store);
     rq_lexicon_close((rq_lexicon *)service->lexicon);
 }

@@ -84,7 +84,8 @@ struct api_protocol {
     void (*fail)(api_answer *a, const api_problem *problem);
 };
 
-extern const api_protocol API_CHAT, API_COMPLETIONS, API_MESSAGES, API_RESPONSES;
+extern const api_protocol API_CHAT, API_COMPLETIONS, API_MESSAGES, API_RESPONSES, API_OLLAMA_CHAT,
+    API_OLLAMA_GENERATE;
 
 /* After api_order_answer(). */
 void api_answer_begin(api_answer *a);

@@ -38,12 +38,42 @@ static void encode_raw(api_order *order, const api_service *service)
     }
 }
 
+/* The earlier tokens bring their own preamble, which gives way to new system text or a format. */
+static void put_after_earlier_turns(api_order *order, const api_service *service)
+{
+    api_request *r = &order->request;
+    rq_prompt *prompt = order->prompts;
+    rq_tokens earlier = {0}, all = {0};
+    api_read_tokens(&earlier, &r->problem, service->tokenizer, r->earlier_ids, "context");
+    const int32_t user = rq_tokenizer_marker(service->tokenizer, RQ_MARKER_USER);
+    size_t first_turn = 0;
+    while (first_turn < earlier.count && earlier.ids[first_turn] != user)
+        first_turn++;
+    const bool renewed =
+        r->chat.messages->role == RQ_ROLE_SYSTEM || r->chat.format != RQ_FORMAT_TEXT;
+    const size_t preamble = renewed ? prompt->preamble : first_turn;
+    const rq_tokens parts[] = {
+        {.ids = renewed ? prompt->tokens.ids : earlier.ids, .count = preamble},
+        {.ids = earlier.ids + first_turn, .count = earlier.count - first_turn},
+        {.ids = prompt->tokens.ids + prompt->preamble,
+         .count = prompt->tokens.count - prompt->preamble}};
+    rq_error err;
+    for (size_t i = 0; i < RQ_COUNT(parts) && !r->problem.status; i++)
+        api_check(&r->problem, rq_tokens_append(&all, parts[i].ids, parts[i].count, &err), &err);
+    rq_tokens_free(&earlier);
+    rq_tokens_free(&prompt->tokens);
+    prompt->tokens = all;
+    prompt->preamble = preamble;
+}
+
 static void encode_chat(api_order *order, const api_service *service)
 {
     api_request *r = &order->request;
     rq_error err;
-    api_check(&r->problem, rq_chat_encode(order->prompts, service->tokenizer, &r->chat, &err),
-              &err);
+    if (api_check(&r->problem, rq_chat_encode(order->prompts, service->tokenizer, &r->chat, &err),
+                  &err) &&
+        rq_json_length(r->earlier_ids))
+        put_after_earlier_turns(order, service);
 }
 
 static void open_enforcer(api_order *order, const api_service *service)
@@ -68,6 +98,7 @@ bool api_order_read(api_order *out, const api_service *service, const api_protoc
     api_request *r = &out->request;
     api_request_start(r, body, &service->defaults);
     r->caller = caller;
+    r->store = service->store;
     protocol->read(r);
     if (r->samples > 1 && !protocol->has_choices)
         api_refuse(r, "n",

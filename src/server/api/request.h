@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "engine/request.h"
+#include "server/api/store.h"
 #include "server/problem.h"
 #include "text/chat/enforcer.h"
 
@@ -36,7 +37,8 @@ typedef struct {
     const api_defaults *defaults;
     json_object *made; /* an array that owns values made while reading */
     api_problem problem;
-    int caller;            /* the number of the API key that it came with, from 1; or 0 */
+    int caller; /* the number of the API key that it came with, from 1; or 0 */
+    api_store *store;
     size_t recalled_bytes; /* the memory of JSON that it has parsed beside its body */
 
     rq_string model;
@@ -57,6 +59,8 @@ typedef struct {
     /* A conversation, whose format holds for raw prompts too... */
     rq_chat chat;
     bool single_call;
+    json_object *earlier_ids; /* an array, or NULL: the tokens of turns that come before it */
+    json_object *to_store;    /* an array: its own items, if the response is to be stored */
     /* ...or else raw prompts: an array whose items are strings or arrays of ids. */
     json_object *prompts;
     bool echo;

@@ -1,5 +1,6 @@
-/* OpenAI's /v1/responses, without stored state. */
+/* OpenAI's /v1/responses. */
 #include "server/api/answer.h"
+#include "server/api/history.h"
 #include "server/api/responses_input.h"
 #include "server/api/tools.h"
 #include "server/json_writer.h"
@@ -73,11 +74,18 @@ static text_place last_place(const api_answer *a, const api_item *item)
                                                                            : first_place(item);
 }
 
+static void write_item_id(api_answer *a, const char *key, const api_item *item)
+{
+    api_write(&a->out, "%s:'%r%r" ITEM_ID_SEPARATOR "%d',", key, ID_PREFIXES[item->kind], a->id,
+              item->index);
+}
+
 static void write_item(api_answer *a, const api_item *item, bool done)
 {
     const rq_string text = rq_string_in(&item->text);
-    api_write(&a->out, "{'id':'%r%r','status':%s,", ID_PREFIXES[item->kind], item->id,
-              done ? "completed" : "in_progress");
+    api_write(&a->out, "{");
+    write_item_id(a, "id", item);
+    api_write(&a->out, "'status':%s,", done ? "completed" : "in_progress");
     if (item->kind == RQ_PART_CALL) {
         write_call(a, item);
         return;
@@ -105,8 +113,11 @@ static const char *status_of(const api_answer *a)
 /* Settings as the client sent them. They can be megabytes, so a `brief` response has none. */
 static void echo_settings(api_answer *a, bool brief)
 {
-    static const char *const SETTINGS[][2] = {
-        {"instructions", "null"}, {"metadata", "{}"}, {"tools", "[]"}, {"tool_choice", "'auto'"}};
+    static const char *const SETTINGS[][2] = {{"instructions", "null"},
+                                              {"previous_response_id", "null"},
+                                              {"metadata", "{}"},
+                                              {"tools", "[]"},
+                                              {"tool_choice", "'auto'"}};
     const api_request *r = a->request;
     for (size_t i = 0; i < RQ_COUNT(SETTINGS); i++) {
         json_object *value = brief ? NULL : rq_json_get(r->body, SETTINGS[i][0]);
@@ -115,13 +126,16 @@ static void echo_settings(api_answer *a, bool brief)
     }
     rq_buffer_printf(&a->out, ",\"temperature\":%g,\"top_p\":%g", r->sampling.temperature,
                      r->sampling.top_p);
-    api_write(&a->out, ",'store':false,'parallel_tool_calls':%b", !r->single_call);
+    api_write(&a->out, ",'store':%b,'parallel_tool_calls':%b", r->to_store != NULL,
+              !r->single_call);
 }
 
 static void write_response(api_answer *a, const api_problem *problem, bool brief)
 {
     const rq_usage *u = &a->usage;
-    api_write(&a->out, "{'id':'resp_%r','object':'response','created_at':%u,'model':%S,'status':%s",
+    api_write(&a->out,
+              "{'id':'" RESPONSE_ID_PREFIX
+              "%r','object':'response','created_at':%u,'model':%S,'status':%s",
               a->id, a->created, a->model, problem ? "failed" : status_of(a));
     echo_settings(a, brief);
     api_write(&a->out, a->ending >= API_LENGTH
@@ -149,8 +163,38 @@ static void write_response(api_answer *a, const api_problem *problem, bool brief
               u->prompt_tokens + u->generated_tokens);
 }
 
+/* Before the client hears that the response has ended, since it may go on from it at once. The
+ * items are written after what `out` holds, and taken off again. */
+static void store_response(api_answer *a)
+{
+    const api_request *r = a->request;
+    if (!r->to_store)
+        return;
+    const size_t start = a->out.size;
+    for (size_t i = 0; i < rq_json_length(r->to_store); i++)
+        api_write(&a->out, "%j,", json_object_array_get_idx(r->to_store, i));
+    rq_buffer outputs = {0};
+    for (int i = 0; i < api_item_count(a); i++) {
+        rq_buffer_append(&outputs, &(size_t){a->out.size - start}, sizeof(size_t));
+        if (!api_item_number(a, i)->cut) {
+            write_item(a, api_item_number(a, i), true);
+            api_write(&a->out, ",");
+        }
+    }
+    if (!a->out.failed && !outputs.failed)
+        api_store_add(r->store, r->caller,
+                      &(api_record){.id = rq_string_of(a->id),
+                                    .previous = responses_previous_id(r),
+                                    .items = rq_string_after(rq_string_in(&a->out), start),
+                                    .outputs = (const size_t *)outputs.data,
+                                    .output_count = (size_t)api_item_count(a)});
+    rq_buffer_truncate(&a->out, start);
+    rq_buffer_free(&outputs);
+}
+
 static void write_whole(api_answer *a)
 {
+    store_response(a);
     write_response(a, NULL, false);
 }
 
@@ -159,9 +203,10 @@ static void open_event(api_answer *a, const char *type, const api_item *item)
 {
     api_open_event(a, type);
     api_write(&a->out, ",'sequence_number':%d,", a->events);
-    if (item)
-        api_write(&a->out, "'output_index':%d,'item_id':'%r%r',", item->index,
-                  ID_PREFIXES[item->kind], item->id);
+    if (!item)
+        return;
+    api_write(&a->out, "'output_index':%d,", item->index);
+    write_item_id(a, "item_id", item);
 }
 
 static void response_event(api_answer *a, const char *type, const api_problem *problem, bool brief)
@@ -268,6 +313,7 @@ static void finish_item(api_answer *a, const api_item *item)
 
 static void finish_response(api_answer *a)
 {
+    store_response(a);
     response_event(a, a->ending >= API_LENGTH ? "response.incomplete" : "response.completed", NULL,
                    false);
 }

@@ -3,6 +3,7 @@
 #include "base/units.h"
 #include "server/api/content.h"
 #include "server/api/format.h"
+#include "server/api/history.h"
 #include "server/api/settings.h"
 #include "server/api/tools.h"
 #include "text/json_text.h"
@@ -193,11 +194,10 @@ static void read_item(api_request *r, json_object *item)
         const rq_string call_id = api_text(r, item, "call_id");
         if (call_id.data || rq_json_get(item, "output"))
             read_built_in_output(r, call_id, rq_json_get(item, "output"));
-    } else if (api_is_type(item, "item_reference") || api_is_type(item, "compaction")) {
+    } else if (api_is_type(item, "compaction")) {
         api_refuse(r, "input",
-                   "an item of the type %s stands for history that this server does not have; set "
-                   "\"store\" to false and send the items whole",
-                   rq_json_text(item, "type", ""));
+                   "an item of the type compaction stands for history that only OpenAI's servers "
+                   "can read; send the items whole");
     } else if (rq_json_get(item, "content")) {
         read_message(r, item, RQ_ROLE_USER);
     } else if (rq_json_get(item, "text")) { /* a part, without its message */
@@ -208,10 +208,6 @@ static void read_item(api_request *r, json_object *item)
 
 static void refuse_unsupported(api_request *r)
 {
-    if (rq_json_get(r->body, "previous_response_id"))
-        api_refuse(r, "previous_response_id",
-                   "\"previous_response_id\" is not supported: this server stores no responses, so "
-                   "send the whole history as \"input\"");
     api_refuse_fields(
         r, r->body,
         (const char *const[]){"conversation", "background", "prompt", "top_logprobs", NULL});
@@ -220,6 +216,31 @@ static void refuse_unsupported(api_request *r)
         if (rq_string_is(rq_json_bytes(json_object_array_get_idx(include, i)),
                          "message.output_text.logprobs"))
             api_refuse(r, "include", "log-probabilities are given by /v1/chat/completions");
+}
+
+/* Returns the items, with each reference replaced by what it stands for. */
+static json_object *read_input(api_request *r, bool may_be_empty)
+{
+    json_object *input = rq_json_get(r->body, "input");
+    json_object *items = api_keep(r, json_object_new_array());
+    if (json_object_is_type(input, json_type_string)) {
+        json_object *message = api_keep(r, json_tokener_parse("{\"role\": \"user\"}"));
+        if (!message || !items)
+            return NULL;
+        json_object_object_add(message, "content", json_object_get(input));
+        json_object_array_add(items, json_object_get(message));
+        read_item(r, message);
+        return items;
+    }
+    if (!rq_json_length(input) &&
+        !(may_be_empty && (!input || json_object_is_type(input, json_type_array))))
+        api_refuse(r, "input", "\"input\" must be a string or a list of items");
+    for (size_t i = 0; i < rq_json_length(input) && !r->problem.status; i++) {
+        json_object *item = responses_resolve_item(r, api_item_at(r, input, i, "input"));
+        json_object_array_add(items, json_object_get(item));
+        read_item(r, item);
+    }
+    return items;
 }
 
 void responses_read_request(api_request *r)
@@ -231,15 +252,13 @@ void responses_read_request(api_request *r)
     api_read_thinking(r, API_OPENAI);
     read_tools(r, r->body, (rq_string){0}, DECLARED);
     api_add_system_text(r);
-    json_object *input = rq_json_get(r->body, "input");
-    if (json_object_is_type(input, json_type_string)) {
-        api_add_message(r, RQ_ROLE_USER, (rq_string){0});
-        api_add_content(r, input);
-    } else if (!rq_json_length(input)) {
-        api_refuse(r, "input", "\"input\" must be a string or a list of items");
-    }
-    for (size_t i = 0; i < rq_json_length(input); i++)
-        read_item(r, api_item_at(r, input, i, "input"));
+    json_object *earlier = responses_recall_conversation(r);
+    for (size_t i = 0; i < rq_json_length(earlier); i++)
+        read_item(r, json_object_array_get_idx(earlier, i));
+    json_object *input = read_input(r, earlier != NULL);
+    bool stored = true;
+    api_read_flag(r, &stored, r->body, "store");
+    r->to_store = stored && api_store_capacity(r->store) ? input : NULL;
     api_read_tool_choice(r);
     api_read_format(r);
 }
