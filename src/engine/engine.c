@@ -98,7 +98,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         .model = engine->model,
         .sequences = plan->sequences,
         .max_rows = plan->options.max_rows,
-        .least_rows = (int)(plan->options.max_rows * rq_plan_host_share(plan, network)),
+        .least_rows = rq_plan_least_rows(plan, network),
         .draft = config->draft,
         .draft_tokens = config->draft_tokens,
         .cache = {plan->sizes, plan->options.pages, plan->options.tails, config->spill,

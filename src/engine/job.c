@@ -108,10 +108,14 @@ void rq_job_close(rq_job *job)
     rq_job_free(job);
 }
 
+bool rq_job_is_scoring(const rq_job *job)
+{
+    return job->request.prompt_logprobs && job->scored < job->usage.prompt_tokens - 1;
+}
+
 int rq_job_reusable(const rq_job *job)
 {
-    const bool scoring = job->request.prompt_logprobs && job->scored < job->usage.prompt_tokens - 1;
-    return scoring ? job->scored : job->count - 1;
+    return rq_job_is_scoring(job) ? job->scored : job->count - 1;
 }
 
 const uint32_t *rq_job_mask(rq_job *job)

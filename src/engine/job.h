@@ -25,6 +25,7 @@ typedef enum {
     RQ_STOP_FORK,     /* it parts from a cached sequence here, as others may */
     RQ_STOP_NEAR_END, /* the next request may differ in its last lines */
     RQ_STOP_SIBLING,  /* a waiting request shares all before */
+    RQ_STOP_RETRY,    /* an earlier attempt got further, and left nothing */
     RQ_STOP_COUNT
 } rq_stop;
 
@@ -42,6 +43,7 @@ typedef struct rq_job {
     rq_sequence sequence; /* while it runs */
     int stops[RQ_STOP_COUNT];
     int last_stop;    /* the latest that it has passed, or where it began */
+    int announced;    /* the back end knows of the tokens before this */
     uint64_t arrival; /* counts the jobs before it */
     TAILQ_ENTRY(rq_job) in_queue;
 
@@ -60,6 +62,8 @@ rq_status rq_job_open(rq_job **out, const rq_request *request, const rq_job_rule
                       double now, rq_error *err);
 void rq_job_free(rq_job *job);
 
+/* Whether log-probabilities of its prompt are still to be reported. */
+bool rq_job_is_scoring(const rq_job *job);
 /* How much of its tokens may come from the cache: the last is computed for its logits. */
 int rq_job_reusable(const rq_job *job);
 /* The guide's mask for the next token, or NULL. */

@@ -9,6 +9,10 @@ enum {
     NEAR_END_GAIN = 1024,
     NEAR_END_SHARE = 16,
     INTERVAL = 2048, /* between saves, where batches are shorter than that */
+    /* Where the model skips, a long prompt stops after each so many batches, or reaches if those
+     * are longer; but not within one part in CLEARANCE_SHARE of that of another stop. */
+    SPACING = 8,
+    CLEARANCE_SHARE = 4,
 };
 
 /* The state saved at the prompt's end reaches back over its last few tokens by itself. */
@@ -21,7 +25,41 @@ static void add_stop(rq_job *job, rq_stop kind, int position, int before, int le
         job->stops[kind] = position;
 }
 
-void rq_save_points_plan(rq_job *job, rq_match match)
+static uint64_t digest_of(const rq_job *job, int length)
+{
+    uint64_t digest = job->sequence.salt;
+    for (int i = 0; i < length; i++)
+        digest = rq_mix64(digest) ^ (uint32_t)job->tokens[i];
+    return digest;
+}
+
+/* Skipping spares about half the work, so in the same time a retry reads at least half as much. */
+void rq_save_points_note_end(rq_save_rules *rules, const rq_job *job)
+{
+    const rq_sequence *sequence = &job->sequence;
+    if (rq_sequence_is_sound(sequence))
+        return;
+    const int read = sequence->length - RQ_MIN(job->usage.cached_tokens, sequence->saved);
+    const int position = RQ_MIN(sequence->saved + read / 2, job->count);
+    const unsigned slot = rules->loss_count++ % RQ_REMEMBERED_LOSSES;
+    rules->losses[slot].position = position;
+    rules->losses[slot].digest = digest_of(job, position);
+}
+
+/* The nearest past `start`, or 0. */
+static int retry_position(const rq_job *job, const rq_save_rules *rules, int start)
+{
+    int nearest = job->count;
+    for (int i = 0; i < RQ_REMEMBERED_LOSSES; i++) {
+        const int position = rules->losses[i].position;
+        if (position >= start + LEAST_GAIN && position < nearest &&
+            digest_of(job, position) == rules->losses[i].digest)
+            nearest = position;
+    }
+    return nearest < job->count ? nearest : 0;
+}
+
+void rq_save_points_plan(rq_job *job, const rq_save_rules *rules, rq_match match)
 {
     const int count = job->count;
     memset(job->stops, 0, sizeof job->stops);
@@ -35,6 +73,8 @@ void rq_save_points_plan(rq_job *job, rq_match match)
     add_stop(job, RQ_STOP_FORK, match.common, match.length, RQ_MAX(LEAST_GAIN, count / FORK_SHARE));
     add_stop(job, RQ_STOP_NEAR_END, count - NEAR_END, job->last_stop,
              RQ_MAX(NEAR_END_GAIN, count / NEAR_END_SHARE));
+    add_stop(job, RQ_STOP_RETRY, retry_position(job, rules, match.length), match.length,
+             LEAST_GAIN);
 }
 
 bool rq_save_points_share(rq_job *reader, const rq_job *waiting, rq_match match)
@@ -47,7 +87,8 @@ bool rq_save_points_share(rq_job *reader, const rq_job *waiting, rq_match match)
         const bool equal = waiting->count == reader->count && common == reader->count - 1;
         return common - match.length >= (equal ? 1 : LEAST_GAIN);
     }
-    if (common <= reader->sequence.length || common - match.length < LEAST_GAIN)
+    if (common <= reader->sequence.length || common < reader->sequence.sound_from ||
+        common - match.length < LEAST_GAIN)
         return false;
     const int planned = reader->stops[RQ_STOP_SIBLING];
     if (planned <= reader->sequence.length || common < planned)
@@ -55,13 +96,35 @@ bool rq_save_points_share(rq_job *reader, const rq_job *waiting, rq_match match)
     return true;
 }
 
-int rq_save_points_rows(const rq_job *job)
+/* A spaced stop is a multiple of the spacing, so a job that resumes there finds the same others. */
+static int next_end(const rq_job *job, rq_chunking chunking)
 {
-    int end = job->count - 1;
+    int end = job->count;
     for (int i = 0; i < RQ_STOP_COUNT; i++)
         if (job->stops[i] > job->sequence.length)
             end = RQ_MIN(end, job->stops[i]);
-    return end - job->sequence.length;
+    if (!chunking.reach)
+        return end;
+    const int spacing =
+        RQ_MAX(SPACING * RQ_MAX(chunking.max_rows, chunking.reach), CLEARANCE_SHARE * INTERVAL);
+    const int clearance = spacing / CLEARANCE_SHARE;
+    const int spaced =
+        RQ_ROUND_UP(RQ_MAX(job->sequence.length + 1, job->last_stop + clearance), spacing);
+    return spaced + clearance <= end ? spaced : end;
+}
+
+rq_chunk rq_save_points_chunk(const rq_job *job, const rq_save_rules *rules, int budget)
+{
+    const int length = job->sequence.length;
+    rq_chunking chunking = rules->chunking;
+    if (rq_job_is_scoring(job)) /* every position is an end */
+        chunking.reach = 0;
+    const int left = next_end(job, chunking) - length;
+    if (chunking.reach) /* a saved state also serves the few positions before its own */
+        chunking.reach += RQ_SPARE_SLOTS;
+    chunking.max_rows = budget;
+    const rq_chunk chunk = rq_next_chunk(chunking, left);
+    return (rq_chunk){RQ_MIN(chunk.rows, job->count - 1 - length), chunk.skips};
 }
 
 void rq_save_points_save(rq_job *job, rq_prefix_cache *cache)

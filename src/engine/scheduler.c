@@ -6,6 +6,7 @@
 #include "engine/draft/speculator.h"
 #include "engine/fairness.h"
 #include "engine/save_points.h"
+#include "model/forward.h"
 
 /* While jobs decode, a prefill batch is sized to pause them for this long, and they then have the
  * device for a share of the time that it took. */
@@ -20,6 +21,7 @@ struct rq_scheduler {
     rq_error *failure; /* the first of the back end or the model's files: it ends every job */
     rq_step step;
     rq_speculator speculator;
+    rq_save_rules save_rules;
 
     job_queue waiting, ended;
     rq_job *running[RQ_DECODE_ROWS]; /* oldest first */
@@ -45,6 +47,8 @@ rq_status rq_scheduler_open(rq_scheduler **out, const rq_scheduler_options *opti
         return rq_fail_memory(err);
     s->options = *options;
     s->pause_rows = FIRST_PAUSE_ROWS;
+    s->save_rules.chunking =
+        (rq_chunking){rq_reach(options->network), options->max_rows, options->least_rows};
     TAILQ_INIT(&s->waiting);
     TAILQ_INIT(&s->ended);
     rq_status status = rq_step_init(&s->step, options->be, options->network, options->model,
@@ -127,14 +131,15 @@ static void add_usage(rq_statistics *totals, const rq_usage *usage)
     totals->draft_rounds += usage->draft_rounds;
 }
 
-/* What a job has computed stays in the cache, so a client that gave up and asks again carries on.
- */
+/* What a job has computed stays in the cache if it is sound, so a client that gave up and asks
+ * again carries on. */
 static void retire_ended(rq_scheduler *s)
 {
     for (int i = s->running_count - 1; i >= 0; i--) {
         rq_job *job = s->running[i];
         if (!should_end(s, job))
             continue;
+        rq_save_points_note_end(&s->save_rules, job);
         rq_sequence_end(&job->sequence, s->cache,
                         job->finish == RQ_FINISH_ERROR ? NULL : job->tokens);
         stop_running(s, i);
@@ -201,7 +206,8 @@ static admission try_to_start(rq_scheduler *s, rq_job *job)
     leave_queue(s, job);
     if (!job->started)
         job->usage.matched_tokens = match.common;
-    rq_save_points_plan(job, match);
+    rq_save_points_plan(job, &s->save_rules, match);
+    job->announced = match.length;
     s->restoring = s->running[s->running_count++] = job;
     restore(s);
     return STARTED;
@@ -273,29 +279,53 @@ static double run_step(rq_scheduler *s)
     return seconds;
 }
 
+/* Tells the back end of the step's tokens, and then of about a batch more. */
+static void announce(rq_scheduler *s)
+{
+    const rq_batch *batch = &s->step.batch;
+    for (int ahead = 0; ahead <= 1; ahead++)
+        for (int i = 0; i < batch->span_count; i++) {
+            rq_job *job = s->step.entries[i].job;
+            const rq_span *span = &batch->spans[i];
+            const int end = RQ_MIN(span->position + span->rows +
+                                       ahead * s->options.max_rows / batch->span_count,
+                                   job->count);
+            rq_announce(s->options.be, job->tokens + job->announced, job->announced,
+                        end - job->announced);
+            job->announced = RQ_MAX(job->announced, end);
+        }
+}
+
+/* The batch skips if all its spans may. One that may not is short or near its end, so the others
+ * get few rows beside it. */
 static void prefill(rq_scheduler *s, int budget)
 {
     rq_job *jobs[RQ_DECODE_ROWS];
     rq_share shares[RQ_DECODE_ROWS];
+    bool may_skip[RQ_DECODE_ROWS];
     int count = 0;
     for (int i = 0; i < s->running_count; i++) {
         rq_job *job = s->running[i];
         if (!reads(s, job))
             continue;
+        const rq_chunk chunk = rq_save_points_chunk(job, &s->save_rules, budget);
         jobs[count] = job;
-        shares[count++] =
-            (rq_share){job->count - job->sequence.length, rq_save_points_rows(job), 0};
+        may_skip[count] = chunk.skips;
+        shares[count++] = (rq_share){job->count - job->sequence.length, chunk.rows, 0};
     }
     rq_share_batch(shares, count, budget, s->options.least_rows);
 
     rq_step_clear(&s->step);
+    s->step.skips = true;
     for (int i = 0; i < count; i++) {
         rq_sequence *sequence = &jobs[i]->sequence;
         if (!shares[i].rows)
             continue;
         rq_sequence_extend(sequence, s->cache, sequence->length + shares[i].rows); /* reserved */
         rq_step_add(&s->step, jobs[i], shares[i].rows, NULL);
+        s->step.skips &= may_skip[i];
     }
+    announce(s);
 
     const int used = s->step.batch.rows;
     const double seconds = run_step(s);
@@ -318,6 +348,7 @@ static void secure_pages(rq_scheduler *s)
             i++;
             continue;
         }
+        rq_save_points_note_end(&s->save_rules, youngest);
         rq_sequence_end(&youngest->sequence, s->cache, youngest->tokens);
         requeue_youngest(s);
         s->totals.set_aside++;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "model/forward.h"
+#include "model/skipping.h"
 
 rq_status rq_step_init(rq_step *step, rq_backend *be, const rq_network *network,
                        const rq_model *model, int max_rows, rq_clock clock, rq_error *err)
@@ -29,6 +30,7 @@ void rq_step_clear(rq_step *step)
 {
     step->batch = (rq_batch){.tokens = step->tokens, .spans = step->spans};
     step->draw_count = 0;
+    step->skips = false;
 }
 
 void rq_step_add(rq_step *step, rq_job *job, int rows, const rq_proposal *draft)
@@ -84,7 +86,8 @@ static rq_status score_prompt(rq_step *step, const rq_step_entry *entry, const r
 static rq_status compute(rq_step *step, rq_error *err)
 {
     rq_backend *be = step->be;
-    rq_forward(be, step->network, &step->batch, NULL);
+    rq_forward(be, step->network, &step->batch,
+               step->skips ? &(rq_forward_options){.skips = true} : NULL);
     for (int i = 0; i < step->batch.span_count; i++)
         if (step->entries[i].job->request.prompt_logprobs)
             RQ_TRY(score_prompt(step, &step->entries[i], &step->spans[i], err));
@@ -174,6 +177,8 @@ rq_status rq_step_run(rq_step *step, rq_error *err)
         const int end = step->spans[i].position + step->spans[i].rows;
         sequence->written = RQ_MAX(sequence->written, end);
         sequence->length = end - entry->drafts;
+        if (step->skips)
+            sequence->sound_from = end + rq_reach(step->network);
         entry->job->usage.drafted_tokens += entry->drafts;
         entry->job->usage.draft_rounds += entry->drafts > 0;
         if (!entry->job->finish)

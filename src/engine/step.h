@@ -27,6 +27,7 @@ typedef struct {
     float *logits;   /* [vocab] */
 
     rq_batch batch;
+    bool skips; /* as in rq_forward_options; the scheduler sets it */
     rq_span spans[RQ_DECODE_ROWS];
     rq_step_entry entries[RQ_DECODE_ROWS]; /* one for each span */
     int32_t draw_rows[RQ_MAX_LOGIT_ROWS], drawn[RQ_MAX_LOGIT_ROWS];

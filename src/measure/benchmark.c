@@ -9,6 +9,7 @@
 #include "measure/random_cache.h"
 #include "model/drafter/guess.h"
 #include "model/forward.h"
+#include "model/skipping.h"
 
 enum {
     WARM_STEPS = 3,       /* a back end may record the first step of a new shape */
@@ -26,8 +27,9 @@ struct rq_benchmark {
     int page_stride;
     int32_t *pages;  /* 0, 1, 2...: each sequence has a stretch */
     int32_t *tokens; /* [max_rows] */
+    int32_t *ahead;  /* [RQ_NGRAM + max_rows] */
     float *logits;   /* [vocab] */
-    uint64_t counter;
+    uint64_t text;   /* the seed of all tokens. A new one names other rows of Engram's tables */
 
     /* The batch being built, and the rows to draw from. */
     rq_batch batch;
@@ -61,12 +63,13 @@ rq_status rq_benchmark_open(rq_benchmark **out, rq_backend *be, const rq_network
         .page_stride = plan->options.pages / plan->sequences,
         .pages = calloc(plan->options.pages, sizeof(int32_t)),
         .tokens = calloc(plan->options.max_rows, sizeof(int32_t)),
+        .ahead = calloc(RQ_NGRAM + plan->options.max_rows, sizeof(int32_t)),
         .logits = calloc(network->shape.vocab, sizeof(float)),
     };
     bench->weights = rq_network_weigh(&bench->alone);
     const rq_random_cache cache = {plan->sequences, RQ_CEIL_DIV(depth, RQ_PAGE_TOKENS),
                                    bench->page_stride, plan->options.exact, false};
-    const rq_status status = bench->pages && bench->tokens && bench->logits
+    const rq_status status = bench->pages && bench->tokens && bench->ahead && bench->logits
                                  ? rq_random_cache_fill(be, network, &cache, err)
                                  : rq_fail_memory(err);
     if (status != RQ_OK) {
@@ -84,15 +87,30 @@ void rq_benchmark_close(rq_benchmark *bench)
     if (!bench)
         return;
     free(bench->logits);
+    free(bench->ahead);
     free(bench->tokens);
     free(bench->pages);
     free(bench);
 }
 
-static void start_batch(rq_benchmark *bench)
+static void clear_batch(rq_benchmark *bench)
 {
     bench->batch = (rq_batch){.tokens = bench->tokens, .spans = bench->spans};
     bench->draw_count = 0;
+}
+
+static void start_batch(rq_benchmark *bench)
+{
+    clear_batch(bench);
+    bench->text++;
+}
+
+static void make_tokens(int32_t *out, const rq_benchmark *bench, int sequence, int position,
+                        int count)
+{
+    const uint64_t seed = rq_mix64(bench->text * RQ_MAX_SEQUENCES + sequence);
+    for (int i = 0; i < count; i++)
+        out[i] = rq_mix64(seed + position + i) % bench->network->shape.vocab;
 }
 
 static void add_draw(rq_benchmark *bench, int sequence, int row, int position)
@@ -107,12 +125,11 @@ static void add_span(rq_benchmark *bench, int sequence, int position, int rows, 
 {
     rq_batch *batch = &bench->batch;
     int32_t *earlier = bench->earlier[batch->span_count];
-    for (int i = 0; i < RQ_NGRAM; i++)
-        earlier[i] = rq_mix64(~bench->counter - i) % bench->network->shape.vocab;
+    make_tokens(earlier, bench, sequence, position - RQ_NGRAM, RQ_NGRAM);
     bench->spans[batch->span_count++] = (rq_span){
         sequence, position, rows, bench->pages + sequence * bench->page_stride, earlier + RQ_NGRAM};
-    for (int i = 0; i < rows; i++)
-        bench->tokens[batch->rows++] = rq_mix64(bench->counter++) % bench->network->shape.vocab;
+    make_tokens(bench->tokens + batch->rows, bench, sequence, position, rows);
+    batch->rows += rows;
     if (draws)
         add_draw(bench, sequence, batch->rows - 1, position + rows);
 }
@@ -199,50 +216,110 @@ static rq_status end_timing(rq_bench_result *out, rq_benchmark *bench, double st
 }
 
 /* Of the cache, for all the tokens of a case that start at `position`. */
-static rq_cost context_cost(const rq_benchmark *bench, rq_bench_case run, int position)
+static rq_cost context_cost(const rq_benchmark *bench, const rq_network *network, rq_bench_case run,
+                            int position)
 {
     rq_cost sum = {0};
     for (int i = 0; i < run.tokens; i++) {
-        const rq_cost one =
-            rq_context_cost(bench->network, position + i, bench->plan->options.exact);
+        const rq_cost one = rq_context_cost(network, position + i, bench->plan->options.exact);
         sum.bytes += run.sequences * one.bytes;
         sum.flops += run.sequences * one.flops;
     }
     return sum;
 }
 
-/* Reads the first `total` tokens of the sequences' prompts, laid end to end, in full batches. */
-static rq_status read_prompts(rq_benchmark *bench, rq_bench_case run, int total, rq_error *err)
+/* The prompts of a case as one line of rows: first the tokens of each sequence that skip, then the
+ * rest of each. */
+typedef struct {
+    rq_bench_case run;
+    int far; /* tokens of a sequence that skip */
+    rq_chunking chunking;
+} prompt_line;
+
+static prompt_line line_up(const rq_benchmark *bench, rq_bench_case run, int reach)
 {
+    rq_chunking chunking = {reach, bench->plan->options.max_rows,
+                            rq_plan_least_rows(bench->plan, bench->whole)};
+    chunking.reach = reach < run.tokens ? reach * run.sequences : 0;
+    const bool skips = rq_next_chunk(chunking, run.tokens * run.sequences).skips;
+    chunking.reach = skips ? chunking.reach : 0;
+    return (prompt_line){run, skips ? run.tokens - reach : 0, chunking};
+}
+
+/* The span that starts at row `at` of the line, and ends by `end`. */
+static rq_span span_in_line(const prompt_line *line, int at, int end)
+{
+    const int far_rows = line->far * line->run.sequences;
+    const bool far = at < far_rows;
+    const int each = far ? line->far : line->run.tokens - line->far;
+    const int row = far ? at : at - far_rows;
+    return (rq_span){.tail = row / each,
+                     .position = line->run.depth + (far ? 0 : line->far) + row % each,
+                     .rows = RQ_MIN(each - row % each, end - at)};
+}
+
+static void announce(rq_benchmark *bench, const prompt_line *line, int at, int end)
+{
+    for (rq_span span; at < end; at += span.rows) {
+        span = span_in_line(line, at, end);
+        make_tokens(bench->ahead, bench, span.tail, span.position - RQ_NGRAM, RQ_NGRAM + span.rows);
+        rq_announce(bench->be, bench->ahead + RQ_NGRAM, span.position, span.rows);
+    }
+}
+
+/* Reads the line's first `total` rows. */
+static rq_status read_prompts(rq_benchmark *bench, const prompt_line *line, int total,
+                              rq_error *err)
+{
+    const int last = line->run.depth + line->run.tokens;
+    rq_chunk chunk = rq_next_chunk(line->chunking, total);
+    bench->text++;
+    announce(bench, line, 0, chunk.rows);
     for (int done = 0; done < total;) {
-        const int end = RQ_MIN(done + bench->plan->options.max_rows, total);
-        start_batch(bench);
-        for (int rows; done < end; done += rows) {
-            const int read = done % run.tokens;
-            rows = RQ_MIN(run.tokens - read, end - done);
-            add_span(bench, done / run.tokens, run.depth + read, rows, read + rows == run.tokens);
+        const int end = done + chunk.rows;
+        const rq_chunk next = rq_next_chunk(line->chunking, total - end);
+        announce(bench, line, end, end + next.rows);
+        clear_batch(bench);
+        for (rq_span span; done < end; done += span.rows) {
+            span = span_in_line(line, done, end);
+            add_span(bench, span.tail, span.position, span.rows, span.position + span.rows == last);
         }
-        RQ_TRY(run_batch(bench, NULL, err));
+        RQ_TRY(run_batch(bench, chunk.skips ? &(rq_forward_options){.skips = true} : NULL, err));
+        chunk = next;
     }
     return RQ_OK;
+}
+
+/* Of the first `layers` layers, for all the tokens of a case. */
+static double prefill_flops(const rq_benchmark *bench, int layers, rq_bench_case run)
+{
+    rq_network part = *bench->network;
+    part.layer_count = layers;
+    const rq_weight_totals weights = rq_network_weigh(&part);
+    const double used = weights.values[RQ_READ_ALL] + weights.values[RQ_READ_PICKED] *
+                                                          part.shape.experts_used /
+                                                          part.shape.experts;
+    return 2 * used * run.sequences * run.tokens + context_cost(bench, &part, run, run.depth).flops;
 }
 
 rq_status rq_benchmark_prefill(rq_bench_result *out, rq_benchmark *bench, rq_bench_case run,
                                rq_error *err)
 {
-    const rq_shape *shape = &bench->network->shape;
+    const rq_network *network = bench->network;
+    const prompt_line whole = line_up(bench, run, 0), line = line_up(bench, run, rq_reach(network));
     const int total = run.sequences * run.tokens;
     const int warm = bench->plan->on_host ? HOST_WARM_ROWS : bench->plan->options.max_rows;
-    RQ_TRY(read_prompts(bench, run, RQ_MIN(warm, total), err));
+    RQ_TRY(read_prompts(bench, &whole, RQ_MIN(warm, total), err));
 
     const double start = rq_seconds();
-    RQ_TRY(read_prompts(bench, run, total, err));
+    RQ_TRY(read_prompts(bench, &line, total, err));
     RQ_TRY(end_timing(out, bench, start, err));
 
-    const double *values = bench->weights.values;
-    const double used =
-        values[RQ_READ_ALL] + values[RQ_READ_PICKED] * shape->experts_used / shape->experts;
-    out->least.flops = 2 * used * total + context_cost(bench, run, run.depth).flops;
+    const rq_bench_case far = {run.depth, run.sequences, line.far};
+    const rq_bench_case near = {run.depth + line.far, run.sequences, run.tokens - line.far};
+    out->least.flops = prefill_flops(bench, network->layer_count, near);
+    if (line.far)
+        out->least.flops += prefill_flops(bench, rq_last_kv_source(network), far);
     return RQ_OK;
 }
 
@@ -299,7 +376,7 @@ rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_benc
     const double *bytes = bench->weights.bytes;
     const double step = bytes[RQ_READ_ALL] + bytes[RQ_READ_FOR_LOGITS] +
                         bytes[RQ_READ_PICKED] * out->distinct_experts / network->shape.experts;
-    out->least.bytes = step * run.tokens + context_cost(bench, run, first).bytes;
+    out->least.bytes = step * run.tokens + context_cost(bench, network, run, first).bytes;
     return RQ_OK;
 }
 

@@ -6,6 +6,7 @@
 #include "base/watch.h"
 #include "engine/logprobs.h"
 #include "model/forward.h"
+#include "model/skipping.h"
 
 typedef struct {
     const rq_score_job *job;
@@ -58,16 +59,30 @@ static void record(scorer *s, int slot, int index)
     }
 }
 
-/* Reads one batch, of the ids from `index`, and scores its rows from `first` on. */
-static rq_status score_batch(scorer *s, int index, rq_span span, int first, rq_error *err)
+static void start_pass(rq_scored_model model, const rq_batch *batch, bool skips, int ahead)
+{
+    const rq_span *span = batch->spans;
+    if (span->position == 0)
+        rq_announce(model.be, batch->tokens, 0, span->rows);
+    rq_announce(model.be, batch->tokens + span->rows, span->position + span->rows, ahead);
+    rq_forward(model.be, model.network, batch, skips ? &(rq_forward_options){.skips = true} : NULL);
+}
+
+/* Reads a chunk of the run that begins at ids[start], and scores what it can. `ahead` rows follow.
+ */
+static rq_status score_batch(scorer *s, int start, int position, rq_chunk chunk, int ahead,
+                             rq_error *err)
 {
     const rq_score_job *job = s->job;
+    const int index = start + position;
+    const rq_span span = {0, position, chunk.rows, s->pages, job->ids + index};
     const rq_batch batch = {job->ids + index, span.rows, &span, 1};
-    rq_forward(job->model.be, job->model.network, &batch, NULL);
+    start_pass(job->model, &batch, chunk.skips, ahead);
     if (job->base.be)
-        rq_forward(job->base.be, job->base.network, &batch, NULL);
+        start_pass(job->base, &batch, chunk.skips, ahead);
 
-    for (; first < span.rows; first += RQ_MAX_LOGIT_ROWS) {
+    for (int first = RQ_MAX(job->window / 2 - position, 0); first < span.rows;
+         first += RQ_MAX_LOGIT_ROWS) {
         const int count = RQ_MIN(span.rows - first, RQ_MAX_LOGIT_ROWS);
         RQ_TRY(predict(s->rows, job->model, first, count, err));
         if (job->base.be)
@@ -80,6 +95,17 @@ static rq_status score_batch(scorer *s, int index, rq_span span, int first, rq_e
     return job->model.be->ops->finish(job->model.be, err);
 }
 
+/* Only tokens far before a window's first prediction can skip, and only if both models let them. */
+static rq_chunk next_chunk(const rq_score_job *job, int position, int length)
+{
+    const int own = rq_reach(job->model.network);
+    const int other = job->base.be ? rq_reach(job->base.network) : own;
+    const rq_chunking chunking = {own && other ? RQ_MAX(own, other) : 0, job->chunk, 0};
+    const int most = RQ_MAX(RQ_MIN(job->chunk, length - job->decode - position), 1);
+    const rq_chunk far = rq_next_chunk(chunking, job->window / 2 + 1 - position);
+    return (rq_chunk){far.skips ? RQ_MIN(far.rows, most) : most, far.skips};
+}
+
 static rq_status score_runs(scorer *s, rq_error *err)
 {
     const rq_score_job *job = s->job;
@@ -87,14 +113,14 @@ static rq_status score_runs(scorer *s, rq_error *err)
     const int length = job->window ? run - 1 : run; /* a window's last token is only predicted */
     for (int start = 0; start + run <= job->count; start += run) {
         for (int position = 0, rows; position < length; position += rows) {
-            rows = RQ_MAX(RQ_MIN(job->chunk, length - job->decode - position), 1);
-            const rq_span span = {0, position, rows, s->pages, job->ids + start + position};
-            const int first = RQ_MAX(job->window / 2 - position, 0);
-            const rq_status status = score_batch(s, start + position, span, first, err);
+            const rq_chunk chunk = next_chunk(job, position, length);
+            rows = chunk.rows;
+            const int ahead = RQ_MIN(rows > 1 ? job->chunk : 1, length - position - rows);
+            const rq_status status = score_batch(s, start, position, chunk, ahead, err);
             RQ_TRY(rq_watch_check_all(err));
             RQ_TRY(status);
             if (job->progress.report)
-                job->progress.report(job->progress.user, start + position + span.rows, job->count);
+                job->progress.report(job->progress.user, start + position + rows, job->count);
         }
     }
     s->scores->perplexity =

@@ -4,7 +4,8 @@
 
 enum {
     WINDOW_STEP = RQ_WINDOW - 1,
-    /* To skip less than one part in this many of the reach is not worth a batch of its own. */
+    /* To skip less than one part in this many of the reach, or of a batch, is not worth one more.
+     */
     LEAST_SHARE = 8,
 };
 
@@ -32,8 +33,11 @@ int rq_reach(const rq_network *network)
 rq_chunk rq_next_chunk(rq_chunking chunking, int left)
 {
     const int far = left - chunking.reach;
-    const int least = RQ_MAX(chunking.least_rows, chunking.reach / LEAST_SHARE);
-    if (!chunking.reach || far <= 0 || (far < least && left <= chunking.max_rows))
+    const int least =
+        RQ_MAX(chunking.least_rows, RQ_MIN(chunking.reach, chunking.max_rows) / LEAST_SHARE);
+    const bool adds_batch =
+        RQ_CEIL_DIV(left, chunking.max_rows) == RQ_CEIL_DIV(chunking.reach, chunking.max_rows);
+    if (!chunking.reach || far <= 0 || (far < least && adds_batch))
         return (rq_chunk){RQ_MIN(left, chunking.max_rows), false};
     return (rq_chunk){RQ_CEIL_DIV(far, RQ_CEIL_DIV(far, chunking.max_rows)), true};
 }

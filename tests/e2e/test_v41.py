@@ -44,6 +44,15 @@ def test_the_deep_model_gives_the_golden_values(rorqual, root, deep):
     assert all("token_by_token" in report for report in reports)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["test_skipping", "test_skipping_reuse"])
+def test_skipping_changes_nothing_in_the_deep_model(rorqual, root, deep, name):
+    program = Program(rorqual.path.parent / "tests" / name)
+    if not program.path.is_file():
+        pytest.skip(f"{program.path} is not built")
+    assert "a reach of 636" in program(deep, cwd=root)
+
+
 def test_the_demo_model_answers(rorqual, tiny):
     options = ("-m", tiny, *QUICK, "--temp", 0)
     assert "47 + 38 = 85." in rorqual("run", *options, "-p", "What is 47 + 38?")

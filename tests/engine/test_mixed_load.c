@@ -8,10 +8,11 @@
 #include "support/rig.h"
 #include "support/scratch.h"
 
-enum { CLIENTS = 12, STEPS = 500, DEFAULT_SEEDS = 24 };
+enum { CLIENTS = 12, STEPS = 500, DEFAULT_SEEDS = 27 };
 
 typedef struct {
     uint64_t counter;
+    int late_layers;
     rig rig;
     client clients[CLIENTS];
     rq_path folder;
@@ -26,7 +27,11 @@ static rig_options random_options(world *w)
 {
     const int context = below(w, 8) ? 600 + below(w, 2500) : 20000;
     return (rig_options){
-        .model = {.period = 9, .slip_every = 5, .drafter = below(w, 3), .skill = below(w, 101)},
+        .model = {.period = 9,
+                  .slip_every = 5,
+                  .drafter = below(w, 3),
+                  .skill = below(w, 101),
+                  .late_layers = w->late_layers},
         .sequences = 1 + below(w, CLIENTS),
         .max_rows = 64 << below(w, 7),
         .context = context,
@@ -115,7 +120,9 @@ static void test_mixed_load(void **state)
 {
     rq_statistics totals = {0};
     for (long seed = 0; seed < *(const long *)*state; seed++) {
-        world w = {.counter = rq_mix64(seed), .folder = scratch_path("load")};
+        world w = {.counter = rq_mix64(seed),
+                   .late_layers = (int)(seed % 3),
+                   .folder = scratch_path("load")};
         const rig_options options = random_options(&w);
         for (int restart = 0; restart < 3; restart++) {
             rig_open(&w.rig, options);

@@ -63,7 +63,8 @@ static void read_logits(const driver *d, float *logits, int rows)
     }
 }
 
-void driver_step(const driver *d, float *logits, const feed *feeds, int count)
+static void run_feeds(const driver *d, float *logits, const feed *feeds, int count,
+                      const rq_forward_options *options)
 {
     rq_span *spans = calloc(count, sizeof *spans);
     int32_t *tokens = NULL;
@@ -77,11 +78,21 @@ void driver_step(const driver *d, float *logits, const feed *feeds, int count)
         rows += f->rows;
     }
     const rq_batch batch = {tokens, rows, spans, count};
-    rq_forward(d->be, d->network, &batch, NULL);
+    rq_forward(d->be, d->network, &batch, options);
     if (logits)
         read_logits(d, logits, rows);
     rq_error err;
     assert_ok(d->be->ops->finish(d->be, &err), err);
     free(tokens);
     free(spans);
+}
+
+void driver_step(const driver *d, float *logits, const feed *feeds, int count)
+{
+    run_feeds(d, logits, feeds, count, NULL);
+}
+
+void driver_skip(const driver *d, const feed *feeds, int count)
+{
+    run_feeds(d, NULL, feeds, count, &(rq_forward_options){.skips = true});
 }

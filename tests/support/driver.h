@@ -25,5 +25,7 @@ void driver_close(driver *d);
 
 /* Runs one batch. `logits` receives a row for each token, and may be NULL. */
 void driver_step(const driver *d, float *logits, const feed *feeds, int count);
+/* The same for a batch that skips. */
+void driver_skip(const driver *d, const feed *feeds, int count);
 
 #endif

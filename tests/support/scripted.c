@@ -3,12 +3,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/skipping.h"
 #include "support/testing.h"
 
 enum { RING = 1 + RQ_SPARE_SLOTS, FIRST_ORDINARY = SCRIPT_EOS + 1, LIKELIEST_LOGIT = 10 };
 enum { DSPARK_BLOCK = 5, PERCENT = 100, STALL_FACTOR = 5 };
 
-const rq_cache_sizes SCRIPT_SIZES = {RING * sizeof(uint64_t), RQ_PAGE_TOKENS * sizeof(uint64_t)};
+/* The words of a tail after its ring. */
+enum { LENGTH = RING, SOUND_FROM, TAIL_WORDS };
+
+const rq_cache_sizes SCRIPT_SIZES = {TAIL_WORDS * sizeof(uint64_t),
+                                     RQ_PAGE_TOKENS * sizeof(uint64_t)};
 
 static uint64_t term(int32_t token, int position)
 {
@@ -61,18 +66,27 @@ static uint64_t sum_pages(rq_backend *base, const rq_span *span)
 }
 
 static void run_span(scripted_backend *be, const rq_span *span, const int32_t *tokens, int row,
-                     int rounding)
+                     int rounding, bool skips)
 {
     uint64_t *ring = slot(&be->base, RQ_TAILS, span->tail);
     uint64_t sum = sum_pages(&be->base, span);
     if (span->position && ring[(span->position - 1) % RING] != sum)
         fail_msg("the tail and the pages disagree at position %d", span->position);
+    if (span->position && !be->model.rounds) {
+        const int before = span->position - 1;
+        const uint64_t *page = slot(&be->base, RQ_PAGES, span->pages[before / RQ_PAGE_TOKENS]);
+        assert_int_equal(page[before % RQ_PAGE_TOKENS], term(span->earlier[-1], before));
+    }
+    ring[LENGTH] = span->position + span->rows;
+    if (skips || !span->position)
+        ring[SOUND_FROM] = skips ? ring[LENGTH] + rq_reach(&be->network) : 0;
     for (int i = 0, position = span->position; i < span->rows; i++, position++) {
         uint64_t *page = slot(&be->base, RQ_PAGES, span->pages[position / RQ_PAGE_TOKENS]);
         sum += page[position % RQ_PAGE_TOKENS] =
             term(tokens[row + i], position) + (uint64_t)rounding * (row + i + 1);
         ring[position % RING] = sum;
         be->predictions[row + i] = predict(be->model, sum, tokens[row + i], position);
+        be->spoilt[row + i] = position + 1 < (int)ring[SOUND_FROM];
     }
 }
 
@@ -111,7 +125,8 @@ static void run_drafter(scripted_backend *be, const rq_batch *batch)
 static bool begin(rq_backend *base, const rq_batch *batch, int replay_key)
 {
     scripted_backend *be = (scripted_backend *)base;
-    assert_int_not_equal(replay_key, 0);
+    const bool skips = replay_key == 0; /* the scheduler has no other use for options */
+    assert_true(!skips || be->model.late_layers);
     for (int i = 0; i < batch->span_count; i++)
         be->furthest = RQ_MAX(be->furthest, batch->spans[i].position + batch->spans[i].rows);
     if (rq_is_for_drafter(batch)) {
@@ -124,7 +139,8 @@ static bool begin(rq_backend *base, const rq_batch *batch, int replay_key)
         prefill |= batch->spans[i].rows > RQ_DECODE_SPAN;
     int row = 0, single_rows = 0;
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
-        run_span(be, span, batch->tokens, row, prefill && be->model.rounds ? batch->rows : 0);
+        run_span(be, span, batch->tokens, row, prefill && be->model.rounds ? batch->rows : 0,
+                 skips);
         row += span->rows;
         single_rows += span->rows == 1;
     }
@@ -134,6 +150,7 @@ static bool begin(rq_backend *base, const rq_batch *batch, int replay_key)
     be->single_rows_in_prefill += prefill ? single_rows : 0;
     be->most_spans = RQ_MAX(be->most_spans, batch->span_count);
     be->rows += batch->rows;
+    be->skipped_rows += skips ? batch->rows : 0;
     take_time(be, batch->rows, 1);
     return true;
 }
@@ -147,8 +164,15 @@ static void head(rq_backend *base, const int32_t *rows, int count)
 {
     scripted_backend *be = (scripted_backend *)base;
     assert_in_range(count, 1, RQ_MAX_LOGIT_ROWS);
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+        assert_false(be->spoilt[rows[i]]);
         be->logit_rows[i] = be->predictions[rows[i]];
+    }
+}
+
+static void expect(rq_backend *base, const rq_batch *batch)
+{
+    ((scripted_backend *)base)->announced_rows += batch->spans->pages ? 0 : batch->rows;
 }
 
 static rq_status finish(rq_backend *base, rq_error *err)
@@ -188,20 +212,30 @@ static rq_status logits(rq_backend *base, float *out, int first, int count, rq_e
     return finish(base, err);
 }
 
+static const uint64_t *sound_slot(rq_backend *base, rq_cache_part part, int index)
+{
+    const uint64_t *words = slot(base, part, index);
+    assert_true(part == RQ_PAGES || words[LENGTH] >= words[SOUND_FROM]);
+    return words;
+}
+
 static void cache_read(rq_backend *base, void *out, rq_cache_range range)
 {
-    memcpy(out, (uint8_t *)slot(base, range.part, range.index) + range.offset, range.size);
+    memcpy(out, (const uint8_t *)sound_slot(base, range.part, range.index) + range.offset,
+           range.size);
 }
 
 static void cache_write(rq_backend *base, const void *in, rq_cache_range range)
 {
+    if (range.part == RQ_TAILS && range.offset) /* a skipped window, of which it has none */
+        return;
     memcpy((uint8_t *)slot(base, range.part, range.index) + range.offset, in, range.size);
 }
 
 static void cache_copy(rq_backend *base, rq_cache_part part, int to, int from)
 {
     assert_int_not_equal(to, from);
-    memcpy(slot(base, part, to), slot(base, part, from), part_bytes(part));
+    memcpy(slot(base, part, to), sound_slot(base, part, from), part_bytes(part));
 }
 
 static const rq_backend_ops OPS = {
@@ -215,6 +249,7 @@ static const rq_backend_ops OPS = {
     .cache_read = cache_read,
     .cache_write = cache_write,
     .cache_copy = cache_copy,
+    .expect = expect,
 };
 
 scripted_backend *scripted_open(script model, int pages, int tails)
@@ -233,6 +268,13 @@ scripted_backend *scripted_open(script model, int pages, int tails)
                    [RQ_PAGES] = calloc(pages, SCRIPT_SIZES.page_bytes)},
         .slots = {[RQ_TAILS] = tails, [RQ_PAGES] = pages},
     };
+    if (model.late_layers) {
+        be->network.architecture = RQ_ARCH_V41;
+        be->network.layers = be->layers;
+        be->network.layer_count = 1 + model.late_layers;
+        for (int i = 0; i < be->network.layer_count; i++)
+            be->layers[i].plan = (rq_layer_plan){.layer = i, .ratio = 1};
+    }
     return be;
 }
 

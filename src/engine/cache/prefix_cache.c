@@ -259,7 +259,8 @@ static rq_prefix *add_snapshot(rq_sequence *sequence, rq_prefix_cache *cache, co
         rq_store_adopt(store, &node->page, page);
     }
     rq_store_adopt(store, &node->tail, tail);
-    rq_tree_mark(&store->tree, node, sequence->written - RQ_SPARE_SLOTS, fallback);
+    const int lowest = RQ_MAX(sequence->written - RQ_SPARE_SLOTS, sequence->sound_from);
+    rq_tree_mark(&store->tree, node, lowest, fallback);
     cache->archive.due = true;
     return node;
 }
@@ -300,6 +301,8 @@ static rq_prefix *save_copy(rq_sequence *sequence, rq_prefix_cache *cache, const
 void rq_sequence_save(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens,
                       rq_save_point point)
 {
+    if (!rq_sequence_is_sound(sequence))
+        return;
     rq_prefix *snapshot = twin(sequence, cache, tokens);
     if (!snapshot)
         snapshot = save_copy(sequence, cache, tokens);
@@ -316,8 +319,8 @@ void rq_sequence_end(rq_sequence *sequence, rq_prefix_cache *cache, const int32_
 {
     rq_store *store = &cache->store;
     const bool part_filled = sequence->length % RQ_PAGE_TOKENS != 0;
-    const bool worth_saving =
-        tokens && sequence->length > 0 && !sequence->restoring && !twin(sequence, cache, tokens);
+    const bool worth_saving = tokens && sequence->length > 0 && rq_sequence_is_sound(sequence) &&
+                              !sequence->restoring && !twin(sequence, cache, tokens);
     const bool saved =
         worth_saving &&
         add_snapshot(sequence, cache, tokens, sequence->tail,

@@ -24,13 +24,21 @@ typedef struct {
     uint64_t salt;  /* the owner's too */
     int page_count;
     int tail;
-    int length;   /* the tokens computed; the owner advances it */
-    int written;  /* the furthest that the tail has been, drafts included; the owner raises it */
-    int saved;    /* the length when it began, or was last saved */
-    int reserved; /* pages promised to it */
+    int length;  /* the tokens computed; the owner advances it */
+    int written; /* the furthest that the tail has been, drafts included; the owner raises it */
+    /* After tokens have skipped (model/skipping.h), the length from which its state is right again.
+     * The owner raises it. No state before that is saved or resumed from. */
+    int sound_from;
+    int saved;            /* the length when it began, or was last saved */
+    int reserved;         /* pages promised to it */
     rq_prefix *shared;    /* the last of its shared pages, or the root */
     rq_prefix *restoring; /* the last of those that may not be on the device yet, or NULL */
 } rq_sequence;
+
+static inline bool rq_sequence_is_sound(const rq_sequence *sequence)
+{
+    return sequence->length >= sequence->sound_from;
+}
 
 /* What is known of a place where a sequence is saved. */
 typedef struct {
@@ -61,10 +69,10 @@ bool rq_sequence_restore(rq_sequence *sequence, rq_prefix_cache *cache);
 
 /* Gets the pages for `length` tokens; false if the pool has run out. */
 bool rq_sequence_extend(rq_sequence *sequence, rq_prefix_cache *cache, int length);
-/* Saves its state, if there is room. */
+/* Saves its state, if that is sound and there is room. */
 void rq_sequence_save(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens,
                       rq_save_point point);
-/* Gives up its tail and pages, as a saved state unless `tokens` is NULL. */
+/* Gives up its tail and pages, as a saved state unless that is unsound or `tokens` is NULL. */
 void rq_sequence_end(rq_sequence *sequence, rq_prefix_cache *cache, const int32_t *tokens);
 
 /* Does a little of the writing to disk, and returns whether more is left. It blocks only if `idle`.

@@ -28,6 +28,7 @@ typedef struct {
     int model_context;             /* the longest that the model was made for */
     int sequences;                 /* sequences that run together; by default 1 */
     int batch_rows;                /* by default, what the device prefers and has room for */
+    size_t engram_cache;           /* as in rq_backend_options */
     rq_pool_size pool;
     int pool_tokens; /* overrides `pool` for the pages; raised to one context */
     /* Of experts that a GPU has no room for: "auto", "fixed", or a file of counts to fix it by. */
@@ -58,6 +59,8 @@ rq_status rq_plan_for_device(rq_plan *out, const rq_device *device, const rq_dev
 
 /* The share of the routed experts that the plan leaves on the host, beside a GPU. */
 double rq_plan_host_share(const rq_plan *plan, const rq_network *network);
+/* Fewer rows would not make a prefill batch much quicker, since it waits for those experts. */
+int rq_plan_least_rows(const rq_plan *plan, const rq_network *network);
 /* The bytes of all tails and pages. */
 size_t rq_plan_cache_bytes(const rq_plan *plan);
 /* What the plan takes of the host's memory: copies of experts, and all that a GPU with unified

@@ -21,12 +21,15 @@ enum {
     USEFUL_ROWS = 1024,
     /* Every batch then fetches all of those, so on any card it should be this large. */
     FETCHING_ROWS = 8192,
+    ROWS_STEP = 512,
 };
 
 /* On the host, the pool competes with the mapped weights and with other programs. */
 static const double HOST_SPARE_SHARE = 0.5, HOST_SPARE_LEAST = 0x1p30, HOST_SPARE_MOST = 0x1p33;
 /* Beside experts that do not fit, it takes what they would use. */
 static const double SHARED_SPARE_SHARE = 0.125, SHARED_SPARE_MOST = 1.5 * 0x1p30;
+/* V4.1's default batch is cut to this much scratch, beside the room for experts being fetched. */
+static const double V41_MOST_SCRATCH = 4e9;
 /* Of unified memory, what is left to cache the experts that the GPU has no room for. */
 static const double FILE_CACHE_SHARE = 0.125;
 
@@ -49,6 +52,11 @@ static int all_experts(const rq_network *network)
 double rq_plan_host_share(const rq_plan *plan, const rq_network *network)
 {
     return (double)plan->options.experts.on_host / all_experts(network);
+}
+
+int rq_plan_least_rows(const rq_plan *plan, const rq_network *network)
+{
+    return (int)(plan->options.max_rows * rq_plan_host_share(plan, network));
 }
 
 /* Takes the footprint of the plan's options, and returns all the memory that they need. */
@@ -98,6 +106,20 @@ static int batch_rows(const planner *p, int context)
     while (rows > RQ_DECODE_ROWS && try_shape(p, context, rows) > p->plan->budget)
         rows = RQ_ROUND_UP(rows / 2, RQ_DECODE_ROWS);
     return rows;
+}
+
+/* V4's batch is not cut, since that would change its last bits. */
+static int within_scratch_limit(const planner *p, int context, int rows)
+{
+    if (p->request->batch_rows || p->network->architecture == RQ_ARCH_V4)
+        return rows;
+    try_shape(p, context, rows);
+    rq_backend_options options = p->plan->options;
+    options.experts.on_host = 0;
+    while (options.max_rows > USEFUL_ROWS &&
+           (double)p->plan->device->footprint(p->network, &options).scratch > V41_MOST_SCRATCH)
+        options.max_rows = (options.max_rows - 1) / ROWS_STEP * ROWS_STEP;
+    return options.max_rows;
 }
 
 /* The part of the budget that defaults may fill. */
@@ -223,9 +245,10 @@ static rq_status fit(const planner *p, bool *hopeless, rq_error *err)
                        request->context, limit);
 
     int context = request->context ? request->context : RQ_MIN(limit, RQ_USEFUL_CONTEXT);
-    const int rows = batch_rows(p, context);
+    int rows = within_scratch_limit(p, context, batch_rows(p, context));
     if (!request->context)
         context = default_context(p, context, limit, rows);
+    rows = within_scratch_limit(p, context, rows);
     if (try_shape(p, context, rows) > p->plan->budget)
         return refuse(p, context, rows, hopeless, err);
     if (request->pool != RQ_POOL_PRIVATE)
@@ -300,6 +323,7 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
                     .processors = request->processors,
                     .shared_memory = request->shared_memory,
                     .threads = request->threads,
+                    .engram_cache = request->engram_cache,
                     .unified = info->unified},
         .sequences = RQ_MAX(request->sequences, 1),
         .sizes = rq_cache_layout(NULL, p->network, request->exact),
