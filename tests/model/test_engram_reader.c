@@ -30,7 +30,8 @@ static rq_path path;
 static rq_error err;
 static float got[MAX_ROWS][LOOKUPS][RQ_ENGRAM_DIM];
 
-/* Layers 0 and 2 get tables, at odd places in one file. No byte makes a NaN of any type. */
+/* Layers 0 and 2 get tables, at odd places in one file. No byte makes a NaN of any type. Each
+ * test unmaps it itself, since cmocka replaces the handler of SIGBUS between them. */
 static void make_tables(rq_type type)
 {
     rq_tensor table = {type, ROWS, RQ_ENGRAM_DIM, .scale_tile = 32, .row_scales = true};
@@ -38,7 +39,6 @@ static void make_tables(rq_type type)
     uint8_t *data = malloc(size);
     for (size_t i = 0; i < size; i++)
         data[i] = rq_mix64(i) % 0x78;
-    rq_file_unmap(&file);
     path = scratch_file("tables", data, size);
     free(data);
     assert_ok(rq_file_map(&file, path.text, &err), err);
@@ -60,14 +60,6 @@ static int set_up(void **state)
         classes[i] = i / 2;
     for (int i = 0; i < TEXT; i++)
         text[i] = (int32_t)(rq_mix64(i) % VOCAB);
-    return 0;
-}
-
-/* cmocka replaces the handler of SIGBUS for each test, so no mapping may outlast one. */
-static int tear_down(void **state)
-{
-    (void)state;
-    rq_file_unmap(&file);
     return 0;
 }
 
@@ -159,6 +151,7 @@ static void rows_of_any_type_in_place_or_through_a_cache(void **state)
             pthread_join(other, NULL);
             rq_engram_close(reader);
         }
+        rq_file_unmap(&file);
     }
 }
 
@@ -175,6 +168,7 @@ static void a_file_that_is_cut_short_is_an_error(void **state)
             assert_refused(rq_engram_gather(got, RQ_F32, reader, 2, pick(&s, seed), &err), &err,
                            RQ_ERR_IO, "tables was changed while in use");
         rq_engram_close(reader);
+        rq_file_unmap(&file);
     }
 }
 
@@ -198,6 +192,7 @@ static void a_failed_read_is_an_error_but_cached_rows_need_none(void **state)
     close(sound);
     close(broken);
     rq_engram_close(reader);
+    rq_file_unmap(&file);
 }
 
 /* It ends the program, so it is tried in another. */
@@ -239,9 +234,9 @@ static void the_cache_keeps_the_latest_rows_within_its_bound(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_teardown(rows_of_any_type_in_place_or_through_a_cache, tear_down),
-        cmocka_unit_test_teardown(a_file_that_is_cut_short_is_an_error, tear_down),
-        cmocka_unit_test_teardown(a_failed_read_is_an_error_but_cached_rows_need_none, tear_down),
+        cmocka_unit_test(rows_of_any_type_in_place_or_through_a_cache),
+        cmocka_unit_test(a_file_that_is_cut_short_is_an_error),
+        cmocka_unit_test(a_failed_read_is_an_error_but_cached_rows_need_none),
         cmocka_unit_test(forgetting_the_earlier_tokens_is_caught),
         cmocka_unit_test(the_cache_keeps_the_latest_rows_within_its_bound),
     };
