@@ -57,11 +57,12 @@ typedef struct {
     const char *placement;       /* of experts: "auto" (the default), "fixed" or a path */
     uint64_t cache_ram;          /* bytes for prefixes that leave the GPU; default: up to 8 GiB */
     uint64_t cache_disk;         /* the most bytes in `cache_directory`; default: 32 GiB */
+    const char *engram;          /* V4.1's tables, if not the model's own: a GGUF or a checkpoint */
 } rq_engine_options;
 
 #define RQ_ENGINE_OPTIONS_INIT                                                                     \
     {                                                                                              \
-        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL, 0, 0                 \
+        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL, 0, 0, NULL           \
     }
 
 /* `path` is a GGUF file, its first part, or a checkpoint folder. `options` may be NULL. On failure

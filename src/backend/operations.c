@@ -55,7 +55,8 @@ rq_activation rq_site_activation(rq_site site)
         [RQ_SITE_GROUPS] = RQ_ACT_GROUPS,           [RQ_SITE_EXPERT_STATE] = RQ_ACT_STREAMS,
         [RQ_SITE_EXPERT_INPUT] = RQ_ACT_INPUT,      [RQ_SITE_SHARED_HIDDEN] = RQ_ACT_SHARED_HIDDEN,
         [RQ_SITE_HIDDEN] = RQ_ACT_HIDDEN,           [RQ_SITE_HEAD_INPUT] = RQ_ACT_INPUT,
-        [RQ_SITE_LAYER_OUTPUT] = RQ_ACT_STREAMS,
+        [RQ_SITE_LAYER_OUTPUT] = RQ_ACT_STREAMS,    [RQ_SITE_NGRAMS] = RQ_ACT_NGRAMS,
+        [RQ_SITE_POOLED] = RQ_ACT_POOLED,
     };
     return activations[site];
 }

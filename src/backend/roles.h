@@ -53,6 +53,7 @@ typedef enum {
     RQ_W_ENGRAM_KV,
     RQ_W_ENGRAM_STREAM_NORM,
     RQ_W_ENGRAM_KEY_NORM,
+    RQ_W_ROUTER_IMAGE_BIAS, /* text has no use for it, and a file may lack it */
 
     /* The model has one. */
     RQ_W_EMBEDDING,
@@ -129,6 +130,7 @@ typedef enum {
     RQ_IF_OFFSET,    /* and its gates have an offset for each place in a group */
     RQ_IF_PROJECTED, /* it makes index rows from its compressed rows */
     RQ_IF_ENGRAM,
+    RQ_IF_IMAGES, /* images can pass it, as they do all of V4.1 but its drafter */
 } rq_presence;
 
 /* How a back end uses a weight, and so how it keeps it. */
@@ -147,8 +149,10 @@ typedef enum {
 /* The inputs that matrices read, in the order of the forward pass, and then a layer's output. */
 typedef enum {
     RQ_SITE_NONE,
+    RQ_SITE_NGRAMS,
     RQ_SITE_ATTENTION_STATE, /* the residual streams, which a mixer normalises together */
     RQ_SITE_ATTENTION_INPUT,
+    RQ_SITE_POOLED,
     RQ_SITE_LATENT,
     RQ_SITE_HEADS, /* one input for each output group, side by side */
     RQ_SITE_GROUPS,

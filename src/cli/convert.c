@@ -13,6 +13,7 @@
 
 typedef struct {
     const char *source;
+    rq_open_options opening;
     rq_convert_spec spec;
     cli_texts overrides;
     cli_corpus text;
@@ -54,6 +55,7 @@ static void parse(convert_options *o, int argc, char **argv)
         .operand = &o->source,
     };
     cli_add_options(&parser, table, RQ_COUNT(table));
+    cli_add_engram_option(&parser, &o->opening.engram);
     cli_add_corpus_options(&parser, &o->text);
     cli_parse(&parser, argc, argv);
 
@@ -161,7 +163,7 @@ rq_status cli_convert(int argc, char **argv, rq_error *err)
     parse(&options, argc, argv);
     RQ_TRY(check_usage(&options, err));
     rq_model *model = NULL;
-    RQ_TRY(cli_open_model(&model, options.source, err));
+    RQ_TRY(cli_open_model(&model, options.source, options.opening, err));
     rq_status status = rq_model_require_v4(model, "`convert`", err);
     if (status == RQ_OK)
         status = convert(&options, model, err);

@@ -79,6 +79,7 @@ rq_status cli_imatrix(int argc, char **argv, rq_error *err)
 {
     const char *source = NULL;
     const char *path = NULL;
+    rq_open_options opening = {0};
     cli_corpus text = {0};
     cli_parser parser = {
         .usage = "-f TEXT -o FILE [OPTIONS]",
@@ -93,13 +94,14 @@ rq_status cli_imatrix(int argc, char **argv, rq_error *err)
         {"output", 'o', "FILE", "The importance matrix to write", .text = &path},
     };
     cli_add_options(&parser, table, RQ_COUNT(table));
+    cli_add_engram_option(&parser, &opening.engram);
     cli_add_corpus_options(&parser, &text);
     cli_parse(&parser, argc, argv);
     if (!text.path || !path)
         return rq_fail(err, RQ_ERR_ARGUMENT, "name the text with -f and the output with -o");
 
     rq_model *model = NULL;
-    RQ_TRY(cli_open_model(&model, source, err));
+    RQ_TRY(cli_open_model(&model, source, opening, err));
     rq_status status = rq_model_require_v4(model, "`imatrix`", err);
     if (status == RQ_OK)
         status = collect(path, &text, model, err);

@@ -14,6 +14,15 @@
 
 enum { MOST_THREADS = 1024, MOST_BATCH_ROWS = 1 << 16, MOST_POOL_TOKENS = 1 << 28 };
 
+void cli_add_engram_option(cli_parser *parser, const char **path)
+{
+    const cli_option option = {
+        "engram", 0, "FILE",
+        "V4.1's Engram tables, as a GGUF or a checkpoint folder (default: the model's own)",
+        .text = path};
+    cli_add_options(parser, &option, 1);
+}
+
 void cli_add_model_options(cli_parser *parser, cli_model_options *options)
 {
     rq_plan_request *plan = &options->plan;
@@ -39,6 +48,7 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
         {"exact", 0, NULL, "Compute in float32 throughout: slow, for checking", .on = &plan->exact},
     };
     cli_add_options(parser, table, RQ_COUNT(table));
+    cli_add_engram_option(parser, &options->engram);
 }
 
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options)
@@ -153,20 +163,21 @@ rq_status cli_model_path(char out[PATH_MAX], const char *given, rq_error *err)
                    "the demo model is not installed beside the program; name a model with -m");
 }
 
-rq_status cli_open_model(rq_model **out, const char *given, rq_error *err)
+rq_status cli_open_model(rq_model **out, const char *given, rq_open_options options, rq_error *err)
 {
     char path[PATH_MAX];
     *out = NULL;
     RQ_TRY(cli_model_path(path, given, err));
-    return rq_model_open(out, path, err);
+    return rq_model_open_with(out, path, options, err);
 }
 
 rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_error *err)
 {
     rq_synthetic_spec spec = options->synthetic;
     *out = NULL;
-    if (spec.name && options->path)
-        return rq_fail(err, RQ_ERR_ARGUMENT, "give either -m or --synthetic, not both");
+    if (spec.name && (options->path || options->engram))
+        return rq_fail(err, RQ_ERR_ARGUMENT, "give either %s or --synthetic, not both",
+                       options->path ? "-m" : "--engram");
     if (!spec.name && (spec.layers || spec.experts || spec.skewed || spec.engram_bytes))
         return rq_fail(err, RQ_ERR_ARGUMENT,
                        "--layers, --experts, --skewed and --engram-size need --synthetic");
@@ -176,7 +187,9 @@ rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_
         return rq_fail(err, RQ_ERR_ARGUMENT, "with --synthetic, say --draft mtp or --draft dspark");
     spec.drafter = draft.kind;
     spec.threads = options->plan.threads;
-    return spec.name ? rq_synthetic_open(out, &spec, err) : cli_open_model(out, options->path, err);
+    return spec.name ? rq_synthetic_open(out, &spec, err)
+                     : cli_open_model(out, options->path,
+                                      (rq_open_options){.engram = options->engram}, err);
 }
 
 static void print_notice(const char *message)
@@ -265,8 +278,8 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
                            const rq_generation *first, rq_error *err)
 {
     const rq_path folder = cli_own_cache_folder();
-    rq_engine_settings settings = {options->plan, options->draft, options->draft_tokens,
-                                   options->spill, options->notices};
+    rq_engine_settings settings = {options->plan,  options->draft,   options->draft_tokens,
+                                   options->spill, options->notices, options->engram};
     settings.plan.counts_folder = folder.text;
     if (!settings.notices.tell)
         settings.notices.tell = pass_notice;

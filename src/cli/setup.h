@@ -11,7 +11,8 @@
 
 /* Zero it. A command sets the plan's `sequences` and `pool` before it adds the options. */
 typedef struct {
-    const char *path; /* -m, or NULL */
+    const char *path;   /* -m, or NULL */
+    const char *engram; /* --engram, or NULL */
     rq_plan_request plan;
     const char *draft; /* as given, or NULL for auto */
     int draft_tokens;
@@ -20,7 +21,9 @@ typedef struct {
     rq_notices notices; /* as in rq_engine_config; zero prints them with cli_notice() */
 } cli_model_options;
 
-/* -m, --device, -t, -c, --gpu-memory, --placement, --batch and --exact. */
+/* --engram alone, for a command that names its model in another way. */
+void cli_add_engram_option(cli_parser *parser, const char **path);
+/* -m, --engram, --device, -t, -c, --gpu-memory, --placement, --batch and --exact. */
 void cli_add_model_options(cli_parser *parser, cli_model_options *options);
 /* --draft and --draft-tokens, for the commands that generate text. */
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options);
@@ -37,7 +40,7 @@ void cli_add_synthetic_options(cli_parser *parser, cli_model_options *options);
 /* `given` if it is not NULL; otherwise the demo model's folder, with a notice. */
 rq_status cli_model_path(char out[PATH_MAX], const char *given, rq_error *err);
 /* Opens the model at cli_model_path(). */
-rq_status cli_open_model(rq_model **out, const char *given, rq_error *err);
+rq_status cli_open_model(rq_model **out, const char *given, rq_open_options options, rq_error *err);
 /* The same, or with --synthetic makes the model. */
 rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_error *err);
 

@@ -20,7 +20,7 @@ static rq_status open_tokenizer(rq_tokenizer **out, const char *path, rq_error *
         rq_vocabulary_free(&vocabulary);
     } else {
         rq_model *model;
-        RQ_TRY(cli_open_model(&model, path, err));
+        RQ_TRY(cli_open_model(&model, path, (rq_open_options){.headers_only = true}, err));
         status = rq_model_tokenizer(out, model, err);
         rq_model_close(model);
     }

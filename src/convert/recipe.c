@@ -44,8 +44,9 @@ const rq_recipe *rq_recipe_find(const char *name)
 
 bool rq_weight_is_matrix(const rq_weight *weight)
 {
-    return rq_roles[weight->role].rows != RQ_DIM_ONE &&
-           rq_roles[weight->role].official_type != RQ_I64;
+    const rq_role_info *role = &rq_roles[weight->role];
+    const bool norms = role->use == RQ_USE_FLOATS && role->rows == RQ_DIM_STREAMS;
+    return role->rows != RQ_DIM_ONE && !norms && role->official_type != RQ_I64;
 }
 
 rq_type rq_rules_type(const rq_type_rule *rules, const rq_weight *weight)

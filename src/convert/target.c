@@ -37,12 +37,32 @@ struct rq_target {
     uint64_t fingerprint;
 };
 
+/* Whether the weight is more rows of the tensor of the one before. */
+static bool continues(const rq_weights *weights, int weight)
+{
+    return weight > 0 && weight < weights->count &&
+           strcmp(weights->items[weight].name, weights->items[weight - 1].name) == 0;
+}
+
+/* With the rows of the weights that continue it. */
 static rq_tensor stored_matrix(const rq_target_spec *spec, int weight)
 {
     const rq_tensor *source = spec->weights->items[weight].tensor;
-    return (rq_tensor){.type = spec->types[weight], .rows = source->rows, .cols = source->cols};
+    rq_tensor matrix = {.type = spec->types[weight], .rows = source->rows, .cols = source->cols};
+    while (continues(spec->weights, ++weight))
+        matrix.rows += spec->weights->items[weight].tensor->rows;
+    return matrix;
 }
 
+static int count_tensors(const rq_weights *weights)
+{
+    int count = 0;
+    for (int i = 0; i < weights->count; i++)
+        count += !continues(weights, i);
+    return count;
+}
+
+/* Engram's tables get a part of their own, which users can then swap or share. */
 static int assign_parts(place *places, const rq_target_spec *spec)
 {
     int last = 0;
@@ -51,7 +71,9 @@ static int assign_parts(place *places, const rq_target_spec *spec)
         const rq_tensor matrix = stored_matrix(spec, i);
         const uint64_t data = spec->weights->items[i].count * rq_tensor_bytes(&matrix);
         const uint64_t bytes = RQ_TENSOR_HEADER_BYTES + RQ_ROUND_UP(data, RQ_GGUF_ALIGNMENT);
-        if (spec->part_bytes && i > 0 && filled + bytes > spec->part_bytes) {
+        const bool apart =
+            filled + bytes > spec->part_bytes || spec->weights->items[i].role == RQ_W_ENGRAM_TABLE;
+        if (spec->part_bytes && i > 0 && apart && !continues(spec->weights, i)) {
             last++;
             filled = RQ_PART_HEADER_BYTES;
         }
@@ -83,14 +105,18 @@ static rq_status plan_part(rq_target *target, const rq_target_spec *spec, int in
     if (target->part_count > 1) {
         rq_gguf_put_number(&header, "split.no", RQ_GGUF_U16, index);
         rq_gguf_put_number(&header, "split.count", RQ_GGUF_U16, target->part_count);
-        rq_gguf_put_number(&header, "split.tensors.count", RQ_GGUF_I32, spec->weights->count);
+        rq_gguf_put_number(&header, "split.tensors.count", RQ_GGUF_I32,
+                           count_tensors(spec->weights));
     }
     int i = p->first_weight;
     for (; i < spec->weights->count && target->places[i].part == index; i++) {
         const rq_weight *weight = &spec->weights->items[i];
         const rq_tensor matrix = stored_matrix(spec, i);
         target->places[i].offset =
-            rq_gguf_put_tensor(&header, weight->name, &matrix, weight->count);
+            continues(spec->weights, i)
+                ? target->places[i - 1].offset +
+                      weight[-1].tensor->rows * rq_tensor_row_bytes(&matrix)
+                : rq_gguf_put_tensor(&header, weight->name, &matrix, weight->count);
     }
     p[1].first_weight = i;
     const rq_status status = rq_gguf_header_finish(&p->header, &header, err);

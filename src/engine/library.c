@@ -75,6 +75,7 @@ static rq_status open_engine(rq_engine **out, const char *path, const rq_engine_
                  .counts_folder = o.cache_directory},
         .draft = o.draft,
         .spill = spill_of(&o),
+        .engram = o.engram,
     };
     rq_startup startup;
     RQ_TRY(rq_startup_prepare(&startup, path, &settings, err));

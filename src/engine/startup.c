@@ -6,7 +6,8 @@ rq_status rq_startup_prepare(rq_startup *out, const char *path, const rq_engine_
     rq_draft_options draft;
     *out = (rq_startup){0};
     RQ_TRY(rq_draft_parse(&draft, settings->draft, err));
-    RQ_TRY(rq_model_open(&out->model, path, err));
+    RQ_TRY(
+        rq_model_open_with(&out->model, path, (rq_open_options){.engram = settings->engram}, err));
     out->config =
         (rq_engine_config){draft.mode, settings->draft_tokens, settings->spill, settings->notices};
 

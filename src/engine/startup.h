@@ -11,6 +11,7 @@ typedef struct {
     int draft_tokens;
     rq_spill_options spill; /* start from RQ_SPILL_DEFAULTS */
     rq_notices notices;
+    const char *engram; /* as in rq_open_options */
 } rq_engine_settings;
 
 /* What rq_engine_start() takes. */

@@ -108,6 +108,15 @@ rq_status rq_catalog_finish(rq_catalog *catalog, const rq_alias *aliases, size_t
     return RQ_OK;
 }
 
+rq_status rq_catalog_take_files(rq_catalog *catalog, rq_catalog *from, rq_error *err)
+{
+    rq_buffer_append(&catalog->files, from->files.data, from->files.size);
+    if (catalog->files.failed)
+        return rq_fail_memory(err);
+    rq_buffer_free(&from->files);
+    return RQ_OK;
+}
+
 void rq_catalog_free(rq_catalog *catalog)
 {
     for (size_t i = 0; i < rq_catalog_count(catalog); i++)

@@ -53,6 +53,8 @@ rq_status rq_catalog_add(uint64_t *bytes, rq_catalog *catalog, rq_record record,
  * tensors have is refused. */
 rq_status rq_catalog_finish(rq_catalog *catalog, const rq_alias *aliases, size_t count,
                             const char *path, rq_error *err);
+/* Hands the mapped files of `from` to `catalog`. */
+rq_status rq_catalog_take_files(rq_catalog *catalog, rq_catalog *from, rq_error *err);
 void rq_catalog_free(rq_catalog *catalog);
 
 size_t rq_catalog_count(const rq_catalog *catalog);

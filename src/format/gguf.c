@@ -9,10 +9,11 @@
 enum {
     MAX_KEYS = 1 << 16,
     MAX_NESTING = 4,
-    PART_DIGITS = 5,
     LEAST_KEY_BYTES = 13,
     LEAST_RECORD_BYTES = 24,
     STRING_PREFIX_BYTES = 8,
+    TYPE_I8 = 24,
+    TYPE_F8 = 43,
 };
 
 static const char CUT_SHORT[] = "its header runs past the end of the file";
@@ -115,17 +116,18 @@ static rq_gguf_key take_key(gguf_cursor *in)
 static void set_type(rq_record *record, uint32_t id)
 {
     static const char *const undecoded[] = {
-        [9] = "Q8_1",   [15] = "Q8_K",  [24] = "I8",    [25] = "I16",  [28] = "F64",
-        [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0", [42] = "Q2_0"};
-    /* The checkpoints' types have ids that mean nothing in a GGUF. */
-    const rq_type_info *info = id < RQ_FP8 ? rq_type_describe((int)id) : NULL;
+        [9] = "Q8_1",  [15] = "Q8_K",  [24] = "I8",     [25] = "I16",
+        [28] = "F64",  [34] = "TQ1_0", [35] = "TQ2_0",  [40] = "NVFP4",
+        [41] = "Q1_0", [42] = "Q2_0",  [43] = "F8_E4M3"};
+    /* Our own types have ids that mean nothing in a GGUF. */
+    const rq_type_info *info = id < RQ_MXFP8 ? rq_type_describe((int)id) : NULL;
     const char *name = id < RQ_COUNT(undecoded) && undecoded[id] ? undecoded[id] : "unknown";
     record->type = info ? (int)id : RQ_RECORD_UNKNOWN;
     snprintf(record->type_name, sizeof record->type_name, "%s (%u)", info ? info->name : name, id);
 }
 
 /* `name` takes RQ_MAX_NAME bytes. */
-static rq_record take_record(gguf_cursor *in, char *name, uint64_t *offset)
+static rq_record take_record(gguf_cursor *in, char *name, uint32_t *type, uint64_t *offset)
 {
     const rq_string spelled = take_string(in);
     rq_copy_printable(name, RQ_MAX_NAME, spelled.data, spelled.size);
@@ -135,7 +137,8 @@ static rq_record take_record(gguf_cursor *in, char *name, uint64_t *offset)
     rq_record record = {0};
     for (uint32_t i = 0; i < RQ_MAX_DIMS; i++)
         record.dims[i] = i < dims ? take64(in) : 1;
-    set_type(&record, take32(in));
+    *type = take32(in);
+    set_type(&record, *type);
     *offset = take64(in);
     return record;
 }
@@ -146,22 +149,66 @@ static rq_status fail_damaged(const char *path, const char *problem, rq_error *e
                    "%s is truncated or damaged: %s; finish or repeat the download", path, problem);
 }
 
+/* The bytes from `offset` to the next of the `count` tensors that `in` lists, or to `end`. */
+static uint64_t room_at(uint64_t offset, uint64_t end, gguf_cursor in, uint64_t count)
+{
+    for (uint64_t i = 0; i < count; i++) {
+        char name[RQ_MAX_NAME];
+        uint32_t type;
+        uint64_t other;
+        take_record(&in, name, &type, &other);
+        end = other > offset ? RQ_MIN(end, other) : end;
+    }
+    return end - offset;
+}
+
+/* ds4 stores Engram's rows as plain bytes, and a key says what they mean. */
+static bool is_ds4_table(const rq_record *record, const char *name, const rq_gguf *gguf)
+{
+    char encoding[32];
+    return strstr(name, ".engram_embd.") &&
+           record->dims[0] == (uint64_t)rq_type_describe(RQ_FP8_ROW)->block_bytes &&
+           (!rq_gguf_text(encoding, sizeof encoding, gguf, "deepseek41.engram.encoding") ||
+            strcmp(encoding, "e4m3_e8m0_32_row264") == 0);
+}
+
+/* A draft of llama.cpp gave MXFP8 the id that went to F8_E4M3, which has no scales. Only its size
+ * tells them apart. */
+static bool has_scales(const rq_record *record, uint64_t room, size_t alignment)
+{
+    return room - record->dims[0] * record->dims[1] >= alignment;
+}
+
 /* The data starts after the last record, so a first pass finds where. */
 static rq_status read_records(rq_catalog *catalog, gguf_cursor in, uint64_t count, rq_mapping file,
-                              size_t alignment, const char *path, rq_error *err)
+                              const rq_gguf *gguf, const char *path, rq_error *err)
 {
+    const size_t alignment = (size_t)rq_gguf_count(gguf, "general.alignment", RQ_GGUF_ALIGNMENT);
+    if (alignment == 0 || alignment & (alignment - 1))
+        return fail_damaged(path, "general.alignment is not a power of two", err);
     char name[RQ_MAX_NAME];
+    uint32_t type = 0;
     uint64_t offset = 0;
+    const gguf_cursor first = in;
     gguf_cursor ahead = in;
     for (uint64_t i = 0; i < count && !ahead.problem; i++)
-        take_record(&ahead, name, &offset);
+        take_record(&ahead, name, &type, &offset);
     if (ahead.problem)
         return fail_damaged(path, ahead.problem, err);
     const size_t start = RQ_MIN(RQ_ROUND_UP((size_t)(ahead.at - file.data), alignment), file.size);
     const rq_mapping data = {file.data + start, file.size - start};
     uint64_t total = 0;
+    bool sized = false; /* once is enough, since a name that comes twice is refused later */
     for (uint64_t i = 0; i < count; i++) {
-        const rq_record record = take_record(&in, name, &offset);
+        rq_record record = take_record(&in, name, &type, &offset);
+        if (type == TYPE_I8 && is_ds4_table(&record, name, gguf)) {
+            record.type = RQ_FP8_ROW;
+            record.dims[0] = (uint64_t)rq_type_describe(RQ_FP8_ROW)->block_values;
+        } else if (type == TYPE_F8 && !sized && strcmp(name, RQ_GGUF_JOINED_TABLES) == 0) {
+            sized = true;
+            if (has_scales(&record, room_at(offset, data.size, first, count), alignment))
+                record.type = RQ_MXFP8;
+        }
         uint64_t bytes = 0;
         RQ_TRY(rq_catalog_add(&bytes, catalog, record, name, data, offset, path, err));
         total += bytes;
@@ -189,9 +236,10 @@ bool rq_gguf_header_goes_on(rq_mapping start)
     for (uint64_t i = 0; i < keys && !in.problem; i++)
         take_key(&in);
     char name[RQ_MAX_NAME];
+    uint32_t type = 0;
     uint64_t offset = 0;
     for (uint64_t i = 0; i < records && !in.problem; i++)
-        take_record(&in, name, &offset);
+        take_record(&in, name, &type, &offset);
     return in.problem == CUT_SHORT;
 }
 
@@ -224,81 +272,7 @@ rq_status rq_gguf_parse(rq_gguf *out, rq_catalog *catalog, rq_mapping file, cons
     if (in.problem)
         return fail_damaged(path, in.problem, err);
     out->key_count = keys;
-
-    const int alignment = rq_gguf_count(out, "general.alignment", RQ_GGUF_ALIGNMENT);
-    if (alignment == 0 || alignment & (alignment - 1))
-        return fail_damaged(path, "general.alignment is not a power of two", err);
-    return read_records(catalog, in, records, file, (size_t)alignment, path, err);
-}
-
-static rq_status open_one(rq_gguf *out, rq_catalog *catalog, const char *path, rq_error *err)
-{
-    *out = (rq_gguf){0};
-    rq_mapping file;
-    RQ_TRY(rq_catalog_map(&file, catalog, path, err));
-    return rq_gguf_parse(out, catalog, file, path, err);
-}
-
-/* The path of another part, spelled as the one given, whose number starts at `digits_at`. */
-static rq_path part_path(const char *given, int digits_at, int number)
-{
-    return rq_path_format("%.*s%0*d%s", digits_at, given, PART_DIGITS, number,
-                          given + digits_at + PART_DIGITS);
-}
-
-/* Keeps the keys of part 1 in *first. */
-static rq_status open_part(rq_gguf *first, rq_catalog *catalog, rq_path path, int number, int parts,
-                           rq_error *err)
-{
-    if (!rq_is_file(path.text))
-        return rq_fail(err, RQ_ERR_IO,
-                       "%s is missing; download all %d parts of the model into one folder",
-                       path.text, parts);
-    rq_gguf later = {0};
-    rq_gguf *part = number == 1 ? first : &later;
-    rq_status status = open_one(part, catalog, path.text, err);
-    if (status == RQ_OK && (rq_gguf_count(part, "split.no", -1) != number - 1 ||
-                            rq_gguf_count(part, "split.count", -1) != parts))
-        status = rq_fail(err, RQ_ERR_FORMAT,
-                         "%s is not part %d of %d; give the parts their original names", path.text,
-                         number, parts);
-    rq_gguf_free(&later);
-    return status;
-}
-
-static rq_status open_parts(rq_gguf *out, rq_catalog *catalog, const char *path, int number,
-                            int parts, rq_error *err)
-{
-    const rq_path suffix = rq_path_format(RQ_GGUF_PART_FORMAT, "", number, parts);
-    const int stem_size = (int)strlen(path) - (int)strlen(suffix.text);
-    if (stem_size < 0 || strcasecmp(path + stem_size, suffix.text) != 0)
-        return rq_fail(err, RQ_ERR_FORMAT,
-                       "%s is part %d of a model in %d files; its name must end in %s, with the "
-                       "other parts beside it",
-                       path, number, parts, suffix.text);
-    for (int i = 1; i <= parts; i++)
-        RQ_TRY(open_part(out, catalog, part_path(path, stem_size + 1, i), i, parts, err));
-    const int found = (int)rq_catalog_count(catalog);
-    const int stated = rq_gguf_count(out, "split.tensors.count", found);
-    if (found != stated)
-        return rq_fail(err, RQ_ERR_FORMAT,
-                       "the parts of %s hold %d tensors, not %d; download all from one upload",
-                       path, found, stated);
-    return RQ_OK;
-}
-
-rq_status rq_gguf_open(rq_gguf *out, rq_catalog *catalog, const char *path, rq_error *err)
-{
-    RQ_TRY(open_one(out, catalog, path, err));
-    const int parts = rq_gguf_count(out, "split.count", 0);
-    const int before = rq_gguf_count(out, "split.no", 0);
-    if (parts <= 1)
-        return RQ_OK;
-    if (parts > RQ_GGUF_MAX_PARTS || before >= parts)
-        return fail_damaged(path, "its part number is impossible", err);
-    rq_gguf_free(out);
-    rq_catalog_free(catalog);
-    return open_parts(out, catalog, path, before + 1, parts, err);
+    return read_records(catalog, in, records, file, out, path, err);
 }
 
 void rq_gguf_free(rq_gguf *gguf)
@@ -345,13 +319,22 @@ int rq_gguf_count(const rq_gguf *gguf, const char *name, int fallback)
     return sound ? (int)value : fallback;
 }
 
-bool rq_gguf_text(char *out, size_t capacity, const rq_gguf *gguf, const char *name)
+static bool is_string(const rq_gguf_key *key)
+{
+    return key && !key->array && key->type == RQ_GGUF_STRING;
+}
+
+rq_string rq_gguf_string(const rq_gguf *gguf, const char *name)
 {
     const rq_gguf_key *key = rq_gguf_find(gguf, name);
-    out[0] = '\0';
-    if (!key || key->array || key->type != RQ_GGUF_STRING)
-        return false;
-    rq_copy_printable(out, capacity, (const char *)key->values + STRING_PREFIX_BYTES,
-                      rq_load64(key->values));
-    return true;
+    if (!is_string(key))
+        return (rq_string){"", 0};
+    return (rq_string){(const char *)key->values + STRING_PREFIX_BYTES, rq_load64(key->values)};
+}
+
+bool rq_gguf_text(char *out, size_t capacity, const rq_gguf *gguf, const char *name)
+{
+    const rq_string text = rq_gguf_string(gguf, name);
+    rq_copy_printable(out, capacity, text.data, text.size);
+    return is_string(rq_gguf_find(gguf, name));
 }

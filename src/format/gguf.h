@@ -8,6 +8,10 @@
 #define RQ_GGUF_MAGIC "GGUF"
 /* Takes a stem, the part's number from 1 and the number of parts. */
 #define RQ_GGUF_PART_FORMAT "%s-%05d-of-%05d.gguf"
+/* llama.cpp's tensor of all Engram's tables, one after another. */
+#define RQ_GGUF_JOINED_TABLES "per_layer_token_embd.weight"
+/* Only ds4's files of V4.1 have this key. */
+#define RQ_GGUF_DS4_V41_KEY "deepseek41.num_hidden_layers"
 
 enum { RQ_GGUF_VERSION = 3, RQ_GGUF_ALIGNMENT = 32, RQ_GGUF_MAX_PARTS = 1000 };
 
@@ -44,6 +48,7 @@ typedef struct {
 typedef struct {
     rq_gguf_key *keys;
     size_t key_count;
+    int absent_part; /* of a split file, the number of one that rq_gguf_open() did without, or 0 */
 } rq_gguf;
 
 /* The bytes of one value; 0 for a string or an array. */
@@ -55,7 +60,10 @@ bool rq_gguf_header_goes_on(rq_mapping start);
 /* Reads one file's keys, and adds its tensors to `catalog`. Free both even if it fails. */
 rq_status rq_gguf_parse(rq_gguf *out, rq_catalog *catalog, rq_mapping file, const char *path,
                         rq_error *err);
-/* The same for a path. Any part of a split file brings in all of them, and the first one's keys. */
+/* The same for a path. Any part of a split file brings in all of them, and the first one's keys.
+ *
+ * Users swap a part that holds only Engram's tables for another model's, or keep it elsewhere. So
+ * its split keys do not count, and it may be absent. */
 rq_status rq_gguf_open(rq_gguf *out, rq_catalog *catalog, const char *path, rq_error *err);
 void rq_gguf_free(rq_gguf *gguf);
 
@@ -65,6 +73,8 @@ const rq_gguf_key *rq_gguf_find(const rq_gguf *gguf, const char *name);
 bool rq_gguf_number(double *out, const rq_gguf_key *key, uint64_t index);
 /* A key's value if it is a whole number from 0 to INT32_MAX; else `fallback`. */
 int rq_gguf_count(const rq_gguf *gguf, const char *name, int fallback);
+/* Borrowed; empty if there is no such string. */
+rq_string rq_gguf_string(const rq_gguf *gguf, const char *name);
 /* Copies a string, as rq_copy_printable does. Gives "" and false if there is no such string. */
 bool rq_gguf_text(char *out, size_t capacity, const rq_gguf *gguf, const char *name);
 

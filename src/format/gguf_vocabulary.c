@@ -54,12 +54,15 @@ rq_status rq_gguf_vocabulary(rq_vocabulary *out, const rq_gguf *gguf, const char
     RQ_TRY(rq_vocabulary_allocate(out, (int)tokens->count, (int)merges->count, err));
     list_strings(out->tokens, tokens);
     list_strings(out->merges, merges);
+    const bool ds4 = rq_gguf_find(gguf, RQ_GGUF_DS4_V41_KEY) != NULL;
     for (int id = 0; id < out->token_count; id++) {
-        /* Without types, the family's layout tells: only bytes and merges are ordinary. */
+        /* Without types, the family's layout tells: only bytes and merges are ordinary. So it does
+         * in ds4's files of V4.1, which call most markers normal. */
         const bool ordinary = id >= RQ_FIRST_BYTE_ID && id < RQ_FIRST_MERGE_ID + out->merge_count;
         double type = ordinary ? RQ_TOKEN_NORMAL : RQ_TOKEN_CONTROL;
         rq_gguf_number(&type, types, (uint64_t)id);
-        out->added[id] = type == RQ_TOKEN_CONTROL || type == RQ_TOKEN_USER_DEFINED;
+        out->added[id] =
+            type == RQ_TOKEN_CONTROL || type == RQ_TOKEN_USER_DEFINED || (ds4 && !ordinary);
         if (type == RQ_TOKEN_UNUSED)
             out->tokens[id].size = 0;
     }

@@ -7,12 +7,16 @@
 /* A type's name is its constant's, past "RQ_". */
 #define DESCRIBE(TYPE, decode, values, bytes) [TYPE] = {&#TYPE[3], values, bytes},
 
+enum { MX_BLOCK = 32, FP8_ROW_VALUES = 256, FP8_ROW_BYTES = 264 };
+
 static const rq_type_info types[RQ_TYPE_LIMIT] = {
     [RQ_F32] = {"F32", 1, 4},
     [RQ_F16] = {"F16", 1, 2},
     [RQ_BF16] = {"BF16", 1, 2},
     [RQ_I32] = {"I32", 1, 4},
     [RQ_I64] = {"I64", 1, 8},
+    [RQ_MXFP8] = {"MXFP8", MX_BLOCK, 1 + MX_BLOCK},
+    [RQ_FP8_ROW] = {"FP8_ROW", FP8_ROW_VALUES, FP8_ROW_BYTES},
     [RQ_FP8] = {"FP8", 1, 1},
     [RQ_FP4] = {"FP4", RQ_FP4_BLOCK, RQ_FP4_BLOCK / 2},
     RQ_BLOCK_TYPES(DESCRIBE)};
@@ -73,9 +77,28 @@ rq_tensor rq_tensor_rows(const rq_tensor *tensor, int first, int count)
     }
 RQ_BLOCK_TYPES(ROW_DECODER)
 
+static void decode_scaled_codes(float *out, const uint8_t *codes, uint8_t scale)
+{
+    for (int i = 0; i < MX_BLOCK; i += 8)
+        rq_decode_fp8(out + i, codes + i, rq_e8m0_to_float(scale));
+}
+
+static void decode_mxfp8_row(float *out, const uint8_t *block, int cols)
+{
+    for (int col = 0; col < cols; col += MX_BLOCK, block += 1 + MX_BLOCK)
+        decode_scaled_codes(out + col, block + 1, block[0]);
+}
+
+static void decode_fp8_row(float *out, const uint8_t *block, int cols)
+{
+    for (const float *end = out + cols; out < end; out += FP8_ROW_VALUES, block += FP8_ROW_BYTES)
+        for (int i = 0; i < FP8_ROW_VALUES; i += MX_BLOCK)
+            decode_scaled_codes(out + i, block + i, block[FP8_ROW_VALUES + i / MX_BLOCK]);
+}
+
 #define LIST_ROW_DECODER(TYPE, decode, values, bytes) [TYPE] = decode##_row,
-static void (*const row_decoders[RQ_TYPE_LIMIT])(float *, const uint8_t *,
-                                                 int) = {RQ_BLOCK_TYPES(LIST_ROW_DECODER)};
+static void (*const row_decoders[RQ_TYPE_LIMIT])(float *, const uint8_t *, int) = {
+    [RQ_MXFP8] = decode_mxfp8_row, [RQ_FP8_ROW] = decode_fp8_row, RQ_BLOCK_TYPES(LIST_ROW_DECODER)};
 
 void rq_tensor_row(float *out, const rq_tensor *tensor, int row)
 {

@@ -4,7 +4,7 @@
 
 #include "base/common.h"
 
-/* GGUF's type ids, then the types that only checkpoints have. */
+/* GGUF's type ids, then two that only Engram's tables have, and two that only checkpoints do. */
 typedef enum {
     RQ_F32 = 0,
     RQ_F16 = 1,
@@ -31,7 +31,9 @@ typedef enum {
     RQ_IQ1_M = 29,
     RQ_BF16 = 30,
     RQ_MXFP4 = 39,
-    RQ_FP8 = 62, /* E4M3 codes, with a scale for each square of them apart, row by row */
+    RQ_MXFP8 = 60,   /* an E8M0 scale and then 32 E4M3 codes, as in unsloth's files */
+    RQ_FP8_ROW = 61, /* 256 such codes and then their 8 scales, as in ds4's */
+    RQ_FP8 = 62,     /* E4M3 codes, with a scale for each square of them apart, row by row */
     RQ_FP4 = 63, /* E2M1 codes, the even column in the low nibble; scales [rows][cols/32] apart */
     RQ_TYPE_LIMIT
 } rq_type;
@@ -45,6 +47,12 @@ typedef struct {
 const rq_type_info *rq_type_describe(int type);
 /* The type of that name, in any letter case; -1 if there is none. */
 int rq_type_find(const char *name);
+
+/* Only rq_tensor_row() decodes these, and nothing multiplies by them. */
+static inline bool rq_is_table_type(int type)
+{
+    return type == RQ_MXFP8 || type == RQ_FP8_ROW;
+}
 
 /* Row-major and borrowed, usually from a mapped file: nothing is aligned. A vector is one row. An
  * absent tensor is all zeros. */

@@ -144,7 +144,8 @@ static rq_status open_model(const outliner *b)
     for (const hub_file *file = repo->files; file < repo->files + repo->count; file++)
         if (file->wanted && !is_config(file))
             RQ_TRY(add_file(b, file));
-    RQ_TRY(rq_model_open_headers(&b->out->model, path_of(b, repo->entry).text, b->err));
+    RQ_TRY(rq_model_open_with(&b->out->model, path_of(b, repo->entry).text,
+                              (rq_open_options){.headers_only = true}, b->err));
     rq_vocabulary vocabulary;
     RQ_TRY(rq_model_vocabulary(&vocabulary, b->out->model, b->err));
     rq_vocabulary_free(&vocabulary);

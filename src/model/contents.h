@@ -13,7 +13,8 @@ typedef struct rq_drafter rq_drafter;
 struct rq_model {
     rq_config config;
     rq_network network;
-    rq_weights weights;  /* they point into `network` */
+    rq_weights weights;  /* they point into `network`; once loaded, as llama.cpp lists them */
+    float *engram_norms; /* as rq_multiply_engram_norms() left them */
     rq_drafter *drafter; /* NULL until it is given one */
     char name[128];
     const rq_chat_format *revision;
@@ -36,7 +37,10 @@ bool rq_model_reads(const rq_model *model, const char *path);
 /* As far as its chat revision tells. */
 bool rq_model_is_after_preview(const rq_model *model);
 
-/* The rest of opening a GGUF, once `gguf` and `catalog` are read. */
+/* The rest of opening a GGUF, once `gguf` and `catalog` are read, but for Engram's tables. */
 rq_status rq_model_load_gguf(rq_model *model, rq_error *err);
+
+/* Writes general.architecture and every key under it, in llama.cpp's dialect. */
+void rq_model_to_gguf(rq_gguf_header *header, const rq_model *model);
 
 #endif

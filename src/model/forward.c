@@ -10,8 +10,6 @@
  */
 #include "model/forward.h"
 
-#include <assert.h>
-
 #include "model/skipping.h"
 
 typedef struct {
@@ -34,6 +32,12 @@ static void show(const pass *p, const rq_layer_plan *plan, rq_site site)
 {
     if (p->options.observe)
         p->options.observe(p->options.user, p->be, plan->layer, site);
+}
+
+static void share(const pass *p, rq_activation which)
+{
+    if (p->options.share)
+        p->options.share(p->options.user, p->be, which);
 }
 
 static rq_product product(rq_weight_role weights, rq_activation from, rq_activation to)
@@ -97,6 +101,7 @@ static void engram(pass *p, const rq_layer_plan *plan)
     const rq_backend_ops *ops = p->be->ops;
     write_back(p, plan);
     ops->look_up(p->be, &(rq_look_up_args){plan});
+    show(p, plan, RQ_SITE_NGRAMS);
     multiply_one(p, plan, "Engram", product(RQ_W_ENGRAM_KV, RQ_ACT_NGRAMS, RQ_ACT_ENGRAM));
     ops->recall(p->be, &(rq_recall_args){plan, RQ_W_ENGRAM_STREAM_NORM, RQ_W_ENGRAM_KEY_NORM});
 }
@@ -135,8 +140,11 @@ static void project_and_store(const pass *p, const rq_layer_plan *plan, bool end
     add(&list, product(RQ_W_Q_A, RQ_ACT_INPUT, RQ_ACT_RAW_LATENT)); /* the queries, still narrow */
     add(&list, product(RQ_W_KV, RQ_ACT_INPUT, RQ_ACT_RAW_KV));      /* key and value in one */
     multiply(p, &list);
+    if (rq_compresses(plan))
+        share(p, RQ_ACT_POOL);
     p->be->ops->store(p->be, &store);
     if (plan->projects_index_rows) { /* V4.1 makes that twin from the compressed row itself */
+        show(p, plan, RQ_SITE_POOLED);
         multiply_one(p, plan, "index keys",
                      product(RQ_W_INDEX_KEY, RQ_ACT_POOLED, RQ_ACT_RAW_INDEX_ROW));
         p->be->ops->store_index(p->be, &(rq_store_index_args){plan, RQ_W_INDEX_KEY_NORM});
@@ -162,8 +170,11 @@ static void attention(pass *p, const rq_layer_plan *plan)
         add(&queries, product(RQ_W_INDEX_Q, RQ_ACT_LATENT, RQ_ACT_INDEX_QUERIES));
     add(&queries, product(RQ_W_Q_B, RQ_ACT_LATENT, RQ_ACT_QUERIES));
     multiply(p, &queries);
-    if (is_selecting(p, plan))
+    if (is_selecting(p, plan)) {
+        share(p, RQ_ACT_CANDIDATES);
         ops->select(p->be, &(rq_select_args){plan});
+        share(p, RQ_ACT_SELECTION);
+    }
     ops->attend(p->be, &(rq_attend_args){plan, RQ_W_SINKS});
     show(p, plan, RQ_SITE_HEADS);
 
@@ -291,10 +302,12 @@ static void run_model(pass *p)
 {
     const rq_forward_options *options = &p->options;
     const bool to_the_head = options->end_layer == p->network->layer_count;
-    assert(!options->streams || p->network->architecture == RQ_ARCH_V4);
     p->be->ops->embed(p->be); /* all four streams start as the token's embedding */
     if (options->streams)     /* a failure is kept for the next call that waits */
         p->be->ops->put(p->be, options->streams, options->first_layer, RQ_ACT_STREAMS, NULL);
+    p->mixed = options->controls != NULL;
+    if (options->controls)
+        p->be->ops->put(p->be, options->controls, options->first_layer, RQ_ACT_CONTROLS, NULL);
 
     for (int layer = options->first_layer; layer < options->end_layer; layer++) {
         const rq_layer_plan *plan = rq_plan_of_layer(p->network, layer);

@@ -9,9 +9,9 @@ typedef struct {
     /* The layers that run: from `first_layer` up to, but not including, `end_layer`. A pass that
      * stops short leaves its output in RQ_ACT_STREAMS, and has nothing for `head`. */
     int first_layer, end_layer;
-    /* [rows][4][width] that enter the first, in place of the embedding. Not for V4.1, whose layers
-     * hand on more than their streams. */
-    const float *streams;
+    /* [rows][4][width] that enter the first, in place of the embedding. If its blend comes early,
+     * it needs the CONTROLS that the layer before left, too. */
+    const float *streams, *controls;
     /* Every row stops once it has stored its last compressed row: see model/skipping.h. The pass
      * leaves nothing for `head`. */
     bool skips;
@@ -19,6 +19,9 @@ typedef struct {
     /* Called once rq_site_activation(site) is ready for the back end's `get` or `put`. The head's
      * input comes with the last layer, and the picks are ready with RQ_SITE_HIDDEN. */
     void (*observe)(void *user, rq_backend *be, int layer, rq_site site);
+    /* Called for what V4.1's layers share, once it may be put: POOL before rows are made of it,
+     * CANDIDATES before an indexer runs, and SELECTION after. */
+    void (*share)(void *user, rq_backend *be, rq_activation which);
     void *user;
 } rq_forward_options;
 

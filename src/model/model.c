@@ -10,12 +10,51 @@
 #include "model/drafter/drafter.h"
 #include "model/engram/classes.h"
 #include "model/load/revision.h"
+#include "model/load/tables.h"
+#include "model/load/v41_keys.h"
+
+/* With other classes, Engram would read rows that mean nothing. */
+static rq_status classify_tokens(rq_model *model, rq_error *err)
+{
+    const int stated = model->config.v41.token_classes;
+    rq_vocabulary vocabulary;
+    int count = 0;
+    RQ_TRY(rq_model_vocabulary(&vocabulary, model, err));
+    const rq_status status =
+        rq_classify_tokens(model->network.token_classes, &count, &vocabulary, err);
+    rq_vocabulary_free(&vocabulary);
+    RQ_TRY(status);
+    if (count == stated)
+        return RQ_OK;
+    return rq_fail(
+        err, RQ_ERR_FORMAT,
+        "%s: the tokenizer has %d token classes, but engram_compressed_vocab_size is %d; "
+        "use the tokenizer.json that came with the model",
+        model->path.text, count, stated);
+}
+
+static rq_status prepare_engram(rq_model *model, rq_error *err)
+{
+    rq_network *network = &model->network;
+    network->token_classes = calloc(network->shape.vocab, sizeof(int32_t));
+    if (!network->token_classes)
+        return rq_fail_memory(err);
+    RQ_TRY(model->json
+               ? classify_tokens(model, err)
+               : rq_read_engram_keys(network, &model->config, &model->gguf, model->path.text, err));
+    network->padding_class = network->token_classes[model->config.v41.padding_token];
+    rq_list_as_llama_cpp(&model->weights);
+    return rq_multiply_engram_norms(&model->engram_norms, network, err);
+}
 
 static rq_status lay_out_and_bind(rq_model *model, rq_error *err)
 {
     RQ_TRY(rq_network_lay_out(&model->network, &model->weights, &model->config, err));
-    return rq_bind_weights(&model->weights, &model->config.shape, &model->catalog, model->naming,
-                           model->path.text, err);
+    if (!model->json && !rq_gguf_find(&model->gguf, RQ_GGUF_DS4_V41_KEY))
+        rq_list_as_llama_cpp(&model->weights);
+    RQ_TRY(rq_bind_weights(&model->weights, &model->config.shape, &model->catalog, model->naming,
+                           model->path.text, err));
+    return model->config.architecture == RQ_ARCH_V41 ? prepare_engram(model, err) : RQ_OK;
 }
 
 static rq_status gguf_vocabulary(rq_vocabulary *out, const rq_model *model, rq_error *err)
@@ -71,30 +110,6 @@ static void name_checkpoint(rq_model *model)
     rq_copy_printable(model->name, sizeof model->name, name, strlen(name));
 }
 
-/* With other classes, Engram would read rows that mean nothing. */
-static rq_status classify_tokens(rq_model *model, rq_error *err)
-{
-    const rq_v41_config *stated = &model->config.v41;
-    rq_network *network = &model->network;
-    network->token_classes = calloc(network->shape.vocab, sizeof(int32_t));
-    if (!network->token_classes)
-        return rq_fail_memory(err);
-    rq_vocabulary vocabulary;
-    int count = 0;
-    RQ_TRY(rq_model_vocabulary(&vocabulary, model, err));
-    const rq_status status = rq_classify_tokens(network->token_classes, &count, &vocabulary, err);
-    rq_vocabulary_free(&vocabulary);
-    RQ_TRY(status);
-    network->padding_class = network->token_classes[stated->padding_token];
-    if (count == stated->token_classes)
-        return RQ_OK;
-    return rq_fail(
-        err, RQ_ERR_FORMAT,
-        "%s: the tokenizer has %d token classes, but engram_compressed_vocab_size is %d; "
-        "use the tokenizer.json that came with the model",
-        model->path.text, count, stated->token_classes);
-}
-
 static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
 {
     const rq_path config = rq_path_format("%s/config.json", folder.text);
@@ -112,8 +127,7 @@ static rq_status open_checkpoint(rq_model *model, rq_path folder, rq_error *err)
     rq_find_revision(model);
     RQ_TRY(rq_checkpoint_open(&model->catalog, folder.text, err));
     RQ_TRY(rq_standardise_names(&model->catalog, model->naming, folder.text, err));
-    RQ_TRY(lay_out_and_bind(model, err));
-    return model->config.architecture == RQ_ARCH_V41 ? classify_tokens(model, err) : RQ_OK;
+    return lay_out_and_bind(model, err);
 }
 
 /* A folder with no safetensors stands for the one GGUF model in it. */
@@ -122,14 +136,15 @@ static rq_status open_folder(rq_model *model, const char *folder, rq_error *err)
     rq_buffer names;
     rq_status status = rq_folder_list(&names, folder, "*", err);
     rq_path gguf = {""};
-    int models = 0;
+    int models = 0, tables = 0; /* the second by their names, which a model may have too */
     bool shards = false;
     for (size_t at = 0; at < names.size; at += strlen(names.data + at) + 1) {
         const char *name = names.data + at;
         shards |= rq_name_matches("*.safetensors", name);
-        if (rq_starts_gguf_model(name) && models++ == 0)
+        const bool table = rq_names_tables(name);
+        if (rq_starts_gguf_model(name) && (table ? !tables++ && !models : !models++))
             gguf = rq_path_format("%s/%s", folder, name);
-        if (!models &&
+        if (!models && !tables &&
             rq_name_matches("*-of-?????.gguf", name)) /* opening it names the missing part */
             gguf = rq_path_format("%s/%s", folder, name);
     }
@@ -138,6 +153,7 @@ static rq_status open_folder(rq_model *model, const char *folder, rq_error *err)
         return status;
     if (shards || !gguf.text[0])
         return open_checkpoint(model, rq_path_format("%s", folder), err);
+    models = models ? models : tables;
     if (models > 1)
         return rq_fail(err, RQ_ERR_IO, "%s holds %d GGUF models; pass one, such as %s", folder,
                        models, gguf.text);
@@ -156,14 +172,55 @@ static rq_status open_path(rq_model *model, const char *path, rq_error *err)
     return open_gguf(model, rq_path_format("%s", path), err);
 }
 
-static rq_status open_model(rq_model **out, const char *path, bool headers_only, rq_error *err)
+bool rq_model_lacks_tables(const rq_model *model)
+{
+    const rq_weight *last = &model->weights.items[model->weights.count - 1];
+    return last->role == RQ_W_ENGRAM_TABLE && !last->tensor->data;
+}
+
+static rq_status bind_tables_apart(rq_model *model, const char *path, rq_error *err)
+{
+    if (!rq_model_lacks_tables(model))
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "%s has no use for Engram's tables; leave out --engram", model->name);
+    rq_catalog tables = {0};
+    rq_status status = rq_open_tables(&tables, path, err);
+    if (status == RQ_OK)
+        status = rq_bind_tables(&model->weights, &tables,
+                                rq_path_format("the Engram table in %s", path).text, err);
+    if (status == RQ_OK)
+        status = rq_catalog_take_files(&model->catalog, &tables, err);
+    rq_catalog_free(&tables);
+    return status;
+}
+
+/* A file that merely lies nearby is never taken: nothing in it tells its release. */
+static rq_status bind_own_tables(rq_model *model, rq_error *err)
+{
+    if (model->json || !rq_model_lacks_tables(model) || rq_holds_tables(&model->catalog))
+        return rq_bind_tables(&model->weights, &model->catalog, model->path.text, err);
+    if (model->catalog.headers_only)
+        return RQ_OK;
+    const int part = model->gguf.absent_part;
+    return rq_fail(err, RQ_ERR_IO,
+                   "%s: Engram's table is missing%s; download the one of the same release, and "
+                   "name its file with --engram",
+                   model->path.text,
+                   part ? rq_path_format(", which is part %d of the model", part).text : "");
+}
+
+rq_status rq_model_open_with(rq_model **out, const char *path, rq_open_options options,
+                             rq_error *err)
 {
     *out = NULL;
     rq_model *model = calloc(1, sizeof *model);
     if (!model)
         return rq_fail_memory(err);
-    model->catalog.headers_only = headers_only;
-    const rq_status status = open_path(model, path, err);
+    model->catalog.headers_only = options.headers_only;
+    rq_status status = open_path(model, path, err);
+    if (status == RQ_OK)
+        status = options.engram ? bind_tables_apart(model, options.engram, err)
+                                : bind_own_tables(model, err);
     if (status == RQ_OK)
         *out = model;
     else
@@ -173,12 +230,7 @@ static rq_status open_model(rq_model **out, const char *path, bool headers_only,
 
 rq_status rq_model_open(rq_model **out, const char *path, rq_error *err)
 {
-    return open_model(out, path, false, err);
-}
-
-rq_status rq_model_open_headers(rq_model **out, const char *path, rq_error *err)
-{
-    return open_model(out, path, true, err);
+    return rq_model_open_with(out, path, (rq_open_options){0}, err);
 }
 
 void rq_model_close(rq_model *model)
@@ -188,11 +240,20 @@ void rq_model_close(rq_model *model)
     rq_model_drop_drafter(model);
     rq_network_free(&model->network);
     free(model->weights.items);
+    free(model->engram_norms);
     rq_gguf_free(&model->gguf);
     json_object_put(model->json);
     rq_catalog_free(&model->catalog);
     rq_file_unmap(&model->memory);
     free(model);
+}
+
+void rq_model_to_gguf(rq_gguf_header *header, const rq_model *model)
+{
+    const bool v41 = model->config.architecture == RQ_ARCH_V41;
+    rq_config_to_gguf(header, &model->config, v41 ? RQ_GGUF_V41 : RQ_GGUF_ARCHITECTURE);
+    if (v41)
+        rq_write_v41_keys(header, &model->config, &model->network);
 }
 
 bool rq_model_reads(const rq_model *model, const char *path)

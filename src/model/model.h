@@ -11,8 +11,20 @@ typedef struct rq_model rq_model;
 
 /* Maps the weights read-only, having checked every header. On failure *out is NULL. */
 rq_status rq_model_open(rq_model **out, const char *path, rq_error *err);
-/* The same for files that hold zeros in place of their weights: good to describe and to plan. */
-rq_status rq_model_open_headers(rq_model **out, const char *path, rq_error *err);
+
+/* Zero takes the default for everything. */
+typedef struct {
+    /* Where Engram's tables are, if not with the rest: a GGUF, or a checkpoint's folder. */
+    const char *engram;
+    /* The files hold zeros in place of their weights, and may lack the tables: good to describe and
+     * to plan. */
+    bool headers_only;
+} rq_open_options;
+
+rq_status rq_model_open_with(rq_model **out, const char *path, rq_open_options options,
+                             rq_error *err);
+/* Only a model of headers can. */
+bool rq_model_lacks_tables(const rq_model *model);
 void rq_model_close(rq_model *model);
 
 rq_architecture rq_model_architecture(const rq_model *model);

@@ -1,4 +1,5 @@
 #include "synth/presets.h"
+#include "model/load/tables.h"
 
 #include <fnmatch.h>
 #include <math.h>
@@ -223,6 +224,8 @@ static rq_status lay_out_v41(rq_model *model, uint64_t engram_bytes, rq_error *e
         status = rq_synthetic_v41_tables(config, type, engram_bytes, err);
     if (status == RQ_OK)
         status = rq_network_lay_out(&model->network, &model->weights, config, err);
+    if (model->naming == RQ_NAMING_GGUF)
+        rq_list_as_llama_cpp(&model->weights);
     model->network.token_classes = classes;
     model->network.padding_class = classes ? classes[config->v41.padding_token] : 0;
     return status;

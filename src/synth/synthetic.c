@@ -8,6 +8,7 @@
 #include "base/host.h"
 #include "base/os.h"
 #include "model/drafter/drafter.h"
+#include "model/load/tables.h"
 #include "synth/synthesis.h"
 
 enum { ALIGNMENT = 64 };
@@ -110,9 +111,12 @@ static rq_status fill_model(rq_synthesis *synthesis, placement *places, bool ove
                 model->memory.data + places[i].start + m * places[i].step;
         }
     }
+    RQ_TRY(rq_synthesis_run(synthesis, NULL, (void *)model->memory.data, (rq_progress){0}, err));
+    rq_list_as_llama_cpp(&model->weights);
+    RQ_TRY(rq_multiply_engram_norms(&model->engram_norms, &model->network, err));
     if (model->drafter)
         rq_drafter_follow_model(model->drafter, model);
-    return rq_synthesis_run(synthesis, NULL, (void *)model->memory.data, (rq_progress){0}, err);
+    return RQ_OK;
 }
 
 rq_status rq_synthetic_open(rq_model **out, const rq_synthetic_spec *spec, rq_error *err)

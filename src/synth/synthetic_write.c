@@ -71,7 +71,7 @@ static rq_status write_gguf(const char *path, rq_synthesis *synthesis,
     const rq_drafter *drafter = model->drafter;
     const int own = model->weights.count - (drafter ? drafter->weights.count : 0);
     rq_gguf_header keys = {0};
-    rq_config_to_gguf(&keys, &model->config, RQ_GGUF_ARCHITECTURE);
+    rq_model_to_gguf(&keys, model);
     rq_gguf_put_text(&keys, "general.name", model->name);
     rq_gguf_put_vocabulary(&keys, vocabulary);
     rq_status status = write_part(synthesis, (gguf_part){path, &keys, 0, own}, progress, err);
@@ -211,8 +211,6 @@ rq_status rq_synthetic_write(const char *path, const rq_synthetic_spec *spec, rq
     rq_synthesis synthesis;
     rq_vocabulary vocabulary = {0};
     rq_status status = rq_synthesis_open(&synthesis, spec, err);
-    if (status == RQ_OK && synthesis.model->naming == RQ_NAMING_GGUF)
-        status = rq_model_require_v4(synthesis.model, "writing a GGUF", err);
     if (status == RQ_OK)
         status = rq_model_vocabulary(&vocabulary, synthesis.model, err);
     if (status == RQ_OK)

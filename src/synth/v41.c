@@ -52,10 +52,12 @@ rq_status rq_synthetic_v41_tables(rq_config *config, rq_type type, uint64_t byte
     for (int layer = 0; layer < config->layers; layer++)
         parts += v41->engram_rows[layer] ? lookups : 0;
     v41->least_part_rows = RQ_MAX((int)rows / RQ_MAX(parts, 1), 2);
-    for (int layer = 0; layer < config->layers; layer++) {
+    for (int layer = 0, table = 0; layer < config->layers; layer++) {
         if (!v41->engram_rows[layer])
             continue;
         const rq_engram_plan plan = rq_plan_engram(config, layer);
+        if (table++ == 0) /* the same primes, as a GGUF gives them back */
+            v41->least_part_rows = plan.part_rows[0];
         v41->engram_rows[layer] = 0;
         for (int i = 0; i < lookups; i++)
             v41->engram_rows[layer] += plan.part_rows[i];

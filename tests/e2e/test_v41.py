@@ -114,18 +114,11 @@ def test_what_does_not_work_yet_is_refused(rorqual, tiny, demo_model, demo_dspar
     for arguments in [
         ("convert", tiny, "--quant", "q2", "-o", out),
         ("imatrix", "-m", tiny, "-f", text, "-o", out),
-        ("synth", "v41:q2", "-o", out),
-        ("run", "-m", tiny, "-p", "Hello", "--draft", text),
         ("run", "-m", tiny, "-p", "Hello", "--draft", demo_dspark),
         ("run", "-m", demo_model, "-p", "Hello", "--draft", tiny),
     ]:
         assert "V4.1" in rorqual.refusal(*arguments)
     assert not list(tmp_path.iterdir())
-
-
-def test_a_gguf_is_refused(rorqual, outside_fixture):
-    path = outside_fixture("gguf/tiny-v41-Q4_K_M.gguf")
-    assert "not yet from GGUF" in rorqual.refusal("info", "-m", path)
 
 
 @pytest.mark.parametrize(

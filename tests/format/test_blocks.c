@@ -112,7 +112,7 @@ static void random_tensors_decode_alike_both_ways_and_have_their_deviation(void 
 {
     (void)state;
     for (int type = 0; type < RQ_TYPE_LIMIT; type++) {
-        if (!rq_type_describe(type) || type == RQ_I32 || type == RQ_I64)
+        if (!rq_type_describe(type) || type == RQ_I32 || type == RQ_I64 || rq_is_table_type(type))
             continue;
         assert_int_equal(rq_type_find(rq_type_describe(type)->name), type);
         for (int floats = 0; floats <= (type >= RQ_FP8); floats++)

@@ -64,8 +64,8 @@ static void assert_tokenizes(const rq_model *model)
 static void memory_windows_and_files_hold_one_model(void **state)
 {
     (void)state;
-    const char *names[] = {"tiny:q2",    "tiny:mxfp4",     "tiny:official",    "tiny:agentic-q2",
-                           "Tiny:Mixed", "tiny:mixed-iq2", "tiny-v41:official"};
+    const char *names[] = {"tiny:q2",    "tiny:mxfp4",     "tiny:official",     "tiny:agentic-q2",
+                           "Tiny:Mixed", "tiny:mixed-iq2", "tiny-v41:official", "tiny-v41:q2"};
     for (size_t i = 0; i < RQ_COUNT(names); i++) {
         rq_synthetic_spec spec = {.name = names[i],
                                   .layers = strstr(names[i], "v41") ? 9 : 3,

@@ -118,7 +118,7 @@ void rq_install_plain(rq_kernels *kernels, bool exact)
 {
     (void)exact;
     for (int type = 0; type < RQ_TYPE_LIMIT; type++)
-        if (rq_type_describe(type) && type != RQ_I32 && type != RQ_I64)
+        if (rq_type_describe(type) && type != RQ_I32 && type != RQ_I64 && !rq_is_table_type(type))
             kernels->products[type] = (rq_product_kernel){NULL, multiply, TILE_SIDE, TILE_SIDE};
     kernels->attend = attend;
     kernels->score = score;

@@ -7,6 +7,9 @@
 #define RQ_LLAMA_DSPARK "dflash"
 #define RQ_DS4_MTP "deepseek4_mtp_support"
 #define RQ_DS4_DSPARK "deepseek4-dspark"
+#define RQ_DS4_DSPARK_V41 "deepseek41-dspark"
+/* In llama.cpp's files, marks a drafter of V4.1. */
+#define RQ_SINGLE_PASS_KEY RQ_LLAMA_DSPARK ".hyper_connection.single_pass"
 /* The GGUF key in which a drafter records its model's rq_model_signature(). */
 #define RQ_SIGNATURE_KEY "rorqual.drafts_for"
 

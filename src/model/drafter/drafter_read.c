@@ -23,6 +23,11 @@ typedef struct {
     rq_error *err;
 } drafter_reader;
 
+static bool is_v41(const drafter_reader *in)
+{
+    return in->model->config.architecture == RQ_ARCH_V41;
+}
+
 uint32_t rq_model_signature(const rq_tensor *final_norm)
 {
     uint64_t hash = 0;
@@ -143,10 +148,11 @@ static rq_status read_checkpoint(drafter_reader *in, const rq_model *source)
 static rq_status check_dimensions(const drafter_reader *in, const char *architecture)
 {
     static const size_t shared[] = {
-        offsetof(rq_config, shape.width),        offsetof(rq_config, shape.vocab),
-        offsetof(rq_config, shape.heads),        offsetof(rq_config, shape.experts),
-        offsetof(rq_config, shape.experts_used), offsetof(rq_config, shape.expert_width)};
-    for (size_t i = 0; i < RQ_COUNT(shared); i++) {
+        offsetof(rq_config, shape.width),   offsetof(rq_config, shape.vocab),
+        offsetof(rq_config, shape.heads),   offsetof(rq_config, shape.expert_width),
+        offsetof(rq_config, shape.experts), offsetof(rq_config, shape.experts_used)};
+    /* V4.1's stages have the last two of their own. */
+    for (size_t i = 0; i < RQ_COUNT(shared) - (is_v41(in) ? 2 : 0); i++) {
         const rq_setting *setting = rq_settings;
         while (setting->offset != shared[i] || setting->min == setting->max)
             setting++;
@@ -177,6 +183,14 @@ static rq_status split_projections(rq_drafter *d, rq_error *err)
     return RQ_OK;
 }
 
+static rq_status refuse_model(const drafter_reader *in)
+{
+    return rq_fail(in->err, RQ_ERR_UNSUPPORTED,
+                   "%s is a model, not a drafter; a drafter's name usually starts with mtp- or "
+                   "dspark-",
+                   in->drafter->path.text);
+}
+
 /* The file has a copy of the model's last norm. */
 static rq_status read_llama_mtp(const drafter_reader *in)
 {
@@ -184,10 +198,7 @@ static rq_status read_llama_mtp(const drafter_reader *in)
     const int layers = in->model->config.layers;
     const int blocks = rq_gguf_count(&d->gguf, RQ_GGUF_ARCHITECTURE ".block_count", 0);
     if (!rq_catalog_find(in->catalog, "blk.%d.nextn.eh_proj.weight", blocks - 1))
-        return rq_fail(in->err, RQ_ERR_UNSUPPORTED,
-                       "%s is a model, not a drafter; a drafter's name usually starts with mtp- or "
-                       "dspark-",
-                       d->path.text);
+        return refuse_model(in);
     if (blocks != layers + 1)
         return rq_fail(in->err, RQ_ERR_UNSUPPORTED,
                        "%s was made for another model: one of %d layers, and %s has %d",
@@ -204,7 +215,21 @@ static rq_status read_llama_mtp(const drafter_reader *in)
     return split_projections(d, in->err);
 }
 
-/* llama.cpp names the layer whose input is tapped, and leaves the rank to the tensors. */
+/* Writers of ds4's dialect spell the two keys in two ways. */
+static void read_stage_experts(rq_draft_network *draft, const rq_gguf *gguf)
+{
+    static const char *const keys[][2] = {
+        {RQ_LLAMA_DSPARK ".expert_count", RQ_LLAMA_DSPARK ".expert_used_count"},
+        {"dspark.n_routed_experts", "dspark.num_experts_per_tok"},
+        {"dspark.expert_count", "dspark.expert_used_count"}};
+    for (size_t i = 0; i < RQ_COUNT(keys); i++) {
+        draft->experts = rq_gguf_count(gguf, keys[i][0], draft->experts);
+        draft->experts_used = rq_gguf_count(gguf, keys[i][1], draft->experts_used);
+    }
+}
+
+/* llama.cpp names the layer whose input is tapped, as V4.1's config.json does and V4's does not. It
+ * leaves the rank to the tensors. */
 static stated dspark_settings(const drafter_reader *in)
 {
     const rq_gguf *gguf = &in->drafter->gguf;
@@ -224,9 +249,20 @@ static stated dspark_settings(const drafter_reader *in)
     for (int i = 0; i < s.draft.tap_count; i++) {
         double layer = -1;
         const bool sound = rq_gguf_number(&layer, taps, i) && fabs(layer) <= RQ_MAX_LAYERS;
-        s.draft.taps[i] = sound ? (int)layer - !ds4 : -1;
+        s.draft.taps[i] = sound ? (int)layer - (!ds4 && !is_v41(in)) : -1;
     }
+    if (is_v41(in))
+        read_stage_experts(&s.draft, gguf);
     return s;
+}
+
+static rq_status check_architecture(const drafter_reader *in, bool v41)
+{
+    if (v41 == is_v41(in))
+        return RQ_OK;
+    return rq_fail(in->err, RQ_ERR_UNSUPPORTED,
+                   "%s cannot draft for %s: one is DeepSeek-V4 and the other V4.1",
+                   in->drafter->path.text, in->model->name);
 }
 
 static rq_status read_gguf(drafter_reader *in)
@@ -240,10 +276,17 @@ static rq_status read_gguf(drafter_reader *in)
     const bool llama_mtp = strcmp(architecture, RQ_GGUF_ARCHITECTURE) == 0;
     const bool llama_dspark = strcmp(architecture, RQ_LLAMA_DSPARK) == 0;
     const bool ds4_mtp = strcmp(architecture, RQ_DS4_MTP) == 0;
-    if (!llama_mtp && !llama_dspark && !ds4_mtp && strcmp(architecture, RQ_DS4_DSPARK) != 0)
+    const bool ds4_v41 = strcmp(architecture, RQ_DS4_DSPARK_V41) == 0;
+    if (strcmp(architecture, RQ_GGUF_V41) == 0)
+        return refuse_model(in);
+    if (!llama_mtp && !llama_dspark && !ds4_mtp && !ds4_v41 &&
+        strcmp(architecture, RQ_DS4_DSPARK) != 0)
         return rq_fail(in->err, RQ_ERR_UNSUPPORTED,
                        "%s has the architecture '%s', which is no drafter for DeepSeek-V4",
                        d->path.text, architecture[0] ? architecture : "unstated");
+    /* Some of ds4's files for V4.1 have V4's architecture. */
+    RQ_TRY(check_architecture(in, ds4_v41 || rq_gguf_count(&d->gguf, RQ_SINGLE_PASS_KEY, false) ||
+                                      rq_gguf_find(&d->gguf, "dspark.n_routed_experts")));
     in->dialect = llama_mtp || llama_dspark ? RQ_DIALECT_LLAMA_CPP : RQ_DIALECT_DS4;
     RQ_TRY(check_dimensions(in, llama_dspark ? RQ_LLAMA_DSPARK : RQ_GGUF_ARCHITECTURE));
     double signature;
@@ -262,14 +305,9 @@ rq_status rq_drafter_read(rq_drafter *out, const rq_model *model, const char *pa
     out->path = path ? rq_path_format("%s", path) : model->path;
     if (!path)
         return read_checkpoint(&in, model);
-    if (!rq_is_folder(path)) {
-        RQ_TRY(rq_model_require_v4(model, "a drafter from a GGUF file", err));
+    if (!rq_is_folder(path))
         return read_gguf(&in);
-    }
     RQ_TRY(rq_model_open(&out->checkpoint, path, err));
-    if (out->checkpoint->config.architecture != model->config.architecture)
-        return rq_fail(err, RQ_ERR_UNSUPPORTED,
-                       "%s cannot draft for %s: one is DeepSeek-V4 and the other V4.1", path,
-                       model->name);
+    RQ_TRY(check_architecture(&in, out->checkpoint->config.architecture == RQ_ARCH_V41));
     return read_checkpoint(&in, out->checkpoint);
 }

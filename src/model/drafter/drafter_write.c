@@ -50,10 +50,27 @@ static void put_count(rq_gguf_header *header, const char *key, uint32_t value)
     rq_gguf_put_number(header, key, RQ_GGUF_U32, value);
 }
 
-static void put_ds4_keys(rq_gguf_header *header, const rq_draft_network *draft)
+static bool is_v41(const rq_drafter *drafter)
 {
+    return drafter->config.architecture == RQ_ARCH_V41;
+}
+
+/* With `inputs`, a tap is named by the layer whose input it is. */
+static void put_taps(rq_gguf_header *header, const char *key, const rq_draft_network *draft,
+                     bool inputs)
+{
+    int32_t layers[RQ_MAX_TAPS];
+    for (int i = 0; i < draft->tap_count; i++)
+        layers[i] = draft->taps[i] + inputs;
+    rq_gguf_put_array(header, key, RQ_GGUF_I32, layers, (size_t)draft->tap_count);
+}
+
+static void put_ds4_keys(rq_gguf_header *header, const rq_drafter *drafter)
+{
+    const rq_draft_network *draft = &drafter->network.draft;
     const bool mtp = draft->kind == RQ_DRAFTER_MTP;
-    rq_gguf_put_text(header, "general.architecture", mtp ? RQ_DS4_MTP : RQ_DS4_DSPARK);
+    const char *dspark = is_v41(drafter) ? RQ_DS4_DSPARK_V41 : RQ_DS4_DSPARK;
+    rq_gguf_put_text(header, "general.architecture", mtp ? RQ_DS4_MTP : dspark);
     if (mtp)
         return;
     put_count(header, "dspark.block_size", draft->block_size);
@@ -61,8 +78,11 @@ static void put_ds4_keys(rq_gguf_header *header, const rq_draft_network *draft)
     put_count(header, "dspark.noise_token_id", draft->noise_token);
     put_count(header, "dspark.stage_count", draft->stages);
     put_count(header, "dspark.n_layers", draft->stages);
-    rq_gguf_put_array(header, "dspark.target_layer_ids", RQ_GGUF_I32, draft->taps,
-                      (size_t)draft->tap_count);
+    put_taps(header, "dspark.target_layer_ids", draft, is_v41(drafter));
+    if (!is_v41(drafter))
+        return;
+    put_count(header, "dspark.n_routed_experts", draft->experts);
+    put_count(header, "dspark.num_experts_per_tok", draft->experts_used);
 }
 
 static void put_llama_keys(rq_gguf_header *header, const rq_drafter *drafter)
@@ -75,13 +95,11 @@ static void put_llama_keys(rq_gguf_header *header, const rq_drafter *drafter)
         put_count(header, RQ_GGUF_ARCHITECTURE ".nextn_predict_layers", 1);
         return;
     }
-    int32_t readers[RQ_MAX_TAPS]; /* llama.cpp names the layer whose input is tapped */
-    for (int i = 0; i < draft->tap_count; i++)
-        readers[i] = draft->taps[i] + 1;
     rq_config_to_gguf(header, &drafter->config, RQ_LLAMA_DSPARK);
     put_count(header, RQ_LLAMA_DSPARK ".block_size", draft->block_size);
-    rq_gguf_put_array(header, RQ_LLAMA_DSPARK ".target_layers", RQ_GGUF_I32, readers,
-                      (size_t)draft->tap_count);
+    put_taps(header, RQ_LLAMA_DSPARK ".target_layers", draft, true);
+    if (is_v41(drafter))
+        rq_gguf_put_number(header, RQ_SINGLE_PASS_KEY, RQ_GGUF_BOOL, true);
     put_count(header, "tokenizer.ggml.mask_token_id", draft->noise_token);
 }
 
@@ -89,7 +107,7 @@ void rq_drafter_to_gguf(rq_gguf_header *header, const rq_drafter *drafter,
                         rq_drafter_dialect dialect)
 {
     if (dialect == RQ_DIALECT_DS4)
-        put_ds4_keys(header, &drafter->network.draft);
+        put_ds4_keys(header, drafter);
     else
         put_llama_keys(header, drafter);
 }

@@ -229,16 +229,92 @@ static rq_status check_not_blank(const rq_weight *weight, const char *path, rq_e
 
 static bool is_norm(const rq_weight *weight)
 {
-    return strstr(weight->name, "norm.") && !weight->tensor->scales;
+    return (strstr(weight->name, "norm.") || weight->role == RQ_W_ENGRAM_STREAM_NORM) &&
+           !weight->tensor->scales;
 }
 
-rq_status rq_bind_weights(const rq_weights *weights, const rq_shape *shape,
-                          const rq_catalog *catalog, rq_naming naming, const char *path,
-                          rq_error *err)
+bool rq_holds_tables(const rq_catalog *catalog)
+{
+    const rq_role_info *role = &rq_roles[RQ_W_ENGRAM_TABLE];
+    for (size_t i = 0; i < rq_catalog_count(catalog); i++) {
+        const char *name = rq_catalog_record(catalog, i)->name;
+        if (strstr(name, role->gguf) || strstr(name, role->official) ||
+            strcmp(name, RQ_GGUF_JOINED_TABLES) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool is_table(const rq_weight *weight)
+{
+    return rq_roles[weight->role].use == RQ_USE_ON_DISK;
+}
+
+static void bind_joined_tables(binder *b, const rq_weight *first, const rq_weight *end,
+                               const rq_record *record)
+{
+    rq_tensor all = {.cols = RQ_ENGRAM_DIM};
+    for (const rq_weight *w = first; w < end; w++)
+        all.rows += w->tensor->rows;
+    if (!bind_record(b, &all, record, 1, false))
+        return;
+    for (int row = 0; first < end; row += first++->tensor->rows)
+        *first->tensor = rq_tensor_rows(&all, row, first->tensor->rows);
+}
+
+static void bind_own_table(binder *b, const rq_weight *weight)
+{
+    char name[RQ_MAX_NAME];
+    const rq_catalog_file *file = rq_catalog_file_at(b->catalog, 0);
+    if (file && rq_is_gguf(file->mapping))
+        snprintf(name, sizeof name, "blk.%d.%s", weight->layer, rq_roles[weight->role].gguf);
+    else
+        rq_weight_official_name(name, weight, 0);
+    const rq_record *record = rq_catalog_find(b->catalog, "%s", name);
+    if (record)
+        bind_record(b, weight->tensor, record, 1, false);
+    else
+        refuse_missing(b, name);
+}
+
+rq_status rq_bind_tables(const rq_weights *weights, const rq_catalog *catalog, const char *path,
+                         rq_error *err)
 {
     binder b = {.catalog = catalog};
+    const rq_weight *end = weights->items + weights->count, *first = end;
+    while (first > weights->items && is_table(first - 1))
+        first--;
+    const rq_record *joined = rq_catalog_find(catalog, RQ_GGUF_JOINED_TABLES);
+    if (joined && first < end)
+        bind_joined_tables(&b, first, end, joined);
+    for (; !joined && first < end; first++)
+        bind_own_table(&b, first);
+    return rq_problems_report(&b.problems, path, err);
+}
+
+static void drop_absent_options(rq_weights *weights, const rq_catalog *catalog, rq_naming naming)
+{
+    int kept = 0;
+    for (const rq_weight *w = weights->items; w < weights->items + weights->count; w++) {
+        char official[RQ_MAX_NAME];
+        rq_weight_official_name(official, w, 0);
+        if (w->role == RQ_W_ROUTER_IMAGE_BIAS &&
+            !rq_catalog_find(catalog, "%s", naming == RQ_NAMING_GGUF ? w->name : official))
+            *w->tensor = (rq_tensor){0};
+        else
+            weights->items[kept++] = *w;
+    }
+    weights->count = kept;
+}
+
+rq_status rq_bind_weights(rq_weights *weights, const rq_shape *shape, const rq_catalog *catalog,
+                          rq_naming naming, const char *path, rq_error *err)
+{
+    binder b = {.catalog = catalog};
+    drop_absent_options(weights, catalog, naming);
     for (int i = 0; i < weights->count; i++)
-        (naming == RQ_NAMING_GGUF ? bind_gguf : bind_official)(&b, &weights->items[i]);
+        if (!is_table(&weights->items[i]))
+            (naming == RQ_NAMING_GGUF ? bind_gguf : bind_official)(&b, &weights->items[i]);
     RQ_TRY(rq_problems_report(&b.problems, path, err));
     if (catalog->headers_only)
         return RQ_OK;

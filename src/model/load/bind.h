@@ -10,10 +10,15 @@ typedef enum { RQ_NAMING_GGUF, RQ_NAMING_OFFICIAL } rq_naming;
 rq_status rq_standardise_names(rq_catalog *catalog, rq_naming naming, const char *path,
                                rq_error *err);
 
-/* One message lists every kind of problem. Of the data, only the hash tables and the norms are
- * read. */
-rq_status rq_bind_weights(const rq_weights *weights, const rq_shape *shape,
-                          const rq_catalog *catalog, rq_naming naming, const char *path,
-                          rq_error *err);
+/* Whether it has any of Engram's tables, under any kind of file's names. */
+bool rq_holds_tables(const rq_catalog *catalog);
+/* Binds those among `weights`, under whichever names the catalog has. */
+rq_status rq_bind_tables(const rq_weights *weights, const rq_catalog *catalog, const char *path,
+                         rq_error *err);
+
+/* Binds all the others. One that a file may lack, and does, leaves the list. One message lists
+ * every kind of problem. Of the data, only the hash tables and the norms are read. */
+rq_status rq_bind_weights(rq_weights *weights, const rq_shape *shape, const rq_catalog *catalog,
+                          rq_naming naming, const char *path, rq_error *err);
 
 #endif

@@ -7,8 +7,9 @@
 #include "format/gguf_write.h"
 
 #define RQ_GGUF_ARCHITECTURE "deepseek4"
+#define RQ_GGUF_V41 "deepseek41"
 
-enum { RQ_MAX_LAYERS = 256 };
+enum { RQ_MAX_LAYERS = 256, RQ_MAX_TABLES = 8 };
 
 /* What only V4.1 has. model/arch_v41.c says what it means. */
 typedef struct {
@@ -40,7 +41,7 @@ rq_status rq_config_from_gguf(rq_config *out, const rq_gguf *gguf, const rq_cata
 
 /* The caller releases it. */
 json_object *rq_config_to_json(const rq_config *config);
-/* Writes general.architecture, and every setting under it. */
+/* Writes general.architecture, and every setting under it but V4.1's lists. */
 void rq_config_to_gguf(rq_gguf_header *header, const rq_config *config, const char *architecture);
 
 #endif

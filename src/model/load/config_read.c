@@ -9,6 +9,7 @@
 #include "model/arch_v41.h"
 #include "model/load/problems.h"
 #include "model/load/settings.h"
+#include "model/load/v41_keys.h"
 
 /* Reads from `json`, or else from `gguf` and `catalog`. */
 typedef struct {
@@ -19,6 +20,12 @@ typedef struct {
     rq_architecture architecture;
     rq_problems problems;
 } reader;
+
+static rq_path gguf_name(const reader *in, const char *key)
+{
+    return rq_path_format(
+        "%s.%s", in->architecture == RQ_ARCH_V41 ? RQ_GGUF_V41 : RQ_GGUF_ARCHITECTURE, key);
+}
 
 /* The next two give false for an absent key, and NaN for a value that is no number. */
 static bool fetch_json(double *out, const json_object *json, const rq_setting *setting, int layer)
@@ -33,14 +40,14 @@ static bool fetch_json(double *out, const json_object *json, const rq_setting *s
     return value != NULL;
 }
 
-static bool fetch_gguf(double *out, const rq_gguf *gguf, const rq_setting *setting, int layer)
+static bool fetch_gguf(double *out, const reader *in, const rq_setting *setting, int layer)
 {
     if (!setting->gguf)
         return false;
-    char name[RQ_MAX_NAME];
-    snprintf(name, sizeof name, RQ_GGUF_ARCHITECTURE ".%s", setting->gguf);
-    const rq_gguf_key *key = rq_gguf_find(gguf, name);
-    if (key && !rq_gguf_number(out, key, key->array ? (uint64_t)layer : 0))
+    const rq_gguf_key *key = rq_gguf_find(in->gguf, gguf_name(in, setting->gguf).text);
+    if (key && setting->offset == offsetof(rq_config, v41.token_classes))
+        *out = rq_gguf_class_count(in->gguf);
+    else if (key && !rq_gguf_number(out, key, key->array ? (uint64_t)layer : 0))
         *out = NAN;
     return key != NULL;
 }
@@ -53,6 +60,24 @@ static int count_hash_layers(const rq_catalog *catalog)
             rq_catalog_find(catalog, "blk.%d.ffn_gate_tid2eid", count)))
         count++;
     return count;
+}
+
+static bool has_engram(const reader *in)
+{
+    for (int layer = 0; layer < in->config->layers; layer++)
+        if (rq_catalog_find(in->catalog, "blk.%d.%s", layer, rq_roles[RQ_W_ENGRAM_KV].gguf))
+            return true;
+    return false;
+}
+
+/* llama.cpp leaves out the keys of a part that a V4.1 model lacks. */
+static bool is_of_absent_part(const reader *in, const rq_setting *setting)
+{
+    if (setting->offset == offsetof(rq_config, v41.candidate_source))
+        return !rq_v41_key(in->gguf, setting[1].gguf); /* the number of blocks */
+    if (setting->offset == offsetof(rq_config, v41.candidate_blocks))
+        return in->config->v41.candidate_source == RQ_NO_LAYER;
+    return setting->json && strstr(setting->json, "engram_") && !has_engram(in);
 }
 
 /* What a GGUF's tensors tell of a setting. */
@@ -76,11 +101,13 @@ static bool derive(double *out, const reader *in, size_t offset)
 
 static bool fetch(double *out, const reader *in, const rq_setting *setting, int layer)
 {
-    if (in->json ? fetch_json(out, in->json, setting, layer)
-                 : fetch_gguf(out, in->gguf, setting, layer))
+    if (in->json ? fetch_json(out, in->json, setting, layer) : fetch_gguf(out, in, setting, layer))
         return true;
-    if (setting->min == setting->max)
+    if (setting->min == setting->max || (in->gguf && is_of_absent_part(in, setting)))
         *out = setting->min;
+    else if (setting->offset == offsetof(rq_config, shape.norm_eps) &&
+             in->architecture == RQ_ARCH_V41)
+        *out = 1e-20;
     else if (setting->fallback != 0)
         *out = setting->fallback;
     else if (setting->offset == offsetof(rq_config, shared_swiglu_limits))
@@ -96,7 +123,7 @@ static void read_setting(reader *in, const rq_setting *s, int layer)
     if (in->json)
         snprintf(key, sizeof key, "%s%s", s->yarn ? "rope_scaling." : "", s->json ? s->json : "");
     else
-        snprintf(key, sizeof key, RQ_GGUF_ARCHITECTURE ".%s", s->gguf ? s->gguf : "");
+        snprintf(key, sizeof key, "%.100s", gguf_name(in, s->gguf ? s->gguf : "").text);
     double value = 0;
     if (!fetch(&value, in, s, layer))
         rq_problems_add(&in->problems, key, "the key %s is missing%s", key,
@@ -137,45 +164,77 @@ static void check_together(const rq_config *config, rq_problems *problems)
     }
 }
 
-/* Marks the layers that a list names, and returns how many. */
-static size_t read_layer_list(bool *listed, reader *in, const char *key, size_t most)
+/* A list of numbers in either kind of file. Both are NULL if it is absent. */
+typedef struct {
+    const json_object *json;
+    const rq_gguf_key *gguf;
+    size_t count;
+    rq_path name;
+} number_list;
+
+static number_list find_list(const reader *in, const char *json_key, const char *gguf_key)
 {
-    const json_object *list = rq_json_member(in->json, key, json_type_array);
-    const size_t count = rq_json_length(list);
-    if (!list || count > most) {
+    if (in->json) {
+        const json_object *list = rq_json_member(in->json, json_key, json_type_array);
+        return (number_list){list, NULL, rq_json_length(list), rq_path_format("%s", json_key)};
+    }
+    const rq_gguf_key *key = rq_v41_key(in->gguf, gguf_key);
+    return (number_list){NULL, key, key ? key->count : 0, gguf_name(in, gguf_key)};
+}
+
+/* -1 for anything but a whole number from 0 to INT32_MAX. */
+static int list_item(const number_list *list, size_t index)
+{
+    double value = -1;
+    if (list->json)
+        rq_json_to_number(&value, json_object_array_get_idx(list->json, index));
+    else
+        rq_gguf_number(&value, list->gguf, index);
+    return value >= 0 && value <= INT32_MAX && value == floor(value) ? (int)value : -1;
+}
+
+/* Marks the layers that a list names, and returns how many. */
+static size_t read_layer_list(bool *listed, reader *in, number_list list, size_t most)
+{
+    const char *key = list.name.text;
+    if ((!list.json && !list.gguf) || list.count > most) {
         rq_problems_add(&in->problems, key, "%s is not a list of at most %zu layers", key, most);
         return 0;
     }
-    int64_t before = RQ_NO_LAYER, layer;
-    for (size_t i = 0; i < count; i++, before = layer) {
-        if (!rq_json_to_integer(&layer, json_object_array_get_idx(list, i)) || layer <= before ||
-            layer >= in->config->layers) {
+    int before = RQ_NO_LAYER;
+    for (size_t i = 0; i < list.count; i++) {
+        const int layer = list_item(&list, i);
+        if (layer <= before || layer >= in->config->layers) {
             rq_problems_add(&in->problems, key,
                             "%s does not list the model's layers in rising order", key);
             break;
         }
-        listed[layer] = true;
+        listed[before = layer] = true;
     }
-    return count;
+    return list.count;
 }
 
+/* config.json has each table's rows, and a GGUF those of each of its parts. */
 static void read_engram_tables(reader *in)
 {
-    enum { MOST_TABLES = 8 };
-    static const char key[] = "engram_num_embeddings";
     bool listed[RQ_MAX_LAYERS] = {false};
-    const size_t count = read_layer_list(listed, in, "engram_layer_ids", MOST_TABLES);
-    const json_object *heights = rq_json_get(in->json, key);
-    bool sound = rq_json_length(heights) == count;
-    for (int layer = 0, table = 0; sound && layer < in->config->layers; layer++) {
-        int64_t rows = 0;
-        if (listed[layer])
-            sound = rq_json_to_integer(&rows, json_object_array_get_idx(heights, table++)) &&
-                    rows > 0 && rows <= INT32_MAX;
-        in->config->v41.engram_rows[layer] = (int)rows;
+    const size_t tables = read_layer_list(
+        listed, in, find_list(in, "engram_layer_ids", RQ_KEY_ENGRAM_LAYERS), RQ_MAX_TABLES);
+    const number_list heights = find_list(in, "engram_num_embeddings", RQ_KEY_PART_ROWS);
+    const size_t parts = in->json ? 1 : (size_t)rq_engram_lookups(&in->config->shape);
+    bool sound = heights.count == tables * parts;
+    int64_t total = 0;
+    for (int layer = 0, at = 0; sound && layer < in->config->layers; layer++) {
+        for (size_t part = 0; listed[layer] && sound && part < parts; part++) {
+            const int rows = list_item(&heights, (size_t)at++);
+            total += rows;
+            sound = rows > 0 && total <= INT32_MAX;
+            in->config->v41.engram_rows[layer] += sound ? rows : 0;
+        }
     }
     if (!sound)
-        rq_problems_add(&in->problems, key, "%s does not give the rows of each Engram table", key);
+        rq_problems_add(&in->problems, heights.name.text,
+                        "%s does not give the rows of each Engram table", heights.name.text);
 }
 
 static void read_v41_settings(reader *in)
@@ -183,9 +242,12 @@ static void read_v41_settings(reader *in)
     rq_v41_config *v41 = &in->config->v41;
     for (size_t i = 0; i < rq_v41_setting_count; i++)
         read_setting(in, &rq_v41_settings[i], 0);
-    read_layer_list(v41->kv_sources, in, "kv_source_layer_ids", RQ_MAX_LAYERS);
-    read_layer_list(v41->index_sources, in, "index_source_layer_ids", RQ_MAX_LAYERS);
-    read_engram_tables(in);
+    read_layer_list(v41->kv_sources, in, find_list(in, "kv_source_layer_ids", RQ_KEY_KV_SOURCES),
+                    RQ_MAX_LAYERS);
+    read_layer_list(v41->index_sources, in,
+                    find_list(in, "index_source_layer_ids", RQ_KEY_INDEX_SOURCES), RQ_MAX_LAYERS);
+    if (in->json || has_engram(in))
+        read_engram_tables(in);
     if (!in->problems.kinds)
         rq_v41_check_plan(&in->problems, in->config);
 }
@@ -224,14 +286,9 @@ static rq_status refuse_architecture(const char *found, const char *expected, co
 {
     char name[64];
     rq_copy_printable(name, sizeof name, found, strlen(found));
-    if (strcmp(name, "dflash") == 0 || strstr(name, "mtp") || strstr(name, "dspark"))
+    if (strstr(name, "dflash") || strstr(name, "mtp") || strstr(name, "dspark"))
         return rq_fail(err, RQ_ERR_UNSUPPORTED,
                        "%s holds only a drafter ('%s'); pass the main model's file", path, name);
-    if (strstr(name, "deepseek") && strstr(name, "41"))
-        return rq_fail(err, RQ_ERR_UNSUPPORTED,
-                       "%s has the architecture '%s' (DeepSeek-V4.1), which Rorqual reads only "
-                       "from DeepSeek's own checkpoint, not yet from GGUF; use that folder",
-                       path, name);
     return rq_fail(
         err, RQ_ERR_UNSUPPORTED,
         "%s has the architecture '%s'; Rorqual runs only DeepSeek-V4 ('%s') and V4.1, so "
@@ -306,7 +363,6 @@ static json_object *text_settings(json_object *json)
     json_object *nested = rq_json_member(json, "text_config", json_type_object);
     json_object *text = nested ? nested : json;
     add_if_absent(text, "num_hash_layers", json_object_new_int(0));
-    add_if_absent(text, "rms_norm_eps", json_object_new_double(1e-20));
     return text;
 }
 
@@ -316,6 +372,17 @@ static bool is_nvfp4(const json_object *json)
     json_object *quantisation = rq_json_get(json, "quantization_config");
     const char *text = json_object_to_json_string(quantisation);
     return text && strcasestr(text, "nvfp4");
+}
+
+static rq_status read_json_settings(reader *in, const char *path, rq_error *err)
+{
+    const json_object *json = in->json, *scaling = rq_json_get(json, "rope_scaling");
+    expect_text(in, "rope_scaling.type",
+                rq_json_text(scaling, "type", rq_json_text(scaling, "rope_type", NULL)), "yarn");
+    expect_text(in, "scoring_func", rq_json_text(json, "scoring_func", NULL), "sqrtsoftplus");
+    expect_text(in, "topk_method", rq_json_text(json, "topk_method", NULL), "noaux_tc");
+    expect_text(in, "hidden_act", rq_json_text(json, "hidden_act", NULL), "silu");
+    return read_settings(in, path, err);
 }
 
 rq_status rq_config_from_json(rq_config *out, json_object *json, const char *path, rq_error *err)
@@ -335,30 +402,54 @@ rq_status rq_config_from_json(rq_config *out, json_object *json, const char *pat
     if (sglang)
         restore_sglang_keys(json);
     reader in = {.json = text, .config = out, .architecture = v41 ? RQ_ARCH_V41 : RQ_ARCH_V4};
-    const json_object *scaling = rq_json_get(text, "rope_scaling");
-    expect_text(&in, "rope_scaling.type",
-                rq_json_text(scaling, "type", rq_json_text(scaling, "rope_type", NULL)), "yarn");
-    expect_text(&in, "scoring_func", rq_json_text(text, "scoring_func", NULL), "sqrtsoftplus");
-    expect_text(&in, "topk_method", rq_json_text(text, "topk_method", NULL), "noaux_tc");
-    expect_text(&in, "hidden_act", rq_json_text(text, "hidden_act", NULL), "silu");
     expect_text(&in, "the quantisation method",
                 rq_json_text(rq_json_get(json, "quantization_config"), "quant_method",
                              rq_json_get(json, "quantization") ? "mlx" : NULL),
                 "fp8");
-    return read_settings(&in, path, err);
+    return read_json_settings(&in, path, err);
+}
+
+static rq_status read_ds4_settings(rq_config *out, const rq_gguf *gguf, const char *path,
+                                   rq_error *err)
+{
+    json_object *json = NULL;
+    rq_status status = rq_ds4_settings(&json, gguf, path, err);
+    if (status == RQ_OK) {
+        reader in = {.json = text_settings(json), .config = out, .architecture = RQ_ARCH_V41};
+        status = read_json_settings(&in, path, err);
+    }
+    json_object_put(json);
+    return status;
+}
+
+static rq_status refuse_early_dialect(const char *path, rq_error *err)
+{
+    return rq_fail(
+        err, RQ_ERR_UNSUPPORTED,
+        "%s is DeepSeek-V4.1 in the early GGUF dialect, of forks from before llama.cpp "
+        "ran it; use a file that today's llama.cpp or ds4 runs, or DeepSeek's checkpoint",
+        path);
 }
 
 rq_status rq_config_from_gguf(rq_config *out, const rq_gguf *gguf, const rq_catalog *catalog,
                               const char *path, rq_error *err)
 {
-    static const char scaling_key[] = RQ_GGUF_ARCHITECTURE ".rope.scaling.type";
     char text[64];
     rq_gguf_text(text, sizeof text, gguf, "general.architecture");
-    if (strcmp(text, RQ_GGUF_ARCHITECTURE) != 0)
+    const bool v41 = strcmp(text, RQ_GGUF_V41) == 0;
+    if (!v41 && strcmp(text, RQ_GGUF_ARCHITECTURE) != 0)
         return refuse_architecture(text, RQ_GGUF_ARCHITECTURE, path, err);
-    reader in = {.gguf = gguf, .catalog = catalog, .config = out};
-    if (rq_gguf_text(text, sizeof text, gguf, scaling_key))
-        expect_text(&in, scaling_key, text, "yarn");
+    if (v41 && rq_gguf_find(gguf, RQ_GGUF_DS4_V41_KEY))
+        return read_ds4_settings(out, gguf, path, err);
+    if (v41 && !rq_v41_key(gguf, RQ_KEY_KV_SOURCES))
+        return refuse_early_dialect(path, err);
+    reader in = {.gguf = gguf,
+                 .catalog = catalog,
+                 .config = out,
+                 .architecture = v41 ? RQ_ARCH_V41 : RQ_ARCH_V4};
+    const rq_path scaling_key = gguf_name(&in, "rope.scaling.type");
+    if (rq_gguf_text(text, sizeof text, gguf, scaling_key.text))
+        expect_text(&in, scaling_key.text, text, "yarn");
     RQ_TRY(read_settings(&in, path, err));
     if (rq_catalog_find(catalog, "blk.%d.nextn.eh_proj.weight", out->layers) &&
         !rq_catalog_find(catalog, "blk.0.attn_norm.weight"))

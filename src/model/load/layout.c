@@ -46,7 +46,7 @@ static rq_tensor sized(rq_weight_role role, const rq_network *network, const rq_
                        .row_scales = rq_roles[role].use == RQ_USE_ON_DISK};
 }
 
-static bool is_present(rq_weight_role role, const rq_layer_plan *plan)
+static bool is_present(rq_weight_role role, const rq_network *network, const rq_layer_plan *plan)
 {
     switch (rq_roles[role].presence) {
     case RQ_IF_COMPRESSING:
@@ -67,6 +67,8 @@ static bool is_present(rq_weight_role role, const rq_layer_plan *plan)
         return plan->projects_index_rows;
     case RQ_IF_ENGRAM:
         return plan->engram.rows > 0;
+    case RQ_IF_IMAGES:
+        return network->architecture == RQ_ARCH_V41 && plan->layer < network->layer_count;
     default:
         return true;
     }
@@ -112,9 +114,17 @@ rq_status rq_layer_lay_out(rq_network *network, rq_weights *weights, const rq_co
     if (!l->experts)
         return rq_fail_memory(err);
     for (rq_weight_role role = RQ_FIRST_LAYER_ROLE; role < RQ_FIRST_MODEL_ROLE; role++)
-        if (is_present(role, &l->plan))
+        if (is_present(role, network, &l->plan) && rq_roles[role].use != RQ_USE_ON_DISK)
             RQ_TRY(rq_role_lay_out(network, weights, layer, role, prefix, err));
     return RQ_OK;
+}
+
+static rq_name_prefix layer_prefix(int layer)
+{
+    rq_name_prefix prefix = {.layer = layer};
+    snprintf(prefix.gguf, sizeof prefix.gguf, "blk.%d.", layer);
+    snprintf(prefix.official, sizeof prefix.official, "layers.%d.", layer);
+    return prefix;
 }
 
 rq_status rq_network_lay_out(rq_network *out, rq_weights *weights, const rq_config *config,
@@ -129,15 +139,18 @@ rq_status rq_network_lay_out(rq_network *out, rq_weights *weights, const rq_conf
     const rq_name_prefix outside = {.layer = RQ_NO_LAYER};
     RQ_TRY(rq_role_lay_out(out, weights, RQ_NO_LAYER, RQ_W_EMBEDDING, &outside, err));
     for (int i = 0; i < config->layers; i++) {
-        rq_name_prefix prefix = {.layer = i};
-        snprintf(prefix.gguf, sizeof prefix.gguf, "blk.%d.", i);
-        snprintf(prefix.official, sizeof prefix.official, "layers.%d.", i);
+        const rq_name_prefix prefix = layer_prefix(i);
         RQ_TRY(rq_layer_lay_out(out, weights, config, i, i, &prefix, err));
     }
     const bool has_mixer = !out->layers[config->layers - 1].plan.blends_early;
     for (rq_weight_role role = has_mixer ? RQ_W_HEAD_MIX_FN : RQ_W_HEAD_NORM;
          role < RQ_FIRST_DRAFT_ROLE; role++)
         RQ_TRY(rq_role_lay_out(out, weights, RQ_NO_LAYER, role, &outside, err));
+    for (int i = 0; i < config->layers; i++) {
+        const rq_name_prefix prefix = layer_prefix(i);
+        if (out->layers[i].plan.engram.rows)
+            RQ_TRY(rq_role_lay_out(out, weights, i, RQ_W_ENGRAM_TABLE, &prefix, err));
+    }
     return RQ_OK;
 }
 

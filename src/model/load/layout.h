@@ -8,7 +8,8 @@
 
 enum { RQ_WEIGHT_NAME = 64 };
 
-/* One tensor of a GGUF: a matrix, or a layer's routed experts in one role. */
+/* One tensor of a GGUF: a matrix, or a layer's routed experts in one role. Neighbours that have
+ * one name, as Engram's tables may, are one tensor together. */
 typedef struct {
     rq_weight_role role;
     int layer;                            /* -1 outside the layers */
@@ -34,7 +35,7 @@ typedef struct {
  */
 rq_status rq_layer_lay_out(rq_network *network, rq_weights *weights, const rq_config *config,
                            int index, int layer, const rq_name_prefix *prefix, rq_error *err);
-/* The same for a whole network, in the order of the forward pass. */
+/* The same for a whole network, in the order of the forward pass; then Engram's tables. */
 rq_status rq_network_lay_out(rq_network *out, rq_weights *weights, const rq_config *config,
                              rq_error *err);
 void rq_network_free(rq_network *network);

@@ -46,6 +46,11 @@ bool rq_starts_gguf_model(const char *name)
     return rq_starts_gguf(name) && !rq_drafter_kind_of_file(name);
 }
 
+bool rq_names_tables(const char *name)
+{
+    return rq_name_matches("*engram*.gguf", name);
+}
+
 rq_drafter_kind rq_drafter_kind_of_file(const char *name)
 {
     static const struct {

@@ -14,6 +14,8 @@ bool rq_starts_gguf(const char *name);
 /* Whether a file of that name is a GGUF model or its first part, and not one of the drafters,
  * importance matrices, vision encoders and slices of layers that lie beside one. */
 bool rq_starts_gguf_model(const char *name);
+/* Whether the name suggests a file of Engram's tables. */
+bool rq_names_tables(const char *name);
 /* The kind of drafter that a GGUF of that name would hold. */
 rq_drafter_kind rq_drafter_kind_of_file(const char *name);
 

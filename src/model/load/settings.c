@@ -1,6 +1,7 @@
 #include "model/load/settings.h"
 
 #include "model/arch_v4.h"
+#include "model/load/v41_keys.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -73,15 +74,20 @@ const rq_setting rq_settings[] = {
 const size_t rq_setting_count = RQ_COUNT(rq_settings);
 
 const rq_setting rq_v41_settings[] = {
-    {"candidate_source_layer_id", NULL, INTEGER(v41.candidate_source, RQ_NO_LAYER, RQ_MAX_LAYERS)},
-    {"candidate_topk_blocks", NULL, INTEGER(v41.candidate_blocks, 0, RQ_MAX_CANDIDATE_BLOCKS)},
-    {"candidate_block_size", NULL, FIXED(RQ_CANDIDATE_ROWS)},
-    {"engram_max_ngram_size", NULL, FIXED(RQ_NGRAM)},
-    {"engram_head_dim", NULL, FIXED(RQ_ENGRAM_DIM)},
-    {"engram_n_heads", NULL, INTEGER(shape.engram_heads, 1, RQ_MAX_ENGRAM_HEADS)},
-    {"engram_vocab_size", NULL, INTEGER(v41.least_part_rows, 2, 1 << 29)},
-    {"engram_compressed_vocab_size", NULL, INTEGER(v41.token_classes, 1, RQ_MAX_VOCABULARY)},
-    {"engram_pad_token_id", NULL, INTEGER(v41.padding_token, 0, RQ_MAX_VOCABULARY)},
+    {"candidate_source_layer_id", "attention.indexer.candidate_source_layer",
+     INTEGER(v41.candidate_source, RQ_NO_LAYER, RQ_MAX_LAYERS)},
+    {"candidate_topk_blocks", "attention.indexer.candidate_top_k_blocks",
+     INTEGER(v41.candidate_blocks, 0, RQ_MAX_CANDIDATE_BLOCKS)},
+    {"candidate_block_size", "attention.indexer.candidate_block_size", FIXED(RQ_CANDIDATE_ROWS)},
+    {"engram_max_ngram_size", "ple.ngram_size", FIXED(RQ_NGRAM)},
+    {"engram_head_dim", "embedding_length_per_layer_input", FIXED(RQ_ENGRAM_DIM)},
+    {"engram_n_heads", "ple.heads_per_ngram", INTEGER(shape.engram_heads, 1, RQ_MAX_ENGRAM_HEADS)},
+    {"engram_vocab_size", RQ_KEY_PART_ROWS, INTEGER(v41.least_part_rows, 2, 1 << 29),
+     .implied = true},
+    {"engram_compressed_vocab_size", RQ_KEY_TOKEN_MAP,
+     INTEGER(v41.token_classes, 1, RQ_MAX_VOCABULARY), .implied = true},
+    {"engram_pad_token_id", "engram.pad_token_id",
+     INTEGER(v41.padding_token, 0, RQ_MAX_VOCABULARY)},
 };
 const size_t rq_v41_setting_count = RQ_COUNT(rq_v41_settings);
 
@@ -141,22 +147,31 @@ json_object *rq_config_to_json(const rq_config *config)
     return json;
 }
 
-void rq_config_to_gguf(rq_gguf_header *header, const rq_config *config, const char *architecture)
+static void put_settings(rq_gguf_header *header, const rq_config *config, const char *architecture,
+                         const rq_setting *settings, size_t count)
 {
     static const rq_gguf_type types[] = {[RQ_SETTING_INTEGER] = RQ_GGUF_U32,
                                          [RQ_SETTING_REAL] = RQ_GGUF_F32,
                                          [RQ_SETTING_FLAG] = RQ_GGUF_BOOL};
-    rq_gguf_put_text(header, "general.architecture", architecture);
-    for (const rq_setting *s = rq_settings; s < rq_settings + rq_setting_count; s++) {
-        if (!s->gguf)
+    for (const rq_setting *s = settings; s < settings + count; s++) {
+        if (!s->gguf || s->implied)
             continue;
         const rq_path name = rq_path_format("%s.%s", architecture, s->gguf);
+        const rq_gguf_type type = s->min < 0 ? RQ_GGUF_I32 : types[s->kind];
         if (s->per_layer)
-            rq_gguf_put_array(header, name.text, types[s->kind], (const char *)config + s->offset,
+            rq_gguf_put_array(header, name.text, type, (const char *)config + s->offset,
                               (size_t)config->layers);
         else
-            rq_gguf_put_number(header, name.text, types[s->kind], rq_setting_get(config, s, 0));
+            rq_gguf_put_number(header, name.text, type, rq_setting_get(config, s, 0));
     }
+}
+
+void rq_config_to_gguf(rq_gguf_header *header, const rq_config *config, const char *architecture)
+{
+    rq_gguf_put_text(header, "general.architecture", architecture);
+    put_settings(header, config, architecture, rq_settings, rq_setting_count);
+    if (strcmp(architecture, RQ_GGUF_V41) == 0)
+        put_settings(header, config, architecture, rq_v41_settings, rq_v41_setting_count);
     rq_gguf_put_text(header, rq_path_format("%s.rope.scaling.type", architecture).text, "yarn");
     /* llama.cpp reads this many values a token from a network: the model hands on its streams, but
      * DSpark only one. */

@@ -15,6 +15,7 @@ typedef struct {
     int step;         /* if not 0, divides it */
     rq_setting_kind kind;
     bool per_layer; /* an array, or one value for all layers */
+    bool implied;   /* a GGUF has only a list, under that name, from which it follows */
     bool yarn;      /* config.json has it inside rope_scaling */
 } rq_setting;
 
