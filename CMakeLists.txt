@@ -48,6 +48,7 @@ pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
 file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/server/*.c)
 add_library(rorqual_server STATIC ${server_sources})
 target_link_libraries(rorqual_server PUBLIC rorqual_static PkgConfig::MICROHTTPD)
+include(cmake/page.cmake)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(rorqual ${program_sources})

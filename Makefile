@@ -76,6 +76,7 @@ lint: $(PYTHON_READY)
 	"$(VENV)/bin/ruff" check
 	"$(VENV)/bin/mypy"
 	shellcheck .ci/run $(wildcard packaging/*.sh bench/*.sh)
+	NODE_PATH=/usr/share/nodejs eslint --format=unix src/server/page
 	@echo clang-tidy
 	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 8 -P $(JOBS) clang-tidy -p "$(BUILD)" --quiet
 

@@ -18,7 +18,12 @@ build   libxxhash-dev        library libxxhash
 build   libedit-dev          library libedit    optional
 build   libcurl4-openssl-dev library libcurl    optional
 build   nettle-dev           library nettle     optional
+build   libjs-marked         file    /usr/share/javascript/marked/marked.min.js optional
+build   libjs-highlight.js   file    /usr/share/javascript/highlight.js/highlight.min.js optional
 test    libcmocka-dev        library cmocka
+test    openssl              command openssl
+page    chromium             command chromium
+page    fonts-dejavu-core    file    /usr/share/fonts/truetype/dejavu/DejaVuSans.ttf optional
 arm64   gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc
 arm64   libc6-dev-arm64-cross file    /usr/aarch64-linux-gnu/lib/libc.a
 arm64   qemu-user            command qemu-aarch64
@@ -26,6 +31,7 @@ python  python3-venv         python  ensurepip
 lint    clang-format         command clang-format
 lint    clang-tidy           command clang-tidy
 lint    shellcheck           command shellcheck
+lint    eslint               file    /usr/share/nodejs/eslint
 package dpkg-dev             command dpkg-shlibdeps optional
 package file                 command file       optional
 '

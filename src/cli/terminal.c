@@ -14,6 +14,7 @@ static const double BAR_DELAY = 0.3, BAR_PERIOD = 0.1; /* seconds */
 #define WIPE_LINE "\r\033[K"
 
 static atomic_bool bar_shown; /* a notice, from any thread, must wipe it first */
+static void (*compose_notice)(rq_buffer *out, const char *message);
 
 static bool is_inert(int32_t code)
 {
@@ -37,32 +38,39 @@ bool cli_write(FILE *stream, const char *text, size_t size)
     return fwrite(text + written, 1, size - written, stream) == size - written && sound;
 }
 
-__attribute__((format(printf, 2, 0))) static void write_formatted(FILE *stream, const char *format,
-                                                                  va_list args)
-{
-    char text[LONGEST_TEXT];
-    vsnprintf(text, sizeof text, format, args);
-    cli_write(stream, text, strlen(text));
-}
-
 void cli_printf(FILE *stream, const char *format, ...)
 {
+    char text[LONGEST_TEXT];
     va_list args;
     va_start(args, format);
-    write_formatted(stream, format, args);
+    vsnprintf(text, sizeof text, format, args);
     va_end(args);
+    cli_write(stream, text, strlen(text));
 }
 
 void cli_notice(const char *format, ...)
 {
+    char message[LONGEST_TEXT];
     va_list args;
     va_start(args, format);
-    flockfile(stderr);
-    fputs(atomic_exchange(&bar_shown, false) ? WIPE_LINE "rorqual: " : "rorqual: ", stderr);
-    write_formatted(stderr, format, args);
-    fputc('\n', stderr);
-    funlockfile(stderr);
+    vsnprintf(message, sizeof message, format, args);
     va_end(args);
+    rq_buffer line = {0};
+    if (compose_notice)
+        compose_notice(&line, message);
+    flockfile(stderr);
+    fputs(atomic_exchange(&bar_shown, false) ? WIPE_LINE : "", stderr);
+    if (line.size)
+        cli_write(stderr, line.data, line.size);
+    else
+        cli_printf(stderr, "rorqual: %s\n", message);
+    funlockfile(stderr);
+    rq_buffer_free(&line);
+}
+
+void cli_style_notices(void (*compose)(rq_buffer *out, const char *message))
+{
+    compose_notice = compose;
 }
 
 static void draw_bar(void *user, uint64_t done, uint64_t total)

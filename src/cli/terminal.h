@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "base/common.h"
+#include "base/buffer.h"
 
 enum { CLI_EXIT_OK = 0, CLI_EXIT_FAILURE = 1, CLI_EXIT_USAGE = 2, CLI_EXIT_INTERRUPTED = 130 };
 
@@ -17,6 +17,8 @@ void cli_printf(FILE *stream, const char *format, ...) __attribute__((format(pri
 
 /* One line, after the program's name, written as by cli_write(). */
 void cli_notice(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* From now on `compose` appends each notice's whole line. Call it before any thread starts. */
+void cli_style_notices(void (*compose)(rq_buffer *out, const char *message));
 
 /* A progress bar. It shows only on a terminal, and only once a job has proved slow. */
 typedef struct {

@@ -12,6 +12,8 @@ struct api_choice {
     const api_request *request;
     bool owns_enforcer;
     int wake_fd;
+    server_tracker *tracker;
+    size_t index;
 
     /* The engine's thread has these from submission until it posts the end. */
     rq_job *job;
@@ -92,6 +94,7 @@ static bool listen_to_engine(void *user, const rq_event *event)
 {
     api_choice *c = user;
     const api_request *r = c->request;
+    server_tracker_hear(c->tracker, c->index, event);
     if (event->kind == RQ_EVENT_DONE)
         post_end(c, event);
     if (event->kind == RQ_EVENT_DONE || event->kind == RQ_EVENT_PROGRESS)
@@ -172,12 +175,17 @@ static rq_status submit(api_choice *c, const api_order *order, size_t index, rq_
     return rq_engine_submit(&c->job, c->service->engine, &request, err);
 }
 
-api_choice *api_choice_open(api_service *service, api_order *order, size_t index, int wake_fd)
+api_choice *api_choice_open(api_service *service, api_order *order, size_t index, int wake_fd,
+                            server_tracker *tracker)
 {
     api_problem *problem = &order->request.problem;
     api_choice *c = calloc(1, sizeof *c);
     if (c) {
-        *c = (api_choice){.service = service, .request = &order->request, .wake_fd = wake_fd};
+        *c = (api_choice){.service = service,
+                          .request = &order->request,
+                          .wake_fd = wake_fd,
+                          .tracker = tracker,
+                          .index = index};
         pthread_mutex_init(&c->lock, NULL);
         rq_error err;
         if (api_check(problem, submit(c, order, index, &err), &err))

@@ -16,9 +16,10 @@ typedef struct {
 } api_outcome;
 
 /* Queues the order's choice number `index`, which the caller has counted in the service's `jobs`;
- * it is taken off when it ends. `wake_fd` is raised when there is something to read. Returns NULL
- * if the request's `problem` says why not. */
-api_choice *api_choice_open(api_service *service, api_order *order, size_t index, int wake_fd);
+ * it is taken off when it ends. `wake_fd` is raised when there is something to read, and `tracker`
+ * hears every event. Returns NULL if the request's `problem` says why not. */
+api_choice *api_choice_open(api_service *service, api_order *order, size_t index, int wake_fd,
+                            server_tracker *tracker);
 /* Moves what has come so far into `answer`. Returns whether that was all. */
 bool api_choice_read(api_choice *choice, api_answer *answer);
 /* Asks the job to end, and does not wait. */

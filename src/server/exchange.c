@@ -15,6 +15,7 @@
  * has the first read the prompt and the others share its pages. They are written in order. */
 struct api_exchange {
     api_service *service;
+    server_tracker *tracker;
     api_order order;
     api_answer answer;
     int wake_fd;
@@ -35,8 +36,8 @@ static void open_choices(api_exchange *x)
         if (r->problem.status)
             x->service->jobs--;
         else
-            x->choices[i] =
-                api_choice_open(x->service, &x->order, (size_t)x->answer.choice + i, x->wake_fd);
+            x->choices[i] = api_choice_open(x->service, &x->order, (size_t)x->answer.choice + i,
+                                            x->wake_fd, x->tracker);
     }
 }
 
@@ -46,6 +47,7 @@ static api_outcome close_choice(api_exchange *x, int sample)
 {
     const api_outcome outcome = api_choice_close(x->choices[sample]);
     x->choices[sample] = NULL;
+    server_tracker_remember(x->tracker);
     rq_usage *total = &x->answer.usage;
     const rq_usage *used = &outcome.usage;
     if (!sample) {
@@ -82,7 +84,9 @@ static bool check_lengths(api_exchange *x)
             x->answer.usage.prompt_tokens += (int)length;
             continue;
         }
-        api_fail(problem, HTTP_BAD_REQUEST, NULL, "the prompt is too long");
+        api_fail(problem, HTTP_BAD_REQUEST, NULL,
+                 "the prompt is too long: %zu tokens, for a context of %zu", length,
+                 x->service->context);
         problem->tokens = length;
         problem->context = x->service->context;
     }
@@ -105,6 +109,18 @@ static bool take_places(api_exchange *x)
     return !r->problem.status;
 }
 
+static void track(api_exchange *x)
+{
+    const api_request *r = &x->order.request;
+    const server_first_job job = {.chat = r->prompts ? NULL : &r->chat,
+                                  .prompt = x->order.prompts,
+                                  .tokenizer = x->service->tokenizer,
+                                  .salt = r->cache_salt,
+                                  .scored = r->echo && r->top_logprobs != API_NO_LOGPROBS,
+                                  .dropped_tools = rq_string_in(&r->dropped_tools)};
+    server_tracker_queue(x->tracker, &job);
+}
+
 static void start(api_exchange *x, const api_protocol *protocol, json_object *body, int caller)
 {
     api_service *service = x->service;
@@ -113,6 +129,7 @@ static void start(api_exchange *x, const api_protocol *protocol, json_object *bo
         return;
     api_answer *a = &x->answer;
     api_order_answer(a, &x->order, service, protocol);
+    memcpy(a->id, x->tracker->record.id, sizeof x->tracker->record.id);
     if (!x->order.prompt_count) {
         api_answer_end_choice(a, API_END_OF_TURN);
         x->over = true;
@@ -127,13 +144,15 @@ static void start(api_exchange *x, const api_protocol *protocol, json_object *bo
     }
     if (!take_places(x))
         return;
+    track(x);
     open_choices(x);
     api_answer_begin(a);
     x->written = rq_seconds();
 }
 
 api_exchange *api_exchange_open(api_service *service, const api_protocol *protocol,
-                                json_object *body, int caller, api_problem *problem)
+                                json_object *body, int caller, server_tracker *tracker,
+                                api_problem *problem)
 {
     api_exchange *x = calloc(1, sizeof *x);
     if (!x) {
@@ -142,6 +161,7 @@ api_exchange *api_exchange_open(api_service *service, const api_protocol *protoc
         return NULL;
     }
     x->service = service;
+    x->tracker = tracker;
     x->wake_fd = -1;
     start(x, protocol, body, caller);
     *problem = x->order.request.problem;

@@ -8,9 +8,11 @@
 typedef struct api_exchange api_exchange;
 
 /* Checks the request and queues it, without waiting for the engine. Takes over `body`. `caller` is
- * as in api_request. Returns NULL if *problem says why not. */
+ * as in api_request, and `tracker` must outlive the exchange. Returns NULL if *problem says why
+ * not. */
 api_exchange *api_exchange_open(api_service *service, const api_protocol *protocol,
-                                json_object *body, int caller, api_problem *problem);
+                                json_object *body, int caller, server_tracker *tracker,
+                                api_problem *problem);
 /* Cancels the jobs that are still running, and adds what they used to the answer's totals. */
 void api_exchange_end_job(api_exchange *x);
 /* Ends the jobs too. Accepts NULL. */

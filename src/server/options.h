@@ -3,7 +3,8 @@
 #define RQ_SERVER_OPTIONS_H
 
 #include "server/http/keys.h"
-#include "server/log.h"
+#include "server/http/tls.h"
+#include "server/log/log.h"
 
 enum { SERVER_MAX_CONNECTIONS = 1024, SERVER_FILES_PER_CONNECTION = 2 };
 
@@ -11,13 +12,16 @@ enum { SERVER_MAX_CONNECTIONS = 1024, SERVER_FILES_PER_CONNECTION = 2 };
 typedef struct {
     const char *host;
     int port; /* 0 takes any that is free */
+    server_tls tls;
     server_keys keys;
-    bool allow_no_key; /* on another address than loopback, which is refused otherwise */
+    server_keys metrics_keys; /* they open /metrics, and nothing else */
+    bool allow_no_key;        /* on another address than loopback, which is refused otherwise */
     const char *const
         *host_names; /* that it goes by without a key, beside loopback's; "*" is any */
     size_t host_name_count;
     const char *const *origins; /* of the web pages that may call it; "*" is any */
     size_t origin_count;
+    bool no_page;
     int max_requests;       /* running and waiting; more get 429 */
     double beat_seconds;    /* the longest that a stream stays silent */
     double timeout_seconds; /* for a client to send a request's head, or to read anything */

@@ -3,6 +3,7 @@
 #include "base/utf8.h"
 #include "server/api/ollama_models.h"
 #include "server/json_writer.h"
+#include "server/status.h"
 
 static void health(rq_buffer *out, api_problem *problem, const api_service *service,
                    json_object *body)
@@ -20,10 +21,8 @@ static void metrics(rq_buffer *out, api_problem *problem, const api_service *ser
 }
 
 /* It has the members of both SDKs, and the context under each name that some client reads. */
-static void model(rq_buffer *out, api_problem *problem, const api_service *service,
-                  json_object *body)
+static void write_model(rq_buffer *out, const api_service *service, const char *name)
 {
-    (void)problem, (void)body;
     const api_date_text date = api_date((time_t)service->started);
     const uint64_t context = service->context;
     api_write(
@@ -31,15 +30,27 @@ static void model(rq_buffer *out, api_problem *problem, const api_service *servi
         "{'id':%s,'object':'model','type':'model','display_name':%s,'created':%u,'created_at':%s,"
         "'lifecycle':'active','owned_by':'rorqual','max_input_tokens':%u,'context_length':%u,'max_"
         "model_len':%u}",
-        service->name, service->name, service->started, date.text, context, context, context);
+        name, name, service->started, date.text, context, context, context);
+}
+
+static void model(rq_buffer *out, api_problem *problem, const api_service *service,
+                  json_object *body)
+{
+    (void)problem, (void)body;
+    write_model(out, service, service->name);
 }
 
 static void models(rq_buffer *out, api_problem *problem, const api_service *service,
                    json_object *body)
 {
+    const size_t aliases = service->alias_count;
     api_write(out, "{'object':'list','has_more':false,'first_id':%s,'last_id':%s,'data':[",
-              service->name, service->name);
+              service->name, aliases ? service->aliases[aliases - 1] : service->name);
     model(out, problem, service, body);
+    for (size_t i = 0; i < aliases; i++) {
+        api_write(out, ",");
+        write_model(out, service, service->aliases[i]);
+    }
     api_write(out, "]}");
 }
 
@@ -148,8 +159,10 @@ static const api_route ROUTES[] = {
     {"GET", "/v1/models", .answer = models},
     {"GET", "/v1/models/", .answer = model},
     {"GET", "/health", .is_open = true, .answer = health},
-    {"GET", "/metrics", .content_type = "text/plain; version=0.0.4; charset=utf-8",
-     .answer = metrics},
+    {"GET", "/metrics", .takes_metrics_key = true,
+     .content_type = "text/plain; version=0.0.4; charset=utf-8", .answer = metrics},
+    {"GET", "/props", .answer = server_props},
+    {"GET", "/status", .answer = server_status},
     {"GET", "/tokenizer_info", .answer = tokenizer_info},
     {"POST", "/tokenize", .answer = tokenize},
     {"POST", "/detokenize", .answer = detokenize},

@@ -7,7 +7,8 @@
 typedef struct {
     const char *method, *path;
     api_family family;
-    bool is_open;             /* it needs no key */
+    bool is_open; /* it needs no key */
+    bool takes_metrics_key;
     const char *content_type; /* NULL for JSON */
     /* One of these. `answer` takes over `body`, which is NULL for GET, and never waits for the
      * engine. */

@@ -7,6 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/os.h"
 #include "server/http/access.h"
 #include "server/http/http.h"
@@ -20,7 +21,7 @@ struct server {
     server_state state;
     struct MHD_Daemon *daemon;
     rq_lexicon *lexicon;
-    char url[NI_MAXHOST + NI_MAXSERV + sizeof "http://[]:"];
+    char url[NI_MAXHOST + NI_MAXSERV + sizeof "https://[]:"];
 };
 
 static void describe_address(server *s, int listener)
@@ -31,8 +32,8 @@ static void describe_address(server *s, int listener)
     getsockname(listener, (struct sockaddr *)&address, &size);
     getnameinfo((struct sockaddr *)&address, size, host, sizeof host, port, sizeof port,
                 NI_NUMERICHOST | NI_NUMERICSERV);
-    snprintf(s->url, sizeof s->url,
-             address.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
+    snprintf(s->url, sizeof s->url, address.ss_family == AF_INET6 ? "%s://[%s]:%s" : "%s://%s:%s",
+             s->state.options.tls.key.size ? "https" : "http", host, port);
 }
 
 /* -1 on failure, with errno set. */
@@ -95,18 +96,30 @@ static rq_status start(server *s, rq_error *err)
     int listener;
     RQ_TRY(open_listener(&listener, &state->options, err));
     describe_address(s, listener);
+    const server_tls *tls = &state->options.tls;
+    struct MHD_OptionItem tls_options[] = {
+        {tls->key.size ? MHD_OPTION_HTTPS_MEM_KEY : MHD_OPTION_END, 0, tls->key.data},
+        {MHD_OPTION_HTTPS_MEM_CERT, 0, tls->certificate.data},
+        {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"},
+        {MHD_OPTION_END, 0, NULL}};
     // clang-format off
     s->daemon = MHD_start_daemon(
-        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL,
-        server_handle, state,
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
+            (tls->key.size ? MHD_USE_TLS : 0),
+        0, NULL, NULL, server_handle, state,
         MHD_OPTION_LISTEN_SOCKET, listener,
         MHD_OPTION_CONNECTION_LIMIT, (unsigned)SERVER_MAX_CONNECTIONS,
         MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES,
         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)state->options.timeout_seconds,
         MHD_OPTION_NOTIFY_COMPLETED, server_complete, state,
         MHD_OPTION_NOTIFY_CONNECTION, server_note_connection, state,
+        MHD_OPTION_ARRAY, tls_options,
         MHD_OPTION_END);
     // clang-format on
+    if (!s->daemon && tls->key.size)
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "TLS did not start: the key is not the certificate's, or one of them is "
+                       "damaged. In a chain, the server's own certificate comes first");
     return s->daemon ? RQ_OK
                      : rq_fail(err, RQ_ERR_IO, "libmicrohttpd did not start: %s", strerror(errno));
 }
@@ -117,6 +130,7 @@ rq_status server_open(server **out, const server_options *options, rq_error *err
     if (!s)
         return rq_fail_memory(err);
     s->state.options = *options;
+    server_activity_init(&s->state.activity, options->log);
     const rq_status status = start(s, err);
     if (status != RQ_OK) {
         server_close(s);
@@ -130,20 +144,8 @@ const char *server_url(const server *s)
     return s->url;
 }
 
-static rq_sampling sampling_of(const rq_model *model)
-{
-    const rq_sampling_defaults own = rq_model_sampling(model);
-    return (rq_sampling){.temperature = own.temperature,
-                         .top_k = own.top_k,
-                         .top_p = own.top_p,
-                         .min_p = own.min_p,
-                         .repetition_penalty = own.repetition_penalty,
-                         .presence_penalty = own.presence_penalty,
-                         .frequency_penalty = own.frequency_penalty};
-}
-
-rq_status server_serve(server *s, rq_engine *engine, const char *name, const api_defaults *defaults,
-                       rq_error *err)
+rq_status server_serve(server *s, rq_engine *engine, const char *const *names, size_t name_count,
+                       const api_defaults *defaults, rq_error *err)
 {
     RQ_TRY(rq_lexicon_open(&s->lexicon, rq_engine_tokenizer(engine), err));
     api_service *service = &s->state.service;
@@ -153,12 +155,18 @@ rq_status server_serve(server *s, rq_engine *engine, const char *name, const api
     service->engine = engine;
     service->tokenizer = rq_engine_tokenizer(engine);
     service->lexicon = s->lexicon;
-    service->name = name;
+    service->name = names[0];
+    service->aliases = names + 1;
+    service->alias_count = name_count - 1;
     service->card = api_model_card_of(engine);
     service->context = (size_t)rq_engine_context(engine);
     service->started = (uint64_t)time(NULL);
+    service->ready_at = rq_seconds();
+    service->weights =
+        server_weights_of(rq_engine_plan(engine), rq_model_network(rq_engine_model(engine)));
+    service->needs_key = s->state.options.keys.count;
+    service->activity = &s->state.activity;
     service->defaults = *defaults;
-    service->defaults.sampling = sampling_of(rq_engine_model(engine));
     service->beat_seconds = s->state.options.beat_seconds;
     service->max_jobs = s->state.options.max_requests;
     service->max_answer = MAX_ANSWER_BYTES;
@@ -185,6 +193,7 @@ void server_close(server *s)
         MHD_stop_daemon(s->daemon);
     }
     server_watchdog_close(s->state.watchdog);
+    server_activity_free(&s->state.activity);
     rq_lexicon_close(s->lexicon);
     api_store_close(s->state.service.store);
     if (abort_fd >= 0)

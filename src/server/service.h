@@ -6,17 +6,24 @@
 
 #include "engine/engine.h"
 #include "server/api/request.h"
+#include "server/log/activity.h"
 #include "server/metrics.h"
 #include "server/model_card.h"
+#include "server/weights.h"
 
 typedef struct {
     rq_engine *engine;
     const rq_tokenizer *tokenizer;
     const rq_lexicon *lexicon;
     const char *name;
+    const char *const *aliases; /* further names to list it under */
+    size_t alias_count;
     api_model_card card;
     size_t context;
     uint64_t started; /* Unix time */
+    double ready_at;  /* the same moment, by rq_seconds() */
+    server_weights weights;
+    bool needs_key;
     api_defaults defaults;
     api_store *store;
 
@@ -26,6 +33,7 @@ typedef struct {
     size_t max_answer;   /* the bytes past which an unstreamed answer takes no more prompts */
     atomic_int jobs;
     api_metrics metrics;
+    server_activity *activity;
 } api_service;
 
 #endif

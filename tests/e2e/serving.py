@@ -54,7 +54,7 @@ class Server:
         self.unread = queue.Queue()
         self.reader = threading.Thread(target=self.read_log, daemon=True)
         self.reader.start()
-        self.url, port = self.expect(r"listening on (http://.*:(\d+))").groups()
+        self.url, port = self.expect(r"listening on (https?://.*:(\d+))").groups()
         self.port = int(port)
         self.expect("ready: ")
 

@@ -72,7 +72,8 @@ enum { CHAT, MESSAGES, RESPONSES, OLLAMA };
 static api_exchange *open_with_body(api_service *service, int protocol, json_object *body)
 {
     api_problem problem;
-    api_exchange *x = api_exchange_open(service, PROTOCOLS[protocol].protocol, body, 0, &problem);
+    api_exchange *x =
+        api_exchange_open(service, PROTOCOLS[protocol].protocol, body, 0, next_tracker(), &problem);
     if (!x)
         fail_msg("%s", problem.message);
     return x;
@@ -441,8 +442,9 @@ static void an_unstreamed_answer_cannot_grow_without_end(void **state)
     api_service *service = *state;
     service->max_answer = 1;
     api_problem problem;
-    api_exchange *x = api_exchange_open(service, &API_COMPLETIONS,
-                                        requoted_json("{'prompt': ['a', 'b']}"), 0, &problem);
+    api_exchange *x =
+        api_exchange_open(service, &API_COMPLETIONS, requoted_json("{'prompt': ['a', 'b']}"), 0,
+                          next_tracker(), &problem);
     play("c", RQ_FINISH_LENGTH);
     assert_false(api_exchange_wait(x, -1));
     assert_int_equal(api_exchange_problem(x)->status, HTTP_BAD_REQUEST);

@@ -14,7 +14,7 @@ static void health_is_503_while_the_model_loads(void **state)
     rq_error err;
     server *s;
     server_options options = {.host = "127.0.0.1", .timeout_seconds = 60};
-    assert_ok(server_log_open(&options.log, -1, &err), err);
+    assert_ok(server_log_open(&options.log, -1, SERVER_LOG_TEXT, &err), err);
     assert_ok(server_open(&s, &options, &err), err);
     const struct sockaddr_in address = {
         .sin_family = AF_INET,

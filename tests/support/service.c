@@ -25,3 +25,15 @@ void close_service(api_service *service)
     api_store_close(service->store);
     rq_lexicon_close((rq_lexicon *)service->lexicon);
 }
+
+server_tracker *next_tracker(void)
+{
+    static server_activity activity;
+    static server_tracker tracker;
+    if (tracker.activity)
+        server_tracker_end(&tracker, HTTP_OK, NULL, NULL);
+    else
+        server_activity_init(&activity, NULL);
+    server_tracker_begin(&tracker, &activity, "", "POST", "/");
+    return &tracker;
+}

@@ -10,4 +10,7 @@
 void open_service(api_service *out, const rq_tokenizer *tokenizer);
 void close_service(api_service *service);
 
+/* For an exchange, which must be closed before the next call. It has no log. */
+server_tracker *next_tracker(void);
+
 #endif

@@ -23,7 +23,6 @@ static void begin_choice(api_answer *a)
 
 void api_answer_begin(api_answer *a)
 {
-    make_id(a->id);
     a->created = (uint64_t)time(NULL);
     begin_choice(a);
 }

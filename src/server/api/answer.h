@@ -40,8 +40,8 @@ typedef struct {
     const api_protocol *protocol;
     const api_request *request;
     const rq_tokenizer *tokenizer;
-    char id[API_ID_SIZE];
-    uint64_t created; /* Unix time */
+    char id[API_ID_SIZE]; /* the request's, as the log has it */
+    uint64_t created;     /* Unix time */
     rq_string model;
     const rq_prompt *prompt; /* the first */
     bool starts_reasoning;

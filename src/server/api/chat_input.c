@@ -126,8 +126,10 @@ void chat_read_request(api_request *r)
     chat_read_tools(r, r->body);
     api_add_system_text(r);
     json_object *messages = api_read_messages(r);
-    for (size_t i = 0; i < rq_json_length(messages); i++)
+    for (size_t i = 0; i < rq_json_length(messages); i++) {
+        r->place = i + 1;
         chat_read_message(r, api_item_at(r, messages, i, "messages"));
+    }
     api_read_flag(r, &r->chat.continues, r->chat.continues ? NULL : r->body,
                   "continue_final_message");
     bool opens_reply = true;

@@ -34,6 +34,7 @@ static void read_request(api_request *r)
     json_object *messages = api_read_messages(r);
     for (size_t i = 0; i < rq_json_length(messages); i++) {
         json_object *message = api_item_at(r, messages, i, "messages");
+        r->place = i + 1;
         api_add_message(r, api_read_role(r, message), (rq_string){0});
         api_add_content(r, rq_json_get(message, "content"));
     }

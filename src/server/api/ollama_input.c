@@ -66,6 +66,7 @@ void ollama_read_chat(api_request *r)
     for (size_t i = 0; i < rq_json_length(messages); i++) {
         json_object *message = api_item_at(r, messages, i, "messages");
         lower_role(message);
+        r->place = i + 1;
         chat_read_message(r, message);
         name_images(r, message);
     }

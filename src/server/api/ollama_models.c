@@ -38,8 +38,10 @@ void ollama_list_models(rq_buffer *out, api_problem *problem, const api_service 
 {
     (void)problem, (void)body;
     api_write(out, "{'models':[");
-    write_entry(out, service, service->name);
-    api_write(out, ",'modified_at':%s}", api_date((time_t)service->started).text);
+    for (size_t i = 0; i <= service->alias_count; i++) {
+        write_entry(out, service, i ? service->aliases[i - 1] : service->name);
+        api_write(out, ",'modified_at':%s}", api_date((time_t)service->started).text);
+    }
     api_write(out, "]}");
 }
 

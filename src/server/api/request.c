@@ -139,7 +139,8 @@ static rq_message *latest_message(const api_request *r)
 
 void api_add_message(api_request *r, rq_role role, rq_string call_id)
 {
-    rq_buffer_append(&r->messages, &(rq_message){.role = role, .call_id = call_id},
+    rq_buffer_append(&r->messages,
+                     &(rq_message){.role = role, .call_id = call_id, .place = r->place},
                      sizeof(rq_message));
     r->has_content = r->has_reasoning = false;
 }

@@ -68,7 +68,8 @@ typedef struct {
 
     /* What the members above point into, once reading has ended. Texts lie end to end. */
     rq_buffer messages, calls, references, tools, origins, biases, answers, contents, reasonings;
-    bool has_content, has_reasoning;               /* the latest message */
+    size_t place;                    /* as in rq_message, for those that are added next */
+    bool has_content, has_reasoning; /* the latest message */
     json_object *tools_by_name, *free_text_schema; /* in `made`, or NULL until they are needed */
     size_t repeated_bytes;   /* of namespaces' descriptions, copied into their tools */
     rq_buffer dropped_tools; /* the types of those that the model is not shown, for the log */

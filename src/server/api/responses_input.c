@@ -229,6 +229,7 @@ static json_object *read_input(api_request *r, bool may_be_empty)
             return NULL;
         json_object_object_add(message, "content", json_object_get(input));
         json_object_array_add(items, json_object_get(message));
+        r->place = 1;
         read_item(r, message);
         return items;
     }
@@ -238,6 +239,7 @@ static json_object *read_input(api_request *r, bool may_be_empty)
     for (size_t i = 0; i < rq_json_length(input) && !r->problem.status; i++) {
         json_object *item = responses_resolve_item(r, api_item_at(r, input, i, "input"));
         json_object_array_add(items, json_object_get(item));
+        r->place = i + 1;
         read_item(r, item);
     }
     return items;

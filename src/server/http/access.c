@@ -9,6 +9,16 @@ const char *server_header(struct MHD_Connection *connection, const char *name)
     return MHD_lookup_connection_value(connection, MHD_HEADER_KIND, name);
 }
 
+void server_client_address(char out[INET6_ADDRSTRLEN], struct MHD_Connection *connection)
+{
+    const struct sockaddr *address =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr;
+    const socklen_t size =
+        address->sa_family == AF_INET6 ? sizeof(struct sockaddr_in6) : sizeof(struct sockaddr_in);
+    if (getnameinfo(address, size, out, INET6_ADDRSTRLEN, NULL, 0, NI_NUMERICHOST) != 0)
+        *out = 0;
+}
+
 bool server_is_loopback(const char *address)
 {
     enum { MAPPED_AT = 12 };
@@ -71,19 +81,42 @@ bool server_accepts_host(const server_options *options, struct MHD_Connection *c
            (options->allow_no_key && is_address(name.text));
 }
 
-int server_caller(const server_options *options, struct MHD_Connection *connection)
+static int find_key(const server_keys *keys, struct MHD_Connection *connection)
 {
     static const char SCHEME[] = "Bearer ";
     const char *bearer = server_header(connection, "Authorization");
     const char *plain = server_header(connection, "x-api-key");
     bearer = bearer && !strncasecmp(bearer, SCHEME, strlen(SCHEME)) ? bearer + strlen(SCHEME) : "";
-    const int caller = server_keys_find(&options->keys, bearer + strspn(bearer, " "));
-    return caller ? caller : server_keys_find(&options->keys, plain ? plain : "");
+    const int caller = server_keys_find(keys, bearer + strspn(bearer, " "));
+    return caller ? caller : server_keys_find(keys, plain ? plain : "");
+}
+
+int server_caller(const server_options *options, struct MHD_Connection *connection)
+{
+    return find_key(&options->keys, connection);
 }
 
 bool server_accepts_key(const server_options *options, struct MHD_Connection *connection)
 {
     return !options->keys.count || server_caller(options, connection);
+}
+
+bool server_accepts_metrics_key(const server_options *options, struct MHD_Connection *connection)
+{
+    if (!options->metrics_keys.count)
+        return server_accepts_key(options, connection);
+    return find_key(&options->metrics_keys, connection) || server_caller(options, connection);
+}
+
+/* Browsers say so themselves to HTTPS and to localhost, which holds behind a proxy that rewrites
+ * the Host. No page can set either header. */
+static bool is_own_origin(const char *origin, struct MHD_Connection *connection)
+{
+    const char *site = server_header(connection, "Sec-Fetch-Site");
+    const char *host = server_header(connection, "Host"), *scheme_end = strstr(origin, "://");
+    if (site)
+        return !strcmp(site, "same-origin");
+    return host && scheme_end && !strcasecmp(scheme_end + strlen("://"), host);
 }
 
 /* A browser sends a plain POST from any page without asking first, so it is not enough to withhold
@@ -94,7 +127,7 @@ bool server_accepts_origin(const server_options *options, struct MHD_Connection 
     for (size_t i = 0; origin && i < options->origin_count; i++)
         if (!strcmp(options->origins[i], "*") || !strcasecmp(options->origins[i], origin))
             return true;
-    return !origin;
+    return !origin || is_own_origin(origin, connection);
 }
 
 void server_share_with_origin(struct MHD_Response *response, const server_options *options,
@@ -105,6 +138,7 @@ void server_share_with_origin(struct MHD_Response *response, const server_option
         return;
     MHD_add_response_header(response, "Access-Control-Allow-Origin", origin);
     MHD_add_response_header(response, "Vary", "Origin");
+    MHD_add_response_header(response, "Access-Control-Expose-Headers", "X-Request-Id, Request-Id");
     const char *asked = server_header(connection, "Access-Control-Request-Headers");
     if (asked)
         MHD_add_response_header(response, "Access-Control-Allow-Headers", asked);

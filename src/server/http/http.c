@@ -1,12 +1,12 @@
 #include "server/http/http.h"
 
 #include <poll.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "server/exchange.h"
 #include "server/http/access.h"
+#include "server/http/page.h"
 #include "server/routes.h"
 
 enum {
@@ -25,8 +25,10 @@ typedef struct {
     server_state *state;
     struct MHD_Connection *connection;
     int socket;
-    const api_route *route; /* or NULL */
-    double arrived;
+    const api_route *route;       /* or NULL */
+    const server_page_file *page; /* or NULL */
+    server_tracker tracker;
+    bool routine; /* it only looks, as pollers do, and is logged only if it fails */
     api_problem problem;
     int status; /* of the response, once there is one */
 
@@ -43,6 +45,12 @@ static int socket_of(struct MHD_Connection *connection)
     return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
 
+/* For a request that has a route or a page. */
+static const char *method_of(const http_request *h)
+{
+    return h->page ? "GET" : h->route->method;
+}
+
 /* Takes over `response`. */
 static enum MHD_Result respond(http_request *h, int status, struct MHD_Response *response,
                                const char *content_type)
@@ -53,12 +61,15 @@ static enum MHD_Result respond(http_request *h, int status, struct MHD_Response 
     MHD_add_response_header(response, "Content-Type",
                             content_type ? content_type : "application/json");
     MHD_add_response_header(response, "Cache-Control", "no-cache");
+    MHD_add_response_header(response, "X-Content-Type-Options", "nosniff");
+    MHD_add_response_header(response, "X-Request-Id", h->tracker.record.id);
+    MHD_add_response_header(response, "Request-Id", h->tracker.record.id); /* Anthropic's */
     if (status == HTTP_TOO_MANY || status == HTTP_UNAVAILABLE)
         MHD_add_response_header(response, "Retry-After", "1");
     if (status == HTTP_UNAUTHORIZED)
         MHD_add_response_header(response, "WWW-Authenticate", "Bearer");
     if (status == HTTP_BAD_METHOD)
-        MHD_add_response_header(response, "Allow", h->route->method);
+        MHD_add_response_header(response, "Allow", method_of(h));
     server_share_with_origin(response, &h->state->options, h->connection);
     const enum MHD_Result queued = MHD_queue_response(h->connection, (unsigned)status, response);
     MHD_destroy_response(response);
@@ -102,6 +113,13 @@ static enum MHD_Result respond_with(http_request *h, int status, rq_buffer *out)
 static enum MHD_Result refuse(http_request *h)
 {
     return respond_with(h, 0, &(rq_buffer){0});
+}
+
+static enum MHD_Result respond_with_page(http_request *h)
+{
+    const char *known = server_header(h->connection, "If-None-Match");
+    return respond(h, known && strstr(known, h->page->etag) ? HTTP_NOT_MODIFIED : HTTP_OK,
+                   server_page_response(h->page), server_page_type(h->page));
 }
 
 /* Waiting for the engine is not the client's silence; setting a time-out anew restarts its clock.
@@ -191,7 +209,8 @@ static bool hold(http_request *h, size_t bytes)
 static enum MHD_Result generate(http_request *h, json_object *body)
 {
     h->exchange = api_exchange_open(&h->state->service, h->route->protocol, body,
-                                    server_caller(&h->state->options, h->connection), &h->problem);
+                                    server_caller(&h->state->options, h->connection), &h->tracker,
+                                    &h->problem);
     if (!h->exchange) {
         check_engine(h);
         return refuse(h);
@@ -234,7 +253,8 @@ static void receive(http_request *h, const char *data, size_t size)
     rq_buffer_append(&h->body, data, size);
     const double allowed =
         h->state->options.timeout_seconds + (double)h->body.size / SLOWEST_UPLOAD;
-    server_watchdog_set(h->state->watchdog, h->socket, h->arrived + allowed - rq_seconds());
+    server_watchdog_set(h->state->watchdog, h->socket,
+                        h->tracker.record.arrived + allowed - rq_seconds());
 }
 
 static json_object *parse_body(http_request *h)
@@ -261,11 +281,24 @@ static enum MHD_Result answer(http_request *h, const char *method)
     json_object *body = !strcmp(method, "POST") ? parse_body(h) : NULL;
     if (h->problem.status)
         return refuse(h);
+    if (h->page)
+        return respond_with_page(h);
     if (h->route->protocol)
         return generate(h, body);
     rq_buffer out = {0};
     h->route->answer(&out, &h->problem, &h->state->service, body);
     return respond_with(h, HTTP_OK, &out);
+}
+
+/* The page is the same for all, and asks for the key itself. */
+static bool has_key(const http_request *h)
+{
+    const server_options *options = &h->state->options;
+    if (h->page || (h->route && h->route->is_open))
+        return true;
+    return h->route && h->route->takes_metrics_key
+               ? server_accepts_metrics_key(options, h->connection)
+               : server_accepts_key(options, h->connection);
 }
 
 /* All that the headers alone can show. */
@@ -282,20 +315,24 @@ static void check_head(http_request *h, const char *path, const char *method)
                  server_header(h->connection, "Host"));
     if (!server_accepts_origin(options, h->connection))
         api_fail(problem, HTTP_FORBIDDEN, NULL,
-                 "web pages of this origin may not call the server; start it with --cors ORIGIN");
+                 "web pages of the origin \"%.100s\" may not call the server; start it with --cors "
+                 "ORIGIN",
+                 server_header(h->connection, "Origin"));
     if (!strcmp(method, "OPTIONS"))
         return;
-    if (!(h->route && h->route->is_open) && !server_accepts_key(options, h->connection))
+    if (!has_key(h))
         api_fail(problem, HTTP_UNAUTHORIZED, NULL,
                  "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\" or "
                  "\"x-api-key: KEY\"");
-    if (!h->route)
+    if (!h->route && !h->page)
         api_fail(problem, HTTP_NOT_FOUND, NULL,
                  "there is no route %.200s; chat is at /v1/chat/completions, /v1/responses and "
                  "/v1/messages",
                  path);
-    else if (strcmp(strcmp(method, "HEAD") ? method : "GET", h->route->method) != 0)
-        api_fail(problem, HTTP_BAD_METHOD, NULL, "%s takes %s", h->route->path, h->route->method);
+    else if (strcmp(strcmp(method, "HEAD") ? method : "GET", method_of(h)) != 0)
+        api_fail(problem, HTTP_BAD_METHOD, NULL, "%.200s takes %s", path, method_of(h));
+    if (h->page) /* it says itself that the model is loading */
+        return;
     const server_phase phase = h->state->phase;
     if (phase != SERVER_LOADING && h->state->service.engine && !problem->status)
         check_engine(h);
@@ -324,7 +361,11 @@ enum MHD_Result server_handle(void *state, struct MHD_Connection *connection, co
                         .connection = connection,
                         .socket = socket_of(connection),
                         .route = api_find_route(path),
-                        .arrived = rq_seconds()};
+                        .routine = !strcmp(method, "GET") || !strcmp(method, "HEAD")};
+    h->page = h->state->options.no_page ? NULL : server_page_find(path);
+    char client[INET6_ADDRSTRLEN];
+    server_client_address(client, connection);
+    server_tracker_begin(&h->tracker, &h->state->activity, client, method, path);
     h->state->answering++;
     server_watchdog_set(h->state->watchdog, h->socket, h->state->options.timeout_seconds);
     check_head(h, path, method);
@@ -345,25 +386,20 @@ static void linger(int socket)
     }
 }
 
-/* Nothing in the line comes from the client. */
-static void log_request(const http_request *h, int status)
+static void log_request(http_request *h, int status)
 {
-    rq_buffer line = {0};
-    rq_buffer_printf(&line, "%s %d %.0f ms", h->route ? h->route->path : "(no route)", status,
-                     1e3 * (rq_seconds() - h->arrived));
-    if (h->exchange) {
-        const rq_usage *u = &api_exchange_answer(h->exchange)->usage;
-        rq_buffer_printf(&line, ": prompt %d (%d cached), first token after %.0f ms, generated %d",
-                         u->prompt_tokens, u->cached_tokens,
-                         1e3 * (u->queue_seconds + u->prefill_seconds), u->generated_tokens);
-        if (u->decode_seconds > 0)
-            rq_buffer_printf(&line, " at %.1f t/s", (u->generated_tokens - 1) / u->decode_seconds);
-    }
-    if (status >= HTTP_FAILED)
-        rq_buffer_printf(&line, ": %s", h->problem.message);
-    if (!line.failed)
-        server_log_line(h->state->options.log, "%s", line.data);
-    rq_buffer_free(&line);
+    static const char *const FINISHES[] = {[API_END_OF_TURN] = "stop",
+                                           [API_STOP_STRING] = "stop_string",
+                                           [API_CALLS] = "tool_calls",
+                                           [API_LENGTH] = "length",
+                                           [API_CONTEXT_FULL] = "context_full"};
+    const api_answer *answer = h->exchange ? api_exchange_answer(h->exchange) : NULL;
+    server_tracker_end(&h->tracker, status, answer ? &answer->usage : NULL,
+                       answer ? FINISHES[answer->ending] : NULL);
+    const bool too_early = status == HTTP_UNAVAILABLE && h->state->phase == SERVER_LOADING;
+    if (!h->routine || (status >= HTTP_BAD_REQUEST && !too_early))
+        server_log_request(h->state->options.log, &h->tracker.record,
+                           h->problem.status ? h->problem.message : NULL);
 }
 
 void server_complete(void *state, struct MHD_Connection *connection, void **request,
@@ -374,18 +410,17 @@ void server_complete(void *state, struct MHD_Connection *connection, void **requ
     if (!h)
         return;
     const bool delivered = how == MHD_REQUEST_TERMINATED_COMPLETED_OK;
-    const int status = h->problem.status ? h->problem.status
-                       : delivered       ? h->status
-                                         : HTTP_CLIENT_LEFT;
+    if (!delivered)
+        api_fail(&h->problem, HTTP_CLIENT_LEFT, NULL,
+                 "the client left, or was too slow (--timeout)");
+    const int status = h->problem.status ? h->problem.status : h->status;
     api_metrics *metrics = &h->state->service.metrics;
     api_count_response(metrics, status);
     if (h->exchange) {
         api_exchange_end_job(h->exchange);
         api_count_generation(metrics, &api_exchange_answer(h->exchange)->usage);
     }
-    if (status != HTTP_OK || !h->route ||
-        strcmp(h->route->method, "GET") != 0) /* not for polling */
-        log_request(h, status);
+    log_request(h, status);
     api_exchange_close(h->exchange);
     release_body(h);
     h->state->answering--;

@@ -15,6 +15,7 @@ typedef enum { SERVER_LOADING, SERVER_READY, SERVER_DRAINING } server_phase;
 typedef struct {
     server_options options;
     server_watchdog *watchdog;
+    server_activity activity;
     _Atomic server_phase phase;
     api_service service; /* but for its metrics, only once it is ready */
     atomic_int answering;

@@ -28,6 +28,7 @@ typedef struct {
     rq_string call_id;           /* tool: the call that it answers */
     const rq_string *references; /* tool: the names of deferred tools that it brings in */
     size_t reference_count;
+    size_t place; /* in the client's own list, from 1, or 0. The prompt does not depend on it */
 } rq_message;
 
 #define RQ_FREE_TEXT "input"

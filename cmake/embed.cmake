@@ -1,0 +1,11 @@
+# Run as a script: writes OUTPUT, a C file that holds each of FILES, as server/http/page.h declares.
+set(source "#include \"server/http/page.h\"\n\nconst server_page_file SERVER_PAGE_FILES[] = {\n")
+foreach(file ${FILES})
+  get_filename_component(name ${file} NAME)
+  file(SIZE ${file} size)
+  file(MD5 ${file} digest)
+  file(READ ${file} bytes HEX)
+  string(REGEX REPLACE "(..)" "\\\\x\\1" bytes "${bytes}")
+  string(APPEND source "    {\"${name}\", \"\\\"${digest}\\\"\", ${size}, \"${bytes}\"},\n")
+endforeach()
+file(WRITE ${OUTPUT} "${source}    {0},\n};\n")
