@@ -149,7 +149,7 @@ typedef struct {
     /* After a call that waits. NULL unless the device `shares_experts`. */
     rq_host_traffic (*traffic)(rq_backend *be);
 
-    /* NULL unless the device `runs_v41`. */
+    /* What V4.1 adds. */
     void (*store_index)(rq_backend *be, const rq_store_index_args *args);
     void (*look_up)(rq_backend *be, const rq_look_up_args *args);
     void (*recall)(rq_backend *be, const rq_recall_args *args);
@@ -219,7 +219,6 @@ typedef struct {
                       const rq_backend_options *options, rq_error *err);
     bool shares_experts; /* it can leave some on the host */
     bool is_host;        /* it computes on the weights where they are mapped */
-    bool runs_v41;       /* it has the operations, row formats and plans that V4.1 adds */
 } rq_device;
 
 /* Probes the device of that name, such as "cpu", "cuda" or "cuda:1". "auto" takes a GPU if it can,

@@ -25,7 +25,7 @@ static double mean_square(const rq_tensor *tensor, int row)
 float rq_magnitude(const rq_network *network, int layer, rq_weight_role role)
 {
     const rq_tensor *first = rq_network_weight(network, layer, role, 0);
-    const int count = rq_is_routed(role) ? network->shape.experts : 1;
+    const int count = rq_matrices_in_role(network, layer, role);
     const int64_t rows = first->data ? (int64_t)count * first->rows : 0;
     const int samples = (int)RQ_MIN(rows, SAMPLE_ROWS);
     double sum = 0;

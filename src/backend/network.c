@@ -15,10 +15,22 @@ const rq_tensor *rq_network_weight(const rq_network *network, int layer, rq_weig
     return role == RQ_W_EXPERT_GATE ? &e->gate : role == RQ_W_EXPERT_UP ? &e->up : &e->down;
 }
 
+int rq_experts_before(const rq_network *network, int layer)
+{
+    int experts = 0;
+    while (layer--)
+        experts += rq_experts_in_layer(network, layer);
+    return experts;
+}
+
+int rq_all_experts(const rq_network *network)
+{
+    return rq_experts_before(network, rq_layers_and_stages(network));
+}
+
 int rq_matrices_in_role(const rq_network *network, int layer, rq_weight_role role)
 {
-    return rq_is_routed(role) ? rq_experts_of(&network->shape, rq_plan_of_layer(network, layer))
-                              : 1;
+    return rq_is_routed(role) ? rq_experts_in_layer(network, layer) : 1;
 }
 
 static void visit_roles(const rq_network *network, int layer, rq_weight_role first,

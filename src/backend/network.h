@@ -25,8 +25,7 @@ enum {
     RQ_MAX_EXPERTS = 512,
     RQ_MAX_EXPERTS_USED = 8,
     RQ_MAX_CONTEXT = 1 << 20,
-    RQ_MAX_POOLED = 128,         /* tokens in one compressed row */
-    RQ_MAX_INDEX_ROWS = 1 << 18, /* that an indexer chooses among */
+    RQ_MAX_POOLED = 128, /* tokens in one compressed row */
     RQ_MAX_STAGES = 8,
     RQ_MAX_TAPS = RQ_STREAMS, /* so that features are no wider than the streams */
 };
@@ -209,6 +208,15 @@ RQ_SHARED int rq_experts_used_of(const rq_shape *shape, const rq_layer_plan *pla
 {
     return plan->experts_used ? plan->experts_used : shape->experts_used;
 }
+
+RQ_SHARED int rq_experts_in_layer(const rq_network *network, int layer)
+{
+    return rq_experts_of(&network->shape, rq_plan_of_layer(network, layer));
+}
+
+/* The routed experts of the first so many layers and stages, and of all. */
+int rq_experts_before(const rq_network *network, int layer);
+int rq_all_experts(const rq_network *network);
 
 /* The matrices in a role: one, but for the routed experts'. */
 int rq_matrices_in_role(const rq_network *network, int layer, rq_weight_role role);

@@ -3,13 +3,15 @@
 int rq_activation_width(const rq_shape *shape, const rq_layer_plan *plan, rq_activation which)
 {
     const int used = rq_experts_used_of(shape, plan);
+    const int pool_parts = rq_pooled_tokens(plan) > 1 ? 2 : 1; /* a token alone needs no gates */
     const int widths[RQ_ACT_COUNT] = {
         [RQ_ACT_STREAMS] = RQ_STREAMS * shape->width,
         [RQ_ACT_CONTROLS] = RQ_CONTROLS,
         [RQ_ACT_INPUT] = shape->width,
         [RQ_ACT_RAW_LATENT] = shape->q_rank,
         [RQ_ACT_RAW_KV] = RQ_HEAD_DIM,
-        [RQ_ACT_POOL] = rq_compresses(plan) ? 2 * rq_compressor_span(plan, RQ_HEAD_DIM) : 0,
+        [RQ_ACT_POOL] =
+            rq_compresses(plan) ? pool_parts * rq_compressor_span(plan, RQ_HEAD_DIM) : 0,
         [RQ_ACT_INDEX_POOL] =
             rq_pools_index_rows(plan) ? 2 * rq_compressor_span(plan, RQ_INDEX_DIM) : 0,
         [RQ_ACT_INDEX_WEIGHTS] = rq_selects(plan) ? shape->index_heads : 0,

@@ -94,8 +94,7 @@ static void print_experts(const rq_plan *plan, const rq_network *network)
     const rq_expert_options *experts = &plan->options.experts;
     if (!experts->on_host)
         return;
-    printf("\nExperts\n" FIELD "%d\n", "on the GPU",
-           rq_layers_and_stages(network) * network->shape.experts - experts->on_host);
+    printf("\nExperts\n" FIELD "%d\n", "on the GPU", rq_all_experts(network) - experts->on_host);
     printf(FIELD "%d (%.1f%%): %s, %s\n", "on the host", experts->on_host,
            100 * rq_plan_host_share(plan, network), rq_size(plan->footprint.host_experts).text,
            experts->copied ? "in memory" : "left in the file");

@@ -26,6 +26,7 @@ constexpr rq_type TYPES[] = {RQ_F32, RQ_F16, RQ_BF16, RQ_FP8, RQ_FP4, RQ_BLOCK_T
 constexpr int PROCESSORS[] = {28, 46, 48, 70, 82, 128, 170, 188};
 
 constexpr rq_shape FLASH = {129280, 4096, 64, 1024, 8, 1024, 64, 512, 256, 6, 2048};
+constexpr rq_shape V41 = {129280, 5120, 64, 1280, 8, 1024, 32, 512, 384, 6, 2304};
 constexpr rq_shape PRO = {129280, 7168, 128, 1536, 16, 1024, 64, 1024, 384, 6, 3072};
 
 enum Trait { PLAIN = 0, GATED = 1, ROUTED = 2, GROUPED = 4 };
@@ -56,6 +57,8 @@ std::vector<Stages> stages_of(const rq_shape &s)
         {"output", {{groups, heads / s.groups, GROUPED}}, {{w, groups}}},
         {"router", {{s.experts, w}, {s.expert_width, w, GATED}}},
         {"experts", {{s.expert_width, w, GATED | ROUTED}}, {{w, s.expert_width, ROUTED}, down}},
+        {"index keys", {{RQ_INDEX_DIM, RQ_HEAD_DIM}}},
+        {"Engram", {{(RQ_STREAMS + 1) * w, 24 * RQ_ENGRAM_DIM}}},
         {"head", {{s.vocab, w}}},
         {"main_proj", {{w, 3 * w}}},
         {"the widest main_proj", {{w, RQ_MAX_TAPS * w}}},
@@ -171,7 +174,7 @@ struct Case {
 template <class Visit>
 void for_each_stage(Visit visit)
 {
-    for (const rq_shape &shape : {FLASH, PRO})
+    for (const rq_shape &shape : {FLASH, V41, PRO})
         for (const Stages &stages : stages_of(shape))
             visit(shape, stages);
 }

@@ -139,20 +139,20 @@ static void test_long_caches_at_real_size(void **state)
     check_long_caches("flash:q2", 4, 8, (scope){2, .ties = true}, 9);
 }
 
-static void check_real_size(const char *name, int experts, int first_choice)
+static void check_real_size(const char *name, int experts, int first_choice, int first_layer)
 {
     rq_model *model = synthetic(name, 4, experts);
-    const scope last_two = {2, .head = true}, fused = {2, .fused = true};
+    const scope apart = {first_layer, .head = true}, fused = {first_layer, .fused = true};
     for (int exact = 0; exact < 2; exact++) {
         twins t;
         open_twins(&t, rq_model_network(model), exact, 2 * first_choice, 11);
         twins_fill_cache(&t, pages_each(&t));
-        CHECK(&t, last_two, {first_choice - 6, 11});
-        CHECK(&t, last_two, {first_choice + 124, 1});
+        CHECK(&t, apart, {first_choice - 6, 11});
+        CHECK(&t, apart, {first_choice + 124, 1});
         CHECK(&t, fused, {first_choice + 125, 1});
         CHECK(&t, fused, {first_choice + 126, 6});
         if (!exact)
-            check_crowd(&t, 11, 1, last_two);
+            check_crowd(&t, 11, 1, apart);
         report(&t, name);
     }
     rq_model_close(model);
@@ -162,14 +162,55 @@ static void test_flash_at_real_size(void **state)
 {
     (void)state;
     needs_real();
-    check_real_size("flash:q2", 0, 2051);
+    check_real_size("flash:q2", 0, 2051, 2);
 }
 
 static void test_pro_at_real_size(void **state)
 {
     (void)state;
     needs_real();
-    check_real_size("pro:official", 8, 4099);
+    check_real_size("pro:official", 8, 4099, 2);
+}
+
+/* ---- V4.1 ---- */
+
+/* Its candidates prune from token 128 on. */
+static void test_v41(void **state)
+{
+    (void)state;
+    rq_model *model;
+    rq_error err;
+    const rq_synthetic_spec spec = {"tiny-v41:q2", .drafter = RQ_DRAFTER_DSPARK};
+    assert_ok(rq_synthetic_open(&model, &spec, &err), err);
+    const scope all = {0, .ties = true, .head = true}, fused = {0, .fused = true};
+    for (int exact = 0; exact < 2; exact++) {
+        twins t;
+        open_twins(&t, rq_model_network(model), exact, 512, 9);
+        CHECK(&t, all, {0, 1}, {0, 2});
+        CHECK(&t, all, {1, 140}, {2, 31});
+        CHECK(&t, all, {141, 3}, {33, 8});
+        CHECK(&t, fused, {144, 1});
+        check_draft(&t, (int[]){145, 41}, 2);
+        twins_fill_cache(&t, pages_each(&t));
+        check_crowd(&t, 9, 2, all);
+        report(&t, spec.name);
+    }
+    rq_model_close(model);
+}
+
+static void test_v41_long_caches_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_long_caches("v41:q2", 4, 8, (scope){0, .ties = true}, 9);
+}
+
+static void test_v41_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_real_size("v41:q2", 0, 16384, 0);
+    check_real_size("v41:official", 8, 1025, 0);
 }
 
 /* ---- Plans ---- */
@@ -476,12 +517,15 @@ int main(int argc, char **argv)
         cmocka_unit_test_teardown(test_crowded_decode_steps, count_faults),
         cmocka_unit_test_teardown(test_long_caches, count_faults),
         cmocka_unit_test_teardown(test_layers_that_share_rows_and_a_selection, count_faults),
+        cmocka_unit_test_teardown(test_v41, count_faults),
         cmocka_unit_test_teardown(test_drafters, count_faults),
         cmocka_unit_test_teardown(test_block_types, count_faults),
         cmocka_unit_test_teardown(test_draws, count_faults),
         cmocka_unit_test_teardown(test_flash_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_pro_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_long_caches_at_real_size, count_faults),
+        cmocka_unit_test_teardown(test_v41_at_real_size, count_faults),
+        cmocka_unit_test_teardown(test_v41_long_caches_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_block_types_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_draws_at_real_size, count_faults),
     };

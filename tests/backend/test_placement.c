@@ -8,7 +8,9 @@
 
 enum { LAYERS = 5, EXPERTS = 256, USED = 6, BUSY = 40, ON_HOST = 1003 };
 
+static rq_layer plain_layers[2 * LAYERS];
 static const rq_network NETWORK = {.shape = {.experts = EXPERTS, .experts_used = USED},
+                                   .layers = plain_layers,
                                    .layer_count = LAYERS};
 
 static rq_placement open_placement(const rq_network *network)
@@ -71,6 +73,18 @@ static void test_the_host_gets_an_even_share_of_each_layer(void **state)
     }
 }
 
+static void test_a_stage_with_fewer_experts_gives_the_same_share(void **state)
+{
+    (void)state;
+    rq_layer layers[2] = {[1].plan = {.experts = EXPERTS / 4, .experts_used = 2}};
+    const rq_network network = {NETWORK.shape, .layers = layers, 1, .draft.stages = 1};
+    const int all = EXPERTS + EXPERTS / 4;
+    assert_int_equal(rq_all_experts(&network), all);
+    assert_int_equal(rq_resident_slots(&network, all / 2, 0), EXPERTS / 2);
+    assert_int_equal(rq_resident_slots(&network, all / 2, 1), EXPERTS / 8);
+    assert_int_equal(rq_resident_slots(&network, all, 1), 0);
+}
+
 static void test_busy_experts_move_in_and_follow_the_topic(void **state)
 {
     (void)state;
@@ -115,7 +129,8 @@ static void test_the_next_start_remembers_even_with_a_drafter(void **state)
 
 static void test_bad_counts_change_nothing(void **state)
 {
-    static const rq_network SMALL = {.shape = {.experts = 3, .experts_used = 1}, .layer_count = 2};
+    static const rq_network SMALL = {
+        .shape = {.experts = 3, .experts_used = 1}, .layers = plain_layers, .layer_count = 2};
     static const char *const BAD[] = {"{}", "{\"picks\": [[1, 2]]}",
                                       "{\"picks\": [[1, 2, 3], [1, -2, 3]]}",
                                       "{\"picks\": [[1, 2, \"3\"]]}", "{\"picks\": [7]}"};
@@ -141,6 +156,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_host_gets_an_even_share_of_each_layer),
+        cmocka_unit_test(test_a_stage_with_fewer_experts_gives_the_same_share),
         cmocka_unit_test(test_busy_experts_move_in_and_follow_the_topic),
         cmocka_unit_test(test_chance_moves_hardly_any),
         cmocka_unit_test(test_the_next_start_remembers_even_with_a_drafter),

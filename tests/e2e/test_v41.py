@@ -40,7 +40,9 @@ def test_the_deep_model_gives_the_golden_values(rorqual, root, deep):
     if not program.path.is_file():
         pytest.skip(f"{program.path} is not built")
     with ThreadPoolExecutor() as pool:
-        reports = pool.map(lambda mode: program(deep, f"{mode}_*", cwd=root), ["exact", "usual"])
+        reports = pool.map(
+            lambda mode: program(deep, f"*_{mode}_*", cwd=root), ["exact", "default"]
+        )
     assert all("token_by_token" in report for report in reports)
 
 

@@ -23,11 +23,11 @@ static void test_counts_of_the_first_release_are_found_and_used(void **state)
     assert_ok(rq_placement_load(&placement, options.counts.text, &err), err);
     assert_int_equal(placement.layer_count, 4);
     for (int layer = 0; layer < placement.layer_count; layer++)
-        for (int e = 0; e < placement.experts; e++) {
-            const int from_idlest = (e + layer) % placement.experts;
+        for (int e = 0; e < placement.layers->experts; e++) {
+            const int from_idlest = (e + layer) % placement.layers->experts;
             assert_int_equal(placement.layers[layer].picks[e], 100 * (from_idlest + 1) + layer);
-            assert_int_equal(placement.layers[layer].expert_in[placement.experts - 1 - from_idlest],
-                             e);
+            assert_int_equal(
+                placement.layers[layer].expert_in[placement.layers->experts - 1 - from_idlest], e);
         }
     rq_placement_free(&placement);
     rq_model_close(model);

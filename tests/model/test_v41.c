@@ -197,16 +197,6 @@ static void norms_have_the_tiny_epsilon(void **state)
         assert_float_equal(input[i], weights[i], 1e-5);
 }
 
-static void a_device_that_cannot_run_it_is_refused(void **state)
-{
-    (void)state;
-    static const rq_device GPU = {.name = "cuda"};
-    rq_plan plan;
-    assert_refused(rq_plan_for_device(&plan, &GPU, &(rq_device_info){.free_bytes = 1 << 30},
-                                      rq_model_network(demo), &(rq_plan_request){0}, &err),
-                   &err, RQ_ERR_UNSUPPORTED, "the cuda back end does not run DeepSeek-V4.1");
-}
-
 static void a_table_takes_no_memory_but_is_part_of_the_caches_key(void **state)
 {
     (void)state;
@@ -233,7 +223,6 @@ int main(void)
         cmocka_unit_test(a_window_row_has_a_scale_for_each_32_values),
         cmocka_unit_test(a_compressed_row_has_an_e4m3_scale_for_each_16_values),
         cmocka_unit_test(norms_have_the_tiny_epsilon),
-        cmocka_unit_test(a_device_that_cannot_run_it_is_refused),
         cmocka_unit_test(a_table_takes_no_memory_but_is_part_of_the_caches_key),
     };
     return cmocka_run_group_tests(tests, open_demo, close_demo);

@@ -4,6 +4,7 @@
  * By default it tests the demo model. tests/e2e/test_v41.py writes deep-v41, and names its folder.
  */
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "model/drafter/guess.h"
@@ -43,12 +44,26 @@ static const subject *tested;
 static rq_model *model;
 static golden prompts[MOST_PROMPTS];
 static float logits[MOST_POSITIONS][VOCAB];
-static bool usual = false, exact = true; /* a test's state points to one */
+
+/* A test's state points to one. */
+typedef struct {
+    const char *name, *device;
+    bool exact;
+    int on_host; /* experts */
+} setting;
+
+static setting SETTINGS[] = {
+    {"cpu_exact", "cpu", true, 0},   {"cpu_default", "cpu", false, 0},
+    {"cuda_exact", "cuda", true, 0}, {"cuda_default", "cuda", false, 0},
+    {"host_exact", "cuda", true, 7}, {"host_default", "cuda", false, 7},
+};
 
 static driver open_for(void **state, const rq_network *network, int sequences)
 {
-    return driver_open("cpu", network,
-                       (rq_backend_options){.exact = *(bool *)*state,
+    const setting *s = *state;
+    return driver_open(s->device, network,
+                       (rq_backend_options){.exact = s->exact,
+                                            .experts = {s->on_host, .copied = true, .fixed = true},
                                             .threads = 1,
                                             .max_rows = GOLDEN_LONGEST,
                                             .context = GOLDEN_LONGEST + GOLDEN_GREEDY,
@@ -57,7 +72,7 @@ static driver open_for(void **state, const rq_network *network, int sequences)
 
 static golden_limits limits_for(void **state)
 {
-    return *(bool *)*state ? tested->exact : tested->usual;
+    return ((const setting *)*state)->exact ? tested->exact : tested->usual;
 }
 
 static int likeliest(const float *row)
@@ -199,11 +214,22 @@ static void drafts(void **state)
     assert_true(logit_error / compared <= 6e-4 && confidence_error / compared <= 6e-4);
 }
 
-#define IN_MODE(mode, test)                                                                        \
-    {                                                                                              \
-#mode "_" #test, test, NULL, NULL, &(mode)                                                 \
+static const struct CMUnitTest CASES[] = {
+    cmocka_unit_test(one_prefill), cmocka_unit_test(odd_chunks), cmocka_unit_test(token_by_token),
+    cmocka_unit_test(taking_tokens_back), cmocka_unit_test(drafts)};
+
+/* The last case needs a drafter, and its limits are those of exact mode. */
+static int run_cases(setting *s)
+{
+    char names[RQ_COUNT(CASES)][80];
+    struct CMUnitTest tests[RQ_COUNT(CASES)];
+    const size_t count = RQ_COUNT(CASES) - (tested == &TINY || !s->exact);
+    for (size_t i = 0; i < count; i++) {
+        snprintf(names[i], sizeof names[i], "%s_%s", s->name, CASES[i].name);
+        tests[i] = (struct CMUnitTest){names[i], CASES[i].test_func, NULL, NULL, s};
     }
-#define IN_BOTH_MODES(test) IN_MODE(exact, test), IN_MODE(usual, test)
+    return _cmocka_run_group_tests(tested->stem, tests, count, NULL, NULL);
+}
 
 int main(int argc, char **argv)
 {
@@ -220,11 +246,9 @@ int main(int argc, char **argv)
         prompts[i].first = first;
         golden_read(&prompts[i], tested->stem);
     }
-    const struct CMUnitTest tests[] = {IN_BOTH_MODES(one_prefill), IN_BOTH_MODES(odd_chunks),
-                                       IN_BOTH_MODES(token_by_token),
-                                       IN_BOTH_MODES(taking_tokens_back), IN_MODE(exact, drafts)};
-    const size_t count = RQ_COUNT(tests) - (tested == &TINY); /* which has no drafter */
-    const int failed = _cmocka_run_group_tests(tested->stem, tests, count, NULL, NULL);
+    int failed = 0;
+    for (size_t i = 0; i < RQ_COUNT(SETTINGS); i++)
+        failed += run_cases(&SETTINGS[i]);
     rq_model_close(model);
     return failed > 0;
 }

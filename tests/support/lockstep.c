@@ -127,7 +127,7 @@ static void mix(rq_backend *be, const rq_mix_args *args)
     l->allowed += rounding_of_role(l->t, args->plan, args->mixer.fn);
     l->unchecked[RQ_ACT_OUTPUT] = false; /* it is used up */
     note(l, args->plan, RQ_ACT_STREAMS);
-    if (args->mixer.fn)
+    if (args->mixer.norm)
         note(l, args->plan, args->to);
     if (rq_roles[args->mixer.fn].rows == RQ_DIM_CONTROLS)
         note(l, args->plan, RQ_ACT_CONTROLS);
@@ -163,6 +163,30 @@ static void store(rq_backend *be, const rq_store_args *args)
     BOTH(t, store, args);
     t->tolerance = rounding_of(t, NULL, false);
     twins_compare(t, args->plan->layer, RQ_ACT_LATENT);
+    twins_compare(t, args->plan->layer, RQ_ACT_POOLED);
+}
+
+/* Its rows are compared after `attend`. */
+static void store_index(rq_backend *be, const rq_store_index_args *args)
+{
+    twins *t = compare(be);
+    BOTH(t, store_index, args);
+}
+
+static void look_up(rq_backend *be, const rq_look_up_args *args)
+{
+    twins *t = compare(be);
+    BOTH(t, look_up, args);
+    t->tolerance = rounding_of(t, NULL, false);
+    twins_compare(t, args->plan->layer, RQ_ACT_NGRAMS);
+}
+
+static void recall(rq_backend *be, const rq_recall_args *args)
+{
+    twins *t = compare(be);
+    BOTH(t, recall, args);
+    t->tolerance = IN_F32;
+    twins_compare(t, args->plan->layer, RQ_ACT_STREAMS);
 }
 
 /* With one head's weight, or none, scores are exact and many are equal; with a negative one, the
@@ -274,6 +298,9 @@ static const rq_backend_ops OPS = {
     .join = join,
     .remember = remember,
     .guess = guess,
+    .store_index = store_index,
+    .look_up = look_up,
+    .recall = recall,
 };
 
 void check_batch(twins *t, const stretch *stretches, int count, scope scope)

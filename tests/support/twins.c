@@ -78,7 +78,7 @@ static void compare_rows(twins *t, const float *got, const float *want, int rows
             error += ((double)got[i] - want[i]) * ((double)got[i] - want[i]);
             size += (double)want[i] * want[i];
         }
-        const double relative = sqrt(error / size);
+        const double relative = error == 0 ? 0 : sqrt(error / size);
         if (!(relative <= t->tolerance)) { /* so that a NaN fails */
             fault(t, "layer %d, activation %d, row %d of %d: relative error %g, over %g\n", layer,
                   what, row, rows, relative, t->tolerance);
@@ -145,6 +145,30 @@ static int32_t *fetch_best(twins *t, const rq_select_args *args, int count)
     return best;
 }
 
+/* Near the cut, one block in 64 may be another. The newest is always among them. */
+static void compare_candidates(twins *t, const rq_layer_plan *plan, bool near_ties)
+{
+    const int blocks = plan->candidate_blocks;
+    int32_t *want = fetch(t, t->twin, plan->layer, RQ_ACT_CANDIDATES);
+    int32_t *got = fetch(t, t->tested, plan->layer, RQ_ACT_CANDIDATES);
+    size_t at = 0;
+    for (const rq_span *s = t->batch->spans; s < t->batch->spans + t->batch->span_count; s++)
+        for (int position = s->position; position < s->position + s->rows;
+             position++, at += blocks) {
+            if (!rq_must_prune(plan, position))
+                continue;
+            const int absent = missing(got + at, blocks, want + at, blocks);
+            if (absent > (near_ties ? RQ_CEIL_DIV(blocks, 64) : 0) ||
+                got[at + blocks - 1] != want[at + blocks - 1])
+                fault(t, "layer %d, position %d: %d candidates differ\n", plan->layer, position,
+                      absent);
+        }
+    rq_error err;
+    assert_ok(t->tested->ops->put(t->tested, want, plan->layer, RQ_ACT_CANDIDATES, &err), err);
+    test_free(want);
+    test_free(got);
+}
+
 /* One value of a query that rounds the other way in FP4 moves the scores by about 3e-3 of their
  * spread. Among thousands of rows that reorders several near the cut, but none far above it. */
 void twins_compare_selection(twins *t, const rq_select_args *args, bool near_ties)
@@ -172,6 +196,8 @@ void twins_compare_selection(twins *t, const rq_select_args *args, bool near_tie
     test_free(best);
     test_free(want);
     test_free(got);
+    if (args->plan->picks_candidates)
+        compare_candidates(t, args->plan, near_ties);
 }
 
 /* Rounding is exact on both sides, but its inputs come from sums in different orders, so now and
@@ -201,7 +227,11 @@ static void compare_packed_row(const twins *t, flips *f, rq_row_format format, r
                                int index, size_t at)
 {
     uint8_t got[RQ_MAX_ROW_BYTES], want[sizeof got];
-    read_both(t, got, want, (rq_cache_range){part, index, at, rq_row_bytes(format)});
+    read_both(t, got, want, (rq_cache_range){part, index, at, rq_stored_row_bytes(format)});
+    if (format == RQ_ROW_FP8 || format == RQ_ROW_FP4) {
+        count_flips(f, got, want, rq_stored_row_bytes(format));
+        return;
+    }
     count_flips(f, got, want, RQ_ROW_ROPE_AT);
     float got_values[RQ_HEAD_DIM], want_values[RQ_HEAD_DIM];
     rq_row_decode(got_values, got, format);
@@ -228,7 +258,7 @@ bool twins_compare_cache(twins *t, int layer)
     test_free(layout);
     const rq_layer_plan *plan = rq_plan_of_layer(t->network, layer);
     const int ratio = plan->ratio;
-    const size_t row_bytes = rq_row_bytes(at.format);
+    const size_t row_bytes = rq_stored_row_bytes(at.format);
     flips f = {0};
     for (const rq_span *s = t->batch->spans; s < t->batch->spans + t->batch->span_count; s++)
         for (int position = s->position; position < s->position + s->rows; position++) {
@@ -239,7 +269,7 @@ bool twins_compare_cache(twins *t, int layer)
                 continue;
             const int page = s->pages[position / RQ_PAGE_TOKENS];
             const int row = position / ratio;
-            compare_packed_row(t, &f, at.format, RQ_PAGES, page,
+            compare_packed_row(t, &f, at.compressed_format, RQ_PAGES, page,
                                rq_compressed_row_at(&at, ratio, row));
             if (rq_makes_index_rows(plan))
                 compare_index_row(t, &f, page, rq_index_sheet_at(&at, ratio, row),

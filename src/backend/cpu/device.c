@@ -108,5 +108,4 @@ void rq_cpu_close(rq_cpu *cpu)
     free(cpu);
 }
 
-const rq_device rq_cpu_device = {"cpu",    probe,           footprint,
-                                 open_cpu, .is_host = true, .runs_v41 = true};
+const rq_device rq_cpu_device = {"cpu", probe, footprint, open_cpu, .is_host = true};

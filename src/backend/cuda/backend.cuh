@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "backend/cuda/engram.cuh"
 #include "backend/cuda/products/products.cuh"
 #include "backend/cuda/runtime/recordings.cuh"
 #include "backend/cuda/scratch.cuh"
@@ -25,6 +26,8 @@ public:
     rq_status finish(rq_error *err) { return queue_.finish(err); }
     rq_host_traffic traffic() { return host_ ? host_->traffic() : rq_host_traffic{}; }
     int profile(rq_stage_time *out, int capacity) { return queue_.report(out, capacity); }
+
+    void expect(const rq_batch *batch) { ngrams_.expect(batch); }
 
     /* step.cu */
     bool begin(const rq_batch *batch, int replay_key);
@@ -59,15 +62,18 @@ private:
     void guess_slots(const rq_guess_args &args, int first_span, const Drawing &drawing);
     uint8_t *cache_at(rq_cache_part part, int index) const;
 
-    /* Each launches one operation: step.cu, layer.cu, multiply.cu and drafter.cu. */
+    /* Each launches one operation: step.cu, layer.cu, multiply.cu, engram.cu and drafter.cu. */
     void launch(Embed);
     void launch(const rq_mix_args &args);
     void launch(const rq_store_args &args);
+    void launch(const rq_store_index_args &args);
     void launch(const rq_select_args &args);
     void launch(const rq_attend_args &args);
     void launch(const rq_route_args &args);
-    void launch(SumExperts) { routed_parts_ = shape_.experts_used; }
+    void launch(SumExperts) { routed_parts_ = picks_per_row_; }
     void launch(const rq_multiply_args &args);
+    void launch(const rq_look_up_args &args);
+    void launch(const rq_recall_args &args);
     void launch(const rq_tap_args &args);
     void launch(const rq_join_args &args);
     void launch(const rq_remember_args &args);
@@ -123,6 +129,7 @@ private:
     std::vector<rq_layer_cache> layer_caches_;
     rq_cache_sizes cache_sizes_{};
     std::optional<HostExperts> host_;
+    NgramRows ngrams_{queue_};
 
     /* What the host writes for the device to read. */
     PinnedMemory pinned_memory_;
@@ -137,15 +144,17 @@ private:
     int rows_ = 0, reach_ = 0;
     double mean_position_ = 0;
     Path path_ = Path::DECODE;
-    bool drafting_ = false, decoding_ = false, on_record_ = false;
+    bool drafting_ = false, decoding_ = false, on_record_ = false, ngrams_gathered_ = false;
     std::vector<Operation> collected_;
 
     /* What the operations lowered so far have left. */
     Magnitudes magnitudes_;
     float feature_magnitudes_[RQ_TAP_PREVIOUS + 1] = {1, 1, 1};
     std::vector<rq_store_args> stores_; /* each layer's last, whose norms give its rows' size */
-    bool routing_is_new_ = false;       /* no product has been launched since the picks were made */
-    int routed_parts_ = 0;              /* of the output, that the next `mix` must add up */
+    std::vector<rq_weight_role> index_norms_; /* and the same for its index rows */
+    bool routing_is_new_ = false; /* no product has been launched since the picks were made */
+    int picks_per_row_ = 0;       /* of the last routing */
+    int routed_parts_ = 0;        /* of the output, that the next `mix` must add up */
 };
 
 } // namespace rq::cuda

@@ -41,9 +41,13 @@ constexpr rq_backend_ops make_ops()
     ops.close = [](rq_backend *be) { delete static_cast<Backend *>(be); };
     ops.embed = [](rq_backend *be) { static_cast<Backend *>(be)->collect(Embed{}); };
     ops.sum_experts = [](rq_backend *be) { static_cast<Backend *>(be)->collect(SumExperts{}); };
+    ops.expect = [](rq_backend *be, const rq_batch *batch) {
+        static_cast<Backend *>(be)->expect(batch);
+    };
     ops.mix = collect, ops.multiply = collect, ops.store = collect, ops.select = collect;
     ops.attend = collect, ops.route = collect;
     ops.tap = collect, ops.join = collect, ops.remember = collect;
+    ops.store_index = collect, ops.look_up = collect, ops.recall = collect;
 #define RQ_ENTRY(name) ops.name = Entry<&Backend::name>::call
     RQ_ENTRY(begin), RQ_ENTRY(end), RQ_ENTRY(head), RQ_ENTRY(draw), RQ_ENTRY(logits);
     RQ_ENTRY(finish), RQ_ENTRY(guess), RQ_ENTRY(get), RQ_ENTRY(put);
@@ -123,7 +127,8 @@ struct Stretch {
 
 Backend::Backend(const rq_network &network, const rq_backend_options &options)
     : rq_backend{&OPS}, network_(network), shape_(network.shape), options_(options),
-      layer_caches_(rq_layers_and_stages(&network)), stores_(layer_caches_.size())
+      layer_caches_(rq_layers_and_stages(&network)), stores_(layer_caches_.size()),
+      index_norms_(layer_caches_.size())
 {
     constexpr int LAYER_OPERATIONS = 16; /* at most */
     collected_.reserve((layer_caches_.size() + 1) * LAYER_OPERATIONS);
@@ -152,6 +157,7 @@ rq_status Backend::open(rq_error *err)
     if (options_.experts.on_host)
         RQ_TRY(host_.emplace(queue_, network_, options_, weights_).assign_slots(err));
     RQ_TRY(take_memory(err));
+    RQ_TRY(ngrams_.open(network_, options_, err));
     return load_weights(err);
 }
 

@@ -36,6 +36,7 @@ LayerState Backend::state(const rq_layer_plan &plan) const
 {
     const size_t table = weights(plan).rope_table;
     const int source = plan.ratio ? plan.cache_from : plan.layer;
+    const rq_layer_cache &at = layer_caches_[plan.layer];
     const auto factor_for = [&](float magnitude) {
         return power_of_two(-act(RQ_ACT_HEADS).for_magnitude(magnitude).exponent);
     };
@@ -44,7 +45,9 @@ LayerState Backend::state(const rq_layer_plan &plan) const
             pages_.get(),
             cache_sizes_.tail_bytes,
             cache_sizes_.page_bytes,
-            layer_caches_[plan.layer],
+            at,
+            rq_stored_row_bytes(at.format),
+            rq_stored_row_bytes(at.compressed_format),
             Compression(plan),
             options_.exact,
             decoding_ ? nullptr : scratch_.fresh_rows,
@@ -52,7 +55,7 @@ LayerState Backend::state(const rq_layer_plan &plan) const
             scratch_.turns + table * options_.max_rows * RQ_ROPE_PAIRS,
             weights_.rope_rates + table * RQ_ROPE_PAIRS,
             factor_for(key_magnitude(plan)),
-            factor_for(weights_.layers[source][stores_[source].index_compressor.norm].magnitude),
+            factor_for(weights_.layers[source][index_norms_[source]].magnitude),
             faults_of(queue_, network_, plan)};
 }
 
@@ -61,11 +64,12 @@ void Backend::launch(const rq_mix_args &args)
     const LayerWeights &w = weights(*args.plan);
     const rq_mixer &m = args.mixer;
     const Mixer mixer = {w.values(m.fn), w.values(m.base), w.values(m.scale), w.values(m.norm)};
-    const Operand input = m.fn ? output(args.to, *args.plan, w[m.norm].magnitude) : Operand{};
-    mix(queue_, {act(RQ_ACT_STREAMS).row<float>(0), act(RQ_ACT_CONTROLS).row<float>(0),
-                 scratch_.mix_sums, input, act(RQ_ACT_OUTPUT), act(RQ_ACT_EXPERT_OUTPUTS),
-                 std::exchange(routed_parts_, 0), args.write_back, mixer, rows_, shape_.width,
-                 shape_.sinkhorn_iterations, shape_.norm_eps, shape_.mix_eps});
+    const Operand input = m.norm ? output(args.to, *args.plan, w[m.norm].magnitude) : Operand{};
+    mix(queue_,
+        {act(RQ_ACT_STREAMS).row<float>(0), act(RQ_ACT_CONTROLS).row<float>(0), scratch_.last_pre,
+         scratch_.mix_sums, input, act(RQ_ACT_OUTPUT), act(RQ_ACT_EXPERT_OUTPUTS),
+         std::exchange(routed_parts_, 0), args.write_back, mixer, args.blend, rows_, shape_.width,
+         shape_.sinkhorn_iterations, shape_.norm_eps, shape_.mix_eps});
 }
 
 StoreArgs Backend::store_args(const rq_store_args &args) const
@@ -83,6 +87,7 @@ StoreArgs Backend::store_args(const rq_store_args &args) const
             w.values(args.window_norm),
             compressor(RQ_ACT_POOL, args.compressor),
             compressor(RQ_ACT_INDEX_POOL, args.index_compressor),
+            act(RQ_ACT_POOLED, *args.plan),
             shape_.q_rank,
             shape_.norm_eps};
 }
@@ -93,9 +98,24 @@ void Backend::launch(const rq_store_args &args)
     const int values = shape_.q_rank + RQ_HEAD_DIM + act(RQ_ACT_POOL, plan).stride +
                        act(RQ_ACT_INDEX_POOL, plan).stride;
     stores_[plan.layer] = args;
+    index_norms_[plan.layer] = args.index_compressor.norm;
     magnitudes_[RQ_ACT_LATENT] = weights(plan)[args.latent_norm].magnitude;
+    magnitudes_[RQ_ACT_POOLED] = weights(plan)[args.compressor.norm].magnitude;
     queue_.stage("cache rows", 1.0 * rows_ * values * sizeof(float));
     store(queue_, store_args(args), rows_);
+    if (args.updates_tails && !decoding_)
+        commit(queue_, store_args(args), rows_);
+}
+
+void Backend::launch(const rq_store_index_args &args)
+{
+    const rq_layer_plan &plan = *args.plan;
+    index_norms_[plan.layer] = args.norm;
+    queue_.stage("cache rows", 1.0 * rows_ * RQ_INDEX_DIM * sizeof(float));
+    store_index(queue_,
+                {state(plan), act(RQ_ACT_RAW_INDEX_ROW, plan).row<float>(0),
+                 weights(plan).values(args.norm), shape_.norm_eps},
+                rows_);
 }
 
 void Backend::launch(const rq_remember_args &args)
@@ -106,16 +126,12 @@ void Backend::launch(const rq_remember_args &args)
 void Backend::launch(const rq_select_args &args)
 {
     const rq_layer_plan &plan = *args.plan;
-    const IndexArgs index = {state(plan),
+    const IndexArgs index = {scratch_.index,
+                             state(plan),
                              act(RQ_ACT_INDEX_QUERIES, plan).unscaled(),
                              act(RQ_ACT_INDEX_WEIGHTS, plan),
-                             scratch_.index_queries,
-                             scratch_.index_weights,
-                             static_cast<float *>(scratch_.work),
-                             scratch_.score_capacity,
-                             scratch_.winner_scores,
-                             scratch_.winner_rows,
                              act(RQ_ACT_SELECTION).row<int32_t>(0),
+                             act(RQ_ACT_CANDIDATES).row<int32_t>(0),
                              shape_.index_heads};
     round_index_queries(queue_, index, rows_);
     if (decoding_)
@@ -136,13 +152,14 @@ void Backend::launch(const rq_attend_args &args)
                                weights(plan).values(args.sinks),
                                shape_.heads,
                                plan.normalises_queries,
+                               rq_selects(&plan),
                                std::ldexp(shape_.norm_eps, -2 * queries.exponent),
                                std::ldexp(INVERSE_ROOT_DIM * LOG2_E, exponent),
                                scratch_.work};
     const Compression &compression = attend.state.plan;
     const double keys = 1.0 * rows_ * Keys(static_cast<int>(mean_position_), compression).count;
     const double query_bytes = 2.0 * rows_ * queries.stride * queries.value_bytes();
-    const double key_bytes = decoding_ ? keys * rq_row_bytes(attend.state.at.format) : 0;
+    const double key_bytes = decoding_ ? keys * attend.state.compressed_bytes : 0;
     queue_.stage("attention", query_bytes + key_bytes, 4 * keys * shape_.heads * RQ_HEAD_DIM);
     if (path_ == Path::EXACT)
         attend_exact(queue_, attend, rows_);
@@ -158,19 +175,20 @@ void Backend::launch(const rq_attend_args &args)
 void Backend::launch(const rq_route_args &args)
 {
     const LayerWeights &w = weights(*args.plan);
-    const int picks = rows_ * shape_.experts_used;
-    const int bundle_size = path_ == Path::PREFILL ? matmul_bundle(picks, shape_.experts)
+    const int experts = rq_experts_of(&shape_, args.plan);
+    picks_per_row_ = rq_experts_used_of(&shape_, args.plan);
+    const int bundle_size = path_ == Path::PREFILL ? matmul_bundle(rows_ * picks_per_row_, experts)
                             : path_ == Path::EXACT ? EXACT_BUNDLE
                             : groups_picks()       ? DECODE_BUNDLE
                                                    : 1;
     RouteArgs routing = {scratch_.routing,
-                         act(RQ_ACT_ROUTER),
+                         act(RQ_ACT_ROUTER, *args.plan),
                          w.values(args.bias),
                          w.values<int32_t>(args.table),
                          w.origins,
                          {scratch_.row_words},
-                         shape_.experts,
-                         shape_.experts_used,
+                         experts,
+                         picks_per_row_,
                          bundle_size,
                          shape_.route_scale,
                          faults_of(queue_, network_, *args.plan)};

@@ -27,7 +27,7 @@ const rq_product *routed_product(const rq_multiply_args &args)
 
 bool Backend::groups_picks() const
 {
-    return path_ != Path::DECODE || should_group(rows_, shape_.experts_used, queue_.card());
+    return path_ != Path::DECODE || should_group(rows_, picks_per_row_, queue_.card());
 }
 
 Product Backend::resolve(const rq_layer_plan &plan, const rq_product &product, bool settled)
@@ -41,9 +41,9 @@ Product Backend::resolve(const rq_layer_plan &plan, const rq_product &product, b
     p.group_rows = product.groups ? p.weights.rows / product.groups : 0;
     if (rq_is_routed(product.weights)) {
         p.routing = scratch_.routing;
-        p.picks_per_row = shape_.experts_used;
-        p.picks_per_input = is_by_pick(product.from) ? 1 : shape_.experts_used;
-        p.experts = shape_.experts;
+        p.picks_per_row = picks_per_row_;
+        p.picks_per_input = is_by_pick(product.from) ? 1 : picks_per_row_;
+        p.experts = rq_experts_of(&shape_, &plan);
         p.grouped = groups_picks();
         p.weighted = product.to == RQ_ACT_EXPERT_OUTPUTS;
         p.settled = settled;

@@ -19,7 +19,10 @@ Format format_of(rq_activation which, Path path)
     case RQ_ACT_SHARED_HIDDEN:
     case RQ_ACT_HIDDEN:
     case RQ_ACT_MEMO:
+    case RQ_ACT_POOLED:
+    case RQ_ACT_NGRAMS:
         return input_format(path);
+    case RQ_ACT_ENGRAM:
     case RQ_ACT_EXPERT_OUTPUTS:
     case RQ_ACT_OUTPUT: /* no norm has bounded these, so they may be too large for F16 */
         return path == Path::PREFILL ? Format::BF16 : Format::F32;
@@ -32,6 +35,21 @@ Format format_of(rq_activation which, Path path)
 int stride_of(rq_activation which, int width)
 {
     return which == RQ_ACT_ROUTER || which == RQ_ACT_INDEX_WEIGHTS ? RQ_ROUND_UP(width, 2) : width;
+}
+
+/* All but the queries and the scores, which share their memory. */
+void plan_choices(IndexScratch &index, Arena &arena, const rq_network &network, int rows,
+                  int most_scored)
+{
+    const int blocks = rq_widest_activation(&network, RQ_ACT_CANDIDATES);
+    index.weights = arena.take<float>(static_cast<size_t>(rows) * RQ_MAX_INDEX_HEADS);
+    index.score_capacity = index_score_capacity(rows, most_scored);
+    index.block_scores = arena.take<float>(blocks ? index.score_capacity / RQ_CANDIDATE_ROWS : 0);
+    index.winner_capacity =
+        std::max(top_k_winner_capacity(most_scored, network.shape.top_k),
+                 top_k_winner_capacity(RQ_CEIL_DIV(most_scored, RQ_CANDIDATE_ROWS), blocks));
+    index.winner_scores = arena.take<float>(RQ_DECODE_ROWS * index.winner_capacity);
+    index.winner_rows = arena.take<int32_t>(RQ_DECODE_ROWS * index.winner_capacity);
 }
 
 } // namespace
@@ -55,7 +73,7 @@ Operand Scratch::operand(const rq_shape &shape, const rq_layer_plan &plan, rq_ac
 {
     const int width = rq_activation_width(&shape, &plan, which);
     return {activations[which],
-            stride_of(which, is_by_pick(which) ? width / shape.experts_used : width),
+            stride_of(which, is_by_pick(which) ? width / rq_experts_used_of(&shape, &plan) : width),
             format_of(which, path)};
 }
 
@@ -95,10 +113,11 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
     };
 
     take({RQ_ACT_STREAMS, RQ_ACT_CONTROLS, RQ_ACT_INPUT, RQ_ACT_OUTPUT, RQ_ACT_ROUTER, RQ_ACT_PICKS,
-          RQ_ACT_PICK_WEIGHTS, RQ_ACT_SELECTION, RQ_ACT_INDEX_WEIGHTS});
+          RQ_ACT_PICK_WEIGHTS, RQ_ACT_SELECTION, RQ_ACT_CANDIDATES, RQ_ACT_INDEX_WEIGHTS});
     row_words = arena.take<int>(max_row_words(options));
     turns = arena.take<float2>(rope_tables * rows * RQ_ROPE_PAIRS);
     mix_sums = arena.take<float>(rows * RQ_CEIL_DIV(shape.width, MIX_COLS) * MIX_SUMS);
+    last_pre = arena.take<float>(rows * RQ_STREAMS);
     routing = {static_cast<int32_t *>(activations[RQ_ACT_PICKS]),
                static_cast<float *>(activations[RQ_ACT_PICK_WEIGHTS]), arena.take<int>(picks),
                arena.take<Bundle>(picks), arena.take<int>(1)};
@@ -110,28 +129,29 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
     activations[RQ_ACT_MEMO] = draft.token_features; /* which are used up before there is a memo */
     host.plan(arena, network, options);
 
-    /* Attention and the experts take turns, so they share the rest. */
+    /* Engram, the experts and attention take turns, so they share the rest. */
     const size_t shared = arena.mark();
+    take({RQ_ACT_NGRAMS, RQ_ACT_ENGRAM});
+
+    arena.rewind(shared);
     take({RQ_ACT_SHARED_HIDDEN, RQ_ACT_HIDDEN, RQ_ACT_EXPERT_OUTPUTS});
 
     arena.rewind(shared);
     take({RQ_ACT_RAW_LATENT, RQ_ACT_RAW_KV, RQ_ACT_POOL, RQ_ACT_INDEX_POOL, RQ_ACT_LATENT,
-          RQ_ACT_QUERIES});
+          RQ_ACT_POOLED, RQ_ACT_RAW_INDEX_ROW, RQ_ACT_QUERIES});
     activations[RQ_ACT_HEADS] = activations[RQ_ACT_QUERIES];
     fresh_rows = arena.take<uint8_t>(rows * RQ_MAX_ROW_BYTES);
-    index_weights = arena.take<float>(rows * RQ_MAX_INDEX_HEADS);
-    winner_scores = arena.take<float>(RQ_DECODE_ROWS * winner_capacity(shape.top_k));
-    winner_rows = arena.take<int32_t>(RQ_DECODE_ROWS * winner_capacity(shape.top_k));
     const rq_row_counts most = rq_most_rows(&network, options.context);
-    score_capacity = index_score_capacity(options.max_rows, most.scored);
+    plan_choices(index, arena, network, options.max_rows, most.scored);
     work = arena.take<uint8_t>(
-        std::max({score_capacity * sizeof(float), attend_decode_scratch(shape.heads),
+        std::max({index.score_capacity * sizeof(float), attend_decode_scratch(shape.heads),
                   attend_prefill_scratch(options.max_rows, most.visible)}));
+    index.scores = static_cast<float *>(work);
 
     /* The indexer is done with its queries before there are any groups. */
     const size_t late = arena.mark();
     take({RQ_ACT_INDEX_QUERIES});
-    index_queries =
+    index.queries =
         arena.take<uint8_t>(rows * RQ_MAX_INDEX_HEADS * RQ_INDEX_DIM * (options.exact ? 4 : 2));
     arena.rewind(late);
     take({RQ_ACT_GROUPS});

@@ -27,14 +27,10 @@ struct Scratch {
     void *activations[RQ_ACT_COUNT]; /* HEADS is QUERIES; EXPERT_OUTPUTS are already weighted */
     int *row_words;                  /* see Rows */
     float2 *turns;                   /* [rope tables][max_rows][32] */
-    float *mix_sums;
+    float *mix_sums, *last_pre;
     uint8_t *fresh_rows;
-    void *index_queries;
-    float *index_weights;
+    IndexScratch index;
     void *work; /* the indexer's scores, and then attention's scratch */
-    size_t score_capacity;
-    float *winner_scores;
-    int32_t *winner_rows;
     Routing routing;
     unsigned *barrier; /* between two stages that share a launch */
     void *head_input;  /* [64][width] */

@@ -41,13 +41,15 @@ constexpr int MIX_COLS = 128;
 struct MixArgs {
     float *streams;  /* [rows][4][width] */
     float *controls; /* [rows][24] */
+    float *last_pre; /* [rows][4] the mixer's before, kept while `controls` are replaced */
     float *sums;     /* [rows][width / MIX_COLS at most][MIX_SUMS] */
     Operand input;   /* what the next sublayer reads */
     /* The last sublayer's output is a row of `dense` plus `routed_parts` rows of `routed`. */
     Operand dense, routed;
     int routed_parts;
     bool write_back;
-    Mixer mixer; /* all null if there is only the write-back */
+    Mixer mixer; /* all null if there is only the write-back, and all but `norm` for only a blend */
+    rq_blend blend;
     int rows, width, sinkhorn_iterations;
     float norm_eps, mix_eps;
 };
@@ -66,6 +68,7 @@ struct StoreArgs {
     const float *raw_latent, *q_norm; /* [rows][q_rank], [q_rank] */
     const float *raw_kv, *kv_norm;    /* [rows][512], [512] */
     Compressor compressor, index_compressor;
+    Operand pooled; /* [rows][512] the compressed rows before their rotation; or with no stride */
     int q_rank;
     float norm_eps;
 };
@@ -73,35 +76,60 @@ struct StoreArgs {
 void store(Queue &queue, const StoreArgs &args, int rows);
 void commit(Queue &queue, const StoreArgs &args, int rows);
 
+struct StoreIndexArgs {
+    LayerState state;
+    const float *raw_rows, *norm; /* [rows][128], [128] */
+    float norm_eps;
+};
+void store_index(Queue &queue, const StoreIndexArgs &args, int rows);
+
 /* ---- attention/indexer.cu and top_k.cu ---- */
 
-struct IndexArgs {
-    LayerState state;
-    Operand raw_queries; /* unscaled, since a common factor changes no choice */
-    Operand raw_weights;
+/* The memory of an indexer's choices. */
+struct IndexScratch {
     void *queries;  /* [rows][64][128] rounded, padded with zeros: F16, or F32 in exact mode */
     float *weights; /* [rows][64] likewise */
     float *scores;  /* `score_capacity` of them */
     size_t score_capacity;
-    /* [64][winner_capacity()]: what top_k keeps between its two rounds */
+    float *block_scores; /* an eighth as many, if candidates are picked */
+    /* [64][winner_capacity]: what top_k keeps between its two rounds */
     float *winner_scores;
     int32_t *winner_rows;
-    int32_t *selection;
-    int heads;
+    int winner_capacity;
 };
-__host__ __device__ constexpr size_t winner_capacity(int top_k)
-{
-    return size_t{16} * top_k;
-}
+
+struct IndexArgs : IndexScratch {
+    LayerState state;
+    Operand raw_queries; /* unscaled, since a common factor changes no choice */
+    Operand raw_weights;
+    int32_t *selection, *candidates;
+    int heads;
+
+    /* The compressed row that has this place among the scores of a row that sees `visible`. */
+    RQ_DEVICE int scored_row(size_t row, int visible, int place) const
+    {
+        if (!state.plan.confined || !state.plan.prunes(visible))
+            return place;
+        return candidates[row * state.plan.candidate_blocks + place / RQ_CANDIDATE_ROWS] *
+                   RQ_CANDIDATE_ROWS +
+               place % RQ_CANDIDATE_ROWS;
+    }
+};
 size_t index_score_capacity(int max_rows, int most_scored);
+/* For choosing `wanted` among `count`. */
+int top_k_winner_capacity(int count, int wanted);
 void round_index_queries(Queue &queue, const IndexArgs &args, int rows);
 
 /* Scores and selects for rows of any sequences, none of which is past position `reach`. */
 void select_decode(Queue &queue, const IndexArgs &args, int rows, int reach, double mean_position);
 void select_prefill(Queue &queue, const IndexArgs &args, Span span);
 
-/* `scores` is [rows][pitch] for the rows from `first_row` on; the pitch is a multiple of 4. */
+/* `scores` is [rows][pitch] for the rows from `first_row` on; the pitch is a multiple of 32. The
+ * first chooses the selection, and the second the candidates. */
 void top_k(Queue &queue, const IndexArgs &args, int first_row, int rows, int pitch);
+void top_blocks(Queue &queue, const IndexArgs &args, int first_row, int rows, int pitch);
+/* The most rows that they take at once. */
+int top_k_rows(int pitch);
 
 /* ---- attention/decode.cu, prefill.cu and exact.cu ---- */
 
@@ -115,6 +143,7 @@ struct AttendArgs {
     const float *sinks;
     int heads;
     bool normalises;   /* each head's query */
+    bool selects;      /* the selection is this layer's own, and so newer than the queries */
     float norm_eps;    /* on the scale of the stored queries */
     float logit_scale; /* log2(e) / sqrt(512), times the scales that remain */
     void *scratch;     /* attend_decode_scratch() or attend_prefill_scratch() bytes */

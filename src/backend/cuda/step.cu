@@ -87,6 +87,9 @@ bool Backend::begin(const rq_batch *batch, int replay_key)
     else if (decoding_)
         reach_ = rounded_reach(reach_, options_.context);
     on_record_ = decoding_ && replay_key;
+    ngrams_gathered_ = on_record_;
+    if (on_record_ && !drafting_)
+        ngrams_.gather_all(batch);
     if (host_)
         host_->begin(rows_, replay_key, !on_record_);
     return on_record_ && recordings_.begin(queue_, {replay_key, rows_, reach_});

@@ -67,7 +67,7 @@ struct Extent {
 
     Extent(const rq_shape &shape, const rq_layer_plan &plan, rq_activation which, int batch_rows)
     {
-        const int parts = is_by_pick(which) ? shape.experts_used : 1;
+        const int parts = is_by_pick(which) ? rq_experts_used_of(&shape, &plan) : 1;
         rows = static_cast<size_t>(batch_rows) * parts;
         cols = rq_activation_width(&shape, &plan, which) / parts;
     }

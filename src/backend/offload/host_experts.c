@@ -43,7 +43,7 @@ size_t rq_host_experts_bytes(const rq_network *network, int on_host)
 {
     size_t bytes = 0;
     for (int i = 0; i < rq_layers_and_stages(network); i++)
-        bytes += (network->shape.experts - rq_resident_slots(network, on_host, i)) *
+        bytes += (rq_experts_in_layer(network, i) - rq_resident_slots(network, on_host, i)) *
                  slot_bytes(rq_network_experts(network, i));
     return bytes;
 }
@@ -117,9 +117,10 @@ static void fill_slots(rq_host_experts *host, rq_progress progress)
 {
     size_t done = 0;
     for (int i = 0; i < host->placement->layer_count; i++) {
-        const int slots = host->placement->experts - host->placement->layers[i].resident;
+        const rq_slot_map *map = &host->placement->layers[i];
+        const int slots = map->experts - map->resident;
         memcpy(host->layers[i].experts, rq_network_experts(host->network, i),
-               host->placement->experts * sizeof(rq_expert));
+               map->experts * sizeof(rq_expert));
         host->layers[i].copies = host->copies.base ? host->copies.base + done : NULL;
         rq_pool_for(host->team.pool, slots, fill_host_slot, &(filling){host, i});
         done += slots * slot_bytes(rq_network_experts(host->network, i));
@@ -200,9 +201,9 @@ const rq_expert *rq_host_expert(const rq_host_experts *host, int layer, int slot
 void rq_host_experts_run(rq_host_experts *host, float *out, const float *input,
                          const int32_t *picks, int rows, int layer)
 {
-    const rq_shape *shape = &host->network->shape;
-    const rq_routing routing = {host->layers[layer].experts, shape->experts, picks, rows,
-                                shape->experts_used};
+    const rq_slot_map *map = &host->placement->layers[layer];
+    const rq_routing routing = {host->layers[layer].experts, map->experts, picks, rows,
+                                map->experts_used};
     if (!host->copies.base)
         rq_request_experts(&host->team, &routing);
     rq_experts_up(&host->team, &host->expert_scratch, host->hidden, input, &routing,

@@ -13,8 +13,9 @@ static const float LEAST_DEVIATIONS = 4;
 
 int rq_resident_slots(const rq_network *network, int on_host, int layer)
 {
-    const int layers = rq_layers_and_stages(network);
-    return network->shape.experts - (on_host * (layer + 1) / layers - on_host * layer / layers);
+    const int64_t all = rq_all_experts(network), before = rq_experts_before(network, layer);
+    const int experts = rq_experts_in_layer(network, layer);
+    return experts - (int)(on_host * (before + experts) / all - on_host * before / all);
 }
 
 static void assign(rq_slot_map *map, int place, int expert)
@@ -24,9 +25,9 @@ static void assign(rq_slot_map *map, int place, int expert)
 }
 
 /* By insertion, which keeps equals in the order of their ids. */
-static void sort_busiest_first(rq_slot_map *map, int experts)
+static void sort_busiest_first(rq_slot_map *map)
 {
-    for (int expert = 0; expert < experts; expert++) {
+    for (int expert = 0; expert < map->experts; expert++) {
         int place = expert;
         for (; place && map->picks[map->expert_in[place - 1]] < map->picks[expert]; place--)
             assign(map, place, map->expert_in[place - 1]);
@@ -38,13 +39,15 @@ rq_status rq_placement_init(rq_placement *out, const rq_network *network, int on
                             rq_error *err)
 {
     const int layers = rq_layers_and_stages(network);
-    *out = (rq_placement){calloc(layers, sizeof *out->layers), layers, network->shape.experts,
-                          network->shape.experts_used};
+    *out = (rq_placement){calloc(layers, sizeof *out->layers), layers};
     if (!out->layers)
         return rq_fail_memory(err);
     for (int i = 0; i < layers; i++) {
-        out->layers[i].resident = rq_resident_slots(network, on_host, i);
-        sort_busiest_first(&out->layers[i], out->experts);
+        rq_slot_map *map = &out->layers[i];
+        map->experts = rq_experts_in_layer(network, i);
+        map->experts_used = rq_experts_used_of(&network->shape, rq_plan_of_layer(network, i));
+        map->resident = rq_resident_slots(network, on_host, i);
+        sort_busiest_first(map);
     }
     return RQ_OK;
 }
@@ -77,18 +80,19 @@ rq_status rq_placement_load(rq_placement *placement, const char *path, rq_error 
     float trial[RQ_MAX_EXPERTS];
     bool sound = layers > 0;
     for (size_t i = 0; sound && i < layers; i++)
-        sound = read_layer(trial, json_object_array_get_idx(lists, i), placement->experts);
+        sound =
+            read_layer(trial, json_object_array_get_idx(lists, i), placement->layers[i].experts);
     for (size_t i = 0; sound && i < layers; i++) {
-        read_layer(placement->layers[i].picks, json_object_array_get_idx(lists, i),
-                   placement->experts);
-        sort_busiest_first(&placement->layers[i], placement->experts);
+        rq_slot_map *map = &placement->layers[i];
+        read_layer(map->picks, json_object_array_get_idx(lists, i), map->experts);
+        sort_busiest_first(map);
     }
     json_object_put(file);
     return sound ? RQ_OK
                  : rq_fail(err, RQ_ERR_FORMAT,
                            "%s: \"picks\" should list %d counts for each layer; are they another "
                            "model's?",
-                           path, placement->experts);
+                           path, placement->layers->experts);
 }
 
 rq_status rq_placement_save(const rq_placement *placement, const char *path, rq_error *err)
@@ -99,7 +103,7 @@ rq_status rq_placement_save(const rq_placement *placement, const char *path, rq_
     for (int i = 0; i < placement->layer_count; i++) {
         json_object *list = json_object_new_array();
         json_object_array_add(lists, list);
-        for (int e = 0; e < placement->experts; e++)
+        for (int e = 0; e < placement->layers[i].experts; e++)
             json_object_array_add(list,
                                   json_object_new_int64(lroundf(placement->layers[i].picks[e])));
     }
@@ -110,13 +114,14 @@ rq_status rq_placement_save(const rq_placement *placement, const char *path, rq_
 
 void rq_placement_count(rq_placement *placement, const uint32_t *counts, float weight)
 {
-    const float most = REMEMBERED_TOKENS * (float)placement->experts_used;
-    for (int i = 0; i < placement->layer_count; i++, counts += placement->experts) {
-        float *picks = placement->layers[i].picks, total = 0;
-        for (int e = 0; e < placement->experts; e++)
-            total += picks[e] += weight * (float)counts[e];
-        for (int e = 0; total > most && e < placement->experts; e++)
-            picks[e] *= most / 2 / total;
+    for (int i = 0; i < placement->layer_count; i++) {
+        rq_slot_map *map = &placement->layers[i];
+        const float most = REMEMBERED_TOKENS * (float)map->experts_used;
+        float total = 0;
+        for (int e = 0; e < map->experts; e++)
+            total += map->picks[e] += weight * (float)*counts++;
+        for (int e = 0; total > most && e < map->experts; e++)
+            map->picks[e] *= most / 2 / total;
     }
 }
 
@@ -130,12 +135,12 @@ bool rq_placement_suggest(rq_swap *out, const rq_placement *placement)
     float best_gain = 0;
     for (int i = 0; i < placement->layer_count; i++) {
         const rq_slot_map *s = &placement->layers[i];
-        if (s->resident == 0 || s->resident == placement->experts)
+        if (s->resident == 0 || s->resident == s->experts)
             continue;
         rq_swap swap = {i, 0, s->resident};
         for (int place = 0; place < s->resident; place++)
             swap.gpu_slot = picks_in(s, place) < picks_in(s, swap.gpu_slot) ? place : swap.gpu_slot;
-        for (int place = s->resident; place < placement->experts; place++)
+        for (int place = s->resident; place < s->experts; place++)
             swap.host_slot =
                 picks_in(s, place) > picks_in(s, swap.host_slot) ? place : swap.host_slot;
         const float idle = picks_in(s, swap.gpu_slot), busy = picks_in(s, swap.host_slot);

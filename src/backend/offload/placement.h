@@ -10,6 +10,7 @@
 #include "base/error.h"
 
 typedef struct {
+    int experts, experts_used;
     int resident; /* slots on the GPU */
     int16_t expert_in[RQ_MAX_EXPERTS], slot_of[RQ_MAX_EXPERTS];
     float picks[RQ_MAX_EXPERTS]; /* of each expert; older ones count for less */
@@ -17,14 +18,15 @@ typedef struct {
 
 typedef struct {
     rq_slot_map *layers; /* the model's, then the drafter's stages */
-    int layer_count, experts, experts_used;
+    int layer_count;
 } rq_placement;
 
 typedef struct {
     int layer, gpu_slot, host_slot;
 } rq_swap;
 
-/* A layer's slots on the GPU, when `on_host` experts in all are spread evenly over the layers. */
+/* A layer's slots on the GPU, when `on_host` experts in all are spread over the layers, as an equal
+ * share of each. */
 int rq_resident_slots(const rq_network *network, int on_host, int layer);
 
 /* Expert i starts in slot i. */
@@ -39,7 +41,7 @@ void rq_placement_free(rq_placement *placement);
 rq_status rq_placement_load(rq_placement *placement, const char *path, rq_error *err);
 rq_status rq_placement_save(const rq_placement *placement, const char *path, rq_error *err);
 
-/* Adds `weight` times counts[layer][expert]. */
+/* Adds `weight` times the counts, which are one layer's after another. */
 void rq_placement_count(rq_placement *placement, const uint32_t *counts, float weight);
 /* The swap that would save most, if there is one that chance would not suggest. */
 bool rq_placement_suggest(rq_swap *out, const rq_placement *placement);

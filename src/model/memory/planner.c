@@ -44,14 +44,9 @@ static int pages_for(int tokens)
     return RQ_CEIL_DIV(tokens, RQ_PAGE_TOKENS);
 }
 
-static int all_experts(const rq_network *network)
-{
-    return rq_layers_and_stages(network) * network->shape.experts;
-}
-
 double rq_plan_host_share(const rq_plan *plan, const rq_network *network)
 {
-    return (double)plan->options.experts.on_host / all_experts(network);
+    return (double)plan->options.experts.on_host / rq_all_experts(network);
 }
 
 int rq_plan_least_rows(const rq_plan *plan, const rq_network *network)
@@ -288,7 +283,7 @@ static rq_status fit_experts(const planner *p, bool *hopeless, rq_error *err)
         return status;
 
     const rq_plan whole = *plan;
-    plan->options.experts.on_host = all_experts(p->network);
+    plan->options.experts.on_host = rq_all_experts(p->network);
     if (plan->info.unified)
         plan->budget =
             RQ_MIN(plan->budget, (size_t)((1 - FILE_CACHE_SHARE) * (double)plan->info.free_bytes));
@@ -302,11 +297,6 @@ static rq_status fit_experts(const planner *p, bool *hopeless, rq_error *err)
     if (shared == RQ_OK)
         bring_experts_in(p);
     return shared;
-}
-
-static bool can_run(const rq_device *device, const rq_network *network)
-{
-    return network->architecture == RQ_ARCH_V4 || device->runs_v41;
 }
 
 static rq_status plan_on(const planner *p, const rq_device *device, const rq_device_info *info,
@@ -330,12 +320,6 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
         .budget = info->free_bytes,
     };
     rq_plan_note(plan, "%s", info->notice);
-    if (!can_run(device, p->network)) {
-        *hopeless = true;
-        return rq_fail(err, RQ_ERR_UNSUPPORTED,
-                       "the %s back end does not run DeepSeek-V4.1 yet; use --device cpu",
-                       device->name);
-    }
     if (plan->sequences > RQ_MAX_SEQUENCES)
         return rq_fail(err, RQ_ERR_ARGUMENT, "at most %d streams can run together",
                        RQ_MAX_SEQUENCES);
@@ -380,11 +364,6 @@ rq_status rq_plan_make(rq_plan *out, const rq_network *network, const rq_plan_re
     const rq_plan gpu = *out;
     RQ_TRY(rq_device_find(&device, &info, "cpu", err));
     RQ_TRY(plan_on(&p, device, &info, &hopeless, err));
-    if (!can_run(gpu.device, network)) {
-        rq_plan_note(out, "running on the CPU: the %s back end does not run DeepSeek-V4.1 yet",
-                     gpu.device->name);
-        return RQ_OK;
-    }
     rq_plan_note(
         out,
         "the weights that the GPU must hold (%s) do not fit in %s on %s, so the model runs on "

@@ -3,9 +3,9 @@
  * A row's keys are cut into *parts*, by its own position alone, and each part of each 16 heads gets
  * a block. A second kernel merges the parts and adds the sink.
  *
- * Within a block, warp w has values 64w to 64w + 63 of everything: one scale block of the packed
- * rows, or for the last warp the rotary values. It unpacks them for 32 keys at a time, a key a
- * lane, and uses them twice: for its share of the dot products, and for its columns of the output.
+ * Within a block, warp w has values 64w to 64w + 63 of everything, so the last warp has those that
+ * rotate. It unpacks them for 32 keys at a time, a key a lane, and uses them twice: for its share
+ * of the dot products, and for its columns of the output.
  */
 #include "backend/cuda/primitives/tensor_core.cuh"
 #include "backend/cuda/stages.cuh"
@@ -69,36 +69,73 @@ struct Shared {
     float rescale[HEADS], total[HEADS];
 };
 
-/* The warp's 64 values of the lane's key, still packed. */
-struct PackedBlock {
-    uint4 chunks[SLAB_CHUNKS];
+RQ_DEVICE bool is_rotary_warp()
+{
+    return warp_id() == WARPS - 1;
+}
+
+/* Codes 8i to 8i + 7 of some E4M3 codes. */
+RQ_DEVICE uint2 eight_codes(const uint4 *codes, int i)
+{
+    const uint4 &two = codes[i / 2];
+    return i % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y};
+}
+
+/* The warp's 64 values of the lane's key, still packed. In V4 they are one block of codes, or else
+ * BF16. */
+struct CodesOrRotary {
+    uint4 words[SLAB_CHUNKS];
     uint8_t scale;
 
-    static RQ_DEVICE bool rotary() { return warp_id() == WARPS - 1; }
-
-    RQ_DEVICE void load(const uint8_t *row)
+    RQ_DEVICE void load(PackedRow row)
     {
-        const uint4 *from = reinterpret_cast<const uint4 *>(
-            row + (rotary() ? RQ_ROW_ROPE_AT : warp_id() * RQ_ROW_BLOCK));
+        const int first = is_rotary_warp() ? RQ_ROW_ROPE_AT : warp_id() * RQ_ROW_BLOCK;
 #pragma unroll
         for (int i = 0; i < SLAB_CHUNKS; i++)
-            if (i < SLAB_CHUNKS / 2 || rotary())
-                chunks[i] = from[i];
-        scale = row[RQ_ROW_SCALES_AT + warp_id()];
+            if (i < SLAB_CHUNKS / 2 || is_rotary_warp())
+                words[i] = row.at<uint4>(first, i);
+        scale = row.bytes[RQ_ROW_SCALES_AT + warp_id()];
     }
 
-    RQ_DEVICE void unpack(uint4 *slab, float key_factor) const
+    RQ_DEVICE uint4 chunk(int i, float key_factor) const
     {
-#pragma unroll
-        for (int i = 0; i < SLAB_CHUNKS; i++) {
-            const uint4 &two = chunks[i / 2];
-            slab[slab_offset(lane_id(), i) / 16] =
-                rotary() ? unpack_rope(chunks[i], key_factor)
-                         : unpack_codes(i % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y}, scale,
-                                        key_factor);
-        }
+        return is_rotary_warp() ? unpack_rotary(words[i], key_factor)
+                                : unpack_e4m3(eight_codes(words, i), scale, key_factor);
     }
 };
+
+/* In V4.1 they are two blocks of FP8 in a window's row, and four of FP4 in a compressed one. */
+struct Fp8OrFp4 {
+    uint4 words[SLAB_CHUNKS / 2];
+    uint32_t scales;
+    bool fp4;
+
+    RQ_DEVICE void load(PackedRow row)
+    {
+        fp4 = row.format == RQ_ROW_FP4;
+#pragma unroll
+        for (int i = 0; i < SLAB_CHUNKS / 2; i++)
+            if (i < SLAB_CHUNKS / 4 || !fp4)
+                words[i] = row.at<uint4>(warp_id() * (fp4 ? SLAB_VALUES / 2 : SLAB_VALUES), i);
+        scales = fp4 ? row.at<uint32_t>(RQ_FP4_ROW_SCALES_AT, warp_id())
+                     : row.at<uint16_t>(RQ_FP8_ROW_SCALES_AT, warp_id());
+    }
+
+    RQ_DEVICE uint4 chunk(int i, float key_factor) const
+    {
+        const auto scale = [&](int block) { return scales >> 8 * (i * GROUP_COLS / block); };
+        return fp4 ? unpack_fp4(word_of(words[i / 4], i % 4), scale(RQ_FP4_ROW_BLOCK), key_factor)
+                   : unpack_e4m3(eight_codes(words, i), scale(RQ_FP8_ROW_BLOCK), key_factor);
+    }
+};
+
+template <class Packed>
+RQ_DEVICE void unpack(Shared &shared, const Packed &packed, float key_factor)
+{
+#pragma unroll
+    for (int i = 0; i < SLAB_CHUNKS; i++)
+        shared.keys[warp_id()][slab_offset(lane_id(), i) / 16] = packed.chunk(i, key_factor);
+}
 
 /* The warp's values of 16 heads: the lane has pair t of each of eight chunks, for two heads. */
 struct Queries {
@@ -111,7 +148,7 @@ struct Queries {
                chunked_place(warp_id() * SLAB_VALUES / 2 + lane_id() % QUAD))
     {
         __shared__ float2 copy[RQ_ROPE_PAIRS];
-        if (PackedBlock::rotary())
+        if (is_rotary_warp())
             copy[lane_id()] = a.state.turns[row * RQ_ROPE_PAIRS + lane_id()];
         __syncwarp(); /* only that warp reads the copy */
         turns = copy + lane_id() % QUAD;
@@ -132,7 +169,7 @@ struct Queries {
     /* Rotates them, and leaves their squares in shared memory for the norm. */
     RQ_DEVICE void prepare(Shared &shared)
     {
-        if (PackedBlock::rotary())
+        if (is_rotary_warp())
 #pragma unroll
             for (int n = 0; n < 2 * SLAB_CHUNKS; n++) {
                 const float2 v = rotated(from_halves(words[n % 2][n / 2]), turns[n / 2 * QUAD]);
@@ -249,6 +286,7 @@ RQ_DEVICE void write_part(const float (&output)[SLAB_VALUES / 2], const Softmax 
 
 /* With few rows each 16 heads have a block. With many, one block takes them in turn, and a part of
  * a single tile is unpacked once. */
+template <class Packed>
 RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
 {
     extern __shared__ __align__(16) uint8_t dynamic[];
@@ -263,20 +301,20 @@ RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
         return;
     const int first = part * parts.keys_each, last = min(first + parts.keys_each, keys.count);
 
-    PackedBlock block{};
-    const auto load_tile = [&](int key) { /* a short tile repeats its last key */
-                                          block.load(keys.packed_row(
-                                              a.state, row, info, min(key + lane_id(), last - 1)));
+    /* A short tile repeats its last key. */
+    Packed packed{};
+    const auto load_tile = [&](int key) {
+        packed.load(keys.packed_row(a.state, row, info, min(key + lane_id(), last - 1)));
     };
-    /* The rows were stored before the queries' product. Only the selection is newer. */
-    const bool needs_selection = keys.selected && first + TILE_KEYS > keys.window;
+    /* The rows were stored before the queries' product. Only the selection may be newer. */
+    const bool needs_selection = a.selects && keys.selected && first + TILE_KEYS > keys.window;
     Queries queries(a, row);
     if (needs_selection) {
         turn.await();
         queries.load(a, item.y * HEADS);
     }
     load_tile(first);
-    block.unpack(shared.keys[warp_id()], a.state.key_factor);
+    unpack(shared, packed, a.state.key_factor);
     if (!needs_selection) {
         turn.await();
         queries.load(a, item.y * HEADS);
@@ -306,16 +344,17 @@ RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
             add_values(output, shared);
             __syncwarp(); /* the warp is done with its slab */
             if (reloads)
-                block.unpack(shared.keys[warp_id()], a.state.key_factor);
+                unpack(shared, packed, a.state.key_factor);
         }
         write_part(output, softmax, shared, a, row, first_head, part);
     }
 }
 
+template <class Packed>
 __global__ void __launch_bounds__(THREADS, 2)
     part_kernel(Turn turn, const __grid_constant__ AttendArgs a)
 {
-    part_item(turn, Item::of_this_block(), a);
+    part_item<Packed>(turn, Item::of_this_block(), a);
 }
 
 /* A block for each head of each row, and a thread for each pair. */
@@ -380,7 +419,9 @@ void attend_decode(Queue &queue, const AttendArgs &args, int rows, int most_keys
     const int most_parts = RQ_MIN(RQ_CEIL_DIV(most_keys, TILE_KEYS), MAX_ATTENTION_PARTS);
     const int head_blocks =
         rows * most_parts >= queue.card().processors ? 1 : RQ_CEIL_DIV(args.heads, HEADS);
-    queue.launch(part_kernel, {dim3(most_parts, head_blocks, rows), THREADS, sizeof(Shared)}, args);
+    queue.launch(has_rotary_apart(args.state.at.format) ? part_kernel<CodesOrRotary>
+                                                        : part_kernel<Fp8OrFp4>,
+                 {dim3(most_parts, head_blocks, rows), THREADS, sizeof(Shared)}, args);
     queue.stage("attention merge");
     queue.launch(merge_kernel, {dim3(args.heads, rows), HEAD_PAIRS}, args);
 }

@@ -10,16 +10,6 @@ namespace
 constexpr int WARPS = 4;
 constexpr int BLOCKS = HEAD_PAIRS / WARP, ROPE_BLOCK = BLOCKS - 1;
 
-RQ_DEVICE float2 key_pair(const uint8_t *row, int block)
-{
-    if (block == ROPE_BLOCK)
-        return reinterpret_cast<const float2 *>(row + RQ_ROW_ROPE_AT)[lane_id()];
-    const float2 v = __half22float2(
-        e4m3_pair(reinterpret_cast<const uint16_t *>(row)[block * WARP + lane_id()], 0));
-    const float scale = rq_e8m0_to_float(row[RQ_ROW_SCALES_AT + block]);
-    return {v.x * scale, v.y * scale};
-}
-
 __global__ void __launch_bounds__(WARPS *WARP)
     exact_kernel(Turn turn, const __grid_constant__ AttendArgs a)
 {
@@ -44,12 +34,12 @@ __global__ void __launch_bounds__(WARPS *WARP)
 
     float largest = a.sinks[head] * LOG2_E, total = 1; /* the sink is a key with no value */
     for (int i = 0; i < keys.count; i++) {
-        const uint8_t *packed = keys.packed_row(a.state, row, info, i);
+        const PackedRow packed = keys.packed_row(a.state, row, info, i);
         float2 key[BLOCKS];
         float dot = 0;
 #pragma unroll
         for (int b = 0; b < BLOCKS; b++) {
-            key[b] = key_pair(packed, b);
+            key[b] = packed.pair(b * WARP + lane_id());
             dot += query[b].x * key[b].x + query[b].y * key[b].y;
         }
         const float logit = lanes_sum(dot) * factor, before = largest;

@@ -5,6 +5,8 @@
  * and then streams tokens past them, each a slab with a line for every head; so the sum over heads
  * stays within a quad, and no head's score reaches memory. Scores only select, so their common
  * factor 1 / sqrt(128 heads) is left out.
+ *
+ * Each token has its own candidates, so where only those are scored, a block takes a single token.
  */
 #include <algorithm>
 
@@ -16,8 +18,9 @@ namespace rq::cuda
 namespace
 {
 
-constexpr int HEADS = RQ_MAX_INDEX_HEADS;
-constexpr int TOKEN_VALUES = HEADS * RQ_INDEX_DIM;
+/* The heads are padded with zeros to one of these. Memory has room for the second. */
+constexpr int FEW_HEADS = 32, MOST_HEADS = RQ_MAX_INDEX_HEADS;
+constexpr int TOKEN_VALUES = MOST_HEADS * RQ_INDEX_DIM;
 constexpr int ROUND_WARPS = 8;
 
 constexpr int WARPS = 4;
@@ -26,10 +29,13 @@ constexpr int PASS_ROWS = WARPS * MMA_ROWS;
 constexpr int DEPTHS = RQ_INDEX_DIM / MMA_DEPTH;
 
 /* A stage is one token: two slabs of queries, then the heads' weights. */
-constexpr int SLAB_BYTES = HEADS * SLAB_LINE;
-constexpr int WEIGHTS_AT = 2 * SLAB_BYTES;
-constexpr int STAGE_BYTES = WEIGHTS_AT + SLAB_ALIGNMENT;
-using Ring = SlabRing<STAGE_BYTES>;
+template <int HEADS>
+struct Stage {
+    static constexpr int SLAB_BYTES = HEADS * SLAB_LINE;
+    static constexpr int WEIGHTS_AT = 2 * SLAB_BYTES;
+    static constexpr int BYTES = WEIGHTS_AT + SLAB_ALIGNMENT;
+    using Ring = SlabRing<BYTES>;
+};
 
 constexpr int PREFILL_PASSES = 4, PREFILL_TOKENS = 64;
 
@@ -62,8 +68,8 @@ RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
             real ? a.raw_queries.load(row, head * RQ_INDEX_DIM / 2 + 2 * lane_id() + i) : float2{};
     if (a.state.faults)
         a.state.faults->expect_finite(weight + pairs[0].x + pairs[0].y + pairs[1].x + pairs[1].y);
-    const IndexCodes codes =
-        round_for_index(rotated(pairs[0], turns[0]), rotated(pairs[1], turns[1]));
+    const IndexCodes codes = round_for_index(rotated(pairs[0], turns[0]),
+                                             rotated(pairs[1], turns[1]), a.state.plan.hadamard);
 
     const size_t first = row * TOKEN_VALUES + head * RQ_INDEX_DIM;
 #pragma unroll
@@ -76,7 +82,7 @@ RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
                 __float2half(codes.value(i));
     }
     if (lane_id() == 0)
-        a.weights[row * HEADS + head] = weight;
+        a.weights[row * MOST_HEADS + head] = weight;
 }
 
 __global__ void __launch_bounds__(ROUND_WARPS *WARP)
@@ -90,14 +96,18 @@ struct Slice {
     int first_row, rows, block_tokens, pitch;
 };
 
-/* The warp's 16 cached rows from `first` on. Those past `visible` repeat the last. */
-RQ_DEVICE void expand_rows(Fragment (&rows)[DEPTHS], const LayerState &state, const RowInfo &info,
-                           int first, int visible)
+/* The warp's 16 cached rows: those with the places from `first` on among the scores of `row`.
+ * Places past the last repeat it. */
+RQ_DEVICE void expand_rows(Fragment (&rows)[DEPTHS], const IndexArgs &a, size_t row,
+                           const RowInfo &info, int first)
 {
+    const LayerState &state = a.state;
+    const int visible = state.plan.visible(info.position), last = state.plan.scored(visible) - 1;
     uint32_t pairs[2][LANE_COLS / 2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        const int j = min(first + lane_id() / QUAD + 8 * i, visible - 1), t = lane_id() % QUAD;
+        const int j = a.scored_row(row, visible, min(first + lane_id() / QUAD + 8 * i, last));
+        const int t = lane_id() % QUAD;
         const uint4 codes = reinterpret_cast<const uint4 *>(state.index_codes(info, j))[t];
         const __half2 scale =
             __float2half2_rn(rq_e8m0_to_float(state.index_scales(info, j)[t]) * state.index_factor);
@@ -111,6 +121,7 @@ RQ_DEVICE void expand_rows(Fragment (&rows)[DEPTHS], const LayerState &state, co
 }
 
 /* Lanes 0 and 1 of quad g get the scores of the warp's rows g and g + 8. */
+template <int HEADS>
 RQ_DEVICE float score_rows(const Fragment (&rows)[DEPTHS], uint32_t stage,
                            const float2 (&weights)[HEADS / MMA_COLS])
 {
@@ -119,7 +130,7 @@ RQ_DEVICE float score_rows(const Fragment (&rows)[DEPTHS], uint32_t stage,
     begin_products();
 #pragma unroll
     for (int d = 0; d < DEPTHS; d++)
-        slab_product<HEADS>(dots, {rows[d]}, stage + d / 4 * SLAB_BYTES, d % 4);
+        slab_product<HEADS>(dots, {rows[d]}, stage + d / 4 * Stage<HEADS>::SLAB_BYTES, d % 4);
     commit_products();
     await_products<0>();
     pin_sums(dots);
@@ -135,9 +146,11 @@ RQ_DEVICE float score_rows(const Fragment (&rows)[DEPTHS], uint32_t stage,
     return half + __shfl_xor_sync(ALL_LANES, half, 2);
 }
 
-template <int PASSES>
+template <int PASSES, int HEADS>
 RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
 {
+    using Ring = typename Stage<HEADS>::Ring;
+    constexpr int SLAB_BYTES = Stage<HEADS>::SLAB_BYTES, WEIGHTS_AT = Stage<HEADS>::WEIGHTS_AT;
     extern __shared__ uint8_t dynamic[];
     turn.admit_next();
 
@@ -147,7 +160,7 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
     const RowInfo last = a.state.rows[first_row + tokens - 1];
     const int visible = a.state.plan.visible(last.position);
     const int first_j = item.x * PASSES * PASS_ROWS;
-    if (visible <= a.state.plan.top_k || first_j >= visible) {
+    if (visible <= a.state.plan.top_k || first_j >= a.state.plan.scored(visible)) {
         if (item.x == 0)
             turn.await();
         return;
@@ -156,8 +169,8 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
     Fragment rows[PASSES][DEPTHS];
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
-        expand_rows(rows[pass], a.state, last, first_j + pass * PASS_ROWS + warp_id() * MMA_ROWS,
-                    visible);
+        expand_rows(rows[pass], a, first_row, last,
+                    first_j + pass * PASS_ROWS + warp_id() * MMA_ROWS);
     turn.await();
 
     uint8_t *memory = Ring::align(dynamic);
@@ -167,7 +180,7 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
         if (token >= tokens)
             return;
         const uint4 *from =
-            static_cast<const uint4 *>(a.queries) + (first_row + token) * HEADS * LINE_CHUNKS;
+            static_cast<const uint4 *>(a.queries) + (first_row + token) * MOST_HEADS * LINE_CHUNKS;
         const int chunk = threadIdx.x % LINE_CHUNKS;
         const uint32_t to = ring.stage(token) + chunk / SLAB_CHUNKS * SLAB_BYTES +
                             slab_offset(threadIdx.x / LINE_CHUNKS, chunk % SLAB_CHUNKS);
@@ -176,7 +189,7 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
             copy_async(to + line * SLAB_LINE, from + line * LINE_CHUNKS + threadIdx.x);
         if (threadIdx.x < HEADS / 4)
             copy_async(ring.stage(token) + WEIGHTS_AT + 16 * threadIdx.x,
-                       a.weights + (first_row + token) * HEADS + 4 * threadIdx.x);
+                       a.weights + (first_row + token) * MOST_HEADS + 4 * threadIdx.x);
     };
     ring.start(fill);
 #pragma unroll 1
@@ -192,18 +205,18 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
                      warp_id() * MMA_ROWS + lane_id() / QUAD + lane_id() % 2 * 8;
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
-            const float score = score_rows(rows[pass], ring.stage(token), weights);
+            const float score = score_rows<HEADS>(rows[pass], ring.stage(token), weights);
             if (lane_id() % QUAD < 2)
                 out[pass * PASS_ROWS] = score;
         }
     }
 }
 
-template <int PASSES>
+template <int PASSES, int HEADS>
 __global__ void __launch_bounds__(THREADS)
     score_kernel(Turn turn, const __grid_constant__ IndexArgs a, Slice slice)
 {
-    score_item<PASSES>(turn, Item::of_this_block(), a, slice);
+    score_item<PASSES, HEADS>(turn, Item::of_this_block(), a, slice);
 }
 
 /* A thread for each score. */
@@ -213,9 +226,11 @@ __global__ void __launch_bounds__(THREADS)
     turn.await();
     const size_t row = slice.first_row + blockIdx.y;
     const RowInfo info = a.state.rows[row];
-    const int visible = a.state.plan.visible(info.position), j = blockIdx.x * THREADS + threadIdx.x;
-    if (visible <= a.state.plan.top_k || j >= visible)
+    const int visible = a.state.plan.visible(info.position),
+              place = blockIdx.x * THREADS + threadIdx.x;
+    if (visible <= a.state.plan.top_k || place >= a.state.plan.scored(visible))
         return;
+    const int j = a.scored_row(row, visible, place);
     const uint8_t *codes = a.state.index_codes(info, j), *scales = a.state.index_scales(info, j);
     float values[RQ_INDEX_DIM];
 #pragma unroll
@@ -230,38 +245,71 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
         for (int i = 0; i < RQ_INDEX_DIM; i++)
             dot = fmaf(query[i], values[i], dot);
-        score = fmaf(a.weights[row * HEADS + head], fmaxf(dot, 0), score);
+        score = fmaf(a.weights[row * MOST_HEADS + head], fmaxf(dot, 0), score);
     }
-    a.scores[static_cast<size_t>(blockIdx.y) * slice.pitch + j] = score;
+    a.scores[static_cast<size_t>(blockIdx.y) * slice.pitch + place] = score;
 }
 
 /* Room for that many scores, in whole blocks. */
-int score_pitch(int visible)
+int score_pitch(int scored)
 {
-    return RQ_ROUND_UP(visible, PREFILL_PASSES * PASS_ROWS);
+    return RQ_ROUND_UP(scored, PREFILL_PASSES * PASS_ROWS);
+}
+
+/* The most that a token at that position or an earlier one has. */
+int most_scores(const Compression &plan, int position)
+{
+    const int visible = plan.visible(position);
+    return plan.confined ? std::min(visible, plan.candidate_blocks * RQ_CANDIDATE_ROWS) : visible;
+}
+
+template <int PASSES, int HEADS>
+void score(Queue &queue, const IndexArgs &args, Slice slice)
+{
+    const size_t ring_bytes = slice.block_tokens == 1
+                                  ? Stage<HEADS>::BYTES
+                                  : Stage<HEADS>::Ring::bytes(queue.card().hopper);
+    const dim3 blocks(slice.pitch / (PASSES * PASS_ROWS),
+                      RQ_CEIL_DIV(slice.rows, slice.block_tokens));
+    queue.launch(score_kernel<PASSES, HEADS>, {blocks, THREADS, SLAB_ALIGNMENT + ring_bytes}, args,
+                 slice);
 }
 
 template <int PASSES>
-void score_and_select(Queue &queue, const IndexArgs &args, Slice slice, double mean_visible)
+void score_and_select(Queue &queue, const IndexArgs &args, Slice slice, double mean_position)
 {
-    const double scores = slice.rows * mean_visible;
-    const int blocks = RQ_CEIL_DIV(slice.rows, slice.block_tokens);
+    const Compression &plan = args.state.plan;
+    const double each = most_scores(plan, static_cast<int>(mean_position));
+    const double scores = slice.rows * each;
     queue.stage("index scores",
-                blocks * mean_visible * (RQ_INDEX_CODE_BYTES + RQ_INDEX_SCALE_BYTES),
+                RQ_CEIL_DIV(slice.rows, slice.block_tokens) * each *
+                    (RQ_INDEX_CODE_BYTES + RQ_INDEX_SCALE_BYTES),
                 2 * scores * args.heads * RQ_INDEX_DIM);
-    if (args.state.exact) {
+    if (args.state.exact)
         queue.launch(exact_score_kernel, {dim3(slice.pitch / THREADS, slice.rows), THREADS}, args,
                      slice);
-    } else {
-        const size_t ring_bytes =
-            slice.block_tokens == 1 ? STAGE_BYTES : Ring::bytes(queue.card().hopper);
-        queue.launch(score_kernel<PASSES>,
-                     {dim3(slice.pitch / (PASSES * PASS_ROWS), blocks), THREADS,
-                      SLAB_ALIGNMENT + ring_bytes},
-                     args, slice);
-    }
+    else if (args.heads <= FEW_HEADS)
+        score<PASSES, FEW_HEADS>(queue, args, slice);
+    else
+        score<PASSES, MOST_HEADS>(queue, args, slice);
     queue.stage("top-k", scores * sizeof(float));
     top_k(queue, args, slice.first_row, slice.rows, slice.pitch);
+    if (!plan.confined && plan.prunes(slice.pitch))
+        top_blocks(queue, args, slice.first_row, slice.rows, slice.pitch);
+}
+
+/* For a span's rows from `first` up to `end`, in as few slices as the scores' memory allows. */
+void select_rows(Queue &queue, const IndexArgs &args, Span span, int first, int end,
+                 int block_tokens)
+{
+    for (int rows; first < end; first += rows) {
+        const int pitch = score_pitch(most_scores(args.state.plan, span.position + end - 1));
+        rows = std::min(
+            {end - first, static_cast<int>(args.score_capacity / pitch), top_k_rows(pitch)});
+        score_and_select<PREFILL_PASSES>(queue, args,
+                                         {span.first_row + first, rows, block_tokens, pitch},
+                                         span.position + first + rows / 2.0);
+    }
 }
 
 } // namespace
@@ -276,27 +324,26 @@ void round_index_queries(Queue &queue, const IndexArgs &args, int rows)
 {
     queue.stage("index queries",
                 2.0 * rows * args.heads * RQ_INDEX_DIM * args.raw_queries.value_bytes());
-    queue.launch(round_kernel, {dim3(rows, HEADS / ROUND_WARPS), ROUND_WARPS * WARP}, args);
+    const int heads = args.heads <= FEW_HEADS ? FEW_HEADS : MOST_HEADS;
+    queue.launch(round_kernel, {dim3(rows, heads / ROUND_WARPS), ROUND_WARPS * WARP}, args);
 }
 
 void select_decode(Queue &queue, const IndexArgs &args, int rows, int reach, double mean_position)
 {
-    score_and_select<1>(queue, args, {0, rows, 1, score_pitch(args.state.plan.visible(reach))},
-                        mean_position / args.state.plan.ratio);
+    score_and_select<1>(queue, args, {0, rows, 1, score_pitch(most_scores(args.state.plan, reach))},
+                        mean_position);
 }
 
 void select_prefill(Queue &queue, const IndexArgs &args, Span span)
 {
     const Compression &plan = args.state.plan;
-    const int first_choice = plan.ratio * (plan.top_k + 1) - 1;
-    const int pitch = score_pitch(plan.visible(span.position + span.rows - 1));
-    for (int done = std::max(first_choice - span.position, 0), rows; done < span.rows;
-         done += rows) {
-        rows = static_cast<int>(std::min<size_t>(span.rows - done, args.score_capacity / pitch));
-        score_and_select<PREFILL_PASSES>(queue, args,
-                                         {span.first_row + done, rows, PREFILL_TOKENS, pitch},
-                                         (span.position + done + rows / 2.0) / plan.ratio);
-    }
+    const auto first_to_see_over = [&](int rows) {
+        return std::clamp(plan.ratio * (rows + 1) - 1 - span.position, 0, span.rows);
+    };
+    const int first_confined =
+        plan.confined ? first_to_see_over(plan.candidate_blocks * RQ_CANDIDATE_ROWS) : span.rows;
+    select_rows(queue, args, span, first_to_see_over(plan.top_k), first_confined, PREFILL_TOKENS);
+    select_rows(queue, args, span, first_confined, span.rows, 1);
 }
 
 } // namespace rq::cuda

@@ -52,15 +52,12 @@ __global__ void __launch_bounds__(THREADS)
     if (line >= lines || (in_window && position < 0))
         return;
     const RowInfo info = a.state.rows[span.first_row];
-    const uint8_t *row = in_window ? a.state.window_row(span.first_row, info, position)
-                                   : a.state.compressed_row(info, line - window_lines(span));
-    const int rope_chunk = chunk - RQ_ROW_CODES / GROUP_COLS;
+    const PackedRow row =
+        in_window ? PackedRow{a.state.window_row(span.first_row, info, position), a.state.at.format}
+                  : PackedRow{a.state.compressed_row(info, line - window_lines(span)),
+                              a.state.at.compressed_format};
     static_cast<uint4 *>(a.scratch)[static_cast<size_t>(line) * KEY_CHUNKS + chunk] =
-        rope_chunk < 0
-            ? unpack_codes(reinterpret_cast<const uint2 *>(row)[chunk],
-                           row[RQ_ROW_SCALES_AT + chunk / SLAB_CHUNKS], a.state.key_factor)
-            : unpack_rope(reinterpret_cast<const uint4 *>(row + RQ_ROW_ROPE_AT)[rope_chunk],
-                          a.state.key_factor);
+        row.chunk(chunk, a.state.key_factor);
 }
 
 /* A lane's place: heads g and g + 8 of its warp's 16, and pair t of each chunk of its half. */

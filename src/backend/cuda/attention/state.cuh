@@ -1,13 +1,10 @@
 /* How a kernel finds the state of a row's sequence. backend/cache.h gives the bytes. */
 #pragma once
 
-#include "backend/cuda/primitives/minifloat.cuh"
+#include "backend/cuda/attention/rows.cuh"
 
 namespace rq::cuda
 {
-
-constexpr int HEAD_PAIRS = RQ_HEAD_DIM / 2;
-constexpr int FIRST_ROPE_PAIR = RQ_ROW_CODES / 2;
 
 struct alignas(16) RowInfo {
     int position, token;
@@ -32,18 +29,34 @@ struct Compression {
     int ratio, ratio_bits; /* both 0 if it has no compressed rows */
     int top_k;             /* 0 if all of them are attended to */
     int open_slots;
-    bool overlaps;
+    int candidate_blocks;
+    bool overlaps, hadamard;
+    bool confined; /* its indexer scores only the candidates */
 
     Compression() = default;
     explicit Compression(const rq_layer_plan &plan)
         : ratio(plan.ratio), ratio_bits(plan.ratio ? __builtin_ctz(plan.ratio) : 0),
-          top_k(plan.top_k), open_slots(plan.open_slots), overlaps(plan.overlaps)
+          top_k(plan.top_k), open_slots(plan.open_slots), candidate_blocks(plan.candidate_blocks),
+          overlaps(plan.overlaps), hadamard(plan.hadamard),
+          confined(plan.candidate_blocks && !plan.picks_candidates)
     {
     }
 
     __host__ __device__ int visible(int position) const
     {
         return ratio ? (position + 1) >> ratio_bits : 0;
+    }
+
+    /* These take a token's visible rows. See rq_must_prune and rq_scored_rows. */
+    __host__ __device__ bool prunes(int visible) const
+    {
+        return candidate_blocks && visible > candidate_blocks * RQ_CANDIDATE_ROWS;
+    }
+    __host__ __device__ int scored(int visible) const
+    {
+        return confined && prunes(visible) ? (candidate_blocks - 1) * RQ_CANDIDATE_ROWS +
+                                                 (visible - 1) % RQ_CANDIDATE_ROWS + 1
+                                           : visible;
     }
 };
 
@@ -53,6 +66,7 @@ struct LayerState {
     uint8_t *tails, *pages;
     size_t tail_bytes, page_bytes;
     rq_layer_cache at;
+    int window_bytes, compressed_bytes; /* of a row */
     Compression plan;
     bool exact; /* the indexer's queries are F32 */
     /* [row] packed window rows of a prefill batch, which would overrun the rings. Null in a decode
@@ -74,16 +88,15 @@ struct LayerState {
 
     RQ_DEVICE uint8_t *window_slot(const RowInfo &info, int position) const
     {
-        return tail(info) + at.window + position % RQ_WINDOW_SLOTS * rq_row_bytes(at.format);
+        return tail(info) + at.window + position % RQ_WINDOW_SLOTS * window_bytes;
     }
 
     /* The window row of a position in the sequence of `row`, up to the end of its span. */
     RQ_DEVICE uint8_t *window_row(int row, const RowInfo &info, int position) const
     {
         const int back = info.position - position;
-        return fresh && back <= info.before
-                   ? fresh + static_cast<size_t>(row - back) * rq_row_bytes(at.format)
-                   : window_slot(info, position);
+        return fresh && back <= info.before ? fresh + static_cast<size_t>(row - back) * window_bytes
+                                            : window_slot(info, position);
     }
 
     /* The page that has compressed row j, and j's place among that page's rows. */
@@ -98,7 +111,7 @@ struct LayerState {
 
     RQ_DEVICE uint8_t *compressed_row(const RowInfo &info, int j) const
     {
-        return page_of(info, j) + at.rows + in_page(j) * rq_row_bytes(at.format);
+        return page_of(info, j) + at.rows + in_page(j) * compressed_bytes;
     }
 
     RQ_DEVICE uint8_t *index_sheet(const RowInfo &info, int j) const
@@ -146,31 +159,13 @@ struct Keys {
                         : i - window;
     }
 
-    RQ_DEVICE const uint8_t *packed_row(const LayerState &state, int row, const RowInfo &info,
-                                        int i) const
+    RQ_DEVICE PackedRow packed_row(const LayerState &state, int row, const RowInfo &info,
+                                   int i) const
     {
-        return i < window ? state.window_row(row, info, info.window.first + i)
-                          : state.compressed_row(info, compressed(state, row, i));
+        if (i < window)
+            return {state.window_row(row, info, info.window.first + i), state.at.format};
+        return {state.compressed_row(info, compressed(state, row, i)), state.at.compressed_format};
     }
 };
-
-/* Eight values of a packed row, not in exact mode, times `key_factor` as F16: from their codes and
- * scale, or from their BF16 values. F16 holds both exactly. */
-RQ_DEVICE uint4 unpack_codes(uint2 codes, uint8_t scale, float key_factor)
-{
-    const __half2 factor = __float2half2_rn(rq_e8m0_to_float(scale) * key_factor);
-    const auto pair = [&](uint32_t word, int i) {
-        return as_word(__hmul2(e4m3_pair(word, i), factor));
-    };
-    return {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
-}
-
-RQ_DEVICE uint4 unpack_rope(uint4 bfloats, float key_factor)
-{
-    const auto pair = [&](uint32_t word) {
-        return as_word(__float22half2_rn(scaled(from_bfloats(word), key_factor)));
-    };
-    return {pair(bfloats.x), pair(bfloats.y), pair(bfloats.z), pair(bfloats.w)};
-}
 
 } // namespace rq::cuda

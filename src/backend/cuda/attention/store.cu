@@ -8,7 +8,6 @@ namespace
 {
 
 constexpr int THREADS = HEAD_PAIRS;
-static_assert(RQ_ROW_BLOCK == 2 * WARP, "a warp has one block of a packed row");
 
 enum Job { WINDOW, OPEN_GROUPS, LATENT, COMPRESS, COMPRESS_INDEX };
 
@@ -49,25 +48,12 @@ RQ_DEVICE float2 turn_at(const LayerState &state, int position, int rope_pair)
     return turn;
 }
 
-/* Packs a normed row. `turn` matters only to the last warp. */
-RQ_DEVICE void pack_row(uint8_t *row, float2 v, float2 turn, rq_row_format format)
+/* Rotates and packs a normed row. `turn` matters only to the last warp. */
+RQ_DEVICE void store_row(uint8_t *row, float2 v, float2 turn, rq_row_format format, Faults *faults)
 {
-    if (threadIdx.x < FIRST_ROPE_PAIR) {
-        const uint8_t scale = rq_e4m3_block_scale(lanes_max(fmaxf(fabsf(v.x), fabsf(v.y))));
-        reinterpret_cast<uchar2 *>(row)[threadIdx.x] = {
-            rq_float_to_e4m3(v.x * inverse_scale(scale)),
-            rq_float_to_e4m3(v.y * inverse_scale(scale))};
-        if (lane_id() == 0)
-            row[RQ_ROW_SCALES_AT + warp_id()] = scale;
-        return;
-    }
-    if (lane_id() >= warp_id() && RQ_ROW_SCALES_AT + lane_id() < RQ_ROW_ROPE_AT)
-        row[RQ_ROW_SCALES_AT + lane_id()] = 0;
-    v = rotated(v, turn);
-    if (format == RQ_ROW_FP8_F32)
-        reinterpret_cast<float2 *>(row + RQ_ROW_ROPE_AT)[lane_id()] = v;
-    else
-        reinterpret_cast<uint32_t *>(row + RQ_ROW_ROPE_AT)[lane_id()] = to_bfloats(v.x, v.y);
+    if (faults && !has_rotary_apart(format)) /* no part of the row would carry a NaN on */
+        faults->expect_finite(v.x + v.y);
+    pack_row(row, threadIdx.x < FIRST_ROPE_PAIR ? v : rotated(v, turn), format);
 }
 
 RQ_DEVICE void store_window(Turn turn, const StoreArgs &a, size_t row, uint8_t *to)
@@ -76,8 +62,8 @@ RQ_DEVICE void store_window(Turn turn, const StoreArgs &a, size_t row, uint8_t *
     turn.await();
     const float2 rotation = a.state.turns[row * RQ_ROPE_PAIRS + lane_id()];
     const float2 v = pair_of(a.raw_kv, row * HEAD_PAIRS + threadIdx.x);
-    pack_row(to, normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps)), rotation,
-             a.state.at.format);
+    store_row(to, normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps)), rotation,
+              a.state.at.format, a.state.faults);
 }
 
 RQ_DEVICE void store_latent(Turn turn, const StoreArgs &a, size_t row)
@@ -140,8 +126,30 @@ struct Pool {
             reinterpret_cast<float4 *>(slot(info.position))[i] = from[i];
     }
 
-    /* Two channels of the group that the row ends: a softmax over the members, eight at a time. */
+    /* Two channels of the group that the row ends: a softmax over the members. */
     RQ_DEVICE float2 pooled(int pair) const
+    {
+        if (plan.ratio == 1)
+            return pair_of(weights.pool + row * dim, pair);
+        return plan.ratio == 2 ? pooled_two(pair) : pooled_many(pair);
+    }
+
+    /* V4.1's pairs, which have no `ape`. */
+    RQ_DEVICE float2 pooled_two(int pair) const
+    {
+        const float *first = token(info.position - 1), *second = token(info.position);
+        const float2 a = pair_of(first, pair), a_gate = pair_of(first + dim, pair);
+        const float2 b = pair_of(second, pair), b_gate = pair_of(second + dim, pair);
+        const auto mean = [](float a, float a_gate, float b, float b_gate) {
+            const float largest = fmaxf(a_gate, b_gate);
+            const float a_weight = expf(a_gate - largest), b_weight = expf(b_gate - largest);
+            return (a_weight * a + b_weight * b) / (a_weight + b_weight);
+        };
+        return {mean(a.x, a_gate.x, b.x, b_gate.x), mean(a.y, a_gate.y, b.y, b_gate.y)};
+    }
+
+    /* V4's groups, eight members at a time. */
+    RQ_DEVICE float2 pooled_many(int pair) const
     {
         constexpr int RUN = 8; /* divides the number of members */
         const int ratio = plan.ratio, own_first = info.position + 1 - ratio;
@@ -187,35 +195,45 @@ RQ_DEVICE void compress(Turn turn, const StoreArgs &a, const Pool &pool)
     const float2 weight = pair_of(pool.weights.norm, threadIdx.x);
     const float2 rotation = turn_at(a.state, j * pool.plan.ratio, lane_id());
     turn.await();
-    const float2 v = pool.pooled(threadIdx.x);
-    pack_row(to, normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps)), rotation,
-             a.state.at.format);
+    float2 v = pool.pooled(threadIdx.x);
+    v = normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps));
+    if (a.pooled.stride)
+        a.pooled.store(pool.row, threadIdx.x, v);
+    store_row(to, v, rotation, a.state.at.compressed_format, a.state.faults);
 }
 
-/* The first two warps pool the row, and the first of them rounds it. */
-RQ_DEVICE void compress_index(Turn turn, const StoreArgs &a, const Pool &pool)
+/* The index row of the group that a row ends. The first two warps `read` a pair each, and the first
+ * of them rounds the row. */
+template <class Read>
+RQ_DEVICE void store_index_row(Turn turn, const LayerState &state, const RowInfo &info,
+                               const float *norm, float norm_eps, Read read)
 {
     __shared__ float2 vector[RQ_INDEX_DIM / 2];
-    const int j = pool.info.position / pool.plan.ratio, pair = threadIdx.x % (RQ_INDEX_DIM / 2);
+    const int j = info.position / state.plan.ratio, pair = threadIdx.x % (RQ_INDEX_DIM / 2);
     const bool working = pair == threadIdx.x;
-    uint8_t *codes_to = a.state.index_codes(pool.info, j),
-            *scales_to = a.state.index_scales(pool.info, j);
-    const float2 weight = pair_of(pool.weights.norm, pair);
-    const float2 rotation = turn_at(a.state, j * pool.plan.ratio, lane_id());
+    uint8_t *codes_to = state.index_codes(info, j), *scales_to = state.index_scales(info, j);
+    const float2 weight = pair_of(norm, pair);
+    const float2 rotation = turn_at(state, j * state.plan.ratio, lane_id());
     turn.await();
-    float2 v = working ? pool.pooled(pair) : float2{};
-    v = normed(v, weight, norm_factor(squares(v), RQ_INDEX_DIM, a.norm_eps));
-    if (a.state.faults)
-        a.state.faults->expect_finite(v.x + v.y);
+    float2 v = working ? read(pair) : float2{};
+    v = normed(v, weight, norm_factor(squares(v), RQ_INDEX_DIM, norm_eps));
+    if (state.faults)
+        state.faults->expect_finite(v.x + v.y);
     if (working)
         vector[pair] = pair < INDEX_FIRST_ROPE_PAIR ? v : rotated(v, rotation);
     __syncthreads(); /* the vector is whole */
     if (warp_id() != 0)
         return;
-    const IndexCodes codes = round_for_index(vector[2 * lane_id()], vector[2 * lane_id() + 1]);
+    const IndexCodes codes =
+        round_for_index(vector[2 * lane_id()], vector[2 * lane_id() + 1], state.plan.hadamard);
     reinterpret_cast<uint16_t *>(codes_to)[lane_id()] = codes.nibbles;
     if (lane_id() % INDEX_BLOCK_LANES == 0)
         scales_to[lane_id() / INDEX_BLOCK_LANES] = codes.scale;
+}
+
+RQ_DEVICE bool ends_group(const LayerState &state, const RowInfo &info)
+{
+    return ((info.position + 1) & (state.plan.ratio - 1)) == 0;
 }
 
 /* With `to_rings`, the first two jobs write the rings. */
@@ -230,7 +248,7 @@ RQ_DEVICE void store_item(Turn turn, Item item, const StoreArgs &a, bool to_ring
     const Pool index_pool = {a.index_compressor, ring(state.at.index_open), row, info, state.plan,
                              RQ_INDEX_DIM};
     const bool compresses = a.compressor.norm, indexed = a.index_compressor.norm;
-    const bool ends_group = compresses && ((info.position + 1) & (state.plan.ratio - 1)) == 0;
+    const bool ends = compresses && ends_group(state, info);
 
     if (item.y == WINDOW && !to_rings) {
         store_window(turn, a, row, state.window_row(row, info, info.position));
@@ -243,10 +261,14 @@ RQ_DEVICE void store_item(Turn turn, Item item, const StoreArgs &a, bool to_ring
             index_pool.keep();
     } else if (item.y == LATENT) {
         store_latent(turn, a, row);
-    } else if (item.y == COMPRESS && ends_group) {
+    } else if (item.y == COMPRESS && ends) {
         compress(turn, a, pool);
-    } else if (item.y == COMPRESS_INDEX && ends_group && indexed) {
-        compress_index(turn, a, index_pool);
+    } else if (item.y == COMPRESS && a.pooled.stride) {
+        turn.await();
+        a.pooled.store(row, threadIdx.x, {});
+    } else if (item.y == COMPRESS_INDEX && ends && indexed) {
+        store_index_row(turn, state, info, a.index_compressor.norm, a.norm_eps,
+                        [&](int pair) { return index_pool.pooled_many(pair); });
     }
 }
 
@@ -256,7 +278,24 @@ __global__ void __launch_bounds__(THREADS)
     store_item(turn, Item::of_this_block(), a, to_rings);
 }
 
+__global__ void __launch_bounds__(THREADS)
+    store_index_kernel(Turn turn, const __grid_constant__ StoreIndexArgs a)
+{
+    turn.admit_next();
+    const size_t row = Item::of_this_block().x;
+    const RowInfo info = a.state.rows[row];
+    if (!ends_group(a.state, info))
+        return turn.await();
+    store_index_row(turn, a.state, info, a.norm, a.norm_eps,
+                    [&](int pair) { return pair_of(a.raw_rows + row * RQ_INDEX_DIM, pair); });
+}
+
 } // namespace
+
+void store_index(Queue &queue, const StoreIndexArgs &args, int rows)
+{
+    queue.launch(store_index_kernel, {rows, THREADS}, args);
+}
 
 void store(Queue &queue, const StoreArgs &args, int rows)
 {

@@ -17,24 +17,19 @@ constexpr int REVIEW_STEPS = 8;
 constexpr double SWAP_SHARE = 0.1, LONGEST_PAUSE = 0.03;
 constexpr double REMEMBER_SECONDS = 300;
 
-size_t count_words(const rq_network &network)
-{
-    return static_cast<size_t>(rq_layers_and_stages(&network)) * network.shape.experts;
-}
-
 } // namespace
 
 void HostScratch::plan(Arena &arena, const rq_network &network, const rq_backend_options &options)
 {
     if (options.experts.on_host)
-        *this = {arena.take<unsigned>(count_words(network)), arena.take<bool>(1),
+        *this = {arena.take<unsigned>(rq_all_experts(&network)), arena.take<bool>(1),
                  arena.take<uint8_t>(Uploader::LANES * Uploader::landing_bytes(network))};
 }
 
 HostExperts::HostExperts(Queue &queue, const rq_network &network, const rq_backend_options &options,
                          const Weights &weights)
     : queue_(queue), network_(network), options_(options), weights_(weights), uploader_(queue),
-      counts_(count_words(network))
+      counts_(rq_all_experts(&network))
 {
 }
 
@@ -106,10 +101,10 @@ void HostExperts::swap(rq_swap slots)
     uploader_.deliver();
     rq_placement_swap(&placement_, slots);
     size_t origins[RQ_MAX_EXPERTS];
-    for (int e = 0; e < placement_.experts; e++)
-        origins[e] = weights_.origin(slots.layer, placement_.layers[slots.layer].slot_of[e]);
-    queue_.copy(weights_.layers[slots.layer].origins, origins,
-                placement_.experts * sizeof *origins);
+    const rq_slot_map &map = placement_.layers[slots.layer];
+    for (int e = 0; e < map.experts; e++)
+        origins[e] = weights_.origin(slots.layer, map.slot_of[e]);
+    queue_.copy(weights_.layers[slots.layer].origins, origins, map.experts * sizeof *origins);
     queue_.finish(nullptr); /* the host's slot has been read; a failure is kept for later */
     rq_host_experts_refill(experts_.get(), slots.layer, slots.host_slot);
     swaps_++;
@@ -162,13 +157,15 @@ bool HostExperts::await_step()
 
 void HostExperts::count(RouteArgs &args, int layer) const
 {
-    args.counts = options_.experts.fixed ? nullptr : scratch_.counts + layer * placement_.experts;
+    args.counts =
+        options_.experts.fixed ? nullptr : scratch_.counts + rq_experts_before(&network_, layer);
     args.count_weight = on_cpu_ ? PICK_PARTS : 1;
 }
 
 Picks HostExperts::picks(int layer, const Routing &routing) const
 {
-    return {routing, weights_.layers[layer].origins, weights_.staging_at, layer, rows_};
+    return {routing, weights_.layers[layer].origins,       weights_.staging_at, layer,
+            rows_,   placement_.layers[layer].experts_used};
 }
 
 void HostExperts::send(int layer, int slot, size_t origin, Half half)
@@ -189,7 +186,7 @@ void HostExperts::stage(int layer, Half half)
     const bool alike =
         now.slot_bytes == last.slot_bytes && now[RQ_W_EXPERT_DOWN].at == last[RQ_W_EXPERT_DOWN].at;
     uploader_.wait_for(staging_free_[alike ? half : DOWN]);
-    for (int slot = now.resident; slot < placement_.experts; slot++)
+    for (int slot = now.resident; slot < placement_.layers[layer].experts; slot++)
         send(layer, slot, weights_.origin(layer, slot), half);
     uploader_.deliver();
 }

@@ -15,7 +15,7 @@ namespace rq::cuda
 
 /* On the device; all null if no expert is on the host. It must start as zeros. */
 struct HostScratch {
-    unsigned *counts; /* [layers and stages][experts], since the last review */
+    unsigned *counts; /* for each expert of each layer and stage, since the last review */
     bool *abandoned;
     uint8_t *landings;
 
@@ -56,7 +56,10 @@ public:
 private:
     enum Half { UP, DOWN };
 
-    bool has_any(int layer) const { return placement_.layers[layer].resident < placement_.experts; }
+    bool has_any(int layer) const
+    {
+        return placement_.layers[layer].resident < placement_.layers[layer].experts;
+    }
     Picks picks(int layer, const Routing &routing) const;
     void send(int layer, int slot, size_t origin, Half half);
     void stage(int layer, Half half);

@@ -28,9 +28,9 @@ __global__ void __launch_bounds__(THREADS)
 
     const int pick = threadIdx.x;
     const bool abandoned = __ldcg(reinterpret_cast<const char *>(x.abandoned));
-    const bool real = pick < p.rows * x.used, on_host = real && p.on_host(pick) && !abandoned;
+    const bool real = pick < p.rows * p.used, on_host = real && p.on_host(pick) && !abandoned;
     if (on_host)
-        wanted[pick / x.used] = true;
+        wanted[pick / p.used] = true;
     if (!__syncthreads_or(on_host)) /* the wanted rows are marked */
         return;
     if (real)
@@ -45,6 +45,7 @@ __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x == 0) {
         x.mailbox->layer = p.layer;
         x.mailbox->rows = p.rows;
+        x.mailbox->used = p.used;
         __threadfence_system();
         *static_cast<volatile uint32_t *>(&x.mailbox->pending) = 1;
     }
@@ -102,12 +103,8 @@ rq_status Relay::open(Queue &queue, rq_host_experts *experts, rq_pool *pool, con
 {
     const size_t values = static_cast<size_t>(RQ_DECODE_ROWS) * shape.width;
     const auto plan = [&](Arena arena) {
-        exchange_ = {arena.take<Mailbox>(1),
-                     arena.take<float>(values),
-                     arena.take<float>(values * shape.experts_used),
-                     abandoned,
-                     shape.width,
-                     shape.experts_used};
+        exchange_ = {arena.take<Mailbox>(1), arena.take<float>(values),
+                     arena.take<float>(values * shape.experts_used), abandoned, shape.width};
         return arena.size();
     };
     queue.check(allocate(pinned_, plan(Arena())));
@@ -144,7 +141,7 @@ void Relay::collect(Queue &queue, const Picks &picks, Operand outputs, bool pati
         queue.note_start();
         queue.wait_for_zero(&exchange_.mailbox->pending);
     }
-    queue.launch(collect_kernel, {picks.rows * exchange_.used, THREADS}, exchange_, picks, outputs);
+    queue.launch(collect_kernel, {picks.rows * picks.used, THREADS}, exchange_, picks, outputs);
 }
 
 void Relay::start()
@@ -189,7 +186,7 @@ void Relay::poll()
         if (__atomic_load_n(&box.pending, __ATOMIC_ACQUIRE)) {
             rq_host_experts_run(experts_, exchange_.outputs, exchange_.inputs, box.picks, box.rows,
                                 box.layer);
-            served_ += std::count_if(box.picks, box.picks + box.rows * exchange_.used,
+            served_ += std::count_if(box.picks, box.picks + box.rows * box.used,
                                      [](int32_t expert) { return expert >= 0; });
             __atomic_store_n(&box.pending, 0, __ATOMIC_RELEASE);
         } else if (const double now = rq_seconds(); now - roused > RQ_POOL_SPIN_SECONDS / 2) {

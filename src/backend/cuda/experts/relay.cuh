@@ -31,7 +31,7 @@ namespace rq::cuda
 /* In pinned memory. */
 struct Mailbox {
     alignas(128) uint32_t pending; /* in a cache line of its own, since both sides poll it */
-    alignas(128) int layer, rows;
+    alignas(128) int layer, rows, used;
     bool abandoned;
     int32_t picks[RQ_DECODE_ROWS * RQ_MAX_EXPERTS_USED]; /* -1 for the GPU's */
 };
@@ -41,7 +41,7 @@ struct Picks {
     Routing routing;
     const size_t *origins;
     size_t staging_at;
-    int layer, rows;
+    int layer, rows, used;
 
     RQ_DEVICE bool on_host(int pick) const { return origins[routing.picks[pick]] >= staging_at; }
 };
@@ -50,7 +50,7 @@ struct Exchange {
     Mailbox *mailbox;
     float *inputs, *outputs; /* pinned: [rows][width] and [picks][width] */
     bool *abandoned;         /* on the device, where the kernels can read it quickly */
-    int width, used;
+    int width;
 };
 
 class Relay

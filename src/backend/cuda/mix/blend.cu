@@ -19,9 +19,12 @@ RQ_DEVICE void blend_item(Turn turn, Item item, const MixArgs &a, int parts)
     const int wanted_col = (item.x * THREADS + threadIdx.x) * 4, col = min(wanted_col, a.width - 4);
     const int control = min(lane_id(), RQ_CONTROLS - 1);
     const float4 norm = *reinterpret_cast<const float4 *>(a.mixer.norm + col);
-    const float base = a.mixer.base[control], scale = a.mixer.scale[min(control / RQ_STREAMS, 2)];
+    const float base = a.mixer.fn ? a.mixer.base[control] : 0;
+    const float scale = a.mixer.fn ? a.mixer.scale[min(control / RQ_STREAMS, 2)] : 0;
     turn.await();
 
+    const float last_pre =
+        a.blend == RQ_BLEND_PREVIOUS ? a.last_pre[row * RQ_STREAMS + lane_id() % RQ_STREAMS] : 0;
     float4 streams[RQ_STREAMS];
 #pragma unroll
     for (int i = 0; i < RQ_STREAMS; i++)
@@ -45,14 +48,18 @@ RQ_DEVICE void blend_item(Turn turn, Item item, const MixArgs &a, int parts)
         squares += products[product_index(i, i)];
     const float z = sums[control] * rsqrtf(squares / (RQ_STREAMS * a.width) + a.norm_eps);
     const float value = fmaf(scale, z, base);
-    if (item.x == 0 && threadIdx.x < RQ_CONTROLS)
+    if (a.mixer.fn && item.x == 0 && threadIdx.x < RQ_CONTROLS)
         a.controls[row * RQ_CONTROLS + control] = value;
 
+    /* Lane i has the weight of stream i. */
+    const float weight = a.blend == RQ_BLEND_FIRST
+                             ? lane_id() == 0
+                             : sigmoid(a.blend == RQ_BLEND_OWN ? value : last_pre) + a.mix_eps;
     float pre[RQ_STREAMS], blend_squares = 0;
     float4 blend = {};
 #pragma unroll
     for (int i = 0; i < RQ_STREAMS; i++) {
-        pre[i] = __shfl_sync(ALL_LANES, sigmoid(value) + a.mix_eps, i);
+        pre[i] = __shfl_sync(ALL_LANES, weight, i);
         blend = scaled_add(pre[i], streams[i], blend);
 #pragma unroll
         for (int j = 0; j <= i; j++)
@@ -86,7 +93,7 @@ void mix(Queue &queue, const MixArgs &a)
     queue.stage("write back", 2 * stream_bytes + output_bytes);
     const int parts =
         a.dense.format == Format::F32 ? write_back_rows(queue, a) : write_back_tiles(queue, a);
-    if (!a.mixer.fn)
+    if (!a.mixer.norm)
         return;
     queue.stage("blend", stream_bytes);
     queue.launch(blend_kernel, {dim3(RQ_CEIL_DIV(a.width, 4 * THREADS), a.rows), THREADS}, a,

@@ -6,6 +6,9 @@
  * The products of streams give both norms, that of all four and that of any blend, with no further
  * pass.
  *
+ * In V4.1 the blend takes the `pre` controls of the mixer before. The first kernel sets those
+ * aside, since the second replaces them.
+ *
  * The first has two forms: rows.cu and tiles.cu. The second is in blend.cu.
  */
 #pragma once
@@ -105,6 +108,10 @@ template <int WARPS_USED>
 RQ_DEVICE void write_sums(const float (&sums)[WARPS_USED][BLOCK_ROWS][MIX_SUMS], const MixArgs &a,
                           Item item, size_t first_row, int rows)
 {
+    if (a.blend == RQ_BLEND_PREVIOUS && item.x == 0 && threadIdx.x < rows * RQ_STREAMS) {
+        const size_t row = first_row + threadIdx.x / RQ_STREAMS, i = threadIdx.x % RQ_STREAMS;
+        a.last_pre[row * RQ_STREAMS + i] = a.controls[row * RQ_CONTROLS + i];
+    }
     __syncthreads(); /* every warp's sums are there */
 #pragma unroll 1
     for (int i = threadIdx.x; i < rows * MIX_SUMS; i += WARPS_USED * WARP) {

@@ -57,14 +57,12 @@ constexpr int INDEX_LANE_VALUES = RQ_INDEX_DIM / WARP;
 constexpr int INDEX_BLOCK_LANES = RQ_INDEX_BLOCK / INDEX_LANE_VALUES;
 constexpr int INDEX_FIRST_ROPE_PAIR = (RQ_INDEX_DIM - RQ_ROPE_DIM) / 2;
 
-/* The Hadamard rotation, then FP4 in blocks of 32. */
-RQ_DEVICE IndexCodes round_for_index(float2 first, float2 second)
+/* Of a warp's 128 values. */
+RQ_DEVICE void hadamard(float (&v)[INDEX_LANE_VALUES])
 {
     constexpr float ORTHONORMAL = 0.08838834764831845F; /* 1 / sqrt(128) */
-    const float2 a = {first.x + first.y, first.x - first.y};
-    const float2 b = {second.x + second.y, second.x - second.y};
-    float v[INDEX_LANE_VALUES] = {a.x + b.x, a.y + b.y, a.x - b.x, a.y - b.y};
-    float largest = 0;
+    const float2 a = {v[0] + v[1], v[0] - v[1]}, b = {v[2] + v[3], v[2] - v[3]};
+    v[0] = a.x + b.x, v[1] = a.y + b.y, v[2] = a.x - b.x, v[3] = a.y - b.y;
 #pragma unroll
     for (float &x : v) {
 #pragma unroll
@@ -73,8 +71,18 @@ RQ_DEVICE IndexCodes round_for_index(float2 first, float2 second)
             x = lane_id() & distance ? other - x : other + x;
         }
         x *= ORTHONORMAL;
-        largest = fmaxf(largest, fabsf(x));
     }
+}
+
+/* The Hadamard rotation if the plan has one, then FP4 in blocks of 32. */
+RQ_DEVICE IndexCodes round_for_index(float2 first, float2 second, bool with_hadamard)
+{
+    float v[INDEX_LANE_VALUES] = {first.x, first.y, second.x, second.y}, largest = 0;
+    if (with_hadamard)
+        hadamard(v);
+#pragma unroll
+    for (const float x : v)
+        largest = fmaxf(largest, fabsf(x));
     IndexCodes codes = {0, rq_e2m1_block_scale(lanes_max<INDEX_BLOCK_LANES>(largest))};
 #pragma unroll
     for (int i = 0; i < INDEX_LANE_VALUES; i++)

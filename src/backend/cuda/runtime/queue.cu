@@ -74,8 +74,13 @@ bool Queue::check(cudaError_t result)
 
 rq_status Queue::finish(rq_error *err)
 {
-    if (check(cudaStreamSynchronize(stream_)))
-        return faults_ ? report_faults(*faults_, err) : RQ_OK; /* it may never have opened */
+    if (check(cudaStreamSynchronize(stream_))) {
+        const rq_status status = faults_ ? report_faults(*faults_, err) : RQ_OK; /* if it opened */
+        if (!err || step_status_ == RQ_OK)
+            return status;
+        *err = step_error_;
+        return std::exchange(step_status_, RQ_OK);
+    }
     if (failure_ == cudaErrorMemoryAllocation)
         return rq_fail(err, RQ_ERR_MEMORY,
                        "the GPU ran out of memory; close other programs that use it, or lower "

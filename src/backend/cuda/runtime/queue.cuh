@@ -77,6 +77,11 @@ public:
 
     /* Keeps the first failure for `finish`. */
     bool check(cudaError_t result);
+    /* The same for a failure that spoils only the step. It is forgotten once it is reported. */
+    void fail_step(rq_status status, const rq_error &why)
+    {
+        step_status_ = status, step_error_ = why;
+    }
     rq_status finish(rq_error *err);
     /* For kernels to write. `finish` reports all but tiny weights. */
     Faults *faults() const { return faults_; }
@@ -148,6 +153,8 @@ private:
     cudaStream_t target_ = nullptr; /* of the next launch */
     std::vector<Side> sides_;
     cudaError_t failure_ = cudaSuccess;
+    rq_status step_status_ = RQ_OK;
+    rq_error step_error_{};
     Faults *faults_ = nullptr;
     bool overlap_ = false;
     bool after_host_ = false; /* the last thing enqueued was no kernel to overlap with */

@@ -45,7 +45,7 @@ public:
                 add_matrix(l.slots_at + slot * l.slot_bytes,
                            tensor(index, role, map ? map->expert_in[slot] : slot), l[role]);
 
-        const int experts = network_.shape.experts;
+        const int experts = rq_experts_in_layer(&network_, index);
         w_.host_origins.resize(w_.host_origins.size() + experts);
         l.origins = static_cast<size_t *>(
             bytes(&*(w_.host_origins.end() - experts), experts * sizeof(size_t)));
@@ -99,6 +99,10 @@ private:
         Matrix m{};
         if (!t.data || use == RQ_USE_EMBEDDING)
             return m;
+        if (use == RQ_USE_ON_DISK) {
+            m.magnitude = magnitude(layer, role);
+            return m;
+        }
         if (use == RQ_USE_MIXER || use == RQ_USE_FLOATS || use == RQ_USE_ROUTES) {
             const size_t rows = use == RQ_USE_MIXER ? RQ_CONTROLS : t.rows;
             const size_t words = std::max<size_t>(rows * t.cols, RQ_CONTROLS);
@@ -135,12 +139,12 @@ private:
 void Weights::plan(Arena &arena, const rq_network &network, const rq_backend_options &options,
                    const rq_placement *placement)
 {
-    const int count = rq_layers_and_stages(&network), experts = network.shape.experts;
+    const int count = rq_layers_and_stages(&network);
     const auto map = [&](int layer) { return placement ? &placement->layers[layer] : nullptr; };
     *this = {};
     model_layers = network.layer_count;
     /* Reserved, because uploads point into it as it grows. */
-    host_origins.reserve(static_cast<size_t>(count) * experts);
+    host_origins.reserve(rq_all_experts(&network));
     Planner planner(*this, arena, network, options.exact);
     RoleMatrices outside{};
     planner.place(outside, RQ_NO_LAYER, RQ_FIRST_MODEL_ROLE, RQ_W_COUNT);
@@ -153,9 +157,11 @@ void Weights::plan(Arena &arena, const rq_network &network, const rq_backend_opt
     rope_tables = static_cast<int>(host_rope_rates.size() / RQ_ROPE_PAIRS);
 
     staging_at = arena.mark();
+    size_t *next = host_origins.data();
     for (int i = 0; i < count; i++) {
+        const int experts = rq_experts_in_layer(&network, i);
         for (int e = 0; e < experts; e++)
-            host_origins[i * experts + e] = origin(i, placement ? map(i)->slot_of[e] : e);
+            *next++ = origin(i, placement ? map(i)->slot_of[e] : e);
         if (layers[i].resident < experts)
             staging_bytes =
                 std::max(staging_bytes, origin(i, experts - 1) + layers[i].slot_bytes - staging_at);

@@ -1,0 +1,158 @@
+/* Engram: the way of a table's rows to the device, and the gate that lets what is made of them into
+ * the streams. */
+#include "backend/cuda/backend.cuh"
+
+namespace rq::cuda
+{
+namespace
+{
+
+constexpr int THREADS = 512;
+
+/* A thread takes eight values of row x, so that its loads, which cross the bus, are wide. */
+__global__ void __launch_bounds__(THREADS) look_up_kernel(Turn turn, Operand to, Operand from)
+{
+    constexpr int PAIRS = GROUP_COLS / 2;
+    turn.admit_next();
+    const Item item = Item::of_this_block();
+    const int chunk = min(item.y * THREADS + threadIdx.x, from.stride / GROUP_COLS - 1);
+    const uint4 bfloats = from.format == Format::BF16 ? from.row<uint4>(item.x)[chunk] : uint4{};
+    turn.await();
+    if (chunk != item.y * THREADS + threadIdx.x)
+        return;
+#pragma unroll
+    for (int i = 0; i < PAIRS; i++)
+        to.store(item.x, chunk * PAIRS + i,
+                 from.format == Format::BF16 ? from_bfloats(word_of(bfloats, i))
+                                             : from.load(item.x, chunk * PAIRS + i));
+}
+
+struct RecallArgs {
+    Operand streams;                      /* [rows][4 width] */
+    Operand engram;                       /* [rows][5 width]: four keys, then the value */
+    const float2 *stream_norm, *key_norm; /* [4][width] */
+    int width;
+    float norm_eps;
+};
+
+/* A block takes stream y of row x. */
+__global__ void __launch_bounds__(THREADS)
+    recall_kernel(Turn turn, const __grid_constant__ RecallArgs a)
+{
+    constexpr float LEAST_MATCH = 1e-6F;
+    turn.admit_next();
+    turn.await();
+    const Item item = Item::of_this_block();
+    const int pairs = a.width / 2, first = item.y * pairs;
+    float2 *streams = a.streams.row<float2>(item.x);
+    float dot = 0, stream_squares = 0, key_squares = 0;
+#pragma unroll 5
+    for (int pair = first + threadIdx.x; pair < first + pairs; pair += THREADS) {
+        const float2 x = streams[pair], key = a.engram.load(item.x, pair);
+        const float2 p = a.stream_norm[pair], q = a.key_norm[pair];
+        dot += x.x * p.x * (key.x * q.x) + x.y * p.y * (key.y * q.y);
+        stream_squares += x.x * x.x + x.y * x.y;
+        key_squares += key.x * key.x + key.y * key.y;
+    }
+    const auto inverse_rms = [&](float squares) {
+        return rsqrtf(block_sum(squares) / a.width + a.norm_eps);
+    };
+    float match = block_sum(dot) * rsqrtf(a.width);
+    match *= inverse_rms(stream_squares);
+    match *= inverse_rms(key_squares);
+    const float root = sqrtf(max_or_nan(fabsf(match), LEAST_MATCH));
+    const float gate = 1 / (1 + expf(match < 0 ? root : -root));
+#pragma unroll 5
+    for (int pair = threadIdx.x; pair < pairs; pair += THREADS) {
+        const float2 x = streams[first + pair];
+        const float2 value = a.engram.load(item.x, RQ_STREAMS * pairs + pair);
+        streams[first + pair] = {fmaf(gate, value.x, x.x), fmaf(gate, value.y, x.y)};
+    }
+}
+
+} // namespace
+
+rq_status NgramRows::open(const rq_network &network, const rq_backend_options &options,
+                          rq_error *err)
+{
+    RQ_TRY(rq_engram_open(&reader_, &network, &options, err));
+    if (!reader_)
+        return RQ_OK;
+    type_ = options.exact ? RQ_F32 : RQ_BF16;
+    tables_.resize(network.layer_count);
+    const size_t bytes = static_cast<size_t>(options.max_rows) * (options.exact ? 4 : 2) *
+                         rq_widest_activation(&network, RQ_ACT_NGRAMS);
+    const auto plan = [&](Arena arena) {
+        for (int layer = 0; layer < network.layer_count; layer++)
+            if (rq_plan_of_layer(&network, layer)->engram.rows)
+                tables_[layer].rows = arena.take<uint8_t>(bytes);
+        return arena.size();
+    };
+    queue_.check(allocate(memory_, plan(Arena())));
+    plan(Arena(memory_.get()));
+    for (Table &table : tables_)
+        if (table.rows)
+            queue_.check(cudaEventCreateWithFlags(&table.read, cudaEventDisableTiming));
+    return queue_.finish(err);
+}
+
+NgramRows::~NgramRows()
+{
+    for (const Table &table : tables_)
+        if (table.read)
+            cudaEventDestroy(table.read);
+    rq_engram_close(reader_);
+}
+
+void NgramRows::gather(int layer, const rq_batch *batch)
+{
+    rq_error why;
+    queue_.check(cudaEventSynchronize(tables_[layer].read));
+    const rq_status status =
+        rq_engram_gather(tables_[layer].rows, type_, reader_, layer, batch, &why);
+    if (status != RQ_OK)
+        queue_.fail_step(status, why);
+}
+
+void NgramRows::gather_all(const rq_batch *batch)
+{
+    for (size_t layer = 0; layer < tables_.size(); layer++)
+        if (tables_[layer].rows)
+            gather(static_cast<int>(layer), batch);
+}
+
+void NgramRows::release(int layer)
+{
+    queue_.check(cudaEventRecord(tables_[layer].read, queue_.stream()));
+}
+
+/* A recorded step has had all its rows gathered at its start. Any other batch has them gathered
+ * here, while the device works on the layers before. */
+void Backend::launch(const rq_look_up_args &args)
+{
+    const rq_layer_plan &plan = *args.plan;
+    if (!ngrams_gathered_)
+        ngrams_.gather(plan.layer, batch_);
+    const Operand to = output(RQ_ACT_NGRAMS, plan, weights(plan)[RQ_W_ENGRAM_TABLE].magnitude);
+    const Operand from = {const_cast<void *>(ngrams_.of(plan.layer)), to.stride,
+                          options_.exact ? Format::F32 : Format::BF16};
+    queue_.stage("Engram's rows", 1.0 * rows_ * to.stride * to.value_bytes());
+    queue_.launch(look_up_kernel,
+                  {dim3(rows_, RQ_CEIL_DIV(to.stride, GROUP_COLS * THREADS)), THREADS}, to, from);
+    if (!on_record_)
+        ngrams_.release(plan.layer);
+}
+
+void Backend::launch(const rq_recall_args &args)
+{
+    const LayerWeights &w = weights(*args.plan);
+    const Operand streams = act(RQ_ACT_STREAMS), engram = act(RQ_ACT_ENGRAM, *args.plan);
+    queue_.stage("Engram's gate",
+                 1.0 * rows_ *
+                     (2 * streams.stride * sizeof(float) + engram.stride * engram.value_bytes()));
+    queue_.launch(recall_kernel, {dim3(rows_, RQ_STREAMS), THREADS},
+                  RecallArgs{streams, engram, w.values<float2>(args.stream_norm),
+                             w.values<float2>(args.key_norm), shape_.width, shape_.norm_eps});
+}
+
+} // namespace rq::cuda
