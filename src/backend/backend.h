@@ -89,6 +89,7 @@ typedef struct {
 typedef struct {
     uint64_t host_picks; /* that the CPU computed */
     uint64_t swaps;      /* of one on the host with one on the GPU */
+    uint64_t disk_bytes; /* read from disk */
 } rq_host_traffic;
 
 typedef struct rq_backend rq_backend;
@@ -163,11 +164,18 @@ struct rq_backend {
     const rq_backend_ops *ops;
 };
 
-/* Which routed experts a GPU leaves on the host: see backend/offload/placement.h. */
+/* Where the routed experts are: see backend/offload/placement.h. Counts are over all layers and
+ * stages. The CPU back end has them all on the host, and heeds the rest only if `on_disk` is set.
+ */
 typedef struct {
-    int on_host; /* over all layers and stages */
-    bool copied; /* into memory that the GPU can read directly; else they stay in the file */
-    bool fixed;  /* else busy ones move to the GPU */
+    int on_host; /* that a GPU has no room for */
+    int copied;  /* of those, into RAM, where a GPU can read them directly */
+    bool fixed;  /* else busy ones move to a faster tier */
+    /* The others are read from disk into a cache, and no expert's pages of the file are kept. Else
+     * the file is in RAM anyway, and they are read where it is mapped. */
+    bool on_disk;
+    bool unpinned;      /* the copies may not be pinned */
+    size_t cache_bytes; /* raised to hold one expert */
     /* Counts of picks to start from, or empty. Unless the placement is fixed, the file may be
      * missing, and is kept up to date. */
     rq_path counts;

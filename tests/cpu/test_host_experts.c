@@ -46,7 +46,9 @@ static void check_outputs(rq_host_experts *host, const rq_network *network, cons
         picks[row][row % USED] = map->expert_in[map->resident + row % slots];
         picks[row][1 - row % USED] = -1;
     }
-    rq_host_experts_run(host, output[0][0], input[0], picks[0], ROWS, LAYER);
+    rq_error err;
+    assert_ok(rq_host_experts_run(host, output[0][0], input[0], picks[0], ROWS, LAYER, true, &err),
+              err);
     for (int row = 0; row < ROWS; row++) {
         assert_output(output[row][row % USED], &network->layers[LAYER], picks[row][row % USED],
                       input[row]);
@@ -56,8 +58,8 @@ static void check_outputs(rq_host_experts *host, const rq_network *network, cons
 
 static void check(bool copied)
 {
-    const rq_backend_options options = {.exact = true,
-                                        .experts = {.on_host = ON_HOST, .copied = copied}};
+    const rq_backend_options options = {
+        .exact = true, .experts = {.on_host = ON_HOST, .copied = copied * ON_HOST}};
     rq_model *model;
     rq_pool *pool;
     rq_placement placement;
@@ -73,7 +75,7 @@ static void check(bool copied)
 
     const rq_swap swap = {LAYER, 0, network->shape.experts - 2};
     rq_placement_swap(&placement, swap);
-    rq_host_experts_refill(host, LAYER, swap.host_slot);
+    assert_ok(rq_host_experts_refill(host, LAYER, swap.host_slot, &err), err);
     rq_pool_rouse(pool);
     check_outputs(host, network, &placement.layers[LAYER]);
 

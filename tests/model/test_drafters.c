@@ -31,7 +31,7 @@ static driver open_for(const setting *s, const rq_network *network, int sequence
         .tails = sequences,
         .experts = {.on_host =
                         s->on_host * rq_layers_and_stages(network) * network->shape.experts / 2,
-                    .copied = true,
+                    .copied = rq_layers_and_stages(network) * network->shape.experts,
                     .fixed = true}};
     return driver_open(s->device, network, options);
 }

@@ -352,18 +352,19 @@ static int run_with_host_experts(int mode, rq_backend_options options)
 {
     static const struct {
         const char *name;
-        int on_host;
-        bool copied, fixed;
+        rq_expert_options experts;
     } places[] = {
-        {"host_few", 3, true, true},
-        {"host_all", 24, true, true},
-        {"host_moving", 14, true, false},
-        {"host_moving_from_file", 14, false, false},
+        {"host_few", {3, 3, .fixed = true}},
+        {"host_all", {24, 24, .fixed = true}},
+        {"host_moving", {14, .copied = 14}},
+        {"host_moving_from_file", {14, .copied = 0}},
+        {"host_moving_unpinned", {14, 7, .unpinned = true}},
+        {"host_moving_on_disk", {18, 9, .on_disk = true}},
+        {"host_fixed_on_disk", {18, 6, .fixed = true, .on_disk = true, .cache_bytes = 1 << 20}},
     };
     int failed = 0;
     for (size_t i = 0; i < RQ_COUNT(places); i++) {
-        options.experts =
-            (rq_expert_options){places[i].on_host, places[i].copied, places[i].fixed, {""}};
+        options.experts = places[i].experts;
         failed += run_cases("cuda", places[i].name, mode, options);
     }
     return failed;

@@ -4,8 +4,9 @@
 #include <string.h>
 
 #include "backend/cpu/weights.h"
+#include "base/clock.h"
 
-enum { COPY_PIECE_BYTES = 128 << 10 };
+enum { COPY_PIECE_BYTES = 128 << 10, PAGE = 64 << 10 };
 
 typedef struct {
     rq_expert *experts; /* by id; only those in the host's slots may be read */
@@ -14,7 +15,9 @@ typedef struct {
 
 struct rq_host_experts {
     const rq_network *network;
-    const rq_placement *placement;
+    rq_placement *placement;
+    int *copied, max_rows;
+    bool on_disk;
     rq_team team;
     rq_arena copies, scratch;
     host_layer *layers;
@@ -39,13 +42,22 @@ static size_t slot_bytes(const rq_expert *any)
     return rq_copied_bytes(&any->gate) + rq_copied_bytes(&any->up) + rq_copied_bytes(&any->down);
 }
 
-size_t rq_host_experts_bytes(const rq_network *network, int on_host)
+static size_t layer_bytes(const rq_network *network, int layer, int slots)
+{
+    return RQ_ROUND_UP(slots * slot_bytes(rq_network_experts(network, layer)), PAGE);
+}
+
+size_t rq_host_copies_bytes(const rq_network *network, int on_host, int copied)
 {
     size_t bytes = 0;
     for (int i = 0; i < rq_layers_and_stages(network); i++)
-        bytes += (rq_experts_in_layer(network, i) - rq_resident_slots(network, on_host, i)) *
-                 slot_bytes(rq_network_experts(network, i));
+        bytes += layer_bytes(network, i, rq_copied_slots(network, on_host, copied, i));
     return bytes;
+}
+
+size_t rq_host_experts_bytes(const rq_network *network, int on_host)
+{
+    return rq_host_copies_bytes(network, on_host, on_host);
 }
 
 typedef struct {
@@ -88,7 +100,7 @@ static void fill_slot(rq_host_experts *host, int layer, int slot, rq_pool *pool)
     const rq_slot_map *map = &host->placement->layers[layer];
     rq_expert *expert = &host->layers[layer].experts[map->expert_in[slot]];
     *expert = filed[map->expert_in[slot]];
-    if (!host->copies.base)
+    if (rq_host_tier_of(host, layer, slot) != RQ_TIER_COPY)
         return;
     uint8_t *to = host->layers[layer].copies + (slot - map->resident) * slot_bytes(filed);
     rq_tensor *const matrices[] = {&expert->gate, &expert->up, &expert->down};
@@ -96,9 +108,26 @@ static void fill_slot(rq_host_experts *host, int layer, int slot, rq_pool *pool)
         *matrices[i] = rq_copy_matrix(to, matrices[i], pool);
 }
 
-void rq_host_experts_refill(rq_host_experts *host, int layer, int slot)
+rq_status rq_host_experts_refill(rq_host_experts *host, int layer, int slot, rq_error *err)
 {
+    (void)err;
     fill_slot(host, layer, slot, host->team.pool);
+    return RQ_OK;
+}
+
+rq_status rq_host_experts_rebalance(rq_host_experts *host, double seconds, bool *changed,
+                                    rq_error *err)
+{
+    const double end = rq_seconds() + seconds;
+    for (rq_swap swap;
+         rq_seconds() < end && rq_placement_suggest_copy(&swap, host->placement, host->copied);) {
+        rq_placement_swap(host->placement, swap);
+        if (changed)
+            changed[swap.layer] = true;
+        RQ_TRY(rq_host_experts_refill(host, swap.layer, swap.host_slot, err));
+        RQ_TRY(rq_host_experts_refill(host, swap.layer, swap.gpu_slot, err));
+    }
+    return RQ_OK;
 }
 
 typedef struct {
@@ -123,7 +152,7 @@ static void fill_slots(rq_host_experts *host, rq_progress progress)
                map->experts * sizeof(rq_expert));
         host->layers[i].copies = host->copies.base ? host->copies.base + done : NULL;
         rq_pool_for(host->team.pool, slots, fill_host_slot, &(filling){host, i});
-        done += slots * slot_bytes(rq_network_experts(host->network, i));
+        done += layer_bytes(host->network, i, slots);
         if (progress.report && host->copies.base)
             progress.report(progress.user, done, host->copies.size);
     }
@@ -133,12 +162,13 @@ static void take_scratch(rq_host_experts *host)
 {
     rq_arena *arena = &host->scratch;
     const rq_shape *shape = &host->network->shape;
-    const size_t picks = (size_t)RQ_DECODE_ROWS * shape->experts_used;
+    const size_t picks = (size_t)host->max_rows * shape->experts_used;
     rq_team_take(&host->team, arena,
-                 RQ_MAX(RQ_DECODE_ROWS * rq_packed_bytes(shape->width),
+                 RQ_MAX(host->max_rows * rq_packed_bytes(shape->width),
                         picks * rq_packed_bytes(shape->expert_width)));
     rq_expert_scratch_take(&host->expert_scratch, arena, picks, shape->expert_width);
     host->hidden = rq_arena_take(arena, picks * shape->expert_width, sizeof(float));
+    host->copied = rq_arena_take(arena, host->placement->layer_count, sizeof(int));
     host->layers = rq_arena_take(arena, host->placement->layer_count, sizeof *host->layers);
     for (int i = 0; i < host->placement->layer_count; i++) {
         rq_expert *experts = rq_arena_take(arena, shape->experts, sizeof *experts);
@@ -153,9 +183,11 @@ static rq_status start(rq_host_experts *host, const rq_backend_options *options,
     take_scratch(host);
     RQ_TRY(rq_arena_reserve(&host->scratch, true, err));
     take_scratch(host);
-    if (options->experts.copied) {
-        rq_arena_take(&host->copies, 1,
-                      rq_host_experts_bytes(host->network, options->experts.on_host));
+    const rq_expert_options *o = &options->experts;
+    for (int i = 0; i < host->placement->layer_count; i++)
+        host->copied[i] = rq_copied_slots(host->network, o->on_host, o->copied, i);
+    if (o->copied) {
+        rq_arena_take(&host->copies, 1, rq_host_copies_bytes(host->network, o->on_host, o->copied));
         RQ_TRY(rq_arena_reserve(&host->copies, true, err));
     }
     fill_slots(host, options->progress);
@@ -163,13 +195,15 @@ static rq_status start(rq_host_experts *host, const rq_backend_options *options,
 }
 
 rq_status rq_host_experts_open(rq_host_experts **out, const rq_network *network,
-                               const rq_placement *placement, const rq_backend_options *options,
+                               rq_placement *placement, const rq_backend_options *options,
                                rq_pool *pool, rq_error *err)
 {
     rq_host_experts *host = *out = malloc(sizeof *host);
     if (!host)
         return rq_fail_memory(err);
-    *host = (rq_host_experts){network, placement,
+    *host = (rq_host_experts){network, placement, .on_disk = options->experts.on_disk,
+                              .max_rows =
+                                  RQ_MIN(RQ_MAX(options->max_rows, RQ_DECODE_ROWS), RQ_SHARED_ROWS),
                               .team = {.pool = pool, .threads = rq_pool_threads(pool), .nodes = 1}};
     const rq_status status = start(host, options, err);
     if (status != RQ_OK) {
@@ -198,15 +232,70 @@ const rq_expert *rq_host_expert(const rq_host_experts *host, int layer, int slot
     return &host->layers[layer].experts[host->placement->layers[layer].expert_in[slot]];
 }
 
-void rq_host_experts_run(rq_host_experts *host, float *out, const float *input,
-                         const int32_t *picks, int rows, int layer)
+rq_mapping rq_host_layer_memory(const rq_host_experts *host, int layer)
 {
-    const rq_slot_map *map = &host->placement->layers[layer];
-    const rq_routing routing = {host->layers[layer].experts, map->experts, picks, rows,
-                                map->experts_used};
-    if (!host->copies.base)
+    return (rq_mapping){host->layers[layer].copies,
+                        layer_bytes(host->network, layer, host->copied[layer])};
+}
+
+rq_host_tier rq_host_tier_of(const rq_host_experts *host, int layer, int slot)
+{
+    if (slot - host->placement->layers[layer].resident < host->copied[layer])
+        return RQ_TIER_COPY;
+    return host->on_disk ? RQ_TIER_DISK : RQ_TIER_MAPPED;
+}
+
+size_t rq_host_matrix_read_bytes(const rq_network *network)
+{
+    size_t bytes = 0;
+    for (int i = 0; i < rq_layers_and_stages(network); i++)
+        for (rq_weight_role role = RQ_W_EXPERT_GATE; role <= RQ_W_EXPERT_DOWN; role++)
+            bytes = RQ_MAX(bytes, rq_copied_bytes(rq_network_weight(network, i, role, 0)));
+    return RQ_ROUND_UP(bytes, PAGE);
+}
+
+rq_status rq_host_matrix_read(rq_tensor *out, uint8_t *to, rq_host_experts *host, int layer,
+                              int slot, rq_weight_role role, rq_error *err)
+{
+    (void)err;
+    const rq_expert *e = rq_host_expert(host, layer, slot);
+    *out = rq_copy_matrix(to,
+                          role == RQ_W_EXPERT_GATE ? &e->gate
+                          : role == RQ_W_EXPERT_UP ? &e->up
+                                                   : &e->down,
+                          NULL);
+    return RQ_OK;
+}
+
+void rq_host_experts_expect(rq_host_experts *host, int layer, const int32_t *experts, int count)
+{
+    (void)host, (void)layer, (void)experts, (void)count;
+}
+
+void rq_host_experts_expect_tokens(rq_host_experts *host, const int32_t *tokens, int count)
+{
+    (void)host, (void)tokens, (void)count;
+}
+
+rq_status rq_host_experts_run(rq_host_experts *host, float *out, const float *input,
+                              const int32_t *picks, int rows, int layer, bool decoding,
+                              rq_error *err)
+{
+    (void)err;
+    const rq_layer_plan *plan = rq_plan_of_layer(host->network, layer);
+    const rq_routing routing = {host->layers[layer].experts, host->placement->layers[layer].experts,
+                                picks, rows, rq_experts_used_of(&host->network->shape, plan)};
+    host->team.prefill = !decoding;
+    if (host->on_disk)
         rq_request_experts(&host->team, &routing);
     rq_experts_up(&host->team, &host->expert_scratch, host->hidden, input, &routing,
-                  rq_plan_of_layer(host->network, layer)->swiglu_limit);
+                  plan->swiglu_limit);
     rq_experts_down(&host->team, &host->expert_scratch, out, host->hidden, &routing);
+    return RQ_OK;
+}
+
+uint64_t rq_host_disk_bytes(const rq_host_experts *host)
+{
+    (void)host;
+    return 0;
 }

@@ -11,11 +11,24 @@ static const float REMEMBERED_TOKENS = 8192;
 /* Two counts must differ by this many deviations: they are the extremes among hundreds. */
 static const float LEAST_DEVIATIONS = 4;
 
+static int on_host_before(const rq_network *network, int on_host, int layer)
+{
+    return (int)((int64_t)on_host * rq_experts_before(network, layer) / rq_all_experts(network));
+}
+
 int rq_resident_slots(const rq_network *network, int on_host, int layer)
 {
-    const int64_t all = rq_all_experts(network), before = rq_experts_before(network, layer);
-    const int experts = rq_experts_in_layer(network, layer);
-    return experts - (int)(on_host * (before + experts) / all - on_host * before / all);
+    return rq_experts_in_layer(network, layer) -
+           (on_host_before(network, on_host, layer + 1) - on_host_before(network, on_host, layer));
+}
+
+int rq_copied_slots(const rq_network *network, int on_host, int copied, int layer)
+{
+    if (!on_host)
+        return 0;
+    const int64_t share = RQ_MIN(copied, on_host);
+    return (int)(share * on_host_before(network, on_host, layer + 1) / on_host -
+                 share * on_host_before(network, on_host, layer) / on_host);
 }
 
 static void assign(rq_slot_map *map, int place, int expert)
@@ -130,26 +143,41 @@ static float picks_in(const rq_slot_map *map, int place)
     return map->picks[map->expert_in[place]];
 }
 
+/* The idlest of the slots from `first` up to `border` against the busiest from there on. */
+static void consider(rq_swap *best, float *best_gain, const rq_placement *placement, int layer,
+                     int first, int border)
+{
+    const rq_slot_map *s = &placement->layers[layer];
+    if (border == first || border == s->experts)
+        return;
+    rq_swap swap = {layer, first, border};
+    for (int place = first; place < border; place++)
+        swap.gpu_slot = picks_in(s, place) < picks_in(s, swap.gpu_slot) ? place : swap.gpu_slot;
+    for (int place = border; place < s->experts; place++)
+        swap.host_slot = picks_in(s, place) > picks_in(s, swap.host_slot) ? place : swap.host_slot;
+    const float idle = picks_in(s, swap.gpu_slot), busy = picks_in(s, swap.host_slot);
+    if (busy - idle > fmaxf(*best_gain, LEAST_DEVIATIONS * sqrtf(busy + idle))) {
+        *best_gain = busy - idle;
+        *best = swap;
+    }
+}
+
 bool rq_placement_suggest(rq_swap *out, const rq_placement *placement)
 {
-    float best_gain = 0;
+    float gain = 0;
+    for (int i = 0; i < placement->layer_count; i++)
+        consider(out, &gain, placement, i, 0, placement->layers[i].resident);
+    return gain > 0;
+}
+
+bool rq_placement_suggest_copy(rq_swap *out, const rq_placement *placement, const int *copied)
+{
+    float gain = 0;
     for (int i = 0; i < placement->layer_count; i++) {
-        const rq_slot_map *s = &placement->layers[i];
-        if (s->resident == 0 || s->resident == s->experts)
-            continue;
-        rq_swap swap = {i, 0, s->resident};
-        for (int place = 0; place < s->resident; place++)
-            swap.gpu_slot = picks_in(s, place) < picks_in(s, swap.gpu_slot) ? place : swap.gpu_slot;
-        for (int place = s->resident; place < s->experts; place++)
-            swap.host_slot =
-                picks_in(s, place) > picks_in(s, swap.host_slot) ? place : swap.host_slot;
-        const float idle = picks_in(s, swap.gpu_slot), busy = picks_in(s, swap.host_slot);
-        if (busy - idle > fmaxf(best_gain, LEAST_DEVIATIONS * sqrtf(busy + idle))) {
-            best_gain = busy - idle;
-            *out = swap;
-        }
+        const int first = placement->layers[i].resident;
+        consider(out, &gain, placement, i, first, first + copied[i]);
     }
-    return best_gain > 0;
+    return gain > 0;
 }
 
 void rq_placement_swap(rq_placement *placement, rq_swap swap)

@@ -33,9 +33,10 @@ rq_status rq_plan_host_memory(rq_plan *plan, const rq_plan_request *request, rq_
     const size_t bytes = plan->footprint.host_experts;
     const size_t free_bytes =
         plan->info.host_bytes - RQ_MIN(plan->info.host_bytes, rq_plan_host_bytes(plan));
-    plan->options.experts.copied = bytes + RQ_MIN(HOST_RESERVE, bytes) <= free_bytes;
-    if (plan->options.experts.copied)
+    if (bytes + RQ_MIN(HOST_RESERVE, bytes) <= free_bytes) {
+        plan->options.experts.copied = plan->options.experts.on_host;
         return RQ_OK;
+    }
     if (request->synthetic)
         return rq_fail(
             err, RQ_ERR_MEMORY,
