@@ -6,21 +6,24 @@
 #include "cli/setup.h"
 #include "cli/terminal.h"
 #include "measure/benchmark.h"
+#include "measure/cold_tables.h"
 #include "model/drafter/guess.h"
 
 enum { DEFAULT_PREFILL = 512, DEFAULT_DECODE = 64 };
+static const double LEAST_DISK_SECONDS = 10e-6;
 
 typedef struct {
     cli_model_options model;
     rq_draft_options draft;
     cli_integers depths, sequences;
     int prefill, decode;
-    bool json, profile;
+    bool json, profile, cold;
 } bench_options;
 
 /* One depth with one number of sequences. What was skipped stays zero. */
 typedef struct {
     int depth, sequences;
+    bool cold;
     rq_bench_result prefill, decode;
     rq_bench_round round;
 } measurement;
@@ -47,6 +50,9 @@ static void parse(bench_options *o, int argc, char **argv)
         {"draft-tokens", 0, "N",
          "Drafts in a round (default: 1 for MTP, 5 for DSpark, 7 for lookup)",
          .integer = &o->model.draft_tokens, .min = 1, .max = RQ_MAX_DRAFT},
+        {"cold", 0, NULL,
+         "Measure again with V4.1's Engram tables out of the file cache, and time their disk",
+         .on = &o->cold},
         {"json", 0, NULL, "Print the results as JSON", .on = &o->json},
         {"profile", 0, NULL, "Time each stage, which slows the whole", .on = &o->profile},
     };
@@ -148,6 +154,8 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
                    ? ", \"host_percent\": %.4g, \"swaps\": %.0f"
                    : "  the CPU computed %.1f%% of the picks; %.0f experts have moved to the GPU\n",
                100 * m->decode.host_share, (double)m->decode.swaps);
+    if (m->cold)
+        fputs(o->json ? ", \"cold\": true" : "  with the tables cold\n", stdout);
     if (m->round.drafts)
         print_round(m, o->json);
     if (o->json)
@@ -158,27 +166,41 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
 }
 
 static rq_status measure_all(const bench_options *o, rq_benchmark *bench, int deepest,
-                             double bandwidth, rq_error *err)
+                             double bandwidth, bool cold, rq_error *err)
 {
     for (int d = 0; d < o->depths.count; d++) {
         const int depth = RQ_MIN(o->depths.values[d], deepest);
         if (!o->model.synthetic.skewed)
             RQ_TRY(rq_benchmark_check_routing(bench, depth, err));
         for (int s = 0; s < o->sequences.count; s++) {
-            measurement m = {.depth = o->depths.values[d], .sequences = o->sequences.values[s]};
-            const rq_bench_case decode = {depth, m.sequences, o->decode};
-            const rq_bench_case prefill = {depth, m.sequences, o->prefill};
+            measurement m = {
+                .depth = o->depths.values[d], .sequences = o->sequences.values[s], .cold = cold};
+            const rq_bench_case decode = {depth, m.sequences, o->decode, cold};
+            const rq_bench_case prefill = {depth, m.sequences, o->prefill, cold};
             if (o->prefill)
                 RQ_TRY(rq_benchmark_prefill(&m.prefill, bench, prefill, err));
             if (o->decode)
                 RQ_TRY(rq_benchmark_decode(&m.decode, bench, decode, err));
             if (o->decode && o->draft.mode != RQ_DRAFT_NONE)
                 RQ_TRY(rq_benchmark_rounds(&m.round, bench, decode, o->model.draft_tokens, err));
-            print_measurement(o, &m, bandwidth, d == 0 && s == 0);
+            print_measurement(o, &m, bandwidth, d == 0 && s == 0 && !cold);
         }
     }
-    if (o->json)
+    if (o->json && cold == o->cold)
         puts("]");
+    return RQ_OK;
+}
+
+static rq_status show_disk(const rq_network *network, rq_error *err)
+{
+    rq_disk_speed disk;
+    RQ_TRY(rq_measure_disk(&disk, network, err));
+    cli_notice("the tables' disk gives a random row in %.0f microseconds%s, and %.0f a second with "
+               "%d reads in flight, which would serve %.0f t/s",
+               1e6 * disk.row_seconds,
+               disk.row_seconds < LEAST_DISK_SECONDS ? " (so the system seems to keep them in RAM)"
+                                                     : "",
+               disk.rows_a_second, RQ_DISK_TEST_READS, disk.tokens_a_second);
     return RQ_OK;
 }
 
@@ -196,8 +218,20 @@ static rq_status bench_backend(const bench_options *o, rq_backend *be, const rq_
 
     rq_benchmark *bench;
     RQ_TRY(rq_benchmark_open(&bench, be, network, plan, deepest, err));
-    const rq_status status = measure_all(o, bench, deepest, bandwidth, err);
+    rq_status status = measure_all(o, bench, deepest, bandwidth, false, err);
+    if (status == RQ_OK && o->cold)
+        status = measure_all(o, bench, deepest, bandwidth, true, err);
     rq_benchmark_close(bench);
+    return status == RQ_OK && o->cold ? show_disk(network, err) : status;
+}
+
+static rq_status bench_network(const bench_options *o, const rq_network *network,
+                               const rq_plan *plan, rq_error *err)
+{
+    rq_backend *be;
+    RQ_TRY(cli_open_backend(&be, network, plan, err));
+    const rq_status status = bench_backend(o, be, network, plan, err);
+    be->ops->close(be);
     return status;
 }
 
@@ -218,10 +252,13 @@ static rq_status bench_model(bench_options *o, rq_model *model, rq_error *err)
         o->model.draft_tokens = network->draft.kind ? network->draft.block_size : RQ_MAX_DRAFT;
     plan.options.profile = o->profile;
 
-    rq_backend *be;
-    RQ_TRY(cli_open_backend(&be, network, &plan, err));
-    const rq_status status = bench_backend(o, be, network, &plan, err);
-    be->ops->close(be);
+    if (!o->cold)
+        return bench_network(o, network, &plan, err);
+    rq_filed_tables filed;
+    rq_status status = rq_filed_tables_open(&filed, &plan.options, network, err);
+    if (status == RQ_OK)
+        status = bench_network(o, &filed.network, &plan, err);
+    rq_filed_tables_close(&filed);
     return status;
 }
 

@@ -43,6 +43,9 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
          "Which experts stay on the host, if the GPU lacks room: the idlest as they are counted, "
          "always the same, or the idlest in that file of counts (default: auto)",
          .text = &plan->placement},
+        {"engram-cache", 0, "SIZE",
+         "RAM for the rows of V4.1's Engram tables; tables that fit are loaded whole (default: 1G)",
+         .bytes = &plan->engram_cache},
         {"batch", 0, "N", "Prompt tokens read at a time (default: what suits the device)",
          .integer = &plan->batch_rows, .min = RQ_DECODE_ROWS, .max = MOST_BATCH_ROWS},
         {"exact", 0, NULL, "Compute in float32 throughout: slow, for checking", .on = &plan->exact},

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/watch.h"
 #include "engine/logprobs.h"
+#include "measure/cold_tables.h"
 #include "measure/random_cache.h"
 #include "model/drafter/guess.h"
 #include "model/forward.h"
@@ -206,6 +207,13 @@ rq_status rq_benchmark_check_routing(rq_benchmark *bench, int depth, rq_error *e
     return RQ_OK;
 }
 
+static double start_timing(const rq_benchmark *bench, rq_bench_case run)
+{
+    if (run.cold)
+        rq_evict_tables(bench->network);
+    return rq_seconds();
+}
+
 /* Stops the clock, and takes what the back end knows of its last batch. */
 static rq_status end_timing(rq_bench_result *out, rq_benchmark *bench, double start, rq_error *err)
 {
@@ -311,12 +319,13 @@ rq_status rq_benchmark_prefill(rq_bench_result *out, rq_benchmark *bench, rq_ben
     const int warm = bench->plan->on_host ? HOST_WARM_ROWS : bench->plan->options.max_rows;
     RQ_TRY(read_prompts(bench, &whole, RQ_MIN(warm, total), err));
 
-    const double start = rq_seconds();
+    const double start = start_timing(bench, run);
     RQ_TRY(read_prompts(bench, &line, total, err));
     RQ_TRY(end_timing(out, bench, start, err));
 
-    const rq_bench_case far = {run.depth, run.sequences, line.far};
-    const rq_bench_case near = {run.depth + line.far, run.sequences, run.tokens - line.far};
+    const rq_bench_case far = {run.depth, run.sequences, line.far, run.cold};
+    const rq_bench_case near = {run.depth + line.far, run.sequences, run.tokens - line.far,
+                                run.cold};
     out->least.flops = prefill_flops(bench, network->layer_count, near);
     if (line.far)
         out->least.flops += prefill_flops(bench, rq_last_kv_source(network), far);
@@ -359,7 +368,7 @@ rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_benc
     RQ_TRY(decode_steps(bench, run, run.depth, warm, err));
 
     const rq_host_traffic before = traffic(bench);
-    const double start = rq_seconds();
+    const double start = start_timing(bench, run);
     RQ_TRY(decode_steps(bench, run, first, run.tokens, err));
     RQ_TRY(end_timing(out, bench, start, err));
     const rq_host_traffic after = traffic(bench);

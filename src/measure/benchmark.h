@@ -17,6 +17,7 @@ typedef struct {
     int depth; /* tokens that each sequence starts with */
     int sequences;
     int tokens; /* that each sequence reads, or decodes */
+    bool cold;  /* after the warm-up, Engram's tables leave the system's file cache */
 } rq_bench_case;
 
 typedef struct {

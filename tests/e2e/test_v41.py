@@ -105,6 +105,24 @@ def test_a_table_of_100_gb_is_neither_loaded_nor_counted(rorqual, tiny, prose, t
     assert reply["usage"]["prompt_tokens"] == 40
 
 
+def test_bench_measures_again_with_cold_tables(rorqual, demo_model, tmp_path):
+    brief = ("--cold", "--prefill", 200, "--decode", 2, *QUICK)
+    made_up = ("--synthetic", "tiny-v41:official", "--engram-size", "8M")
+    results = json.loads(rorqual("bench", "--json", *made_up, *brief, cwd=tmp_path))
+    assert [result.get("cold", False) for result in results] == [False, True]
+    assert all(result["prefill_tps"] > 0 and result["decode_tps"] > 0 for result in results)
+    assert not list(tmp_path.iterdir())
+    assert "this model has none" in rorqual.refusal("bench", "-m", demo_model, *brief, status=2)
+    roomy = ("--engram-cache", "9M")
+    assert "larger than" in rorqual.refusal("bench", *made_up, *brief, *roomy, status=2)
+
+
+def test_the_size_of_engrams_cache_changes_no_bit(rorqual, tiny, prose):
+    score = ("score", "-m", tiny, *QUICK, "--json", "--chunk", 50, "--decode", 9)
+    ids = ("--ids", ",".join(map(str, prose[:140])))
+    assert rorqual.json(*score, *ids) == rorqual.json(*score, *ids, "--engram-cache", "1K")
+
+
 def test_info_and_bench(rorqual, tiny):
     text = rorqual("info", "-m", tiny, *QUICK)
     assert "2 at ratio 1, 2 at ratio 2" in text and "which stay on disk" in text

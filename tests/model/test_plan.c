@@ -275,6 +275,27 @@ static void test_only_a_moving_placement_remembers(void **state)
 
 /* Worked out from Flash's shape: 43 x 128 window rows, 21 x 512 selected, 20 x 256 compressed, and
  * 21 x 8,192 index rows. */
+/* The made-up GPU's scratch grows with the context, and has 4 GB at about 9,500 rows. */
+static void test_v41s_default_batch_takes_at_most_4_gb(void **state)
+{
+    (void)state;
+    static const rq_device GPU = {.name = "cuda", .footprint = footprint};
+    const rq_device_info info = {"Some GPU", 139 * GIB, .preferred_rows = 1 << 14};
+    rq_network network = NETWORK;
+    rq_plan plan;
+    rq_error err;
+    assert_ok(rq_plan_for_device(&plan, &GPU, &info, &network, &(rq_plan_request){0}, &err), err);
+    assert_int_equal(plan.options.max_rows, info.preferred_rows);
+
+    network.architecture = RQ_ARCH_V41;
+    assert_ok(rq_plan_for_device(&plan, &GPU, &info, &network, &(rq_plan_request){0}, &err), err);
+    assert_int_equal(plan.options.context, RQ_MAX_CONTEXT);
+    assert_in_range(plan.footprint.scratch, 3700000000, 4000000000);
+    const rq_plan_request fixed = {.batch_rows = 12000};
+    assert_ok(rq_plan_for_device(&plan, &GPU, &info, &network, &fixed, &err), err);
+    assert_int_equal(plan.options.max_rows, fixed.batch_rows);
+}
+
 static void test_the_cost_of_a_token_at_32k(void **state)
 {
     (void)state;
@@ -297,6 +318,7 @@ int main(void)
         cmocka_unit_test(test_the_cpu_is_never_taken_in_silence),
         cmocka_unit_test(test_a_card_too_small_for_the_rest_is_refused),
         cmocka_unit_test(test_only_a_moving_placement_remembers),
+        cmocka_unit_test(test_v41s_default_batch_takes_at_most_4_gb),
         cmocka_unit_test(test_the_cost_of_a_token_at_32k),
     };
     return cmocka_run_group_tests(tests, set_ratios, NULL);

@@ -3,25 +3,34 @@
  * cache. A gather reads whatever the cache lacks, so no result depends on what was expected.
  *
  * Threads that wait in pread() are the one way to a deep queue of reads that every sandbox allows:
- * containers commonly refuse io_uring, and gVisor ignores advice to read ahead. */
+ * containers commonly refuse io_uring, and gVisor ignores advice to read ahead. But to wake one
+ * costs more than several reads from the system's file cache, so many are woken only while reads
+ * are seen to be slow. */
 #include "backend/engram/reader.h"
 
 #include <assert.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "backend/engram/row_cache.h"
 #include "backend/engram/table.h"
+#include "base/clock.h"
 #include "base/os.h"
 
 enum {
-    USUAL_CACHE_BYTES = 1 << 30, /* about four million rows */
-    FREE_MEMORY_SHARE = 16,      /* but no more than one part in this many of what is free */
+    READS = 64,             /* in flight at once */
+    FREE_MEMORY_SHARE = 16, /* the usual cache takes at most one part in this many of it */
     EXPECTED_BATCHES = 4,
-    FEW_TOKENS = RQ_DECODE_SPAN, /* whose cached rows take less time than to wake a thread */
+    FEW_TOKENS = RQ_DECODE_SPAN, /* whose rows in RAM take less time than to wake threads */
     LONGEST_PIECE = 96,          /* items */
     WOKEN_BY_EACH = 3,
 };
+
+/* A read that takes this long has been to the disk, or its thread lost the core. Each such read
+ * raises a score and each other lowers it by one, so it is high while over 6% or so are slow. */
+static const double SLOW_READ_SECONDS = 25e-6;
+enum { SLOW_READ_SCORE = 16, HIGH_SCORE = 2 * SLOW_READ_SCORE, TOP_SCORE = 8 * SLOW_READ_SCORE };
 
 typedef struct {
     const rq_engram_table *table;
@@ -38,8 +47,9 @@ struct rq_engram_reader {
     int table_count;
     rq_row_cache *cache; /* NULL if the tables are read in place */
     rq_ngram *in_gather; /* [max_rows] */
-    pthread_t threads[RQ_ENGRAM_READS];
-    int thread_count;
+    pthread_t threads[READS];
+    int thread_count, spare_cores;
+    atomic_int slowness;
     rq_semaphore called, gathered;
 
     pthread_mutex_t lock; /* over all below */
@@ -57,13 +67,30 @@ static uint64_t key_of(const rq_engram_table *table, int row)
     return (uint64_t)table->plan->layer << 32 | (uint32_t)row;
 }
 
+/* An update that is lost does no harm. */
+static void score_read(rq_engram_reader *r, double seconds)
+{
+    const int old = r->slowness;
+    const int score =
+        seconds > SLOW_READ_SECONDS ? RQ_MIN(old + SLOW_READ_SCORE, TOP_SCORE) : old - 1;
+    if (score != old && score >= 0)
+        r->slowness = score;
+}
+
 static int read_and_keep(uint8_t *stored, rq_engram_reader *r, const rq_engram_table *table,
                          int row)
 {
+    const double start = rq_seconds();
     const int failure = rq_table_read(stored, table, row);
+    score_read(r, rq_seconds() - start);
     if (!failure)
         rq_row_cache_put(r->cache, key_of(table, row), stored);
     return failure;
+}
+
+static bool reads_are_slow(const rq_engram_reader *r)
+{
+    return r->slowness > HIGH_SCORE;
 }
 
 enum { NOT_CACHED = -1 };
@@ -105,13 +132,22 @@ static int piece_of(const rq_engram_reader *r, uint64_t items)
     return (int)RQ_MIN(items / (4 * (r->thread_count + 1)) + 1, LONGEST_PIECE);
 }
 
+static bool needs_another_thread(const rq_engram_reader *r)
+{
+    const uint64_t items = r->gather.end - r->gather.next + r->expected_end - r->expected_next;
+    if (!r->asleep || items <= (uint64_t)r->waking)
+        return false;
+    const uint64_t awake = r->thread_count - r->asleep;
+    return reads_are_slow(r) ||
+           awake < RQ_MIN(RQ_CEIL_DIV(items, LONGEST_PIECE), (uint64_t)RQ_MAX(r->spare_cores, 1));
+}
+
 /* Whoever finds more work than there are threads on their way wakes a few, and those wake more. So
  * no caller pays for waking them all, and work that is soon done wakes few. */
 static void unlock_and_wake(rq_engram_reader *r)
 {
-    const uint64_t items = r->gather.end - r->gather.next + r->expected_end - r->expected_next;
     int woken = 0;
-    for (; woken < WOKEN_BY_EACH && r->asleep && (uint64_t)r->waking < items; woken++) {
+    for (; woken < WOKEN_BY_EACH && needs_another_thread(r); woken++) {
         r->asleep--;
         r->waking++;
     }
@@ -203,7 +239,7 @@ static bool is_cached(rq_engram_reader *r, const rq_ngram *ngram)
 void rq_engram_expect(rq_engram_reader *reader, const rq_batch *batch)
 {
     rq_engram_reader *r = reader;
-    if (!r || !r->cache)
+    if (!r || !r->cache || (batch->rows <= FEW_TOKENS && !reads_are_slow(r)))
         return;
     const uint64_t room = (uint64_t)EXPECTED_BATCHES * r->max_rows * items_a_token(r);
     const int32_t *tokens = batch->tokens;
@@ -250,7 +286,8 @@ rq_status rq_engram_gather(void *out, rq_type type, rq_engram_reader *reader, in
             r->in_gather[row + i] =
                 rq_ngram_at(r->network, &batch->spans[s], batch->tokens + row, i);
 
-    while (batch->rows <= FEW_TOKENS && g.next < g.end && gather_item(r, &g, g.next, false) == 0)
+    while (batch->rows <= FEW_TOKENS && g.next < g.end &&
+           gather_item(r, &g, g.next, r->cache && !reads_are_slow(r)) == 0)
         g.next++;
     return rq_table_check(g.table, g.next < g.end ? gather_together(r, g) : 0, err);
 }
@@ -289,11 +326,11 @@ static rq_status start(rq_engram_reader *r, const rq_backend_options *options, r
 
     rq_host host;
     rq_host_describe(&host, "");
-    const size_t usual = RQ_MIN(host.free_bytes / FREE_MEMORY_SHARE, USUAL_CACHE_BYTES);
+    const size_t usual = RQ_MIN(host.free_bytes / FREE_MEMORY_SHARE, RQ_USUAL_ENGRAM_CACHE);
     RQ_TRY(prepare_tables(r, options->engram_cache ? options->engram_cache : usual, err));
 
-    const int helpers = (options->threads > 0 ? options->threads : host.threads) - 1;
-    const int wanted = r->cache ? RQ_ENGRAM_READS : RQ_MIN(helpers, RQ_ENGRAM_READS);
+    r->spare_cores = (options->threads > 0 ? options->threads : host.threads) - 1;
+    const int wanted = r->cache ? READS : RQ_MIN(r->spare_cores, READS);
     for (; r->thread_count < wanted; r->thread_count++) {
         const int failure = pthread_create(&r->threads[r->thread_count], NULL, serve, r);
         if (failure)

@@ -13,7 +13,7 @@
 
 #include "backend/backend.h"
 
-enum { RQ_ENGRAM_READS = 64 }; /* in flight at once */
+enum { RQ_USUAL_ENGRAM_CACHE = 1 << 30 }; /* bytes: about four million rows */
 
 typedef struct rq_engram_reader rq_engram_reader;
 
