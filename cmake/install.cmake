@@ -8,6 +8,21 @@ install(DIRECTORY models DESTINATION ${CMAKE_INSTALL_DATADIR}/rorqual)
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
 
+# The program prints these itself, so a build for another machine goes without.
+if(NOT CMAKE_CROSSCOMPILING)
+  set(printed ${PROJECT_BINARY_DIR}/printed)
+  file(MAKE_DIRECTORY ${printed})
+  add_custom_command(TARGET rorqual POST_BUILD
+    COMMAND rorqual manual > ${printed}/rorqual.1
+    COMMAND rorqual completion bash > ${printed}/rorqual
+    COMMAND rorqual completion zsh > ${printed}/_rorqual)
+  install(FILES ${printed}/rorqual.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+  install(FILES ${printed}/rorqual DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
+  # zsh looks in the first under /usr/local, and Debian's zsh in the second under /usr.
+  install(FILES ${printed}/_rorqual DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/site-functions)
+  install(FILES ${printed}/_rorqual DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions)
+endif()
+
 set(pc_folder ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
 file(RELATIVE_PATH pc_include_folder ${pc_folder} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 list(JOIN library_modules " " pc_requires)

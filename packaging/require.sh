@@ -24,6 +24,8 @@ test    libcmocka-dev        library cmocka
 test    openssl              command openssl
 page    chromium             command chromium
 page    fonts-dejavu-core    file    /usr/share/fonts/truetype/dejavu/DejaVuSans.ttf optional
+test    groff-base           command groff      optional
+test    zsh                  command zsh        optional
 arm64   gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc
 arm64   libc6-dev-arm64-cross file    /usr/aarch64-linux-gnu/lib/libc.a
 arm64   qemu-user            command qemu-aarch64

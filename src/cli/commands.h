@@ -8,6 +8,12 @@
  * RQ_ERR_ARGUMENT, 130 for RQ_ERR_CANCELLED and 1 for anything else. */
 typedef rq_status cli_command(int argc, char **argv, rq_error *err);
 
+typedef struct {
+    const char *name;
+    cli_command *run;
+    const char *summary;
+} cli_command_entry;
+
 cli_command cli_run;
 cli_command cli_chat;
 cli_command cli_serve;
@@ -19,6 +25,8 @@ cli_command cli_tokenize;
 cli_command cli_convert;
 cli_command cli_imatrix;
 cli_command cli_pull;
+cli_command cli_list;
+cli_command cli_rm;
 cli_command cli_synth;
 
 #endif

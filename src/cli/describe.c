@@ -4,9 +4,11 @@
 #include <string.h>
 
 #include "base/units.h"
+#include "cli/describe_json.h"
 #include "cli/environment.h"
 #include "cli/terminal.h"
 #include "model/memory/costs.h"
+#include "model/memory/suit.h"
 
 #define FIELD "  %-14s"
 
@@ -30,9 +32,7 @@ static void print_layers(const rq_network *network)
 
 static void print_engram(const rq_network *network)
 {
-    size_t bytes = 0;
-    for (int i = 0; i < network->layer_count; i++)
-        bytes += rq_tensor_bytes(rq_network_weight(network, i, RQ_W_ENGRAM_TABLE, 0));
+    const size_t bytes = rq_engram_table_bytes(network);
     if (bytes)
         printf(FIELD "%s more, which stay on disk\n", "Engram", rq_size((double)bytes).text);
 }
@@ -40,11 +40,8 @@ static void print_engram(const rq_network *network)
 static void print_weights(const rq_network *network)
 {
     const rq_weight_totals totals = rq_network_weigh(network);
-    const double active =
-        totals.values[RQ_READ_ALL] + totals.values[RQ_READ_FOR_LOGITS] +
-        totals.values[RQ_READ_PICKED] * network->shape.experts_used / network->shape.experts;
     printf(FIELD "%.0f million, %.0f million of them for each token\n", "parameters",
-           1e-6 * totals.total_values, 1e-6 * active);
+           1e-6 * totals.total_values, 1e-6 * rq_active_values(network));
     printf(FIELD "%s, %.2f bits a parameter\n", "weights", rq_size(totals.total_bytes).text,
            8 * totals.total_bytes / totals.total_values);
     for (int type = 0; type < RQ_TYPE_LIMIT; type++)
@@ -126,17 +123,14 @@ static void print_plan(const rq_plan *plan)
         cli_notice("%s", plan->notice);
 }
 
-/* A plan also succeeds where weights would be read from disk all the time, which is no fit. */
 static void print_verdict(const rq_plan *plan, const rq_network *network)
 {
-    const rq_expert_options *experts = &plan->options.experts;
-    const bool paged = plan->on_host ? rq_network_weigh(network).total_bytes > (double)plan->budget
-                                     : experts->on_host && !experts->copied;
-    if (paged)
+    const rq_fit fit = rq_plan_fit(plan, network);
+    if (fit == RQ_FITS_NOWHERE)
         puts("\nIt does not fit this machine's free memory. It would run slowly, from the disk.");
-    else if (plan->on_host)
+    else if (fit == RQ_FITS_CPU)
         puts("\nIt fits this machine, and runs on the CPU.");
-    else if (experts->on_host)
+    else if (fit == RQ_FITS_GPU_AND_HOST)
         printf("\nIt fits this machine, with %.0f%% of its experts on the host.\n",
                100 * rq_plan_host_share(plan, network));
     else
@@ -149,8 +143,9 @@ static rq_status describe(rq_model *model, const hub_outline *outline,
 {
     rq_draft_options draft;
     RQ_TRY(rq_draft_parse(&draft, options->draft, err));
-    print_model(model);
-    if (outline)
+    if (!options->json)
+        print_model(model);
+    if (outline && !options->json)
         printf(FIELD "%s\n", "to download", rq_size((double)outline->missing_bytes).text);
     fflush(stdout);
 
@@ -161,6 +156,8 @@ static rq_status describe(rq_model *model, const hub_outline *outline,
     request.counts_folder = outline ? NULL : folder.text; /* they are filed by the weights */
     request.model_context = rq_model_context(model);
     RQ_TRY(cli_plan_quietly(&plan, model, &request, &draft, err));
+    if (options->json)
+        return cli_print_description(model, outline, &plan, err);
     print_drafter(model, outline ? outline->root.text : NULL);
     print_plan(&plan);
     print_experts(&plan, rq_model_network(model));

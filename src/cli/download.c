@@ -7,14 +7,15 @@
 
 #include "base/units.h"
 #include "cli/environment.h"
+#include "cli/hub_url.h"
 #include "cli/terminal.h"
 #include "model/load/names.h"
 
-static const hub_request DEFAULTS = {.revision = "main", .patience = 30};
+static const hub_request DEFAULTS = {.revision = HUB_MAIN, .patience = 30};
 
 enum { MAX_NAME = 240 }; /* a note in the cache is named by it */
 
-bool cli_is_hub_name(const char *name)
+static bool is_plain_name(const char *name)
 {
     const char *slash = name + strspn(name, HUB_NAME_CHARACTERS);
     if (slash == name || *slash != '/' || name[0] == '.' || slash[1] == '.' ||
@@ -25,11 +26,49 @@ bool cli_is_hub_name(const char *name)
            (!*end || (*end == ':' && !end[1 + strspn(end + 1, HUB_NAME_CHARACTERS)]));
 }
 
+/* With no slash at its end. */
+static rq_path find_endpoint(void)
+{
+    rq_path endpoint = cli_setting("HF_ENDPOINT", rq_path_format("https://huggingface.co"));
+    for (size_t size = strlen(endpoint.text); size && endpoint.text[size - 1] == '/'; size--)
+        endpoint.text[size - 1] = '\0';
+    return endpoint;
+}
+
+static bool is_hub_url(const char *name)
+{
+    return cli_read_hub_url(&(cli_hub_url){0}, name, find_endpoint().text);
+}
+
+bool cli_is_hub_name(const char *name)
+{
+    cli_hub_url url;
+    return is_plain_name(cli_read_hub_url(&url, name, find_endpoint().text) ? url.name.text : name);
+}
+
+rq_status cli_check_hub_name(const char *name, rq_error *err)
+{
+    if (cli_is_hub_name(name))
+        return RQ_OK;
+    if (is_hub_url(name) || strstr(name, "://"))
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "'%s' is not the address of a model's repository or file on Hugging Face; "
+                       "for a mirror, set HF_ENDPOINT",
+                       name);
+    return rq_fail(err, RQ_ERR_ARGUMENT, "'%s' is not OWNER/REPO or OWNER/REPO:QUANT", name);
+}
+
+bool cli_is_named_alone(const hub_pulled *model)
+{
+    return model->path.text[0] && !strcmp(model->revision.text, HUB_MAIN) &&
+           is_plain_name(model->name.text);
+}
+
 /* Without a colon, it may as well be a mistyped path: it is one if it looks like a file, or starts
  * in a folder that exists. */
 static bool may_ask_the_hub(const char *name)
 {
-    return strchr(name, ':') ||
+    return strchr(name, ':') || is_hub_url(name) ||
            !(rq_is_folder(rq_path_parent(name).text) || rq_name_matches("*.gguf", name) ||
              rq_name_matches("*.json", name) || rq_name_matches("*.safetensors", name));
 }
@@ -54,6 +93,7 @@ static rq_path find_token(const char *home)
 typedef struct {
     hub_request request;
     rq_path endpoint, token, cache, scratch;
+    cli_hub_url url;
     cli_bar bar;
 } errand;
 
@@ -81,15 +121,16 @@ static void set_up(errand *e, hub_request request)
         cli_setting("HF_HOME", rq_path_format("%s/huggingface", cli_cache_folder().text));
     *e = (errand){
         .request = request,
-        .endpoint = cli_setting("HF_ENDPOINT", rq_path_format("https://huggingface.co")),
+        .endpoint = find_endpoint(),
         .token = find_token(home.text),
         .cache = cli_setting("HF_HUB_CACHE", rq_path_format("%s/hub", home.text)),
         .scratch = cli_setting("TMPDIR", rq_path_format("/tmp")),
     };
-    char *endpoint = e->endpoint.text;
-    for (size_t size = strlen(endpoint); size && endpoint[size - 1] == '/'; size--)
-        endpoint[size - 1] = '\0';
-    e->request.endpoint = endpoint;
+    if (request.name && cli_read_hub_url(&e->url, request.name, e->endpoint.text))
+        e->request.name = e->url.name.text;
+    if (e->url.revision.text[0] && request.revision == DEFAULTS.revision) /* or --revision's */
+        e->request.revision = e->url.revision.text;
+    e->request.endpoint = e->endpoint.text;
     e->request.token = e->token.text[0] ? e->token.text : NULL;
     e->request.cache = e->cache.text;
     e->request.scratch = e->scratch.text;
@@ -124,7 +165,34 @@ rq_status cli_look(hub_request request, cli_outline_reader reader, const void *u
     return status;
 }
 
+rq_status cli_list_pulled(hub_pulled_visitor *visit, void *user, rq_error *err)
+{
+    errand e;
+    set_up(&e, DEFAULTS);
+    return hub_list_pulled(e.cache.text, visit, user, err);
+}
+
+rq_status cli_remove_pulled(uint64_t *freed, hub_request request, bool all, rq_error *err)
+{
+    errand e;
+    set_up(&e, request);
+    return hub_remove(freed, &e.request, all, err);
+}
+
 #else
+
+rq_status cli_list_pulled(hub_pulled_visitor *visit, void *user, rq_error *err)
+{
+    (void)visit, (void)user;
+    return rq_fail(err, RQ_ERR_UNSUPPORTED, "this build has no libcurl, so it keeps no downloads");
+}
+
+rq_status cli_remove_pulled(uint64_t *freed, hub_request request, bool all, rq_error *err)
+{
+    (void)request, (void)all;
+    *freed = 0;
+    return cli_list_pulled(NULL, NULL, err);
+}
 
 static rq_status find_pulled(rq_path *out, hub_request request, rq_error *err)
 {
@@ -165,6 +233,8 @@ static bool is_name_and_no_path(const char *given)
 rq_status cli_fetch_model(rq_path *out, const char *given, rq_error *err)
 {
     *out = (rq_path){""};
+    if ((is_hub_url(given) || strstr(given, "://")) && access(given, F_OK) != 0)
+        RQ_TRY(cli_check_hub_name(given, err));
     if (is_name_and_no_path(given))
         RQ_TRY(find_pulled(out, cli_hub_request(given), err));
     if (out->text[0])
@@ -172,7 +242,7 @@ rq_status cli_fetch_model(rq_path *out, const char *given, rq_error *err)
     *out = rq_path_format("%s", given);
     if (!is_name_and_no_path(given) || !may_ask_the_hub(given))
         return RQ_OK;
-    if (strchr(given, ':'))
+    if (strchr(given, ':') || is_hub_url(given))
         return cli_download(out, cli_hub_request(given), err);
     return rq_fail(err, RQ_ERR_IO,
                    "there is no model at %s; if that is a repository, run `rorqual pull %s` first",

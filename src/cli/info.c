@@ -1,4 +1,7 @@
 /* `rorqual info`: the model, and its memory plan on this machine. */
+#include <stdio.h>
+
+#include "cli/advice.h"
 #include "cli/commands.h"
 #include "cli/describe.h"
 #include "cli/download.h"
@@ -21,6 +24,8 @@ rq_status cli_info(int argc, char **argv, rq_error *err)
     };
     cli_add_model_options(&parser, &o);
     cli_add_options(&parser, &sequences, 1);
+    cli_add_options(&parser, &(cli_option){"json", 0, NULL, "Print one JSON object", .on = &o.json},
+                    1);
     cli_add_draft_option(&parser, &o);
     cli_add_synthetic_options(&parser, &o);
     cli_parse(&parser, argc, argv);
@@ -33,5 +38,7 @@ rq_status cli_info(int argc, char **argv, rq_error *err)
     RQ_TRY(cli_open_weights(&model, &o, err));
     const rq_status status = cli_describe(model, &o, err);
     rq_model_close(model);
+    if (status == RQ_OK && !o.path && !o.synthetic.name && fflush(stdout) == 0)
+        cli_advise(&o.plan, NULL);
     return status;
 }

@@ -5,13 +5,17 @@
 #include <errno.h>
 #include <getopt.h>
 #include <limits.h>
+#include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/os.h"
+#include "cli/hints.h"
 #include "cli/terminal.h"
 
 enum { HELP_COLUMN = 28, HELP_WIDTH = 100, FIRST_LONG_CODE = 256, KIBI = 1024 };
@@ -21,6 +25,30 @@ void cli_add_options(cli_parser *parser, const cli_option *options, size_t count
     assert(parser->count + count <= CLI_MAX_OPTIONS);
     memcpy(parser->options + parser->count, options, count * sizeof *options);
     parser->count += (int)count;
+}
+
+/* -1 if the command has no such option. */
+static int index_of_name(const cli_parser *parser, const char *name)
+{
+    int index = parser->count - 1;
+    while (index >= 0 && strcmp(parser->options[index].name, name) != 0)
+        index--;
+    return index;
+}
+
+const char *cli_operand_name(const cli_parser *parser)
+{
+    return parser->operand                       ? parser->operand_name
+           : index_of_name(parser, "model") >= 0 ? "MODEL"
+                                                 : NULL;
+}
+
+cli_synopsis cli_synopsis_of(const cli_parser *parser)
+{
+    cli_synopsis synopsis;
+    snprintf(synopsis.text, sizeof synopsis.text, "%s%s",
+             !parser->operand && cli_operand_name(parser) ? "[MODEL] " : "", parser->usage);
+    return synopsis;
 }
 
 /* Prints `text` from `column` on, breaking it between words and indenting to that column. */
@@ -51,7 +79,7 @@ static void print_option(const cli_option *option)
 
 static _Noreturn void show_help(const cli_parser *parser, const char *command)
 {
-    printf("Usage: rorqual %s %s\n\n", command, parser->usage);
+    printf("Usage: rorqual %s %s\n\n", command, cli_synopsis_of(parser).text);
     print_wrapped(parser->about, 0);
     puts("\nOptions:");
     for (int i = 0; i < parser->count; i++)
@@ -221,8 +249,10 @@ static bool is_spelled_out(const char *word, const cli_option *option)
     if (word[1] == '-')
         return spells(word, option->name);
     const char *rest = word + 2;
-    const size_t letters = strspn(rest, "abcdefghijklmnopqrstuvwxyz-");
-    return !*rest || (option->hint && (!islower((uint8_t)*rest) || !strchr("=", rest[letters])));
+    if (!*rest || !islower((uint8_t)*rest))
+        return !*rest || option->hint;
+    const size_t letters = strspn(rest, "abcdefghijklmnopqrstuvwxyz-_");
+    return (option->text || option->texts) && !strchr("=", rest[letters]);
 }
 
 static bool has_hint(const cli_option *option, const char *hints)
@@ -240,33 +270,88 @@ static bool swallows_an_option(const cli_parser *parser, const cli_option *optio
     return false;
 }
 
+static _Noreturn void refuse_unknown(const cli_parser *parser, const char *word,
+                                     const char *command)
+{
+    const rq_path flag =
+        rq_path_format("%.*s", (int)strcspn(word, "="), word); /* a key may follow */
+    const cli_foreign_flag *foreign = cli_find_foreign_flag(flag.text);
+    if (foreign && !foreign->option)
+        refuse(command, "unknown option '%s'; none is needed, since %s", flag.text, foreign->note);
+    if (foreign && index_of_name(parser, foreign->option) >= 0)
+        refuse(command, "unknown option '%s'; here it is --%s%s%s", flag.text, foreign->option,
+               foreign->note ? ", " : "", foreign->note ? foreign->note : "");
+    cli_guess guess = {.word = flag.text + strspn(flag.text, "-")};
+    cli_guess_consider(&guess, "help");
+    for (int i = 0; i < parser->count; i++)
+        cli_guess_consider(&guess, parser->options[i].name);
+    if (guess.name)
+        refuse(command, "unknown option '%s'; perhaps you meant --%s", flag.text, guess.name);
+    refuse(command, "unknown option '%s'", flag.text);
+}
+
 /* `word` is what getopt_long() has just read. */
 static void take_option(cli_parser *parser, int code, const char *word, char **argv)
 {
     const int index = index_of_code(parser, code == ':' || code == '?' ? optopt : code);
     const cli_option *option = index < 0 ? NULL : &parser->options[index];
-    if (!option || !is_spelled_out(word, option)) /* what follows = may be a key */
-        refuse(argv[0], "unknown option '%.*s'", (int)strcspn(word, "="), word);
+    if (!option || !is_spelled_out(word, option))
+        refuse_unknown(parser, word, argv[0]);
     if (code == '?')
         refuse(argv[0], "--%s takes no value", option->name);
     if (code == ':' || (optarg == argv[optind - 1] && swallows_an_option(parser, option, optarg)))
         refuse(argv[0], "%s needs a value", word);
     if (parser->given[index] && !option->texts && has_hint(option, "TEXT|FILE|LIST|HOST"))
         refuse(argv[0], "--%s is given twice, but takes one value", option->name);
+    if (parser->model_is_operand && !strcmp(option->name, "model"))
+        refuse(argv[0], "the model is given twice, with and without -m");
     parser->given[index] = true;
     apply(option, optarg, argv[0]);
 }
 
-/* `place` counts the operands before this one. */
-static void take_operand(const cli_parser *parser, int place, const char *word, const char *command)
+/* A stray word is more often a prompt, or a value for a switch, than a model. */
+static bool may_name_a_model(const char *word, bool first)
 {
-    if (!parser->operand || place > 0)
-        refuse(command, "unexpected argument '%s'", word);
-    *parser->operand = word;
+    return access(word, F_OK) == 0 || strstr(word, ".gguf") ||
+           (!strpbrk(word, " \n") && (first || strchr(word, '/')));
+}
+
+/* `place` counts the operands before this one. */
+static void take_operand(cli_parser *parser, int place, const char *word, char **argv)
+{
+    const int model = parser->operand ? -1 : index_of_name(parser, "model");
+    if (parser->operand && !place) {
+        *parser->operand = word;
+    } else if (model >= 0 && !parser->given[model] && may_name_a_model(word, word == argv[1])) {
+        *parser->options[model].text = word;
+        parser->given[model] = parser->model_is_operand = true;
+    } else {
+        refuse(argv[0], "unexpected argument '%s'%s", word,
+               index_of_name(parser, "prompt") >= 0 ? "; text goes after -p" : "");
+    }
+}
+
+/* Set while cli_inspect() runs a command. */
+static struct {
+    cli_inspector *inspect;
+    jmp_buf done;
+} inspection;
+
+void cli_inspect(rq_status (*command)(int, char **, rq_error *), const char *name,
+                 cli_inspector *inspect)
+{
+    inspection.inspect = inspect;
+    if (!setjmp(inspection.done))
+        command(1, (char *[]){(char *)name, NULL}, NULL);
+    inspection.inspect = NULL;
 }
 
 void cli_parse(cli_parser *parser, int argc, char **argv)
 {
+    if (inspection.inspect) {
+        inspection.inspect(parser, argv[0]);
+        longjmp(inspection.done, 1);
+    }
     enum { OPERAND = 1 }; /* the "-" has getopt_long() return these, and keep the words in order */
     struct option names[CLI_MAX_OPTIONS + 2] = {{"help", no_argument, NULL, 'h'}};
     char letters[2 * CLI_MAX_OPTIONS + 4] = "-:h";
@@ -289,24 +374,22 @@ void cli_parse(cli_parser *parser, int argc, char **argv)
         if (code == -1)
             break;
         if (code == OPERAND)
-            take_operand(parser, operands++, word, argv[0]);
+            take_operand(parser, operands++, word, argv);
         else if (!strcmp(word, "-h") || !strcmp(word, "--help"))
             help = true; /* shown last, so that "-h HOST" is wrong usage and no success */
         else
             take_option(parser, code, word, argv);
     }
     while (optind < argc) /* after "--" */
-        take_operand(parser, operands++, argv[optind++], argv[0]);
+        take_operand(parser, operands++, argv[optind++], argv);
     if (help)
         show_help(parser, argv[0]);
-    if (parser->operand && !operands)
+    if (parser->operand && !operands && !parser->operand_is_optional)
         refuse(argv[0], "%s is missing", parser->operand_name);
 }
 
 bool cli_was_given(const cli_parser *parser, const char *name)
 {
-    for (int i = 0; i < parser->count; i++)
-        if (!strcmp(parser->options[i].name, name))
-            return parser->given[i];
-    return false;
+    const int index = index_of_name(parser, name);
+    return index >= 0 && parser->given[index];
 }

@@ -1,8 +1,10 @@
-/* One table of options gives a command both its parsing and its --help. */
+/* One table of options gives a command its parsing, its --help, its part of the man page and its
+ * completions. */
 #ifndef RQ_CLI_OPTIONS_H
 #define RQ_CLI_OPTIONS_H
 
 #include "base/common.h"
+#include "base/error.h"
 
 enum { CLI_MAX_OPTIONS = 64, CLI_MAX_ITEMS = 64 };
 
@@ -38,16 +40,19 @@ typedef struct {
     double min, max; /* of an integer or a number; a `max` of 0 sets no upper limit */
 } cli_option;
 
-/* Fill the first four members and zero the rest. */
+/* Fill the first group of members and zero the rest. A command that has no operand, but has the
+ * option "model", takes the model as a plain argument too. */
 typedef struct {
     const char *usage; /* what follows "rorqual COMMAND" */
     const char *about;
-    const char *operand_name; /* of the one required argument that is not an option, or NULL */
+    const char *operand_name; /* of the one argument that is not an option, or NULL */
     const char **operand;
+    bool operand_is_optional;
 
     cli_option options[CLI_MAX_OPTIONS];
     bool given[CLI_MAX_OPTIONS];
     int count;
+    bool model_is_operand;
 } cli_parser;
 
 /* Copies the options, so a table may be local to a function that adds a shared group. */
@@ -58,5 +63,21 @@ void cli_add_options(cli_parser *parser, const cli_option *options, size_t count
 void cli_parse(cli_parser *parser, int argc, char **argv);
 /* Whether the command line had the option of that name. */
 bool cli_was_given(const cli_parser *parser, const char *name);
+
+/* What a plain argument stands for; NULL if the command takes none. */
+const char *cli_operand_name(const cli_parser *parser);
+
+typedef struct {
+    char text[128];
+} cli_synopsis;
+
+/* What follows "rorqual COMMAND". */
+cli_synopsis cli_synopsis_of(const cli_parser *parser);
+
+typedef void cli_inspector(const cli_parser *parser, const char *command);
+/* Runs a command as far as its cli_parse(), and shows `inspect` its options. So a command must do
+ * nothing before that call but fill its tables. */
+void cli_inspect(rq_status (*command)(int, char **, rq_error *), const char *name,
+                 cli_inspector *inspect);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 
+#include "cli/advice.h"
 #include "cli/commands.h"
 #include "cli/describe.h"
 #include "cli/download.h"
@@ -28,9 +29,11 @@ rq_status cli_pull(int argc, char **argv, rq_error *err)
             "Downloads a model and its drafter into Hugging Face's cache, and prints its path.\n"
             "Files that are there already are checked, and repaired. QUANT is the end of a\n"
             "GGUF's name, such as Q2_K, or `official` for a checkpoint. It reads HF_TOKEN,\n"
-            "HF_ENDPOINT, HF_HOME and HF_HUB_CACHE.",
+            "HF_ENDPOINT, HF_HOME and HF_HUB_CACHE. The address of a repository or a file will do "
+            "too.",
         .operand_name = "OWNER/REPO[:QUANT]",
         .operand = &request.name,
+        .operand_is_optional = true,
     };
     const cli_option table[] = {
         {"dry-run", 0, NULL, "Fetch only the headers, and say whether the model would fit",
@@ -43,9 +46,12 @@ rq_status cli_pull(int argc, char **argv, rq_error *err)
     };
     cli_add_options(&parser, table, RQ_COUNT(table));
     cli_parse(&parser, argc, argv);
-    if (!cli_is_hub_name(request.name))
-        return rq_fail(err, RQ_ERR_ARGUMENT, "'%s' is not OWNER/REPO or OWNER/REPO:QUANT",
-                       request.name);
+    if (!request.name) {
+        cli_advise(&(rq_plan_request){0}, NULL);
+        return rq_fail(err, RQ_ERR_ARGUMENT, "%s is missing; see 'rorqual pull --help'",
+                       parser.operand_name);
+    }
+    RQ_TRY(cli_check_hub_name(request.name, err));
     if (dry_run)
         return cli_look(request, describe, &(cli_model_options){0}, err);
     rq_path path;

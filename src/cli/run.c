@@ -36,14 +36,16 @@ rq_status cli_run(int argc, char **argv, rq_error *err)
     bool raw = false;
     const cli_option table[] = {
         {"prompt", 'p', "TEXT", "The prompt (default: standard input)", .text = &literal},
-        {"file", 'f', "FILE", "A text file that holds the prompt", .text = &file},
+        {"file", 'f', "FILE",
+         "A text file, or - for standard input, that holds the prompt or follows -p",
+         .text = &file},
         {"raw", 0, NULL,
          "Continue the text with no chat format; markers count, and no BOS is added", .on = &raw},
         {"ignore-eos", 0, NULL, "Go on past the end of the reply, for timing",
          .on = &session.generation.ignore_eos},
     };
     cli_parser parser = {
-        .usage = "[-p TEXT | -f FILE] [OPTIONS]",
+        .usage = "[-p TEXT] [-f FILE] [OPTIONS]",
         .about = "Answers one prompt. Standard output is the answer alone.",
     };
     cli_add_options(&parser, table, RQ_COUNT(table));
@@ -58,7 +60,8 @@ rq_status cli_run(int argc, char **argv, rq_error *err)
     rq_buffer prompt = {0};
     rq_status status = cli_read_text(&prompt, literal, file, err);
     /* The line feed that ends a file is no more part of the message than Enter is in `chat`. */
-    if (!literal && !raw && prompt.size && prompt.data[prompt.size - 1] == '\n')
+    if (prompt.size > (literal ? strlen(literal) : 0) && !raw &&
+        prompt.data[prompt.size - 1] == '\n')
         rq_buffer_truncate(&prompt, prompt.size - 1);
     if (status == RQ_OK)
         status = answer(&session, (rq_string){prompt.data, prompt.size}, raw, err);

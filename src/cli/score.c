@@ -234,8 +234,8 @@ rq_status cli_score(int argc, char **argv, rq_error *err)
 {
     score_options o;
     parse(&o, argc, argv);
-    if (!!o.ids + !!o.file + !!o.text != 1)
-        return rq_fail(err, RQ_ERR_ARGUMENT, "give one of --ids, -f and -p");
+    if (!!o.ids == (o.file || o.text))
+        return rq_fail(err, RQ_ERR_ARGUMENT, "give either --ids, or a text with -f or -p");
 
     score_state s = {0};
     rq_status status = prepare(&s, &o, err);

@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/os.h"
 #include "base/units.h"
+#include "cli/advice.h"
 #include "cli/download.h"
 #include "cli/environment.h"
 #include "cli/terminal.h"
@@ -28,7 +29,8 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
     rq_plan_request *plan = &options->plan;
     const cli_option table[] = {
         {"model", 'm', "MODEL",
-         "A GGUF file, its first part, or a checkpoint folder (default: the demo model)",
+         "A GGUF file, a checkpoint folder, or OWNER/REPO:QUANT or an address on Hugging Face "
+         "(default: the demo model)",
          .text = &options->path},
         {"device", 0, "auto|cpu|cuda",
          "Where to run; cuda:N is GPU number N (default: a GPU if there is one)",
@@ -158,7 +160,8 @@ rq_status cli_model_path(char out[PATH_MAX], const char *given, rq_error *err)
         const rq_path demo =
             rq_path_format("%s/%s/tiny-v4", rq_path_parent(program).text, PLACES[i]);
         if (realpath(demo.text, out)) {
-            cli_notice("no -m given: using the demo model, which knows a few tricks and no facts");
+            cli_notice(
+                "no model given: using the demo model, which knows a few tricks and no facts");
             return RQ_OK;
         }
     }
@@ -295,6 +298,8 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
     RQ_TRY(tell_plan(rq_startup_prepare(&startup, path, &settings, err), &startup.plan));
     tell_left_out(&startup.left_out);
     tell_drafter(startup.model);
+    if (!options->path)
+        cli_advise(&options->plan, &startup.plan);
     const int context = startup.plan.options.context;
     rq_status status = first ? rq_generation_check(first, startup.model, context, err) : RQ_OK;
     if (status != RQ_OK) {

@@ -19,6 +19,7 @@ typedef struct {
     rq_spill_options spill;
     rq_synthetic_spec synthetic;
     rq_notices notices; /* as in rq_engine_config; zero prints them with cli_notice() */
+    bool json;          /* a description is for a program to read */
 } cli_model_options;
 
 /* --engram alone, for a command that names its model in another way. */

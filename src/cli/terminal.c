@@ -48,6 +48,15 @@ void cli_printf(FILE *stream, const char *format, ...)
     cli_write(stream, text, strlen(text));
 }
 
+rq_status cli_print_and_free(rq_buffer *text, rq_error *err)
+{
+    const bool failed = text->failed;
+    if (!failed && text->size)
+        cli_write(stdout, text->data, text->size);
+    rq_buffer_free(text);
+    return failed ? rq_fail_memory(err) : RQ_OK;
+}
+
 void cli_notice(const char *format, ...)
 {
     char message[LONGEST_TEXT];

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "base/buffer.h"
+#include "base/error.h"
 
 enum { CLI_EXIT_OK = 0, CLI_EXIT_FAILURE = 1, CLI_EXIT_USAGE = 2, CLI_EXIT_INTERRUPTED = 130 };
 
@@ -14,6 +15,8 @@ enum { CLI_EXIT_OK = 0, CLI_EXIT_FAILURE = 1, CLI_EXIT_USAGE = 2, CLI_EXIT_INTER
 bool cli_write(FILE *stream, const char *text, size_t size);
 /* The same, for a format that gives under 16 KB. */
 void cli_printf(FILE *stream, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Writes `text` to standard output as cli_write() does, unless it has failed, and frees it. */
+rq_status cli_print_and_free(rq_buffer *text, rq_error *err);
 
 /* One line, after the program's name, written as by cli_write(). */
 void cli_notice(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -38,7 +38,7 @@ rq_status cli_tokenize(int argc, char **argv, rq_error *err)
         {"file", 'f', "FILE", "A file with the text (default: standard input)", .text = &file},
         {"plain", 0, NULL, "Read the spelling of a marker, such as <think>, as text", .on = &plain},
     };
-    cli_parser parser = {.usage = "[-p TEXT | -f FILE] [OPTIONS]",
+    cli_parser parser = {.usage = "[-p TEXT] [-f FILE] [OPTIONS]",
                          .about =
                              "Prints the token ids of a text as a JSON list. No BOS is added."};
     cli_add_options(&parser, options, RQ_COUNT(options));

@@ -201,7 +201,8 @@ rq_status hub_find_pulled(rq_path *out, const hub_request *request, rq_error *er
     /* Then in other letters; from another revision; and, for a bare name, under any QUANT. */
     const rq_path patterns[] = {own, rq_path_format("%s@*", repo.quant), note_name(&repo, "*"),
                                 rq_path_format("*@*")};
-    const size_t count = repo.quant[0] ? 1 : RQ_COUNT(patterns);
+    const size_t count =
+        repo.quant[0] || strcmp(request->revision, HUB_MAIN) != 0 ? 1 : RQ_COUNT(patterns);
     for (size_t i = 0; i < count && !out->text[0]; i++)
         RQ_TRY(find_noted(out, &repo, patterns[i].text, err));
     if (!out->text[0] && !repo.quant[0]) /* Hugging Face's own tools leave no note */

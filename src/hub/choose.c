@@ -16,7 +16,7 @@ static bool is_at(const char *pattern, const hub_file *file)
 }
 
 /* Leaves out the reference code and anything else that Rorqual does not read. */
-static bool is_of_checkpoint(const hub_file *file)
+bool hub_is_of_checkpoint(const hub_file *file)
 {
     static const char *const needed[] = {"*.safetensors", RQ_CHECKPOINT_INDEX,
                                          "*config.json",  "tokenizer.json",
@@ -149,7 +149,7 @@ static label quant_that_picks(const hub_file *file, const models *all)
 /* `first` is NULL for the checkpoint. */
 static bool belongs(const hub_file *file, const hub_file *first)
 {
-    return first ? hub_is_part_of(file, first->path) : is_of_checkpoint(file);
+    return first ? hub_is_part_of(file, first->path) : hub_is_of_checkpoint(file);
 }
 
 static void offer(const hub_repository *repo, const hub_file *first, const char *quant)

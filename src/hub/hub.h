@@ -2,10 +2,13 @@
 #ifndef RQ_HUB_HUB_H
 #define RQ_HUB_HUB_H
 
+#include <time.h>
+
 #include "base/file.h"
 #include "model/model.h"
 
 #define HUB_NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
+#define HUB_MAIN "main" /* the revision that a name alone stands for */
 
 /* What the user is told on the way. */
 typedef struct {
@@ -46,5 +49,20 @@ typedef struct {
 /* Leaves the cache as it is. Close `out` even if this fails. */
 rq_status hub_look(hub_outline *out, const hub_request *request, rq_error *err);
 void hub_outline_close(hub_outline *outline);
+
+/* A model in the cache; or, with no `path`, what its repository holds beside its pulled models. */
+typedef struct {
+    rq_path name, revision, path;
+    uint64_t bytes; /* with the drafters beside it, which other models may share */
+    time_t time;    /* of the pull */
+} hub_pulled;
+
+typedef void hub_pulled_visitor(void *user, const hub_pulled *model);
+/* In order of name. Repositories that only other programs have downloaded are left out. */
+rq_status hub_list_pulled(const char *cache, hub_pulled_visitor *visit, void *user, rq_error *err);
+
+/* Removes the model that hub_find_pulled() gives, but for files that another still needs; or with
+ * `all`, its repository's whole folder. *freed is the bytes that this gave back. */
+rq_status hub_remove(uint64_t *freed, const hub_request *request, bool all, rq_error *err);
 
 #endif

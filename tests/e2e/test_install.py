@@ -37,6 +37,15 @@ def test_the_program_finds_the_demo_model_from_any_folder(prefix, tmp_path):
     assert output(tmp_path / "link", *arguments, cwd=tmp_path) == GREETING + "\n"
 
 
+def test_the_man_page_and_the_completions_are_where_they_are_looked_for(rorqual, prefix):
+    for path, command in [
+        ("man/man1/rorqual.1", "manual"),
+        ("bash-completion/completions/rorqual", "completion bash"),
+        ("zsh/site-functions/_rorqual", "completion zsh"),
+    ]:
+        assert (prefix / "share" / path).read_text() == rorqual(*command.split())
+
+
 def test_the_shared_library_exports_the_header_and_no_more(prefix, library_folder):
     header = (prefix / "include/rorqual.h").read_text()
     declared = set(re.findall(r"^RQ_API [^(]*?(\w+)\(", header, re.MULTILINE))

@@ -1,5 +1,7 @@
 """Reading the command line: nothing is taken for what the user did not mean."""
 
+import re
+
 import pytest
 
 
@@ -10,7 +12,27 @@ import pytest
         ("run -hf a/b", "unknown option '-hf'"),
         ("pull -hf a/b", "unknown option '-hf'"),
         ("serve -h 0.0.0.0", "unexpected argument '0.0.0.0'"),
-        ("run -ngl 99", "unknown option '-ngl'"),
+        ("run -ngl 99", "unknown option '-ngl'; none is needed"),
+        ("run -ngl99", "unknown option '-ngl99'"),
+        ("serve --flash-attn on", "none is needed"),
+        ("serve -np 4", "'-np'; here it is --parallel"),
+        ("serve --ctx_size=4", "'--ctx_size'; here it is --context"),
+        ("chat -hf a/b", "here it is --model, which takes"),
+        ("run -np 4", "unknown option '-np'; see"),
+        ("run --contxet 4", "perhaps you meant --context"),
+        ("run --top_k 4", "perhaps you meant --top-k"),
+        ("run --thread 4", "perhaps you meant --threads"),
+        ("info -json", "perhaps you meant --json"),
+        ("run --quux", "unknown option '--quux'; see"),
+        ("run a.gguf -m b.gguf", "the model is given twice"),
+        ("run -m a.gguf b.gguf", "unexpected argument 'b.gguf'"),
+        ("run a.gguf Hello", "'Hello'; text goes after -p"),
+        ("run --think false", "unexpected argument 'false'"),
+        ("sevre", "perhaps you meant serve"),
+        ("ls", "perhaps you meant list"),
+        ("a.gguf", "a model follows a command"),
+        ("completion fish", "bash and zsh"),
+        ("rm ../..", "is not OWNER/REPO"),
         ("run -fa", "unknown option '-fa'"),
         ("run -no-cnv", "unknown option '-no-cnv'"),
         ("info -model=a.gguf", "unknown option '-model'"),
@@ -56,3 +78,26 @@ def test_sound_usage_is_taken(rorqual, arguments):
 
 def test_text_may_look_like_an_option(rorqual):
     assert rorqual("tokenize", "-p", "--plain") == rorqual("tokenize", input="--plain")
+
+
+def test_the_model_may_be_a_plain_argument(rorqual, demo_model):
+    ids = rorqual("tokenize", "-m", demo_model, "-p", "Hello")
+    assert rorqual("tokenize", demo_model, "-p", "Hello") == ids
+    assert rorqual("tokenize", "-p", "Hello", demo_model) == ids
+    assert "absent" in rorqual.refusal("tokenize", "absent", "-p", "Hello")
+    assert "text goes after -p" in rorqual.refusal("run", "What is 47 + 38?", status=2)
+
+
+def test_a_prompt_and_a_file_are_joined(rorqual, tmp_path):
+    file = tmp_path / "my notes.txt"
+    file.write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
+    ids = rorqual("tokenize", "-p", "Read:\n\none\ntwo\n")
+    assert rorqual("tokenize", "-f", file, "-p", "Read:") == ids
+    assert rorqual("tokenize", "-p", "Read:", "-f", "-", input="one\ntwo\n") == ids
+    assert rorqual("tokenize", "-p", "a", "-f", "-", input="") == rorqual("tokenize", "-p", "a")
+
+    def times(*arguments, **options):
+        done = rorqual.run("run", "-t1", "-n1", "--device=cpu", *arguments, **options)
+        return re.search(r"prompt:? (\d+)", done.stderr)[1]
+
+    assert times("-p", "Read:", "-f", file) == times("-p", "Read:\n\none\ntwo")

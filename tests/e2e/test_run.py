@@ -171,7 +171,7 @@ def test_a_full_output_is_a_failure(rorqual):
     ("arguments", "status", "words"),
     [
         ((), 2, "prompt is empty"),
-        (("-p", "a", "-f", "b"), 2, "not both"),
+        (("-p", "a", "-f", "absent.txt"), 1, "absent.txt"),
         (("-p", "a", "stray"), 2, "unexpected argument 'stray'"),
         (("-p",), 2, "-p needs a value"),
         (("--nonsense",), 2, "unknown option '--nonsense'"),

@@ -78,7 +78,7 @@ def test_one_token_has_a_prediction_and_no_perplexity(rorqual):
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        ((), 2, "one of --ids"),
+        ((), 2, "either --ids"),
         (("--ids", "1,2x"), 2, "not '2x'"),
         (("--ids", "1,1536"), 1, "id 1536 is out of range"),
         (("--ids", "-1"), 1, "id -1 is out of range"),

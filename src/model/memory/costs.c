@@ -32,6 +32,21 @@ rq_weight_totals rq_network_weigh(const rq_network *network)
     return totals;
 }
 
+double rq_active_values(const rq_network *network)
+{
+    const rq_weight_totals totals = rq_network_weigh(network);
+    return totals.values[RQ_READ_ALL] + totals.values[RQ_READ_FOR_LOGITS] +
+           totals.values[RQ_READ_PICKED] * network->shape.experts_used / network->shape.experts;
+}
+
+size_t rq_engram_table_bytes(const rq_network *network)
+{
+    size_t bytes = 0;
+    for (int i = 0; i < network->layer_count; i++)
+        bytes += rq_tensor_bytes(rq_network_weight(network, i, RQ_W_ENGRAM_TABLE, 0));
+    return bytes;
+}
+
 double rq_drafter_bytes(const rq_network *network)
 {
     const rq_network alone = rq_without_drafter(network);

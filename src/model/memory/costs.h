@@ -27,6 +27,10 @@ static inline rq_network rq_without_drafter(const rq_network *network)
 }
 
 rq_weight_totals rq_network_weigh(const rq_network *network);
+/* The parameters that one token uses. */
+double rq_active_values(const rq_network *network);
+/* They are no part of the totals. */
+size_t rq_engram_table_bytes(const rq_network *network);
 /* The part of its bytes that is its drafter's. */
 double rq_drafter_bytes(const rq_network *network);
 

@@ -1,0 +1,12 @@
+/* What a user who has named no model is told. */
+#ifndef RQ_CLI_ADVICE_H
+#define RQ_CLI_ADVICE_H
+
+#include "model/memory/plan.h"
+
+/* Gives the command for a model that has been pulled, or else for the published file that suits
+ * this machine. With a `plan` it goes by that plan's device, and so touches no other GPU; with
+ * NULL, by the request's device or else the roomiest card. */
+void cli_advise(const rq_plan_request *request, const rq_plan *plan);
+
+#endif
