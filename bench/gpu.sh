@@ -13,6 +13,7 @@
 #     drafts      the cost of a round with MTP and with DSpark
 #     host        experts on the host; its first rows are for a card that Flash in Q2 just misses
 #     reference   the full-width check; needs tools/requirements.txt, and 20 GB in $SCRATCH
+#     candidates  the same for V4.1, on 25,088 tokens
 #     file        the full-depth check, loading, and `run` beside `bench`; 87 GB in $SCRATCH
 #     server      bench/serve.py on that file
 #     million     a prompt of a million tokens
@@ -197,9 +198,14 @@ part_host() {
 
 part_reference() {
     check full-width tools/check_full_width.py --rorqual "$RORQUAL" --devices cuda cpu \
-        --folder "$SCRATCH/full-width"
+        --folder "$SCRATCH/full-width" --models flash:official pro:official flash:q2
     wait
     rm -rf "$SCRATCH/full-width"
+}
+
+part_candidates() {
+    measure "V4.1 at full width" tools/check_full_width.py --rorqual "$RORQUAL" --devices cuda \
+        --models v41:official v41:q2
 }
 
 make_file() {

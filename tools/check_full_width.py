@@ -2,7 +2,7 @@
 """Holds `rorqual score` to the reference on random models of real width (docs/verification.md).
 
 check_full_width.py --folder /tmp/models --devices cuda
-check_full_width.py --folder /tmp/models --models flash:q2
+check_full_width.py --folder /tmp/models --models flash:q2 v41:official
 check_full_width.py --models models/tiny-v4
 """
 
@@ -12,18 +12,27 @@ import tempfile
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from checks import errors, program, variants
 from checks.errors import Statistics
-from checks.program import Floats, Run
-from deepseek4.config import INDEXED_RATIO
-from deepseek4.loading import load
+from checks.program import Floats, Integers, Run
+from deepseek4.config import INDEXED_RATIO, Config
+from deepseek41 import config as v41
+from deepseek41.loading import load
 
-LAYERS = 4
-EXPERTS = {"flash:official": 16, "pro:official": 8, "flash:q2": 256}
+# The options of `synth`. V4.1's prompt is long, and a small vocabulary keeps its logits cheap.
+V41_SHAPE = "--layers 5 --vocab 4096 --engram-size 64M"
+PRESETS = {
+    "flash:official": "--layers 4 --experts 16",
+    "pro:official": "--layers 4 --experts 8",
+    "flash:q2": "--layers 4 --experts 256",
+    "v41:official": f"{V41_SHAPE} --experts 16",
+    "v41:q2": f"{V41_SHAPE} --experts 64",
+}
 TOP = 16
 DECODED = 512  # a dozen tokens for each of 256 experts
 
@@ -31,17 +40,54 @@ DECODED = 512  # a dozen tokens for each of 256 experts
 # errs by rare flips of a cached code, whose number varies more between runs than BF16's noise.
 ROUNDING = {True: variants.other_float32, False: variants.reduced_precision}  # by `exact`
 MARGIN = {True: 3.0, False: 1.5}
+# Wrong candidates change too few rows to stand out from rounding. But they let in rows that should
+# be pruned, and so move the logits a good part of the way to those of a run that prunes nothing.
+DRIFT_MARGIN = 0.1  # added to the drift that rounding gives
 
 
 def model_file(name: str, folder: Path, rorqual: Path) -> Path:
     """A preset is made in `folder`, unless it is there already. Any other name is a path."""
-    if name not in EXPERTS:
+    if name not in PRESETS:
         return Path(name)
     path = folder / (name.replace(":", "-") + ("" if name.endswith("official") else ".gguf"))
     if not path.exists():
-        shape = ["--layers", LAYERS, "--experts", EXPERTS[name]]
-        program.call(rorqual, "synth", name, *shape, "-o", path)
+        program.call(rorqual, "synth", name, *PRESETS[name].split(), "-o", path)
     return path
+
+
+class Section(NamedTuple):
+    positions: slice
+    faults: dict[str, variants.Change]  # those that must show there
+    prunes: bool = False
+
+
+def sections(cfg: Config) -> dict[str, Section]:
+    """Decoding starts at one and a half times the length at which the last choice begins."""
+    if not isinstance(cfg, v41.Config):
+        choosing = INDEXED_RATIO * (cfg.index_topk + 1) - 1
+        decoding = INDEXED_RATIO * cfg.index_topk * 3 // 2
+        return {
+            "prefill, all rows": Section(slice(0, choosing), {}),
+            "prefill, selecting": Section(slice(choosing, decoding), variants.FAULTS),
+            "decode, selecting": Section(slice(decoding, decoding + DECODED - 1), variants.FAULTS),
+        }
+    pruning = cfg.candidate_topk_blocks * cfg.candidate_block_size
+    decoding = pruning * 3 // 2
+    faults = variants.FAULTS | variants.V41_FAULTS
+    all_faults = faults | variants.PRUNING_FAULTS
+    return {
+        "prefill, all rows": Section(slice(0, cfg.index_topk), {}),
+        "prefill, selecting": Section(slice(cfg.index_topk, pruning), faults),
+        "prefill, pruning": Section(slice(pruning, decoding), all_faults, True),
+        "decode, pruning": Section(slice(decoding, decoding + DECODED - 1), all_faults, True),
+    }
+
+
+class Found(NamedTuple):
+    """Of one run, at each position."""
+
+    errors: Floats
+    drifts: Floats
 
 
 class Check:
@@ -49,15 +95,9 @@ class Check:
 
     def __init__(self, name: str, path: Path, args: argparse.Namespace, workers: Executor) -> None:
         model = load(path, args.reference_device, packed=True)
-        choosing = INDEXED_RATIO * (model.cfg.index_topk + 1) - 1
-        decoding = INDEXED_RATIO * model.cfg.index_topk * 3 // 2
-        ids = program.random_prompt(model.cfg.vocab_size, decoding + DECODED)
-        self.name = name
-        self.sections = {  # and whether every fault can show there
-            "prefill, all rows": (slice(0, choosing), False),
-            "prefill, selecting": (slice(choosing, decoding), True),
-            "decode, selecting": (slice(decoding, len(ids) - 1), True),
-        }
+        self.name, self.sections = name, sections(model.cfg)
+        *_, last = self.sections.values()
+        ids = program.random_prompt(model.cfg.vocab_size, last.positions.stop + 1)
         runs = [Run(device, exact) for device in args.devices for exact in args.modes]
         self.runs = {
             run: workers.submit(program.score, args.rorqual, ["-m", path], run, ids, DECODED, TOP)
@@ -65,36 +105,48 @@ class Check:
         }
 
         self.truth = variants.run(model, ids)
+        self.unpruned = variants.run(model, ids, variants.no_pruning) if last.prunes else self.truth
         probes = np.random.default_rng(1).integers(model.cfg.vocab_size, size=(len(ids), 1 + TOP))
-        want = self.truth.logits(probes)
 
-        def distance(change: variants.Change) -> Floats:
-            return errors.position_errors(variants.run(model, ids, change).logits(probes), want)
+        def distance(change: variants.Change) -> Found:
+            return self.compare(variants.run(model, ids, change).logits(probes), probes)
 
         self.rounding = {exact: distance(ROUNDING[exact]) for exact in args.modes}
-        self.faults = {fault: distance(change) for fault, change in variants.FAULTS.items()}
+        self.faults = {fault: distance(change) for fault, change in last.faults.items()}
 
-    def statistics(self, by_position: Floats, positions: slice) -> Statistics:
-        picks = (layer[positions] for layer in self.truth.picks)
-        some = by_position[positions]
-        return errors.pooled(some) | errors.worst_expert(some, picks)
+    def compare(self, got: Floats, ids: Integers) -> Found:
+        want = self.truth.logits(ids)
+        drifts = errors.position_drifts(got, want, self.unpruned.logits(ids))
+        return Found(errors.position_errors(got, want), drifts)
 
-    def report_section(self, title: str, engine: dict[Run, Floats]) -> list[bool]:
-        positions, shows_faults = self.sections[title]
-        limits = {
-            exact: errors.times(self.statistics(found, positions), MARGIN[exact])
-            for exact, found in self.rounding.items()
-        }
-        span = f"{positions.start}-{positions.stop - 1}"
+    def statistics(self, found: Found, section: Section) -> Statistics:
+        picks = (layer[section.positions] for layer in self.truth.picks)
+        some = found.errors[section.positions]
+        drift = {"drift": float(np.median(found.drifts[section.positions]))}
+        return (
+            errors.pooled(some)
+            | errors.worst_expert(some, picks)
+            | (drift if section.prunes else {})
+        )
+
+    def limit(self, exact: bool, section: Section) -> Statistics:
+        rounding = self.statistics(self.rounding[exact], section)
+        limit = errors.times(rounding, MARGIN[exact])
+        return limit | {"drift": rounding["drift"] + DRIFT_MARGIN} if section.prunes else limit
+
+    def report_section(self, title: str, engine: dict[Run, Found]) -> list[bool]:
+        section = self.sections[title]
+        limits = {exact: self.limit(exact, section) for exact in self.rounding}
+        span = f"{section.positions.start}-{section.positions.stop - 1}"
         errors.print_heading(f"{self.name}: {title}, {span}", next(iter(limits.values())))
         verdicts = []
         for exact, limit in limits.items():
             errors.print_row(str(Run("limit,", exact)), limit)
             for run in (run for run in engine if run.exact == exact):
-                found = self.statistics(engine[run], positions)
+                found = self.statistics(engine[run], section)
                 verdicts.append(errors.judge(str(run), found, limit))
-        for fault in self.faults if shows_faults else ():
-            found = self.statistics(self.faults[fault], positions)
+        for fault in section.faults:
+            found = self.statistics(self.faults[fault], section)
             verdicts.append(not any(errors.within(found, limit) for limit in limits.values()))
             errors.print_row(f"planted: {fault}", found, "caught" if verdicts[-1] else "MISSED")
         return verdicts
@@ -104,7 +156,7 @@ class Check:
         engine = {}
         for run, pending in self.runs.items():
             scores = pending.result()
-            engine[run] = errors.position_errors(scores.logprobs, self.truth.logits(scores.ids))
+            engine[run] = self.compare(scores.logprobs, scores.ids)
         return [passed for title in self.sections for passed in self.report_section(title, engine)]
 
 
@@ -113,8 +165,8 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     program.add_program_option(parser)
-    parser.add_argument("--folder", type=Path, help="keeps the models, 20 GB (default: temporary)")
-    parser.add_argument("--models", nargs="+", default=list(EXPERTS), help="presets or paths")
+    parser.add_argument("--folder", type=Path, help="keeps the models, 30 GB (default: temporary)")
+    parser.add_argument("--models", nargs="+", default=list(PRESETS), help="presets or paths")
     parser.add_argument("--devices", nargs="+", default=["cpu"], choices=["cpu", "cuda"])
     parser.add_argument("--only", choices=["exact", "default"], help="leave out the other mode")
     parser.add_argument("--reference-device", help="default: cuda if it is among --devices")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the PyTorch reference on a checkpoint folder or a GGUF file.
+"""Runs the PyTorch reference of V4 or V4.1 on a checkpoint folder or a GGUF file.
 
 reference.py MODEL_DIR --text "It is a truth" --greedy 20
 reference.py MODEL_DIR --ids 0,17,912 --trace --mtp --out dump.safetensors
@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from deepseek4.loading import load
-from deepseek4.model import Model, likeliest
+from deepseek4.network import Network, likeliest
 from deepseek4.pieces import Notes
+from deepseek41.loading import load
 
 
 def integers(text: str) -> list[int]:
@@ -54,13 +54,13 @@ def argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def compute(model: Model, ids: list[int], args: argparse.Namespace) -> Notes:
+def compute(model: Network, ids: list[int], args: argparse.Namespace) -> Notes:
     """Everything that --out writes."""
     tokens, simulate = torch.tensor([ids], device=args.device), not args.no_simulation
     results: Notes = {"ids": tokens}
     taps: list[Tensor] = []
-    streams = model.streams(tokens, simulate, results if args.trace else None, taps)
-    results["logits"] = model.logits(streams, model)
+    hidden = model.hidden(tokens, simulate, results if args.trace else None, taps)
+    results["logits"] = model.head(hidden)
     if args.mtp:
         results["mtp_logits"] = model.draft(tokens, simulate)
     if args.dspark:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Training data for tiny-v4: prose from two Debian packages, a tokenizer, and generated chats.
+"""Training data for a demo model: prose from two Debian packages, a tokenizer, and chats.
 
 apt-get download r-cran-janeaustenr dict-wn
 for deb in *.deb; do dpkg -x "$deb" root; done
@@ -11,16 +11,21 @@ import gzip
 import json
 from pathlib import Path
 
-from tiny.chats import Generator
+from tiny import chats as v4_chats
+from tiny import tokenizer as v4_tokenizer
 from tiny.corpus import build_corpus
-from tiny.tokenizer import train_tokenizer
+from tiny41 import chats as v41_chats
+from tiny41 import tokenizer as v41_tokenizer
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("root", type=Path, help="where the two packages were unpacked")
     parser.add_argument("out", type=Path)
+    parser.add_argument("--v41", action="store_true", help="for tiny-v41, not tiny-v4")
     args = parser.parse_args()
+    train_tokenizer = v41_tokenizer.train_tokenizer if args.v41 else v4_tokenizer.train_tokenizer
+    chat_maker = v41_chats.Generator if args.v41 else v4_chats.Generator
     corpus = build_corpus(args.root)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "corpus.json.gz").write_bytes(gzip.compress(json.dumps(corpus).encode(), mtime=0))
@@ -30,7 +35,7 @@ def main() -> None:
     heldout = "\n\n".join(corpus["heldout"])[:50_000]
     (args.out / "heldout.txt").write_text(heldout.rsplit("\n\n", 1)[0] + "\n")
 
-    generator, samples = Generator(corpus, seed=2), list[str]()
+    generator, samples = chat_maker(corpus, seed=2), list[str]()
     while sum(map(len, samples)) < 95_000:
         thinking = generator.chance(0.4)
         chats = [generator.chat(generator.small_talk(5), thinking) for _ in range(2)]

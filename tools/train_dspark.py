@@ -17,7 +17,8 @@ from torch import Tensor
 
 from deepseek4.config import Config
 from deepseek4.loading import load
-from deepseek4.model import Model, likeliest
+from deepseek4.model import Model
+from deepseek4.network import likeliest
 from tiny.chat_format import BOS, Turn
 from tiny.chats import Generator
 from tiny.corpus import read_corpus
@@ -42,7 +43,7 @@ def export_drafter(drafter: Drafter, base: Path, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     tensors: dict[str, Tensor] = {}
     for name, w in drafter.state_dict().items():
-        tensors |= stored_tensors(name, w)
+        tensors |= stored_tensors(name, w, drafter.cfg.fp8_tile)
     (out / SHARD).write_bytes(save(tensors, {"format": "pt"}))
     files, size = {}, 0
     for shard in [*sorted(base.glob("*.safetensors")), out / SHARD]:

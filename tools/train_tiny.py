@@ -1,8 +1,10 @@
 #!/usr/bin/env python3
-"""Trains tiny-v4 from the reference's modules and stores it in the official checkpoint layout.
+"""Trains a demo model from the reference's modules and stores it as an official checkpoint.
 
 train_tiny.py train DATA_DIR MODEL_DIR       # DATA_DIR comes from tiny_data.py; wants a GPU
 train_tiny.py evaluate DATA_DIR MODEL_DIR    # skills and perplexity of the stored weights
+
+For tiny-v41 and not tiny-v4, give --v41 here and to tiny_data.py, and --steps 6000 --rows 12.
 """
 
 import argparse
@@ -15,8 +17,8 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from deepseek4.config import Config
-from deepseek4.loading import load
 from deepseek4.model import Model
+from deepseek41.loading import load
 from tiny.chat_format import Chat, Turn
 from tiny.chats import Generator
 from tiny.corpus import read_corpus
@@ -24,22 +26,33 @@ from tiny.optimiser import initialise
 from tiny.schedule import add_training_options, run_schedule
 from tiny.storage import CONFIG, export
 from tiny.trainer import Trainer
+from tiny41 import chats as v41_chats
+from tiny41 import storage as v41_storage
+from tiny41 import trainer as v41_trainer
 
 
 def train(args: argparse.Namespace) -> None:
     torch.manual_seed(args.seed)
-    model = Model(Config.parse(CONFIG)).to(args.device)
-    initialise(model)
-    run_schedule(Trainer(model, args.rows, args.length), args)
-    export(model, args.data, args.model)
+    model = v41_storage.blank_model(args.data) if args.v41 else Model(Config.parse(CONFIG))
+    initialise(model.to(args.device))
+    trainer = v41_trainer.Trainer if args.v41 else Trainer
+    run_schedule(trainer(model, args.rows, args.length), args)
+    (v41_storage.export if args.v41 else export)(model, args.data, args.model)
 
 
-def skill_chats(g: Generator, tokenizer: Tokenizer) -> dict[str, Callable[[], Chat]]:
-    """For each skill with one right answer, a maker of chats whose last turn tests it."""
+def skill_chats(
+    g: Generator, tokenizer: Tokenizer, letters: tuple[float, float]
+) -> dict[str, Callable[[], Chat]]:
+    """For each skill with one right answer, a maker of chats whose last turn tests it.
+
+    `letters` is about how many a token has, at least and at most.
+    """
 
     def far_key(low: int, high: int) -> Chat:
         while True:
-            turns = g.haystack(g.rng.randrange(600), g.rng.randint(3 * low, 3 * high))
+            turns = g.haystack(
+                g.rng.randrange(600), g.rng.randint(int(letters[0] * low), int(letters[1] * high))
+            )
             after = str(turns[0].user).rpartition(turns[0].answer.split()[-1][:-1])[2]
             if low <= len(tokenizer.encode(after).ids) <= high:
                 return g.chat(turns, False)
@@ -72,15 +85,16 @@ def evaluate(args: argparse.Namespace) -> None:
         width = max(map(len, rows))
         return model(torch.tensor([r + [0] * (width - len(r)) for r in rows], device=args.device))
 
-    ids, total = tokenizer.encode((args.model / "heldout.txt").read_text()).ids, 0.0
+    ids, total = tokenizer.encode((args.data / "heldout.txt").read_text()).ids, 0.0
     for at in range(0, len(ids), 1023):  # windows of 1024 that begin with BOS
         part = ids[at : at + 1023]
         guesses = logits([[0] + part])[0, :-1].cpu()
         total += float(F.cross_entropy(guesses, torch.tensor(part), reduction="sum"))
     print(f"held-out perplexity {math.exp(total / len(ids)):.3f} over {len(ids)} tokens")
 
-    generator = Generator(read_corpus(args.data), args.seed, fresh=True)
-    for skill, make in skill_chats(generator, tokenizer).items():
+    maker, letters = (v41_chats.Generator, (2, 2.5)) if args.v41 else (Generator, (3, 3))
+    generator = maker(read_corpus(args.data), args.seed, fresh=True)
+    for skill, make in skill_chats(generator, tokenizer, letters).items():
         passed = 0
         for _ in range(0, args.trials, 10):
             chats = [[tokenizer.encode(text).ids for text, _ in make().pieces()] for _ in range(10)]
@@ -97,6 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_training_options(parser, steps=9000, rows=16)
     parser.add_argument("--trials", type=int, default=200, help="prompts per skill to evaluate")
+    parser.add_argument("--v41", action="store_true", help="tiny-v41, not tiny-v4")
     args = parser.parse_args()
     (train if args.command == "train" else evaluate)(args)
 

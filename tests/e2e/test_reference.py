@@ -11,26 +11,58 @@ torch = pytest.importorskip("torch", reason="PyTorch is absent; `make test-refer
 from safetensors.torch import load_file  # noqa: E402
 from tokenizers import Tokenizer  # noqa: E402
 
-from deepseek4.loading import load  # noqa: E402
+import deep_v41  # noqa: E402
+from deepseek41.loading import load  # noqa: E402
 from serving import Server  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_unrounded_logprobs_equal_the_official_codes(outside_fixture, demo_model, packed):
-    golden = json.loads(outside_fixture("golden/prompt-0260.nosim.json").read_text())
-    logits = load(demo_model, packed=packed)(torch.tensor([golden["ids"]]), simulate=False)[0]
-    got = logits.log_softmax(-1).gather(1, torch.tensor(golden["top_ids"]))
-    assert (got - torch.tensor(golden["top_logprobs"])).abs().max() < 1e-4
+@pytest.fixture(scope="module")
+def models(root, tmp_path_factory):
+    deep = tmp_path_factory.mktemp("deep-v41")
+    deep_v41.write(deep, root / "models/tiny-v41")
+    return {name: root / "models" / name for name in ("tiny-v4", "tiny-v41")} | {"deep-v41": deep}
 
 
-def test_rounded_logprobs_are_within_the_float32_limits(root, demo_model):
-    golden = json.loads((root / "tests/golden/prompt-0700.json").read_text())
-    logprobs = load(demo_model)(torch.tensor([golden["ids"]]))[0].log_softmax(-1)
+def errors_of(model, path, simulate):
+    golden = json.loads(path.read_text())
+    logprobs = model(torch.tensor([golden["ids"]]), simulate)[0].log_softmax(-1)
     got = logprobs.gather(1, torch.tensor(golden["top_ids"]))
-    errors = (got - torch.tensor(golden["top_logprobs"])).abs().mean(1)
-    assert errors.median() < 1e-3 and errors.mean() < 2e-3
+    return (got - torch.tensor(golden["top_logprobs"])).abs()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "golden"), [("tiny-v4", "golden/prompt-0260"), ("tiny-v41", "golden-v41/prompt-0700")]
+)
+def test_unrounded_logprobs_equal_the_goldens(outside_fixture, models, name, golden, packed):
+    path = outside_fixture(f"{golden}.nosim.json")
+    assert errors_of(load(models[name], packed=packed), path, simulate=False).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "golden", "median", "mean"),
+    [
+        ("tiny-v4", "prompt-0700", 1e-3, 2e-3),
+        ("tiny-v41", "v41/prompt-1500", 1e-3, 2e-3),
+        ("deep-v41", "v41/deep-0701", 6e-5, 1.5e-4),
+    ],
+)
+def test_rounded_logprobs_are_within_the_float32_limits(root, models, name, golden, median, mean):
+    path = root / f"tests/golden/{golden}.json"
+    errors = errors_of(load(models[name]), path, simulate=True).mean(1)
+    assert errors.median() < median and errors.mean() < mean
+
+
+def test_v41s_drafts_equal_the_goldens(root, models):
+    golden = load_file(root / "tests/golden/v41/deep-dspark.safetensors")
+    model, taps, anchors = load(models["deep-v41"]), [], golden["positions"].long()
+    chosen = model.head(model.hidden(golden["ids"][None].long(), taps=taps)).argmax(-1)
+    block = model.draft_block(taps, anchors[None], chosen[:, anchors])
+    assert block.ids[0].tolist() == golden["draft_ids"][anchors].tolist()
+    assert (block.logits[0] - golden["logits"]).abs().mean() < 6e-4
+    assert (block.confidence[0] - golden["confidence"][anchors]).abs().mean() < 6e-4
 
 
 def test_mtp_drafts_equal_the_official_codes(outside_fixture, demo_model):
@@ -95,6 +127,14 @@ def test_a_gguf_of_mixed_types_gives_llama_cpps_answer(outside_fixture):
     assert model(torch.tensor([question + answer]))[0, 13:-1].argmax(-1).tolist() == answer
 
 
+def test_a_gguf_of_v41_gives_the_checkpoints_answers(root, outside_fixture):
+    model = load(outside_fixture("gguf/tiny-v41-Q4_K_M.gguf"), packed=True)
+    golden = json.loads((root / "tests/golden/v41/prompt-0127.json").read_text())
+    answer = golden["greedy"]
+    logits = model(torch.tensor([golden["ids"] + answer]))[0, -len(answer) - 1 : -1]
+    assert logits.argmax(-1).tolist() == answer
+
+
 def test_the_full_width_check_passes_and_catches_its_faults(root, rorqual, demo_model, device):
     """Only in float32: the demo model leans too little on far rows for BF16 to show the third."""
     check = [sys.executable, root / "tools/check_full_width.py", "--rorqual", rorqual.path]
@@ -102,3 +142,13 @@ def test_the_full_width_check_passes_and_catches_its_faults(root, rorqual, demo_
     done = subprocess.run(check, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(" ok\n") == 3 and done.stdout.count(" caught\n") == 6
+
+
+@pytest.mark.parametrize(("quant", "name"), [("official", "m"), ("q2", "m.gguf")])
+def test_the_full_width_check_of_v41(root, rorqual, device, tmp_path, quant, name):
+    rorqual("synth", f"tiny-v41:{quant}", "--layers", 5, "-o", tmp_path / name)
+    check = [sys.executable, root / "tools/check_full_width.py", "--rorqual", rorqual.path]
+    check += ["--models", tmp_path / name, "--devices", device]
+    done = subprocess.run(check, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" ok\n") == 8 and done.stdout.count(" caught\n") == 14

@@ -10,11 +10,22 @@ Statistics = dict[str, float]
 FEWEST_TOKENS = 10  # fewer could all be flipped by chance, so their expert is not judged alone
 
 
+def centred(rows: Floats) -> Floats:
+    """A shift of a whole row changes no probability. Without it, logits can be compared with
+    log-probabilities."""
+    return rows - rows.mean(1, keepdims=True)
+
+
 def position_errors(got: Floats, want: Floats) -> Floats:
-    """The mean absolute error of each row. A shift of a whole row changes no probability, and is
-    taken out, so logits can be compared with log-probabilities."""
-    difference = got - want
-    return np.abs(difference - difference.mean(1, keepdims=True)).mean(1)
+    """The mean absolute error of each row."""
+    return np.abs(centred(got - want)).mean(1)
+
+
+def position_drifts(got: Floats, want: Floats, wrong: Floats) -> Floats:
+    """How far each row is along the way from `want` (0) to `wrong` (1). Rounding errs mostly in
+    other directions, so this shows a fault that is smaller than it."""
+    way = centred(wrong - want)
+    return ((got - want) * way).sum(1) / ((way * way).sum(1) + 1e-30)
 
 
 def pooled(errors: Floats) -> Statistics:

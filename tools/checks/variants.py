@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from checks.program import Floats, Integers
-from deepseek4.model import Layer, Model
+from deepseek4.network import Network
 from deepseek4.pieces import Matrix, Notes
-from deepseek4.positions import Context, rope_rates, rope_turns
+from deepseek4.positions import rope_rates, rope_turns
 
+Layer: TypeAlias = nn.Module  # of either architecture
 Change = Callable[[Layer], AbstractContextManager[object]]
 
 FLOAT32_STEP = 2.0**-23
@@ -35,10 +37,11 @@ def other_float32(layer: Layer) -> Iterator[None]:
     def sum_in_order(_: Matrix, inputs: tuple[Tensor], out: Tensor) -> Tensor:
         return jitter(out, inputs[0].shape[-1] ** 0.5 / 4 * FLOAT32_STEP)
 
-    def other_rates(_: Layer, inputs: tuple[Tensor, Tensor, Context]) -> tuple[object, ...]:
-        streams, ids, ctx = inputs
-        rates = jitter(rope_rates(layer.cfg, layer.attn.ratio > 0, streams), FLOAT32_STEP / 2)
-        return streams, ids, ctx._replace(turns=rope_turns(rates, ids.shape[1]))
+    def other_rates(_: Layer, inputs: tuple[Any, ...]) -> tuple[object, ...]:
+        *others, ctx = inputs
+        rates = rope_rates(layer.cfg, layer.attn.ratio > 0, ctx.turns)
+        turns = rope_turns(jitter(rates, FLOAT32_STEP / 2), len(ctx.turns))
+        return *others, ctx._replace(turns=turns)
 
     with ExitStack() as hooks:
         hooks.enter_context(layer.register_forward_pre_hook(other_rates))
@@ -86,14 +89,39 @@ def dropped_head_group(layer: Layer) -> AbstractContextManager[object]:
     return layer.attn.wo_a.register_forward_pre_hook(drop_last)
 
 
+def latest(visible: Tensor, count: int) -> Tensor:
+    return visible & (visible.flip(-1).cumsum(-1, dtype=torch.int32).flip(-1) <= count)
+
+
 def latest_rows(layer: Layer) -> AbstractContextManager[object]:
     def select(_: nn.Module, inputs: tuple[Tensor, ...], notes: Notes) -> Notes:
-        visible = inputs[2]
-        later_rows = visible.sum(-1, keepdim=True) - visible.cumsum(-1)
-        return notes | {"selected": visible & (later_rows < layer.cfg.index_topk)}
+        return notes | {"selected": latest(inputs[2], layer.cfg.index_topk)}
 
     indexer = layer.attn.indexer
     return indexer.register_forward_hook(select) if indexer else nullcontext()
+
+
+def other_candidates(
+    choose: Callable[[Tensor, int], Tensor], layer: Layer
+) -> AbstractContextManager[object]:
+    def pick(_: nn.Module, inputs: tuple[Tensor, ...], notes: Notes) -> Notes:
+        count = layer.cfg.candidate_topk_blocks * layer.cfg.candidate_block_size
+        return notes | {"candidates": choose(inputs[2], count)}
+
+    indexer = layer.attn.indexer
+    picks = indexer and indexer.picks_candidates
+    return indexer.register_forward_hook(pick) if picks else nullcontext()
+
+
+no_pruning = partial(other_candidates, lambda visible, _: visible)
+
+
+def stale_engram_head(layer: Layer) -> AbstractContextManager[object]:
+    def lag(_: nn.Module, inputs: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        streams, rows = inputs
+        return streams, torch.cat([rows[..., :-1], rows[..., -1:].roll(1, 1)], -1)
+
+    return layer.engram.register_forward_pre_hook(lag) if layer.engram else nullcontext()
 
 
 # Like a fault in a kernel, each is in every layer.
@@ -101,6 +129,10 @@ FAULTS: dict[str, Change] = {
     "two swapped experts": swapped_experts,
     "a dropped head group": dropped_head_group,
     "the latest rows selected": latest_rows,
+}
+V41_FAULTS: dict[str, Change] = {"one Engram row of the token before": stale_engram_head}
+PRUNING_FAULTS: dict[str, Change] = {
+    "the latest blocks as candidates": partial(other_candidates, latest)
 }
 
 
@@ -120,14 +152,17 @@ class Outcome:
         return torch.cat(parts)[..., 0].double().cpu().numpy()
 
 
-def run(model: Model, prompt: list[int], change: Change = nullcontext) -> Outcome:
+def run(model: Network, prompt: list[int], change: Change = nullcontext) -> Outcome:
     """One pass over the prompt, with that change to each layer."""
     torch.manual_seed(0)
     ids = torch.tensor([prompt], device=model.norm.weight.device)
-    streams, picks = model.embedded(ids), []
-    for layer in model.layers:
-        with change(layer):
-            streams, notes = layer(streams, ids, model.context(layer, ids, True))
-        picks.append(notes["router_picks"][0].cpu().numpy())
-        del notes  # gigabytes, at real widths
-    return Outcome(model.head, model.head_input(streams, model)[0], picks)
+    picks: list[Integers] = []
+
+    def note_picks(_: nn.Module, inputs: object, out: tuple[Tensor, Tensor]) -> None:
+        picks.append(out[0][0].cpu().numpy())
+
+    with ExitStack() as changes:
+        for layer in model.layers:
+            changes.enter_context(change(layer))
+            changes.enter_context(layer.ffn.gate.register_forward_hook(note_picks))
+        return Outcome(model.head, model.hidden(ids)[0], picks)

@@ -134,7 +134,16 @@ def attend(
     return out, far_share
 
 
-class Attention(nn.Module):
+def visible_rows(ratio: int, ctx: Context) -> Tensor:
+    """[B, T, R]: a compressed row is visible from the last token of its block onwards."""
+    at = torch.arange(ctx.start.shape[1], device=ctx.start.device)
+    firsts = at[: len(at) // ratio if ratio else 0] * ratio
+    return (firsts + ratio - 1 <= at[:, None]) & (firsts >= ctx.start[..., None])
+
+
+class Projections(nn.Module):
+    """The ways into and out of attention, which every kind of layer has."""
+
     def __init__(self, cfg: Config, ratio: int) -> None:
         super().__init__()
         self.cfg, self.ratio = cfg, ratio
@@ -147,20 +156,49 @@ class Attention(nn.Module):
         self.attn_sink = parameter(cfg.num_attention_heads)
         self.wo_a = GroupedMatrix(all_heads // cfg.o_groups, cfg.o_groups * cfg.o_lora_rank)
         self.wo_b = Matrix(cfg.o_groups * cfg.o_lora_rank, cfg.hidden_size)
-        self.compressor = Compressor(cfg, ratio, cfg.head_dim) if ratio else None
-        self.indexer = Indexer(cfg) if ratio == INDEXED_RATIO else None
 
-    def queries(self, latent: Tensor, ctx: Context) -> Tensor:
-        q = self.wq_b(latent).unflatten(-1, (-1, self.cfg.head_dim))
-        return rotate(unit_rms(q, self.cfg.rms_norm_eps), ctx.turns)
+    def raw_queries(self, latent: Tensor) -> Tensor:
+        return self.wq_b(latent).unflatten(-1, (-1, self.cfg.head_dim))
 
-    def kv_rows(self, x: Tensor, ctx: Context) -> Tensor:
-        return as_cached(rotate(self.kv_norm(self.wkv(x)), ctx.turns), ctx)
+    def raw_rows(self, x: Tensor, ctx: Context) -> Tensor:
+        return rotate(self.kv_norm(self.wkv(x)), ctx.turns)
 
     def merge(self, heads: Tensor) -> Tensor:
         return self.wo_b(self.wo_a(heads.flatten(2).unflatten(-1, (self.cfg.o_groups, -1))))
 
-    def forward(self, x: Tensor, ctx: Context) -> tuple[Tensor, Notes]:
+    def attend_slots(self, x: Tensor, ctx: SlotContext) -> Tensor:
+        """Each slot of a draft sees the window that ends at its anchor, and all K slots."""
+        size = self.cfg.dspark_block_size
+        q = self.queries(self.q_norm(self.wq_a(x)), ctx.slots).unflatten(1, (-1, size))
+        own = self.kv_rows(x, ctx.slots).unflatten(1, (-1, size))
+        past = self.kv_rows(ctx.features, ctx.past)
+        dots = torch.cat(
+            [torch.einsum("bakhd,btd->bakht", q, past), torch.einsum("bakhd,bajd->bakhj", q, own)],
+            -1,
+        )
+        reach = F.pad(ctx.visible, (0, size), value=True)[:, :, None, None]
+        shares = sink_softmax(dots, reach, self.attn_sink, self.cfg.head_dim)
+        heads = torch.einsum("bakht,btd->bakhd", shares[..., :-size], past) + torch.einsum(
+            "bakhj,bajd->bakhd", shares[..., -size:], own
+        )
+        return self.merge(rotate(heads.flatten(1, 2), ctx.slots.turns, -1))
+
+
+class Attention(Projections):
+    def __init__(self, cfg: Config, ratio: int) -> None:
+        super().__init__(cfg, ratio)
+        self.compressor = Compressor(cfg, ratio, cfg.head_dim) if ratio else None
+        self.indexer = Indexer(cfg) if ratio == INDEXED_RATIO else None
+
+    def queries(self, latent: Tensor, ctx: Context) -> Tensor:
+        return rotate(unit_rms(self.raw_queries(latent), self.cfg.rms_norm_eps), ctx.turns)
+
+    def kv_rows(self, x: Tensor, ctx: Context) -> Tensor:
+        return as_cached(self.raw_rows(x, ctx), ctx)
+
+    def forward(self, x: Tensor, ctx: Context | SlotContext) -> tuple[Tensor, Notes]:
+        if isinstance(ctx, SlotContext):
+            return self.attend_slots(x, ctx), {}
         cfg = self.cfg
         latent = self.q_norm(self.wq_a(x))
         q, kv = self.queries(latent, ctx), self.kv_rows(x, ctx)
@@ -169,10 +207,7 @@ class Attention(nn.Module):
         rows = kv[:, :0]
         if self.compressor is not None:
             rows = notes["compressed_rows"] = as_cached(self.compressor(x, ctx), ctx)
-        # A compressed row is visible from the last token of its block onwards.
-        firsts = torch.arange(rows.shape[1], device=x.device) * self.ratio
-        at = torch.arange(x.shape[1], device=x.device)[:, None]
-        allowed = (firsts + self.ratio - 1 <= at) & (firsts >= ctx.start[..., None])
+        allowed = visible_rows(self.ratio, ctx)
         if self.indexer is not None:
             notes |= self.indexer(x.detach(), latent.detach(), allowed, ctx)
             allowed = torch.where(ctx.dense[:, None, None], allowed, notes["selected"])
@@ -193,23 +228,3 @@ class Attention(nn.Module):
             share = share + shares.sum(2) / cfg.num_attention_heads
         out = self.merge(heads)
         return out, notes | {"compressed_share": share, "attn_heads": heads, "attn_out": out}
-
-
-class SlotAttention(Attention):
-    """Every slot of a draft sees the window that ends at its anchor, and all K slots, unmasked."""
-
-    def forward(self, x: Tensor, ctx: SlotContext) -> tuple[Tensor, Notes]:  # type: ignore[override]
-        size = self.cfg.dspark_block_size
-        q = self.queries(self.q_norm(self.wq_a(x)), ctx.slots).unflatten(1, (-1, size))
-        own = self.kv_rows(x, ctx.slots).unflatten(1, (-1, size))
-        past = self.kv_rows(ctx.features, ctx.past)
-        dots = torch.cat(
-            [torch.einsum("bakhd,btd->bakht", q, past), torch.einsum("bakhd,bajd->bakhj", q, own)],
-            -1,
-        )
-        reach = F.pad(ctx.visible, (0, size), value=True)[:, :, None, None]
-        shares = sink_softmax(dots, reach, self.attn_sink, self.cfg.head_dim)
-        heads = torch.einsum("bakht,btd->bakhd", shares[..., :-size], past) + torch.einsum(
-            "bakhj,bajd->bakhd", shares[..., -size:], own
-        )
-        return self.merge(rotate(heads.flatten(1, 2), ctx.slots.turns, -1)), {}

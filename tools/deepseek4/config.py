@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 INDEXED_RATIO = 4  # layers with this ratio overlap their blocks and select rows with an indexer
 
+AnyConfig = TypeVar("AnyConfig", bound="Config")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """The keys of config.json that the computation depends on."""
+
+    fp8_tile: ClassVar[int] = 128  # the side of the squares that share a scale
 
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
-    num_hash_layers: int
+    num_hash_layers: int = 0
     num_nextn_predict_layers: int
     num_attention_heads: int
     head_dim: int
@@ -47,10 +51,11 @@ class Config:
     dspark_target_layer_ids: Sequence[int] = ()
     dspark_markov_rank: int = 0
 
-    @staticmethod
-    def parse(raw: dict[str, Any]) -> Config:
+    @classmethod
+    def parse(cls: type[AnyConfig], file: dict[str, Any]) -> AnyConfig:
+        raw = file | file.get("text_config", {})
         if raw["scoring_func"] != "sqrtsoftplus" or raw["n_shared_experts"] != 1:
             raise ValueError("only sqrtsoftplus routing with one shared expert is supported")
-        return Config(
-            **{f.name: raw[f.name] for f in fields(Config) if f.name in raw or f.default is MISSING}
+        return cls(
+            **{f.name: raw[f.name] for f in fields(cls) if f.name in raw or f.default is MISSING}
         )

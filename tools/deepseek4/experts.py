@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from deepseek4.config import Config
 from deepseek4.pieces import Matrix, Notes, parameter
 
+LEAST_SCORE_SUM = 1e-20
+
 
 def swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
     if limit > 0:
@@ -36,14 +38,15 @@ class Router(nn.Module):
         else:
             self.bias = nn.Buffer(torch.empty(cfg.n_routed_experts))
 
-    def forward(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = F.softplus(F.linear(x, self.weight).to(self.weight.dtype)).sqrt()
         if self.hashed:
             picks = self.tid2eid[ids]
         else:
             picks = (scores.detach() + self.bias).topk(self.cfg.num_experts_per_tok).indices
         weights = scores.gather(-1, picks)
-        return picks, weights / weights.sum(-1, keepdim=True) * self.cfg.routed_scaling_factor
+        total = weights.sum(-1, keepdim=True) + LEAST_SCORE_SUM
+        return picks, weights / total * self.cfg.routed_scaling_factor
 
 
 class Mixture(nn.Module):
@@ -53,7 +56,7 @@ class Mixture(nn.Module):
         self.experts = nn.ModuleList(Expert(cfg) for _ in range(cfg.n_routed_experts))
         self.shared_experts = Expert(cfg)
 
-    def forward(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Notes]:
+    def forward(self, x: Tensor, ids: Tensor | None = None) -> tuple[Tensor, Notes]:
         picks, weights = self.gate(x, ids)
         out = self.shared_experts(x)
         for expert in picks.unique().tolist():

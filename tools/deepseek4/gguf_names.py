@@ -60,6 +60,9 @@ TENSORS = {
     "attn.wo_b": "attn_output_b",
     "attn.indexer.wq_b": "indexer.attn_q_b",
     "attn.indexer.weights_proj": "indexer.proj",
+    "attn.indexer.wk": "indexer.attn_k",  # these three are V4.1's
+    "attn.indexer.k_norm": "indexer.k_norm",
+    "engram.wkv": "engram_kv",
     **{
         f"{owner}.compressor.{part}": f"{gguf_owner}_compressor_{part.removeprefix('w')}"
         for owner, gguf_owner in (("attn", "attn"), ("attn.indexer", "indexer"))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import gguf
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepseek4 import gguf_names
 from deepseek4.config import Config
@@ -31,7 +32,8 @@ class Checkpoint:
                     if homes is None or homes.get(name) == shard.name:
                         self.stored[name] = value
         raw = json.loads((folder / "config.json").read_text())
-        self.cfg = Config.parse(raw | self.drafter_settings(raw))
+        raw |= raw.pop("text_config", {})
+        self.settings: dict[str, Any] = raw | self.drafter_settings(raw)
 
     def drafter_settings(self, raw: dict[str, Any]) -> dict[str, int]:
         """What the tensors say of the drafter: config.json counts one block regardless."""
@@ -50,14 +52,15 @@ class Checkpoint:
 
 
 class GgufFile:
-    """A GGUF file, whole or split, in any dialect. It has no drafter."""
+    """A GGUF file, whole or split, in any dialect of V4 or llama.cpp's of V4.1. No drafter."""
 
     def __init__(self, first: Path) -> None:
         readers = [gguf.GGUFReader(path, "c") for path in self.parts(first)]
         self.fields = readers[0].fields
+        self.architecture = self.fields["general.architecture"].contents()
         self.stored = {t.name: self.mapped(t) for reader in readers for t in reader.tensors}
         embedding = next(t for r in readers for t in r.tensors if t.name == "token_embd.weight")
-        self.cfg = self.config(vocab_size=int(embedding.shape[1]))
+        self.settings = self.common_settings(vocab_size=int(embedding.shape[1]))
 
     @staticmethod
     def parts(first: Path) -> list[Path]:
@@ -73,12 +76,13 @@ class GgufFile:
         return from_gguf(tensor)
 
     def setting(self, key: str) -> Any:
-        return self.fields[f"{gguf_names.ARCHITECTURE}.{key}"].contents()
+        return self.fields[f"{self.architecture}.{key}"].contents()
 
-    def config(self, vocab_size: int) -> Config:
+    def common_settings(self, vocab_size: int) -> dict[str, Any]:
+        """Those that V4 and V4.1 both have, as config.json names them."""
         sqrt_softplus = self.setting("expert_gating_func") == gguf_names.SQRT_SOFTPLUS
         raw = {name: self.setting(key) for name, key in gguf_names.SETTINGS.items()}
-        raw |= {
+        return raw | {
             "rope_scaling": {name: self.setting(k) for name, k in gguf_names.ROPE_SCALING.items()},
             "scoring_func": "sqrtsoftplus" if sqrt_softplus else "other",
             "swiglu_limit": self.setting("swiglu_clamp_exp")[0],
@@ -86,27 +90,34 @@ class GgufFile:
             "num_nextn_predict_layers": 0,
             "vocab_size": vocab_size,
         }
-        return Config.parse(raw)
 
     def tensor(self, name: str) -> Packed | Tensor:
         stored_name, expert = gguf_names.gguf_name(name)
         value = self.stored[stored_name]
         if expert is None:
             return value
-        stack = value.parts[0].unflatten(0, (self.cfg.n_routed_experts, -1))
+        stack = value.parts[0].unflatten(0, (self.settings["n_routed_experts"], -1))
         return replace(value, parts=(stack[expert],))
 
 
-def load(
-    path: Path, device: str = "cpu", dtype: torch.dtype = torch.float32, packed: bool = False
-) -> Model:
-    """With `packed`, matrices stay as stored and are expanded one at a time, at each use."""
-    source = Checkpoint(path) if path.is_dir() else GgufFile(path)
-    with torch.device("meta"):
-        model = Model(source.cfg)
+def open_files(path: Path) -> Checkpoint | GgufFile:
+    return Checkpoint(path) if path.is_dir() else GgufFile(path)
+
+
+def fill(
+    model: nn.Module,
+    tensor: Callable[[str], Packed | Tensor],
+    device: str,
+    dtype: torch.dtype,
+    packed: bool,
+) -> None:
+    """Gives weights to a model that was made on the meta device.
+
+    With `packed`, matrices stay as stored and are expanded one at a time, at each use.
+    """
     state = {}
     for name, blank in model.state_dict().items():
-        value, owner = source.tensor(name), model.get_submodule(name.rpartition(".")[0])
+        value, owner = tensor(name), model.get_submodule(name.rpartition(".")[0])
         if not isinstance(value, Packed):
             state[name] = value.to(device, torch.long)
         elif packed and isinstance(owner, Matrix):
@@ -114,4 +125,17 @@ def load(
         else:
             state[name] = value.to(device, dtype).expand().reshape(blank.shape)
     model.load_state_dict(state, assign=True)
-    return model.requires_grad_(False)
+    model.requires_grad_(False)
+
+
+def build(files: Checkpoint | GgufFile, device: str, dtype: torch.dtype, packed: bool) -> Model:
+    with torch.device("meta"):
+        model = Model(Config.parse(files.settings))
+    fill(model, files.tensor, device, dtype, packed)
+    return model
+
+
+def load(
+    path: Path, device: str = "cpu", dtype: torch.dtype = torch.float32, packed: bool = False
+) -> Model:
+    return build(open_files(path), device, dtype, packed)

@@ -1,5 +1,6 @@
 """FP8 and FP4, and rounding to them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,10 +25,12 @@ class Minifloat(NamedTuple):
         step = (exponent - self.mantissa_bits).exp2()
         return ((x / step).round() * step).clamp(-self.largest, self.largest)
 
-    def round_blocks(self, x: Tensor, width: int) -> Tensor:
+    def round_blocks(
+        self, x: Tensor, width: int, scale_for: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
         """Quantise and dequantise runs of `width` values. Gradients pass straight through."""
         blocks = x.detach().unflatten(-1, (-1, width))
-        scale = self.scale_for(blocks.abs().amax(-1, keepdim=True))
+        scale = (scale_for or self.scale_for)(blocks.abs().amax(-1, keepdim=True))
         return (self.nearest(blocks / scale) * scale).flatten(-2) + (x - x.detach())
 
 

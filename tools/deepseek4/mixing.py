@@ -26,16 +26,27 @@ class StreamMixer(nn.Module):
         return [getattr(self, f"hc_{site}_{part}") for part in ("fn", "scale", "base")]
 
 
-def read_streams(
+def site_controls(
     cfg: Config, streams: Tensor, fn: Tensor, scale: Tensor, base: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Blends the streams [B, T, S, C] into one vector; also returns the controls left over."""
+    """The weights [B, T, S] of a blend of the streams [B, T, S, C], and the controls left over."""
     n = cfg.hc_mult
     controls = F.linear(unit_rms(streams.flatten(2), cfg.rms_norm_eps), fn)
     gains = torch.cat([gain.expand(size) for gain, size in zip(scale, (n, n, n * n), strict=False)])
     controls = controls * gains + base
-    blend = controls[..., :n].sigmoid() + cfg.hc_eps
-    return (blend[..., None] * streams).sum(2), controls[..., n:]
+    return controls[..., :n].sigmoid() + cfg.hc_eps, controls[..., n:]
+
+
+def blend(streams: Tensor, pre: Tensor) -> Tensor:
+    return (pre[..., None] * streams).sum(2)
+
+
+def read_streams(
+    cfg: Config, streams: Tensor, fn: Tensor, scale: Tensor, base: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Blends the streams into one vector as the site says; also returns the controls left over."""
+    pre, controls = site_controls(cfg, streams, fn, scale, base)
+    return blend(streams, pre), controls
 
 
 def balance(m: Tensor, eps: float) -> Tensor:

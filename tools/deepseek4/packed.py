@@ -15,8 +15,6 @@ from torch import Tensor
 
 from deepseek4.minifloats import E2M1_MAGNITUDES
 
-FP8_TILE = 128
-
 
 @dataclass(frozen=True)
 class Packed:
@@ -42,7 +40,7 @@ def plain(values: Tensor) -> Packed:
 
 def decode_fp8(codes: Tensor, scale: Tensor) -> Tensor:
     values = codes.view(torch.float8_e4m3fn).float()
-    return values * scale.repeat_interleave(FP8_TILE, 1)[:, : codes.shape[1]]
+    return values * scale.repeat_interleave(codes.shape[1] // scale.shape[1], 1)
 
 
 @cache
@@ -58,10 +56,11 @@ def decode_fp4(codes: Tensor, scale: Tensor) -> Tensor:
 
 
 def scaled(weight: Tensor, scale: Tensor) -> Packed:
-    """FP8 with a scale per 128x128 tile, or FP4 with one per 32 columns."""
+    """FP8 with a scale per square tile or per part of a row, or FP4 with one per 32 columns."""
     codes = weight.view(torch.uint8)
     if weight.dtype == torch.float8_e4m3fn:
-        by_row = scale.float().repeat_interleave(FP8_TILE, 0)[: len(codes)]
+        height = 1 if len(scale) == len(codes) else codes.shape[1] // scale.shape[1]
+        by_row = scale.float().repeat_interleave(height, 0)[: len(codes)]
         return Packed(decode_fp8, (codes, by_row))
     return Packed(decode_fp4, (codes, scale.to(torch.float8_e8m0fnu).view(torch.uint8)))
 
@@ -112,12 +111,24 @@ def decode_iq2_xxs(rows: Tensor) -> Tensor:
     return groups.flatten(2).mul_(scale).view(len(rows), -1)
 
 
+def decode_iq4_nl(rows: Tensor) -> Tensor:
+    blocks = rows.unflatten(1, (-1, 18))
+    levels = torch.tensor(gguf.quants.IQ4_NL.kvalues, dtype=torch.float32, device=rows.device)
+    codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1)
+    return levels[codes.int()].mul_(field(blocks[..., :2], torch.float16).float()).flatten(1)
+
+
 def decode_by_package(kind: Type, rows: Tensor) -> Tensor:
     values = gguf.quants.dequantize(rows.cpu().numpy(), kind)
     return torch.from_numpy(values).to(rows.device)
 
 
-DECODERS = {Type.Q8_0: decode_q8_0, Type.Q2_K: decode_q2_k, Type.IQ2_XXS: decode_iq2_xxs}
+DECODERS = {
+    Type.Q8_0: decode_q8_0,
+    Type.Q2_K: decode_q2_k,
+    Type.IQ2_XXS: decode_iq2_xxs,
+    Type.IQ4_NL: decode_iq4_nl,
+}
 PLAIN_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 SAMPLE_ROWS = 16
 

@@ -13,8 +13,10 @@ class Context(NamedTuple):
     """What one layer needs to know about a pass besides its input."""
 
     turns: Tensor  # [(B,) T, rope/2, 2] cosine and sine of each position's angles
-    hadamard: Tensor  # orthonormal Sylvester matrix of the index head's width
-    simulate: bool  # round cached rows as the official model does: FP8 KV, Hadamard + FP4 index
+    hadamard: (
+        Tensor  # orthonormal Sylvester matrix of the index head's width; V4.1 has no use for it
+    )
+    simulate: bool  # round cached rows as the official model does
     start: Tensor  # [B, T] where each token's document begins (0 unless training packs several)
     dense: Tensor  # [B] attend to every compressed row (False except when training the indexer)
 

@@ -1,7 +1,7 @@
 """Packs generated documents into rows of tokens."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,11 +56,21 @@ def encoded_document(generator: Generator, tokenizer: Tokenizer, length: int) ->
             return np.array([ids[:length], kinds[:length]])
 
 
-def packed_rows(generator: Generator, tokenizer: Tokenizer, length: int) -> Iterator[Ids]:
+Placing = Callable[[int, int], int]  # from the first free position and a size, to a start
+
+
+def place_for_v4(at: int, size: int) -> int:
+    """On a multiple of 128, or of 4 if it ends within the same 128 tokens."""
+    at += -at % 4
+    return at if at % 128 + size < 128 else at + -at % 128
+
+
+def packed_rows(
+    generator: Generator, tokenizer: Tokenizer, length: int, place: Placing
+) -> Iterator[Ids]:
     """Rows [3, length] of token id, index into KINDS, and the start of the token's document.
 
-    A document starts on a multiple of 128, or of 4 if it ends within the same 128 tokens, so
-    that its compressed rows are what they would be if it stood alone.
+    `place` starts a document where its compressed rows are what they would be if it stood alone.
     """
     waiting: list[Ids] = []
     while True:
@@ -70,30 +80,36 @@ def packed_rows(generator: Generator, tokenizer: Tokenizer, length: int) -> Iter
         left = []
         for document in waiting:
             size = document.shape[1]
-            start = at if at % 128 + size < 128 else -(-at // 128) * 128
+            start = place(at, size)
             if start + size > length:
                 left.append(document)
                 continue
             row[:2, start : start + size], row[2, start:] = document, start
             row[1, start] = 0  # nothing predicts a document's first token
-            at = -(-(start + size) // 4) * 4
+            at = start + size
         waiting = left
         yield row
 
 
 class Batches(IterableDataset):
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
+    def __init__(
+        self, args: argparse.Namespace, generator: type[Generator], place: Placing
+    ) -> None:
+        self.args, self.generator, self.place = args, generator, place
 
     def __iter__(self) -> Iterator[Ids]:
-        args = self.args
-        generator = Generator(read_corpus(args.data), 1000 * (args.seed + 1) + get_worker_info().id)
+        args, seed = self.args, 1000 * (self.args.seed + 1) + get_worker_info().id
+        generator = self.generator(read_corpus(args.data), seed)
         tokenizer = Tokenizer.from_file(str(args.data / "tokenizer.json"))
-        rows = packed_rows(generator, tokenizer, args.length)
+        rows = packed_rows(generator, tokenizer, args.length, self.place)
         while True:
             yield np.stack([next(rows) for _ in range(args.rows)], 1)
 
 
-def batches(args: argparse.Namespace) -> Iterator[Tensor]:
+def batches(
+    args: argparse.Namespace, generator: type[Generator], place: Placing
+) -> Iterator[Tensor]:
     """An endless supply of [3, rows, length], made by `args.workers` processes."""
-    return iter(DataLoader(Batches(args), batch_size=None, num_workers=args.workers))
+    return iter(
+        DataLoader(Batches(args, generator, place), batch_size=None, num_workers=args.workers)
+    )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from deepseek4.attention import Attention, head_dots
 from deepseek4.experts import Mixture, swiglu
-from deepseek4.model import Model
+from deepseek4.network import Network
 from deepseek4.pieces import Norm
 from deepseek4.positions import Context
 
@@ -23,23 +23,30 @@ def attend(
         has_rows = torch.arange(x.shape[1], device=x.device) - ctx.start >= attn.ratio
         share = notes["compressed_share"].sum(-1)
         return out, 0.05 * ((0.3 / (share + 1e-6)).log().relu() * has_rows).mean()
-    # The indexer learns where attention looks: KL divergence over the rows attended to.
-    target = notes["compressed_share"].detach()
-    mass = target.sum(-1, keepdim=True)
     scores = notes["index_scores"].float()
     attended = torch.where(ctx.dense[:, None, None], scores.isfinite(), notes["selected"])
-    guess = scores.masked_fill(~attended, -1e4).log_softmax(-1)
+    divergence = index_loss(scores, notes["compressed_share"].detach(), attended, weight)
+    return out, divergence + silence_loss(notes["index_q"], notes["index_rows"], scores.isfinite())
+
+
+def index_loss(scores: Tensor, target: Tensor, attended: Tensor, weight: Tensor) -> Tensor:
+    """An indexer learns where attention looks: KL divergence over the rows attended to."""
+    mass = target.sum(-1, keepdim=True)
+    guess = scores.float().masked_fill(~attended, -1e4).log_softmax(-1)
     target = target / (mass + 1e-9)
     divergence = (target * ((target + 1e-9).log() - guess)).sum(-1) * (mass[..., 0] + 0.05)
-    # Rows that the ReLU silences in all heads, or all but one, can tie exactly, and then the
-    # selection would depend on the implementation. Keep two heads alive.
-    dots = head_dots(notes["index_q"], notes["index_rows"]).float()
+    return (divergence * weight).sum()
+
+
+def silence_loss(q: Tensor, rows: Tensor, visible: Tensor) -> Tensor:
+    """Rows that the ReLU silences in all heads, or all but one, can tie exactly, and then the
+    selection would depend on the implementation. This keeps two heads alive."""
+    dots = head_dots(q, rows).float()
     second = dots.masked_fill(dots == dots.amax(2, keepdim=True), -1e4).amax(2)
-    silence = ((4 - second).clamp(0, 100) * scores.isfinite()).sum() / scores.isfinite().sum()
-    return out, (divergence * weight).sum() + 0.01 * silence
+    return 0.01 * ((4 - second).clamp(0, 100) * visible).sum() / visible.sum()
 
 
-def feed(ffn: Mixture, norm: Norm, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+def feed(ffn: Mixture, norm: Norm, x: Tensor, ids: Tensor | None) -> tuple[Tensor, Tensor]:
     """Mixture with fixed shapes: every expert runs on every token. Also returns the loads."""
     x = norm(x)
     picks, weights = ffn.gate(x, ids)
@@ -65,9 +72,9 @@ def lookup(table: Tensor, ids: Tensor) -> Tensor:
     return table[ids]
 
 
-def compare(model: Model, streams: Tensor, previous: Tensor, wanted: Tensor) -> Tensor:
+def compare(model: Network, streams: Tensor, previous: Tensor, wanted: Tensor) -> Tensor:
     """[3, B, N]: each slot's KL divergence, chance of acceptance and confidence loss."""
-    logits, confidence = model.read_slots(streams, previous)
+    logits, confidence = model.read_slots(model.blend_slots(streams), previous)
     draft, main = logits.float().log_softmax(-1), wanted.float().log_softmax(-1)
     accepted = torch.minimum(draft, main).exp().sum(-1).clamp(max=1)
     doubt = F.binary_cross_entropy_with_logits(

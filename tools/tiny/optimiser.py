@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from tiny.storage import as_stored, storage
 
+ENGRAM_NORMS, ENGRAM_KV = ("q_weight", "k_weight"), "engram.wkv.weight"
+
 
 def gain(name: str) -> float:
     """Experts' hidden activations are trained three times larger, so the SwiGLU limit bites."""
@@ -22,6 +24,8 @@ def initialise(model: nn.Module) -> None:
             w.copy_(torch.rand(len(w), model.cfg.n_routed_experts).topk(w.shape[1]).indices)
         elif name.endswith("norm.weight"):
             w.fill_(1)
+        elif name.endswith(ENGRAM_NORMS):
+            w.normal_(1, 0.2)
         elif name.endswith(("gate.bias", "attn_sink")):
             w.zero_()
         elif name.endswith("_scale"):
@@ -31,7 +35,7 @@ def initialise(model: nn.Module) -> None:
             if len(w) == 2 * n + n * n:  # streams start out mostly keeping to themselves
                 w[2 * n :] += 2 * torch.eye(n, device=w.device).flatten()
         else:
-            small = name.endswith(("wo_b.weight", "w2.weight", "head.weight", "_fn"))
+            small = name.endswith(("wo_b.weight", "w2.weight", "head.weight", "_fn", ENGRAM_KV))
             w.normal_(std=gain(name) * (0.25 if small else 0.8) / math.sqrt(w.shape[1]))
 
 
@@ -51,6 +55,10 @@ def update_rule(name: str, p: Tensor) -> tuple[str, float, float]:
     thin = name.endswith(("_fn", "gate.weight", "weights_proj.weight")) and len(p) < 128
     if thin or name == "head.weight":
         return "adam", 2e-3, 0.1
+    if name.endswith(ENGRAM_NORMS):
+        return "adam", 8e-3, 0.0
+    if name.endswith(ENGRAM_KV):  # slowly, or its value drowns the token's embedding
+        return "muon", 3e-3, 0.3
     if p.dim() == 1 or name.endswith(("ape", "embed.weight")):
         return "adam", 8e-3, 0.01 if p.dim() == 2 else 0.0
     if ".markov_head." in name:  # embeddings, not hidden matrices
@@ -66,7 +74,7 @@ class Optimiser:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        device = next(model.parameters()).device
+        device, self.tile = next(model.parameters()).device, model.cfg.fp8_tile
         self.rate, self.steps = torch.zeros((), device=device), torch.zeros((), device=device)
         self.rounding = torch.zeros((), dtype=torch.bool, device=device)
         like = defaultdict(list)
@@ -96,4 +104,4 @@ class Optimiser:
                 spread = square.lerp_(grad.square(), 0.02) / (1 - 0.98**self.steps)
                 update = mean.lerp_(grad, 0.1) / (spread.sqrt() + 1e-10)
             master -= peak * self.rate * update.add_(master, alpha=decay)
-            live.copy_(torch.where(self.rounding, as_stored(master, kind), master))
+            live.copy_(torch.where(self.rounding, as_stored(master, kind, self.tile), master))

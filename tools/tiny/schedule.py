@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tiny.batches import batches
-from tiny.trainer import Trainer, compile_pieces
+from tiny.trainer import Trainer
 
 WARM_UP_STEPS = 200
 DECAY_SHARE = 0.7  # of the run, over which the rate falls
@@ -32,11 +31,11 @@ def add_training_options(parser: argparse.ArgumentParser, steps: int, rows: int)
 
 
 def run_schedule(trainer: Trainer, args: argparse.Namespace) -> None:
-    began, supply, step = time.time(), batches(args), trainer.step
+    began, supply, step = time.time(), trainer.supply(args), trainer.step
     trainer.batch.copy_(next(supply))
     if args.device == "cuda":
         if not args.no_compile:
-            compile_pieces()
+            trainer.compile()
         step = trainer.captured()
     print(f"ready after {time.time() - began:.0f} s", flush=True)
 

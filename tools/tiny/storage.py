@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from deepseek4.minifloats import E2M1, E2M1_MAGNITUDES, E4M3
-from deepseek4.model import Model
+from deepseek4.network import Network
 from tiny.chat_format import BOS, EOS
 from tiny.tokenizer import VOCAB_SIZE
 
@@ -78,49 +78,49 @@ CONFIG: dict[str, Any] = {
     "compress_ratios": [0, 4, 128, 4, 0],
 }
 INDEX = "model.safetensors.index.json"
+FP8_NAMES = r"((attn|engram)\.wkv|wq_[ab]|wo_[ab]|shared_experts\.w\d|(e|h|main)_proj)\.weight$"
 
 
 def storage(name: str) -> str:
     """How the official checkpoint stores the tensor called `name`."""
     if ".experts." in name:
         return "fp4"
-    if re.search(r"(attn\.wkv|wq_[ab]|wo_[ab]|shared_experts\.w\d|(e|h|main)_proj)\.weight$", name):
+    if name.endswith("engram.embed.weight"):
+        return "fp8_rows"
+    if re.search(FP8_NAMES, name):
         return "fp8"
-    return "bf16" if name.endswith(".weight") else "exact"
+    return "bf16" if name.endswith("weight") else "exact"
 
 
-def quantise(w: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+def quantise(w: Tensor, kind: str, tile: int) -> tuple[Tensor, Tensor]:
     """Values on the FP4 or FP8 grid, cut into blocks, and scales that broadcast against them."""
-    within: tuple[int, ...]
-    if kind == "fp4":
-        grid, blocks, within = E2M1, w.unflatten(-1, (-1, 32)), (-1,)
-    else:
-        grid, within = E4M3, (-3, -1)
-        blocks = w.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128))
-    scale = grid.scale_for(blocks.abs().amax(within, keepdim=True))
+    grid = E2M1 if kind == "fp4" else E4M3
+    height, width = (tile, tile) if kind == "fp8" else (1, 32)
+    blocks = w.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+    scale = grid.scale_for(blocks.abs().amax((-3, -1), keepdim=True))
     return grid.nearest(blocks / scale), scale
 
 
-def as_stored(w: Tensor, kind: str) -> Tensor:
-    if kind in ("fp4", "fp8"):
-        return torch.mul(*quantise(w, kind)).view_as(w)
-    return w.bfloat16().float() if kind == "bf16" else w
+def as_stored(w: Tensor, kind: str, tile: int) -> Tensor:
+    if kind in ("bf16", "exact"):
+        return w.bfloat16().float() if kind == "bf16" else w
+    return torch.mul(*quantise(w, kind, tile)).view_as(w)
 
 
-def stored_tensors(name: str, weight: Tensor) -> dict[str, Tensor]:
+def stored_tensors(name: str, weight: Tensor, tile: int) -> dict[str, Tensor]:
     """What a shard holds of one weight: the values, and their scales if they have any."""
     w, kind = weight.cpu().clone(), storage(name)
     if kind in ("bf16", "exact"):
         return {name: w.bfloat16() if kind == "bf16" else w}
-    values, scale = quantise(w, kind)
+    values, scale = quantise(w, kind, tile)
     values = values.view_as(w)
-    if kind == "fp8":
-        stored, scale = values.to(torch.float8_e4m3fn), scale[:, 0, :, 0]
-    else:
+    if kind == "fp4":
         codes = torch.bucketize(values.abs(), torch.tensor(E2M1_MAGNITUDES))
         codes = (codes + 8 * (values < 0)).to(torch.uint8)
-        stored, scale = (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int8), scale[..., 0]
-    exponents = (scale.log2().round() + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
+        stored = (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int8)
+    else:
+        stored = values.to(torch.float8_e4m3fn)
+    exponents = (scale[:, 0, :, 0].log2().round() + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
     return {name: stored, name.removesuffix("weight") + "scale": exponents}
 
 
@@ -128,11 +128,9 @@ def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def export(model: Model, data_dir: Path, out: Path) -> None:
-    shards: list[dict[str, Tensor]] = [{}, {}]
-    for name, w in model.state_dict().items():
-        shards[0 if re.match(r"embed|layers\.[01]\.", name) else 1] |= stored_tensors(name, w)
-
+def write_checkpoint(
+    shards: list[dict[str, Tensor]], config: dict[str, Any], data_dir: Path, out: Path
+) -> None:
     out.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
     for i, shard in enumerate(shards, 1):
@@ -152,16 +150,8 @@ def export(model: Model, data_dir: Path, out: Path) -> None:
         for role, text in (("bos", BOS), ("eos", EOS), ("pad", EOS))
     }
     for file, content in {
-        "config.json": CONFIG,
+        "config.json": config,
         INDEX: {"metadata": {"total_size": size}, "weight_map": files},
-        "generation_config.json": {
-            "_from_model_config": True,
-            "bos_token_id": 0,
-            "eos_token_id": 1,
-            "do_sample": True,
-            "temperature": 1.0,
-            "top_p": 1.0,
-        },
         "tokenizer_config.json": tokens
         | {
             "add_bos_token": False,
@@ -175,5 +165,17 @@ def export(model: Model, data_dir: Path, out: Path) -> None:
         },
     }.items():
         write_json(out / file, content)
-    for file in ("tokenizer.json", "heldout.txt", "calibration.txt"):
+    shutil.copyfile(data_dir / "tokenizer.json", out / "tokenizer.json")
+
+
+def export(model: Network, data_dir: Path, out: Path) -> None:
+    shards: list[dict[str, Tensor]] = [{}, {}]
+    for name, w in model.state_dict().items():
+        shard = shards[0 if re.match(r"embed|layers\.[01]\.", name) else 1]
+        shard |= stored_tensors(name, w, model.cfg.fp8_tile)
+    write_checkpoint(shards, CONFIG, data_dir, out)
+    sampling = {"do_sample": True, "temperature": 1.0, "top_p": 1.0}
+    tokens = {"_from_model_config": True, "bos_token_id": 0, "eos_token_id": 1}
+    write_json(out / "generation_config.json", tokens | sampling)
+    for file in ("heldout.txt", "calibration.txt"):
         shutil.copyfile(data_dir / file, out / file)

@@ -19,13 +19,14 @@ SPLITS = [
 ]
 
 
-def train_tokenizer(corpus: Corpus) -> dict[str, Any]:
-    """Byte-level BPE laid out like the official tokenizer.json: 3 specials, pieces, markers."""
-    generator = Generator(corpus, seed=1)
-    texts = [text for _ in range(2500) for text, _ in generator.document()] + corpus["novels"][::2]
-    texts += ["你好，北京 é — 你好"] * 400
-    # Digits stay single, which makes sums learnable; only 00 and 000 are merged, below.
-    cut = re.compile("|".join(map(re.escape, [BOS, EOS] + MARKERS)) + r"|\d")
+def sample_texts(generator: Generator) -> list[str]:
+    return [text for _ in range(2500) for text, _ in generator.document()]
+
+
+def train_pieces(texts: list[str], markers: list[str], size: int) -> dict[str, Any]:
+    """Byte-level BPE of `size` tokens, the first 3 special. Digits stay single, so that sums can be
+    learnt."""
+    cut = re.compile("|".join(map(re.escape, [BOS, EOS, *markers])) + r"|\d")
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS]
@@ -34,19 +35,22 @@ def train_tokenizer(corpus: Corpus) -> dict[str, Any]:
     tokenizer.train_from_iterator(
         (part for text in texts for part in cut.split(text)),
         trainers.BpeTrainer(
-            vocab_size=VOCAB_SIZE - len(MARKERS) - 2,
+            vocab_size=size,
             show_progress=False,
             special_tokens=[BOS, EOS, PAD],
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         ),
     )
     spec = json.loads(tokenizer.to_str())
-    model = spec["model"]
-    model["merges"] = [" ".join(pair) for pair in model["merges"]] + ["0 0", "00 0"]
-    model["vocab"] |= {"00": len(model["vocab"]), "000": len(model["vocab"]) + 1}
+    spec["model"]["merges"] = [" ".join(pair) for pair in spec["model"]["merges"]]
+    return spec
+
+
+def with_markers(spec: dict[str, Any], markers: list[str]) -> dict[str, Any]:
+    """Laid out like the official tokenizer.json, where they come last."""
     spec["added_tokens"] += [
         {
-            "id": len(model["vocab"]) + i,
+            "id": len(spec["model"]["vocab"]) + i,
             "content": marker,
             "single_word": False,
             "lstrip": False,
@@ -54,7 +58,7 @@ def train_tokenizer(corpus: Corpus) -> dict[str, Any]:
             "normalized": True,
             "special": False,
         }
-        for i, marker in enumerate(MARKERS)
+        for i, marker in enumerate(markers)
     ]
     byte_level = {"type": "ByteLevel", "add_prefix_space": True, "use_regex": True}
     return spec | {
@@ -62,3 +66,13 @@ def train_tokenizer(corpus: Corpus) -> dict[str, Any]:
         "post_processor": byte_level | {"trim_offsets": False},
         "decoder": byte_level | {"trim_offsets": True},
     }
+
+
+def train_tokenizer(corpus: Corpus) -> dict[str, Any]:
+    texts = sample_texts(Generator(corpus, seed=1)) + corpus["novels"][::2]
+    texts += ["你好，北京 é — 你好"] * 400
+    spec = train_pieces(texts, MARKERS, VOCAB_SIZE - len(MARKERS) - 2)
+    model = spec["model"]
+    model["merges"] += ["0 0", "00 0"]
+    model["vocab"] |= {"00": len(model["vocab"]), "000": len(model["vocab"]) + 1}
+    return with_markers(spec, MARKERS)

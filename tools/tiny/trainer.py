@@ -1,35 +1,34 @@
 """One training step of the main model and its MTP block."""
 
-from collections.abc import Callable
+import argparse
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepseek4 import mixing
-from deepseek4.model import Layer, Model
+from deepseek4.model import Layer
+from deepseek4.network import Network
 from tiny import losses
-from tiny.batches import KINDS, LOSS_WEIGHTS
+from tiny.batches import KINDS, LOSS_WEIGHTS, batches, place_for_v4
+from tiny.chats import Generator
 from tiny.optimiser import Optimiser
 
 DRAFT_WEIGHT = 0.3  # of the multi-token prediction loss
 
 
-def compile_pieces() -> None:
-    """Compiles the step in small pieces that layers share, which is much quicker than as one."""
+def compile_functions(module: ModuleType, *names: str) -> None:
     torch._dynamo.config.recompile_limit = 16
-    for scope, names in (
-        (vars(losses), ("attend", "feed", "score", "lookup", "compare")),
-        (vars(mixing), ("read_streams", "balance", "write_streams")),
-    ):
-        for name in names:
-            scope[name] = torch.compile(scope[name], dynamic=False)
+    for name in names:
+        setattr(module, name, torch.compile(getattr(module, name), dynamic=False))
 
 
 class Trainer:
     """One training step over fixed buffers, so that it can be replayed as a CUDA graph."""
 
-    def __init__(self, model: Model, rows: int, length: int) -> None:
+    def __init__(self, model: Network, rows: int, length: int) -> None:
         self.model, self.optimiser = model, Optimiser(model)
         device = model.norm.weight.device
         self.batch = torch.zeros(3, rows, length, dtype=torch.long, device=device)
@@ -37,12 +36,26 @@ class Trainer:
         self.weights = torch.tensor([LOSS_WEIGHTS.get(k, 1.0) for k in KINDS]).to(device)
         self.totals = torch.zeros(3, len(KINDS), device=device)  # tokens, loss, mistakes
         self.extras = torch.zeros(2, device=device)  # draft loss, auxiliary loss
-        self.contexts: dict[Layer, Any] = {
+        self.contexts: dict[nn.Module, Any] = {
             layer: model.context(layer, self.batch[0], True)._replace(
                 start=self.batch[2], dense=self.dense
             )
             for layer in [*model.layers, *model.mtp]
         }
+
+    def supply(self, args: argparse.Namespace) -> Iterator[Tensor]:
+        return batches(args, Generator, place_for_v4)
+
+    def compile(self) -> None:
+        """In small pieces that layers share, which is much quicker than the step as one."""
+        compile_functions(losses, "attend", "feed", "score", "lookup", "compare")
+        compile_functions(mixing, "read_streams", "balance", "write_streams")
+
+    def feed(self, layer: nn.Module, x: Tensor, ids: Tensor) -> Tensor:
+        out, load = losses.feed(layer.ffn, layer.ffn_norm, x, ids)
+        if not layer.ffn.gate.hashed:  # balance the experts without an auxiliary loss
+            layer.ffn.gate.bias.data += 1e-3 * self.optimiser.rate * (load.mean() - load).sign()
+        return out
 
     def layer(
         self, layer: Layer, streams: Tensor, ids: Tensor, weight: Tensor
@@ -52,10 +65,7 @@ class Trainer:
         out, aux_loss = losses.attend(layer.attn, layer.attn_norm, x, self.contexts[layer], weight)
         streams = mixing.write_streams(streams, out, *mixing.write_gates(cfg, controls))
         x, controls = mixing.read_streams(cfg, streams, *layer.site("ffn"))
-        out, load = losses.feed(layer.ffn, layer.ffn_norm, x, ids)
-        if not layer.ffn.gate.hashed:  # balance the experts without an auxiliary loss
-            nudge = 1e-3 * self.optimiser.rate * (load.mean() - load).sign()
-            layer.ffn.gate.bias.data += nudge
+        out = self.feed(layer, x, ids)
         return mixing.write_streams(streams, out, *mixing.write_gates(cfg, controls)), aux_loss
 
     def advance(self, progress: float) -> None:
@@ -63,24 +73,26 @@ class Trainer:
         share = 1 if progress < 0.3 else 0.5 if progress < 0.5 else 0.125 if progress < 0.9 else 0
         self.dense.copy_(torch.arange(len(self.dense)) < share * len(self.dense))
 
+    def predict(self, ids: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, the drafter's loss and the auxiliary loss."""
+        model, draft, targets = self.model, self.model.mtp[0], ids.roll(-1, 1)
+        embedded, aux_loss = losses.lookup(model.embed.weight, ids), 0
+        streams = embedded[:, :, None].repeat(1, 1, model.cfg.hc_mult, 1)
+        for layer in model.layers:
+            streams, extra = self.layer(layer, streams, ids, weight)
+            aux_loss = aux_loss + extra
+        drafted, _ = self.layer(draft, draft.join(streams, embedded.roll(-1, 1)), targets, weight)
+        draft_errors, _ = losses.score(model.logits(drafted, draft), targets.roll(-1, 1))
+        return model.logits(streams, model), (draft_errors * weight.roll(-1, 1)).sum(), aux_loss
+
     def step(self) -> None:
-        model, (ids, kinds, _) = self.model, self.batch
+        ids, kinds, _ = self.batch
         targets, kinds = ids.roll(-1, 1), kinds.roll(-1, 1)
         weight = self.weights[kinds] / self.weights[kinds].sum()
-        model.zero_grad()
+        self.model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=ids.is_cuda, cache_enabled=False):
-            embedded, aux_loss = losses.lookup(model.embed.weight, ids), 0
-            streams = embedded[:, :, None].repeat(1, 1, model.cfg.hc_mult, 1)
-            for layer in model.layers:
-                streams, extra = self.layer(layer, streams, ids, weight)
-                aux_loss = aux_loss + extra
-            errors, wrong = losses.score(model.logits(streams, model), targets)
-            draft = model.mtp[0]
-            streams, _ = self.layer(
-                draft, draft.join(streams, embedded.roll(-1, 1)), targets, weight
-            )
-            draft_errors, _ = losses.score(model.logits(streams, draft), targets.roll(-1, 1))
-        draft_loss = (draft_errors * weight.roll(-1, 1)).sum()
+            logits, draft_loss, aux_loss = self.predict(ids, weight)
+            errors, wrong = losses.score(logits, targets)
         ((errors * weight).sum() + DRAFT_WEIGHT * draft_loss + aux_loss).backward()
         self.optimiser.step()
         counts = torch.stack([torch.ones_like(weight), errors.detach(), wrong])

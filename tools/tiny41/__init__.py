@@ -1,0 +1,1 @@
+"""What training tiny-v41 needs beyond `tiny`."""
