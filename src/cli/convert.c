@@ -32,7 +32,8 @@ static void parse(convert_options *o, int argc, char **argv)
         {"output", 'o', "FILE", "The GGUF to write", .text = &spec->path},
         {"quant", 0, "NAME", "The recipe: lossless, mxfp4, q2 or agentic-q2",
          .text = &spec->recipe},
-        {"fit", 0, "SIZE", "Instead, choose the best types within this size, such as 72G",
+        {"fit", 0, "SIZE",
+         "Instead, choose the best types within this size, such as 72G; Engram comes on top",
          .bytes = &fit},
         {"type", 0, "PATTERN=TYPE", "The type of the matrices whose names hold PATTERN; repeatable",
          .texts = &o->overrides},
@@ -164,9 +165,7 @@ rq_status cli_convert(int argc, char **argv, rq_error *err)
     RQ_TRY(check_usage(&options, err));
     rq_model *model = NULL;
     RQ_TRY(cli_open_model(&model, options.source, options.opening, err));
-    rq_status status = rq_model_require_v4(model, "`convert`", err);
-    if (status == RQ_OK)
-        status = convert(&options, model, err);
+    const rq_status status = convert(&options, model, err);
     rq_tokens_free(&options.text.tokens);
     rq_model_close(model);
     return status;

@@ -30,11 +30,19 @@ static void print_layers(const rq_network *network)
     putchar('\n');
 }
 
-static void print_engram(const rq_network *network)
+static void print_engram(const rq_model *model)
 {
-    const size_t bytes = rq_engram_table_bytes(network);
-    if (bytes)
-        printf(FIELD "%s more, which stay on disk\n", "Engram", rq_size((double)bytes).text);
+    const rq_network *network = rq_model_network_alone(model);
+    int layer = 0;
+    while (layer < network->layer_count && !rq_plan_of_layer(network, layer)->engram.rows)
+        layer++;
+    if (rq_model_lacks_tables(model))
+        printf(FIELD "missing; --engram names its file\n", "Engram");
+    else if (layer < network->layer_count)
+        printf(
+            FIELD "%s more in %s, which stay on disk\n", "Engram",
+            rq_size((double)rq_engram_table_bytes(network)).text,
+            rq_type_describe(rq_network_weight(network, layer, RQ_W_ENGRAM_TABLE, 0)->type)->name);
 }
 
 static void print_weights(const rq_network *network)
@@ -66,7 +74,7 @@ static void print_model(const rq_model *model)
     printf(FIELD "%d\n", "vocabulary", shape->vocab);
     printf(FIELD "%d tokens\n", "made for", rq_model_context(model));
     print_weights(network);
-    print_engram(network);
+    print_engram(model);
 }
 
 /* A path inside `root` is shown from there. */

@@ -102,9 +102,7 @@ rq_status cli_imatrix(int argc, char **argv, rq_error *err)
 
     rq_model *model = NULL;
     RQ_TRY(cli_open_model(&model, source, opening, err));
-    rq_status status = rq_model_require_v4(model, "`imatrix`", err);
-    if (status == RQ_OK)
-        status = collect(path, &text, model, err);
+    const rq_status status = collect(path, &text, model, err);
     rq_tokens_free(&text.tokens);
     rq_model_close(model);
     return status;

@@ -10,8 +10,8 @@ enum { RQ_MAX_OVERRIDES = 64 };
 /* All that it points to must outlive the conversion. */
 typedef struct {
     const char *path;
-    const char *recipe;           /* or NULL, with `fit_bytes` */
-    uint64_t fit_bytes;           /* the most that the model's files may total */
+    const char *recipe; /* or NULL, with `fit_bytes` */
+    uint64_t fit_bytes; /* the most that the model's files may total, but for Engram's tables */
     const char *const *overrides; /* each "PATTERN=TYPE"; the last that matches wins */
     int override_count;
     const char *importance_path; /* or NULL */

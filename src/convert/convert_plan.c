@@ -18,9 +18,13 @@ enum {
     FILE_TYPE_MIXED = 10, /* the label of Q2_K, which other tools also give to mixtures */
 };
 
+/* The tables' name holds the embedding's, and what is meant for that must not change 200 GB. */
 static bool name_matches(const char *pattern, const rq_weight *weight)
 {
-    return fnmatch(rq_path_format("*%s*", pattern).text, weight->name, FNM_CASEFOLD) == 0;
+    const rq_path within = rq_path_format("*%s*", pattern);
+    return rq_name_matches(within.text, weight->name) &&
+           !(weight->role == RQ_W_ENGRAM_TABLE &&
+             rq_name_matches(within.text, rq_roles[RQ_W_EMBEDDING].gguf));
 }
 
 static rq_status apply_override(rq_type *types, const rq_weights *weights, const char *override,
@@ -50,6 +54,14 @@ static rq_status apply_override(rq_type *types, const rq_weights *weights, const
     return RQ_OK;
 }
 
+/* A table that is small already would only lose by being rounded again. */
+static bool stays_as_it_is(const rq_weight *weight, rq_type type)
+{
+    const rq_tensor stored = {.type = type, .cols = weight->tensor->cols};
+    return weight->role == RQ_W_ENGRAM_TABLE && rq_exact_type(weight) == weight->tensor->type &&
+           rq_tensor_row_bytes(weight->tensor) <= rq_tensor_row_bytes(&stored);
+}
+
 static rq_status apply_rules(rq_planned_file *file, const rq_weights *weights,
                              const rq_type_rule *rules, rq_error *err)
 {
@@ -57,14 +69,22 @@ static rq_status apply_rules(rq_planned_file *file, const rq_weights *weights,
     if (!file->types)
         return rq_fail_memory(err);
     for (int i = 0; i < weights->count; i++) {
-        const rq_type type = rq_rules_type(rules, &weights->items[i]);
-        file->types[i] = type == RQ_EXACT ? rq_exact_type(&weights->items[i]) : type;
+        const rq_weight *weight = &weights->items[i];
+        const rq_type type = rq_rules_type(rules, weight);
+        file->types[i] =
+            type == RQ_EXACT || stays_as_it_is(weight, type) ? rq_exact_type(weight) : type;
+        if (i && weight->role == RQ_W_ENGRAM_TABLE && weight[-1].role == weight->role &&
+            file->types[i] != file->types[i - 1])
+            return rq_fail(
+                err, RQ_ERR_UNSUPPORTED,
+                "Engram's tables are stored in two ways, and a GGUF has one type for all; "
+                "name another copy of them with --engram");
     }
     return RQ_OK;
 }
 
 /* A GGUF source keeps its tokenizer, chat template, licence and the like. */
-static bool is_inherited(const rq_gguf_key *key)
+static bool is_inherited(const rq_gguf_key *key, bool keeps_vocabulary)
 {
     static const char *const rewritten[] = {
         "architecture", "name", "file_type", "alignment", "quantization_version", "quantized_by"};
@@ -73,6 +93,8 @@ static bool is_inherited(const rq_gguf_key *key)
     for (size_t i = 0; i < RQ_COUNT(rewritten); i++)
         if (strcmp(name, rq_path_format("general.%s", rewritten[i]).text) == 0)
             return false;
+    if (fnmatch("tokenizer.ggml.*", name, 0) == 0)
+        return keeps_vocabulary;
     return fnmatch("general.*", name, 0) == 0 || fnmatch("tokenizer.*", name, 0) == 0;
 }
 
@@ -90,11 +112,13 @@ static rq_status put_common_keys(rq_gguf_header *keys, const rq_model *model,
     rq_revision_to_gguf(keys, model, revision);
     rq_vocabulary vocabulary;
     RQ_TRY(rq_model_vocabulary(&vocabulary, model, err));
-    if (model->json)
+    /* ds4's keys for V4.1 would have llama.cpp add a second BOS, and miss the chat's markers. */
+    const bool keeps_vocabulary = !model->json && !rq_gguf_find(&model->gguf, RQ_GGUF_DS4_V41_KEY);
+    if (!keeps_vocabulary)
         rq_gguf_put_vocabulary(keys, &vocabulary);
     rq_vocabulary_free(&vocabulary);
     for (size_t i = 0; i < model->gguf.key_count; i++)
-        if (is_inherited(&model->gguf.keys[i]))
+        if (is_inherited(&model->gguf.keys[i], keeps_vocabulary))
             rq_gguf_put_key(keys, &model->gguf.keys[i]);
     return RQ_OK;
 }
@@ -167,7 +191,7 @@ static rq_status plan_model(rq_conversion *c, rq_gguf_header *keys, const rq_rec
     RQ_TRY(apply_rules(file, weights, recipe->rules, err));
     for (int i = 0; i < spec->override_count; i++)
         RQ_TRY(apply_override(file->types, weights, spec->overrides[i], err));
-    rq_config_to_gguf(keys, &c->model->config, RQ_GGUF_ARCHITECTURE);
+    rq_model_to_gguf(keys, c->model);
     RQ_TRY(put_common_keys(keys, c->model, recipe, spec->revision, err));
     RQ_TRY(put_chat_template(keys, c->model, spec->revision, err));
     if (c->model->json) /* a GGUF's are inherited */
@@ -206,7 +230,8 @@ static rq_status plan_drafter(rq_conversion *c, rq_gguf_header *keys, const rq_r
 
 static rq_status plan(rq_conversion *c, rq_error *err)
 {
-    static const rq_type_rule undecided[] = {{"*", RQ_UNDECIDED}};
+    static const rq_type_rule undecided[] = {{RQ_GGUF_JOINED_TABLES, RQ_SMALL_TABLE_TYPE},
+                                             {"*", RQ_UNDECIDED}};
     static const rq_recipe fitted = {"fit", undecided, FILE_TYPE_MIXED};
     const rq_convert_spec *spec = c->spec;
     const rq_recipe *recipe = spec->recipe ? rq_recipe_find(spec->recipe) : &fitted;

@@ -14,13 +14,17 @@ enum { FILE_Q2_K = 10, FILE_IQ2_XXS = 19, FILE_MXFP4_MOE = 38 };
 
 static const rq_type_rule lossless[] = {{"*", RQ_EXACT}};
 
-static const rq_type_rule mxfp4[] = {{"*_exps.*", RQ_MXFP4}, DS4_DENSE_RULES};
+static const rq_type_rule mxfp4[] = {
+    {RQ_GGUF_JOINED_TABLES, RQ_Q8_0}, {"*_exps.*", RQ_MXFP4}, DS4_DENSE_RULES};
 
-static const rq_type_rule q2[] = {
-    {"*_down_exps.*", RQ_Q2_K}, {"*_exps.*", RQ_IQ2_XXS}, DS4_DENSE_RULES};
+static const rq_type_rule q2[] = {{RQ_GGUF_JOINED_TABLES, RQ_SMALL_TABLE_TYPE},
+                                  {"*_down_exps.*", RQ_Q2_K},
+                                  {"*_exps.*", RQ_IQ2_XXS},
+                                  DS4_DENSE_RULES};
 
 /* The types of robertelee78/hf2q's file of this name. */
 static const rq_type_rule agentic_q2[] = {
+    {RQ_GGUF_JOINED_TABLES, RQ_SMALL_TABLE_TYPE},
     {"*.ffn_gate_inp.*", RQ_F32},
     {"*.ffn_down_*", RQ_Q3_K},
     {"*.ffn_*", RQ_Q2_K},

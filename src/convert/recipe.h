@@ -7,6 +7,9 @@
 /* In a rule: the narrowest GGUF type that holds the source's values exactly. */
 #define RQ_EXACT RQ_TYPE_LIMIT
 
+/* For Engram's tables: as small as the IQ4_NL of most published files. */
+#define RQ_SMALL_TABLE_TYPE RQ_Q4_K
+
 typedef struct {
     const char *pattern; /* a shell pattern for the tensor's whole GGUF name */
     rq_type type;
@@ -21,7 +24,7 @@ typedef struct {
 /* In any letter case; NULL if there is none. */
 const rq_recipe *rq_recipe_find(const char *name);
 
-/* Whether a weight's type is a choice. Vectors are always F32 and hash tables I32. */
+/* Whether a weight's type is a choice. Vectors and norms are always F32 and hash tables I32. */
 bool rq_weight_is_matrix(const rq_weight *weight);
 rq_type rq_rules_type(const rq_type_rule *rules, const rq_weight *weight);
 

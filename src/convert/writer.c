@@ -10,6 +10,7 @@
 #include "format/blocks.h"
 
 enum { E8M0_NAN = 255, FP4_BYTES = RQ_FP4_BLOCK / 2, MXFP4_BYTES = 1 + FP4_BYTES };
+enum { TABLE_ITEM_ROWS = 1 << 14 }; /* a few megabytes, of hundreds of millions of short rows */
 
 static bool has_power_scales(const rq_tensor *tensor)
 {
@@ -25,7 +26,7 @@ rq_type rq_exact_type(const rq_weight *weight)
         if (!has_power_scales(rq_weight_matrix(weight, i)))
             return RQ_F32;
     const rq_type type = weight->tensor->type;
-    return type == RQ_FP8 ? RQ_BF16 : type == RQ_FP4 ? RQ_MXFP4 : type;
+    return type == RQ_FP8 || rq_is_table_type(type) ? RQ_BF16 : type == RQ_FP4 ? RQ_MXFP4 : type;
 }
 
 static rq_status fail_not_finite(const rq_weight *weight, int matrix, int row, rq_error *err)
@@ -122,10 +123,11 @@ static rq_status encode_slice(uint8_t *out, float *values, const rq_weight *weig
 void rq_release_rows(const rq_catalog *files, const rq_tensor *source, int first, int rows)
 {
     const size_t row_bytes = rq_tensor_row_bytes(source);
+    const rq_tensor scaled = source->row_scales ? rq_tensor_rows(source, first, rows) : *source;
     const rq_catalog_file *file = NULL;
     for (size_t i = 0; (file = rq_catalog_file_at(files, i)); i++) {
         rq_file_release(file->mapping, source->data + first * row_bytes, rows * row_bytes);
-        rq_file_release(file->mapping, source->scales, rq_tensor_scale_bytes(source));
+        rq_file_release(file->mapping, scaled.scales, rq_tensor_scale_bytes(&scaled));
     }
 }
 
@@ -202,7 +204,8 @@ rq_status rq_writer_weight(rq_writer *writer, int weight, const rq_guidance *gui
     const rq_weight *w = &writer->weights->items[weight];
     /* With experts enough for every thread, each takes whole ones, and makes fewer system calls. */
     const bool whole = w->count >= 4 * rq_pool_threads(writer->pool);
-    weight_job job = {writer, weight, whole ? w->tensor->rows : RQ_SLICE_ROWS, guidance, parts};
+    const int rows = rq_roles[w->role].use == RQ_USE_ON_DISK ? TABLE_ITEM_ROWS : RQ_SLICE_ROWS;
+    weight_job job = {writer, weight, whole ? w->tensor->rows : rows, guidance, parts};
     const size_t items = (size_t)w->count * RQ_CEIL_DIV(w->tensor->rows, job.item_rows);
     return rq_parallel_for(writer->pool, items, write_item, &job, (rq_progress){report_item, &job},
                            err);

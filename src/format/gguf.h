@@ -65,6 +65,8 @@ rq_status rq_gguf_parse(rq_gguf *out, rq_catalog *catalog, rq_mapping file, cons
  * Users swap a part that holds only Engram's tables for another model's, or keep it elsewhere. So
  * its split keys do not count, and it may be absent. */
 rq_status rq_gguf_open(rq_gguf *out, rq_catalog *catalog, const char *path, rq_error *err);
+/* Given the path of one part, that of another. */
+rq_path rq_gguf_part_path(const char *path, int number);
 void rq_gguf_free(rq_gguf *gguf);
 
 /* NULL if there is none. */

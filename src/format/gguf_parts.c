@@ -14,11 +14,11 @@ static rq_status open_one(rq_gguf *out, rq_catalog *catalog, const char *path, r
     return rq_gguf_parse(out, catalog, file, path, err);
 }
 
-/* The path of another part, spelled as the one given, whose number starts at `digits_at`. */
-static rq_path part_path(const char *given, int digits_at, int number)
+rq_path rq_gguf_part_path(const char *path, int number)
 {
-    return rq_path_format("%.*s%0*d%s", digits_at, given, PART_DIGITS, number,
-                          given + digits_at + PART_DIGITS);
+    const int digits_at = (int)(strlen(path) - strlen("00001-of-00002.gguf"));
+    return rq_path_format("%.*s%0*d%s", digits_at, path, PART_DIGITS, number,
+                          path + digits_at + PART_DIGITS);
 }
 
 /* Whether a record from number `first` on is that of Engram's tables. */
@@ -66,15 +66,15 @@ static rq_status open_part(rq_gguf *first, rq_catalog *catalog, rq_path path, in
     return status;
 }
 
-static rq_status open_parts(rq_gguf *out, rq_catalog *catalog, const char *path, int stem_size,
-                            int parts, rq_error *err)
+static rq_status open_parts(rq_gguf *out, rq_catalog *catalog, const char *path, int parts,
+                            rq_error *err)
 {
     for (int i = 1; i <= parts; i++)
-        RQ_TRY(open_part(out, catalog, part_path(path, stem_size + 1, i), i, parts, err));
+        RQ_TRY(open_part(out, catalog, rq_gguf_part_path(path, i), i, parts, err));
     const int found = (int)rq_catalog_count(catalog) + (out->absent_part != 0);
     const int stated = rq_gguf_count(out, "split.tensors.count", found);
     if (out->absent_part && (found != stated || has_tables(catalog, 0)))
-        return fail_missing(part_path(path, stem_size + 1, out->absent_part), parts, err);
+        return fail_missing(rq_gguf_part_path(path, out->absent_part), parts, err);
     if (found != stated)
         return rq_fail(err, RQ_ERR_FORMAT,
                        "the parts of %s hold %d tensors, not %d; download all from one upload",
@@ -108,5 +108,5 @@ rq_status rq_gguf_open(rq_gguf *out, rq_catalog *catalog, const char *path, rq_e
                        path, before + 1, parts, suffix.text);
     rq_gguf_free(out);
     rq_catalog_free(catalog);
-    return open_parts(out, catalog, path, stem_size, parts, err);
+    return open_parts(out, catalog, path, parts, err);
 }

@@ -116,13 +116,15 @@ static match match_file(const hub_file *file, const char *quant)
     return RQ_MAX(stem, whole);
 }
 
-/* Those that match best. */
+/* Those that match best. Of equals, a model comes before what looks like Engram's tables. */
 static void find_models(models *out, const models *all, const char *quant)
 {
-    match best = MATCH_PART;
+    int best = 2 * MATCH_PART;
     out->count = 0;
     for (int i = 0; i < all->count; i++) {
-        const match found = match_file(all->items[i], quant);
+        const hub_file *file = all->items[i];
+        const int found =
+            2 * (int)match_file(file, quant) + !rq_names_tables(rq_base_name(file->path));
         if (found > best)
             out->count = 0;
         if (found >= best)

@@ -12,18 +12,19 @@
 #include "hub/cache.h"
 #include "hub/choose.h"
 #include "model/drafter/drafter.h"
+#include "model/load/tables.h"
 
 enum {
     FIRST_BYTES = 256 << 10, /* holds a released shard's header; a tokenizer in GGUF takes 5 MB */
     MOST_BYTES = 128 << 20,  /* of a header, or of a file that holds no weights */
-    MOST_DRAFTERS_TRIED = 8,
+    MOST_TRIED = 8,          /* of the drafters, or of the files of tables */
     OPEN_FOLDERS = 8,
 };
 
 typedef struct {
     hub_outline *out;
     hub_repository *repo;
-    bool repair;
+    bool pulling;
     rq_error *err;
 } outliner;
 
@@ -104,7 +105,7 @@ static rq_status add_file(const outliner *b, const hub_file *file)
                        "the server gives no checksum for %s; if the model is gated, accept its "
                        "terms on its page, and set HF_TOKEN",
                        file->path);
-    if (b->repair)
+    if (b->pulling)
         RQ_TRY(hub_discard_damaged(b->repo, file, b->err));
     const rq_path held = hub_held_path(b->repo, file);
     if (held.text[0])
@@ -135,6 +136,70 @@ static bool is_config(const hub_file *file)
     return strcmp(file->path, "config.json") == 0;
 }
 
+static rq_status open_headers(rq_model **out, const outliner *b, const char *tables, rq_error *err)
+{
+    return rq_model_open_with(out, path_of(b, b->repo->entry).text,
+                              (rq_open_options){tables, .headers_only = true}, err);
+}
+
+/* Whether the file that was asked for is Engram's tables, and no model. */
+static bool is_tables(const outliner *b)
+{
+    rq_catalog catalog = {0};
+    const bool found = b->repo->entry[0] &&
+                       rq_open_tables(&catalog, path_of(b, b->repo->entry).text, NULL) == RQ_OK &&
+                       rq_catalog_count(&catalog) <= RQ_MAX_TABLES;
+    rq_catalog_free(&catalog);
+    return found;
+}
+
+/* Replaces the model by one with the smallest file of tables that suits it, and gives that file. */
+static rq_status find_tables(hub_file **out, const outliner *b)
+{
+    const hub_repository *repo = b->repo;
+    int tried = 0;
+    for (hub_file *file = repo->files; file < repo->files + repo->count; file++) {
+        if (file->wanted || !rq_names_tables(rq_base_name(file->path)) ||
+            (*out && (*out)->size <= file->size) || tried++ >= MOST_TRIED)
+            continue;
+        rq_model *whole = NULL;
+        RQ_TRY(add_file(b, file));
+        if (open_headers(&whole, b, path_of(b, file->path).text, NULL) != RQ_OK)
+            continue;
+        rq_model_close(b->out->model);
+        b->out->model = whole;
+        *out = file;
+    }
+    return RQ_OK;
+}
+
+/* A publisher may keep one file of tables for all its models, to be linked in as their last part.
+ */
+static rq_status add_tables(const outliner *b)
+{
+    hub_repository *repo = b->repo;
+    hub_file *file = NULL;
+    RQ_TRY(find_tables(&file, b));
+    if (!file) {
+        hub_notice(
+            repo->request,
+            "%s has no Engram table for this model; name one of the same release with --engram",
+            repo->name.text);
+        return RQ_OK;
+    }
+    file->wanted = true;
+    const rq_gguf *gguf = &b->out->model->gguf;
+    if (!gguf->absent_part) {
+        hub_notice(repo->request,
+                   "Engram's table is in a file of its own, %s; name it with --engram", file->path);
+        return RQ_OK;
+    }
+    const rq_path part = rq_gguf_part_path(repo->entry, gguf->absent_part);
+    repo->table_part = *file;
+    rq_copy_printable(repo->table_part.path, HUB_MAX_PATH, part.text, strlen(part.text));
+    return RQ_OK;
+}
+
 static rq_status open_model(const outliner *b)
 {
     const hub_repository *repo = b->repo;
@@ -144,8 +209,11 @@ static rq_status open_model(const outliner *b)
     for (const hub_file *file = repo->files; file < repo->files + repo->count; file++)
         if (file->wanted && !is_config(file))
             RQ_TRY(add_file(b, file));
-    RQ_TRY(rq_model_open_with(&b->out->model, path_of(b, repo->entry).text,
-                              (rq_open_options){.headers_only = true}, b->err));
+    if (b->pulling && is_tables(b))
+        return RQ_OK;
+    RQ_TRY(open_headers(&b->out->model, b, NULL, b->err));
+    if (rq_model_lacks_tables(b->out->model))
+        RQ_TRY(add_tables(b));
     rq_vocabulary vocabulary;
     RQ_TRY(rq_model_vocabulary(&vocabulary, b->out->model, b->err));
     rq_vocabulary_free(&vocabulary);
@@ -192,7 +260,7 @@ static rq_status choose_drafter(const outliner *b)
     const rq_drafter_candidate *candidates = (const rq_drafter_candidate *)list.data;
     rq_status status = list.failed ? rq_fail_memory(b->err) : RQ_OK;
     bool taken = false;
-    for (size_t i = 0; i < RQ_MIN(count, MOST_DRAFTERS_TRIED) && status == RQ_OK && !taken; i++)
+    for (size_t i = 0; i < RQ_MIN(count, MOST_TRIED) && status == RQ_OK && !taken; i++)
         if (!candidates[i].other_release)
             status = try_drafter(&taken, b, candidates[i].path.text);
     rq_buffer_free(&list);
@@ -218,15 +286,15 @@ static rq_status make_root(const outliner *b)
     return RQ_OK;
 }
 
-rq_status hub_outline_open(hub_outline *out, hub_repository *repo, bool repair, rq_error *err)
+rq_status hub_outline_open(hub_outline *out, hub_repository *repo, bool pulling, rq_error *err)
 {
-    const outliner b = {out, repo, repair, err};
+    const outliner b = {out, repo, pulling, err};
     *out = (hub_outline){0};
     RQ_TRY(hub_repository_list(repo, err));
     RQ_TRY(hub_choose(repo, err));
     RQ_TRY(make_root(&b));
     rq_status status = open_model(&b);
-    if (status == RQ_OK && repo->entry[0] && !repo->request->no_drafter)
+    if (status == RQ_OK && out->model && repo->entry[0] && !repo->request->no_drafter)
         status = choose_drafter(&b);
     if (status != RQ_OK && err)
         reword(err, &b);

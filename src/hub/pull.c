@@ -126,6 +126,8 @@ static rq_status download(rq_path *out, const hub_repository *repo, rq_error *er
         if (file->wanted)
             RQ_TRY(hub_link(repo, file, err));
     }
+    if (repo->table_part.path[0])
+        RQ_TRY(hub_link(repo, &repo->table_part, err));
     return hub_note_pulled(out, repo, err);
 }
 

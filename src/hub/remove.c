@@ -27,7 +27,8 @@ static void mark_model(hub_holdings *held, const char *model)
     EACH_HOLDING (item, held) {
         item->marked |= hub_is_file_of(item, model);
         others |= !item->marked && lies_in(item, snapshot.text) &&
-                  rq_starts_gguf_model(rq_base_name(item->path));
+                  rq_starts_gguf_model(rq_base_name(item->path)) &&
+                  !rq_names_tables(rq_base_name(item->path));
     }
     EACH_HOLDING (item, held)
         item->marked |= !others && hub_is_drafter_of(item, model);
@@ -72,6 +73,25 @@ static void mark_superseded_copies(hub_holdings *held, const char *model)
     }
 }
 
+/* A file of Engram's tables that stands for models' last part goes with the last of them, unless it
+ * was pulled by its own name too. */
+static void mark_linked_tables(hub_holdings *held)
+{
+    EACH_HOLDING (table, held) {
+        if (!table->blob[0] || !rq_names_tables(rq_base_name(table->path)))
+            continue;
+        bool linked = false, needed = false;
+        EACH_HOLDING (item, held) {
+            const bool same = item != table && !strcmp(item->blob, table->blob);
+            linked |= same && item->marked;
+            needed |=
+                !item->marked && (same ? !rq_names_tables(rq_base_name(item->path))
+                                       : !strcmp(hub_noted_path(held, item).text, table->path));
+        }
+        table->marked |= linked && !needed;
+    }
+}
+
 /* Hugging Face's tools take a ref to a snapshot that has gone for damage. */
 static void mark_idle_refs(hub_holdings *held)
 {
@@ -104,6 +124,7 @@ static rq_status mark_pulled(hub_holdings *held, const hub_repository *repo, rq_
                        repo->request->name, repo->name.text);
     mark_model(held, model.text);
     mark_superseded_copies(held, model.text);
+    mark_linked_tables(held);
     hub_mark_blobs(held, true);
     mark_idle_refs(held);
     return RQ_OK;

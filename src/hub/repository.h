@@ -25,6 +25,9 @@ typedef struct {
     hub_file *files;
     size_t count;
     const char *entry; /* the path of the model to open, or "" for the whole folder */
+    /* Engram's tables, if the model's own files lack them, with the path of the part that they
+     * stand for. That is empty if there is none. */
+    hub_file table_part;
 } hub_repository;
 
 /* Fills the members that the request alone decides, and zeroes the rest. */

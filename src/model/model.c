@@ -202,11 +202,14 @@ static rq_status bind_own_tables(rq_model *model, rq_error *err)
     if (model->catalog.headers_only)
         return RQ_OK;
     const int part = model->gguf.absent_part;
+    if (part)
+        return rq_fail(err, RQ_ERR_IO,
+                       "%s is missing, and with it Engram's table; download it, or name a table of "
+                       "the same release with --engram",
+                       rq_gguf_part_path(model->path.text, part).text);
     return rq_fail(err, RQ_ERR_IO,
-                   "%s: Engram's table is missing%s; download the one of the same release, and "
-                   "name its file with --engram",
-                   model->path.text,
-                   part ? rq_path_format(", which is part %d of the model", part).text : "");
+                   "%s: Engram's table is missing; name one of the same release with --engram",
+                   model->path.text);
 }
 
 rq_status rq_model_open_with(rq_model **out, const char *path, rq_open_options options,
@@ -314,15 +317,6 @@ const rq_network *rq_model_network_alone(const rq_model *model)
 rq_architecture rq_model_architecture(const rq_model *model)
 {
     return model->config.architecture;
-}
-
-rq_status rq_model_require_v4(const rq_model *model, const char *work, rq_error *err)
-{
-    if (model->config.architecture == RQ_ARCH_V4)
-        return RQ_OK;
-    return rq_fail(err, RQ_ERR_UNSUPPORTED,
-                   "%s is a DeepSeek-V4.1 model, and %s works only with V4 so far", model->name,
-                   work);
 }
 
 const char *rq_model_name(const rq_model *model)

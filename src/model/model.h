@@ -28,8 +28,6 @@ bool rq_model_lacks_tables(const rq_model *model);
 void rq_model_close(rq_model *model);
 
 rq_architecture rq_model_architecture(const rq_model *model);
-/* Refuses a model of a later architecture. `work`, such as "conversion", is what cannot take it. */
-rq_status rq_model_require_v4(const rq_model *model, const char *work, rq_error *err);
 
 /* "MTP" or "DSpark". */
 const char *rq_drafter_name(rq_drafter_kind kind);

@@ -49,7 +49,7 @@ def finish_sparse(path, start, size, offsets):
     with path.open("r+b") as file:
         file.truncate(start + size)
         for name, offset in offsets.items():
-            if "norm." in name or name.endswith("_weight"):  # the last are Engram's
+            if re.search(r"norm\.|engram_gate|engram\.._weight", name):
                 file.seek(start + offset)
                 file.write(b"\x80\x3f" * 2)
 
@@ -114,22 +114,27 @@ def unsloth_iq3_xxs(name):
     return next(kind for pattern, kind in rules.items() if re.search(pattern, name))
 
 
-def write_gguf(path, keys, shapes, type_of):
+def write_gguf(path, keys, shapes, type_of, architecture=ARCHITECTURE):
     """The header is the `gguf` package's. Returns the bytes of the tensors."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer, offsets, offset, total = gguf.GGUFWriter(path, ARCHITECTURE), {}, 0, 0
+    writer, offsets, offset, total = gguf.GGUFWriter(path, architecture), {}, 0, 0
+    writer.data_alignment = alignment = keys.get("general.alignment", [32])[0]
     for key, value in keys.items():
         gguf_files.add_key(writer, key, value)
     for name, shape in shapes.items():
         length, block_bytes = gguf.GGML_QUANT_SIZES[type_of(name)]
         size = math.prod(shape) // length * block_bytes
         writer.add_tensor_info(name, shape, np.dtype("f4"), size, type_of(name))
-        offsets[name], offset, total = offset, offset + writer.ggml_pad(size, 32), total + size
+        offsets[name], offset, total = (
+            offset,
+            offset + writer.ggml_pad(size, alignment),
+            total + size,
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    finish_sparse(path, writer.ggml_pad(path.stat().st_size, 32), offset, offsets)
+    finish_sparse(path, writer.ggml_pad(path.stat().st_size, alignment), offset, offsets)
     return total
 
 

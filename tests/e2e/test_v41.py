@@ -129,16 +129,12 @@ def test_info_and_bench(rorqual, tiny):
     assert rorqual("bench", "-m", tiny, *QUICK, "--depth", 700, "--prefill", 16, "--decode", 4)
 
 
-def test_what_does_not_work_yet_is_refused(rorqual, tiny, demo_model, demo_dspark, tmp_path):
-    text, out = tiny / "README.md", tmp_path / "out"
+def test_v4s_drafter_and_v41s_do_not_mix(rorqual, tiny, demo_model, demo_dspark):
     for arguments in [
-        ("convert", tiny, "--quant", "q2", "-o", out),
-        ("imatrix", "-m", tiny, "-f", text, "-o", out),
         ("run", "-m", tiny, "-p", "Hello", "--draft", demo_dspark),
         ("run", "-m", demo_model, "-p", "Hello", "--draft", tiny),
     ]:
         assert "V4.1" in rorqual.refusal(*arguments)
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -161,14 +161,14 @@ rq_status rq_calibrate(int *unreached, rq_writer *writer, const rq_model *model,
         .pick_weights = malloc(picks * sizeof(float)),
         .layer = c->sites[RQ_SITE_EXPERT_INPUT].parts,
     };
-    float *streams = malloc(rq_stream_bytes(model, corpus->count));
+    float *carried = malloc(rq_carried_bytes(&model->network, corpus->count));
     const rq_watcher watcher = {see, begin_layer, end_layer, c};
-    const rq_status status = streams && traffic->inputs && traffic->picks && traffic->pick_weights
-                                 ? rq_observe(streams, 0, model, corpus, &watcher, progress, err)
+    const rq_status status = carried && traffic->inputs && traffic->picks && traffic->pick_weights
+                                 ? rq_observe(carried, 0, model, corpus, &watcher, progress, err)
                                  : rq_fail_memory(err);
     *unreached = c->unreached;
     forget_sites(c);
-    free(streams);
+    free(carried);
     free(traffic->inputs);
     free(traffic->picks);
     free(traffic->pick_weights);

@@ -1,5 +1,6 @@
 /* Measuring an importance matrix on a text. The text passes the model in parts that fit in memory,
- * and after a layer the work so far may be saved: the sums, the part's streams, and a bookmark. */
+ * and after a layer the work so far may be saved: the sums, what the part carries, and a bookmark.
+ */
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,8 +21,8 @@ typedef struct {
     const char *state_path;
     rq_progress progress;
     corpus_place place;
-    float *streams;
-    size_t stream_bytes;
+    float *carried;
+    size_t carried_bytes;
     double next_save;
 } collector;
 
@@ -76,7 +77,7 @@ static bool find_piece(piece *out, collector *c, int index)
         *out =
             (piece){c->importance->entries[index].sums, rq_importance_bytes(c->importance, index)};
     else if (index == weights)
-        *out = (piece){c->streams, c->stream_bytes};
+        *out = (piece){c->carried, c->carried_bytes};
     else
         *out = (piece){&c->place, sizeof c->place};
     return index < weights + 2;
@@ -148,7 +149,7 @@ static rq_status pass_parts(collector *c, int capacity, rq_error *err)
          at->first_token += part.count, at->layers_passed = 0) {
         part.tokens = c->corpus->tokens + at->first_token;
         part.count = RQ_MIN(capacity, c->corpus->count - at->first_token);
-        RQ_TRY(rq_observe(c->streams, at->layers_passed, c->model, &part, &watcher,
+        RQ_TRY(rq_observe(c->carried, at->layers_passed, c->model, &part, &watcher,
                           (rq_progress){report_part, c}, err));
     }
     return RQ_OK;
@@ -173,12 +174,12 @@ rq_status rq_importance_collect(rq_importance *out, bool *resumed, const rq_mode
                    state_path,
                    progress,
                    .place.fingerprint = rq_fingerprint(model, corpus) | 1,
-                   .stream_bytes = rq_stream_bytes(model, capacity)};
-    c.streams = malloc(c.stream_bytes);
-    if (!c.streams)
+                   .carried_bytes = rq_carried_bytes(&model->network, capacity)};
+    c.carried = calloc(1, c.carried_bytes);
+    if (!c.carried)
         return rq_fail_memory(err);
     *resumed = restore(&c);
     const rq_status status = pass_parts(&c, capacity, err);
-    free(c.streams);
+    free(c.carried);
     return status;
 }

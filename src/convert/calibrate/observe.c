@@ -5,29 +5,19 @@
 
 #include "model/forward.h"
 
-#define STREAM_BUDGET ((size_t)4 << 30)
+#define CARRIED_BUDGET ((size_t)4 << 30)
 enum { BATCH_ROWS = 512 };
 
 int rq_weight_stage(const rq_weight *weight, const rq_config *config)
 {
-    if (weight->layer >= 0)
+    if (weight->layer >= 0 && weight->role != RQ_W_ENGRAM_TABLE) /* those end the list */
         return weight->layer;
     return weight->role == RQ_W_EMBEDDING ? 0 : config->layers - 1;
 }
 
-static size_t state_width(const rq_model *model)
-{
-    return (size_t)RQ_STREAMS * model->config.shape.width;
-}
-
-size_t rq_stream_bytes(const rq_model *model, int tokens)
-{
-    return tokens * state_width(model) * sizeof(float);
-}
-
 int rq_observe_capacity(const rq_model *model, int chunk)
 {
-    const int tokens = (int)(STREAM_BUDGET / rq_stream_bytes(model, 1));
+    const int tokens = (int)(CARRIED_BUDGET / rq_carried_bytes(&model->network, 1));
     return RQ_MAX(tokens / chunk, 1) * chunk;
 }
 
@@ -36,12 +26,13 @@ typedef struct {
     const rq_corpus *corpus;
     const rq_watcher *watcher;
     rq_progress progress;
-    float *streams; /* [tokens][4 width] between layers */
+    rq_carried carried;
     float *values;  /* [BATCH_ROWS][the widest site] */
     int32_t *pages; /* 0, 1, 2... */
     int32_t picks[BATCH_ROWS * RQ_MAX_EXPERTS_USED];
     float pick_weights[BATCH_ROWS * RQ_MAX_EXPERTS_USED];
 
+    rq_layer lone;
     rq_backend *be;
     int layer, first, rows; /* of the batch in hand */
     rq_status status;       /* the first failure inside the forward pass */
@@ -79,9 +70,32 @@ static void show(walk *w, rq_site site)
     w->watcher->see(w->watcher->user, &sighting);
 }
 
-static float *batch_streams(const walk *w)
+static float *batch_rows_of(const walk *w, rq_activation which)
 {
-    return w->streams + w->first * state_width(w->model);
+    return rq_carried_rows(&w->carried, &w->lone.plan, which, w->first);
+}
+
+static void keep(walk *w, rq_activation which)
+{
+    if (batch_rows_of(w, which))
+        fetch(w, batch_rows_of(w, which), which);
+}
+
+/* Candidates are asked for before the indexer that picks them has run, and are ready with its
+ * selection. */
+static void on_shared(void *user, rq_backend *be, rq_activation which)
+{
+    walk *w = user;
+    const rq_layer_plan *plan = rq_plan_of_layer(&w->model->network, w->layer);
+    if (w->status != RQ_OK ||
+        (which == RQ_ACT_CANDIDATES && (!plan->candidate_blocks || plan->picks_candidates)))
+        return;
+    if (rq_is_source_of(plan, which))
+        keep(w, which);
+    else
+        w->status = be->ops->put(be, batch_rows_of(w, which), 0, which, w->err);
+    if (which == RQ_ACT_SELECTION && plan->picks_candidates)
+        keep(w, RQ_ACT_CANDIDATES);
 }
 
 static void on_ready(void *user, rq_backend *be, int layer, rq_site site)
@@ -99,7 +113,8 @@ static void on_ready(void *user, rq_backend *be, int layer, rq_site site)
             show(w, waited);
         break;
     case RQ_SITE_LAYER_OUTPUT:
-        fetch(w, batch_streams(w), RQ_ACT_STREAMS);
+        keep(w, RQ_ACT_STREAMS);
+        keep(w, RQ_ACT_CONTROLS);
         break;
     default:
         if (site != RQ_SITE_HEAD_INPUT || w->layer == w->model->config.layers - 1)
@@ -109,9 +124,9 @@ static void on_ready(void *user, rq_backend *be, int layer, rq_site site)
 
 static rq_status check_finite(const walk *w)
 {
-    const size_t width = state_width(w->model);
-    for (size_t i = w->first * width; i < (w->first + w->rows) * width; i++)
-        if (!isfinite(w->streams[i]))
+    const float *streams = batch_rows_of(w, RQ_ACT_STREAMS);
+    for (size_t i = 0; i < (size_t)w->rows * RQ_STREAMS * w->model->config.shape.width; i++)
+        if (!isfinite(streams[i]))
             return rq_fail(w->err, RQ_ERR_FORMAT,
                            "layer %d of %s gives NaN or infinity; its weights are damaged, so "
                            "download them again",
@@ -127,10 +142,13 @@ static rq_status pass_tokens(walk *w, const rq_network *network, int batch_rows)
         w->rows = RQ_MIN(RQ_MIN(batch_rows, corpus->chunk - position), corpus->count - w->first);
         const rq_span span = {0, position, w->rows, w->pages, corpus->tokens + w->first};
         const rq_batch batch = {corpus->tokens + w->first, w->rows, &span, 1};
-        rq_forward(w->be, network, &batch,
-                   &(rq_forward_options){.streams = w->layer > 0 ? batch_streams(w) : NULL,
-                                         .observe = on_ready,
-                                         .user = w});
+        rq_forward(
+            w->be, network, &batch,
+            &(rq_forward_options){.streams = w->layer ? batch_rows_of(w, RQ_ACT_STREAMS) : NULL,
+                                  .controls = w->layer ? batch_rows_of(w, RQ_ACT_CONTROLS) : NULL,
+                                  .observe = on_ready,
+                                  .share = on_shared,
+                                  .user = w});
         RQ_TRY(w->status);
         RQ_TRY(w->be->ops->finish(w->be, w->err));
         RQ_TRY(check_finite(w));
@@ -144,8 +162,7 @@ static rq_status pass_tokens(walk *w, const rq_network *network, int batch_rows)
 static rq_status pass_layer(walk *w)
 {
     const rq_watcher *watcher = w->watcher;
-    rq_layer layer;
-    const rq_network alone = rq_network_slice(&layer, &w->model->network, w->layer, 1);
+    const rq_network alone = rq_lone_layer(&w->lone, &w->model->network, w->layer);
     rq_plan_request request = w->corpus->device;
     request.context = w->corpus->chunk;
     request.model_context = w->model->config.context;
@@ -168,7 +185,7 @@ static void release_weights(const rq_model *model)
         rq_file_release(file->mapping, file->mapping.data, file->mapping.size);
 }
 
-rq_status rq_observe(float *streams, int first_layer, const rq_model *model,
+rq_status rq_observe(float *carried, int first_layer, const rq_model *model,
                      const rq_corpus *corpus, const rq_watcher *watcher, rq_progress progress,
                      rq_error *err)
 {
@@ -178,7 +195,8 @@ rq_status rq_observe(float *streams, int first_layer, const rq_model *model,
     const int pages = RQ_CEIL_DIV(corpus->chunk, RQ_PAGE_TOKENS);
     walk w = {
         .model = model, .corpus = corpus, .watcher = watcher, .progress = progress, .err = err};
-    w.streams = streams;
+    w.carried = (rq_carried){&model->network, NULL, corpus->count};
+    w.carried.values = carried;
     w.layer = first_layer;
     w.values = malloc((size_t)BATCH_ROWS * widest * sizeof(float));
     w.pages = malloc(pages * sizeof(int32_t));

@@ -1,11 +1,13 @@
 /* Runs a text through a model one layer at a time, and shows the input of every matrix.
  *
  * Only one layer is on the device at a time, and each is read once for the whole text, so the model
- * may be larger than the GPU or the host's memory. The streams of all tokens wait on the host.
+ * may be larger than the GPU or the host's memory. What the tokens carry from layer to
+ * layer waits on the host.
  */
 #ifndef RQ_CONVERT_CALIBRATE_OBSERVE_H
 #define RQ_CONVERT_CALIBRATE_OBSERVE_H
 
+#include "convert/calibrate/lone_layer.h"
 #include "model/contents.h"
 #include "model/memory/plan.h"
 
@@ -37,12 +39,11 @@ typedef struct {
     rq_plan_request device;
 } rq_corpus;
 
-/* The most tokens that one call of rq_observe should take: whole chunks, in 4 GiB of streams. */
+/* The most tokens that one call of rq_observe should take: whole chunks that carry 4 GiB. */
 int rq_observe_capacity(const rq_model *model, int chunk);
-size_t rq_stream_bytes(const rq_model *model, int tokens);
-/* `streams` has rq_stream_bytes for the corpus. They enter `first_layer`, unless that is 0, and
- * hold each layer's output when it ends. */
-rq_status rq_observe(float *streams, int first_layer, const rq_model *model,
+/* `carried` has rq_carried_bytes for the corpus. It enters `first_layer`, unless that is 0, and
+ * holds what each layer hands on when it ends. */
+rq_status rq_observe(float *carried, int first_layer, const rq_model *model,
                      const rq_corpus *corpus, const rq_watcher *watcher, rq_progress progress,
                      rq_error *err);
 

@@ -45,6 +45,8 @@ static double sensitivity(const rq_weights *weights, const rq_weight *weight)
 
 static uint64_t stored_bytes(const rq_weight *weight, rq_type type)
 {
+    if (rq_roles[weight->role].use == RQ_USE_ON_DISK)
+        return 0;
     const rq_tensor matrix = {
         .type = type, .rows = weight->tensor->rows, .cols = weight->tensor->cols};
     return RQ_ROUND_UP(weight->count * rq_tensor_bytes(&matrix), RQ_GGUF_ALIGNMENT);

@@ -9,7 +9,7 @@
 #define RQ_UNDECIDED ((rq_type)(RQ_TYPE_LIMIT + 1))
 
 /* Decides the undecided `types`, so that all the weights and `overhead` more bytes fit in `size`.
- * `importance` may have no entries. */
+ * Those that stay on disk do not count, and must be decided. `importance` may have no entries. */
 rq_status rq_fit_types(rq_type *types, const rq_catalog *files, const rq_importance *importance,
                        uint64_t size, uint64_t overhead, rq_pool *pool, rq_progress progress,
                        rq_error *err);

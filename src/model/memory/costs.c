@@ -42,8 +42,10 @@ double rq_active_values(const rq_network *network)
 size_t rq_engram_table_bytes(const rq_network *network)
 {
     size_t bytes = 0;
-    for (int i = 0; i < network->layer_count; i++)
-        bytes += rq_tensor_bytes(rq_network_weight(network, i, RQ_W_ENGRAM_TABLE, 0));
+    for (int i = 0; i < network->layer_count; i++) {
+        const rq_tensor *table = rq_network_weight(network, i, RQ_W_ENGRAM_TABLE, 0);
+        bytes += table->data ? rq_tensor_bytes(table) : 0;
+    }
     return bytes;
 }
 
