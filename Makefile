@@ -24,11 +24,11 @@ ARM64 = $(BUILD)/arm64
 SYSROOT = $(ARM64)/sysroot
 C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all run test test-arm64 test-reference lint format install package clean
+.PHONY: all run test test-arm64 test-page test-reference lint format install package clean
 .NOTPARALLEL:
 
 # With no card the build is for all of them, at minutes each. Tests then run none, so one will do.
-test test-reference lint: export CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo 90a-real)
+test test-page test-reference lint: export CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo 90a-real)
 
 all:
 	@$(REQUIRE) build
@@ -62,6 +62,14 @@ test-arm64: $(SYSROOT)/.unpacked
 $(SYSROOT)/.unpacked: packaging/arm64-sysroot.sh packaging/require.sh
 	packaging/arm64-sysroot.sh "$(SYSROOT)"
 	@touch "$@"
+
+# The page in a headless browser, apart because Chromium is slow to install.
+test-page: $(PYTHON_READY)
+	@$(REQUIRE) build page
+	@$(CONFIGURE)
+	@$(COMPILE) --target rorqual
+	"$(VENV)/bin/pip" install --quiet -r tests/e2e/page/requirements.txt
+	"$(VENV)/bin/pytest" --rorqual="$(BUILD)/rorqual" tests/e2e/page $(PYTEST_FLAGS)
 
 # The PyTorch reference's own tests, apart because PyTorch is a download of gigabytes.
 test-reference: all $(PYTHON_READY)

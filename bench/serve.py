@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import random
+import statistics
 import subprocess
 import tempfile
 import threading
@@ -76,6 +77,35 @@ def decode_rate(server: ServerProcess, bodies: list[Json], tokens: int) -> float
         return len(bodies) * tokens / (time.monotonic() - start)
 
 
+def page_ratio(server: ServerProcess, bodies: list[Json], tokens: int, rounds: int) -> str:
+    """The rate while a client asks for /status each second, which is all that an open page does, as
+    a share of the rate without. They take turns at going first, so a drift cancels."""
+
+    def rate(watched: bool) -> float:
+        done = threading.Event()
+
+        def watch() -> None:
+            while watched and not done.is_set():
+                with server.open("/status") as response:
+                    response.read()
+                done.wait(1)
+
+        with ThreadPoolExecutor(1) as page:
+            watching = page.submit(watch)
+            try:
+                return decode_rate(server, bodies, tokens)
+            finally:
+                done.set()
+                watching.result()
+
+    ratios = []
+    for turn in range(rounds):
+        rates = {watched: rate(watched) for watched in (turn % 2 == 0, turn % 2 == 1)}
+        ratios.append(rates[True] / rates[False])
+    spread = f"{min(ratios):.1%} to {max(ratios):.1%}"
+    return f"{statistics.median(ratios):.1%} with the page open (median of {rounds}; {spread})"
+
+
 def read_beside_streams(server: ServerProcess, messages: list[Json], streams: int) -> None:
     done = threading.Event()
     begun = threading.Barrier(streams + 1)
@@ -120,6 +150,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=2048, help="tokens in each stream's prompt")
     parser.add_argument("--decode", type=int, default=512, help="tokens in each reply")
     parser.add_argument("--long", type=int, default=100_000, help="tokens in the long conversation")
+    parser.add_argument("--page", type=int, default=0, help="rounds with and without the page open")
     parser.add_argument("--cache-dir", help="where to make a temporary folder for the disk cache")
     args, shared = parser.parse_known_args()
     if args.streams < 2:
@@ -147,6 +178,10 @@ def main() -> None:
                 rate = decode_rate(server, bodies, args.decode)
                 share = f"{rate / case['decode_tps']:.0%} of bench's {case['decode_tps']:.1f}"
                 print(f"{streams:2} streams, {name:6}: {rate:7.1f} t/s, {share}")
+                if args.page and not extra:
+                    print(
+                        f"{streams:2} streams: {page_ratio(server, bodies, args.decode, args.page)}"
+                    )
 
             conversation = [message(server, args.long, args.streams)]
             read_beside_streams(server, conversation, min(BESIDE, args.streams - 1))

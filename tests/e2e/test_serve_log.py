@@ -120,7 +120,7 @@ def test_a_change_is_found(logger, request, before, after, part, words):
     token = next(i for i, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1])
     miss = second["cache_miss"]
     assert (miss["cause"], miss["part"], miss["token"]) == ("changed", part, token)
-    told = f"the prompt parts from request {first['id'][:8]} at token {token}, in {words}"
+    told = f"the prompt differs from request {first['id'][:8]} at token {token}, in {words}"
     assert told in second["message"] and "secret" not in json.dumps(second)
     assert first["cache_miss"]["cause"] == "new"
 

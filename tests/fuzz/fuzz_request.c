@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 
+#include "server/http/page.h"
 #include "server/routes.h"
 #include "text/json_text.h"
 
@@ -63,12 +64,36 @@ static void answer(const api_order *order, const api_service *service, const api
     api_answer_free(&a);
 }
 
+/* It is compared with the inputs before it, and its record must be JSON whatever it holds. */
+static void track(const api_order *order, const rq_tokenizer *tokenizer)
+{
+    const api_request *r = &order->request;
+    const int length = (int)order->prompts->tokens.count;
+    const rq_usage usage = {.prompt_tokens = length, .read_tokens = length};
+    server_tracker *tracker = next_tracker();
+    server_tracker_queue(tracker,
+                         &(server_first_job){.chat = r->prompts ? NULL : &r->chat,
+                                             .prompt = order->prompts,
+                                             .tokenizer = tokenizer,
+                                             .dropped_tools = rq_string_in(&r->dropped_tools)});
+    server_tracker_hear(tracker, 0, &(rq_event){.kind = RQ_EVENT_PROGRESS, .usage = &usage});
+    rq_buffer record = {0};
+    rq_buffer_puts(&record, "{");
+    server_record_write(&record, &tracker->record);
+    rq_buffer_puts(&record, "}");
+    if (!rq_json_is_strict(rq_string_in(&record), RQ_JSON_MAX_DEPTH))
+        abort();
+    rq_buffer_free(&record);
+}
+
 static void call_route(const api_service *service, rq_string text)
 {
     char *path = strndup(text.data, text.size);
     const size_t length = strcspn(path, "\n");
     path[length] = 0;
     const api_route *route = api_find_route(path);
+    if (server_page_find(path))
+        server_page_type(server_page_find(path));
     free(path);
     api_problem problem = {0};
     json_object *body = route && route->answer && !strcmp(route->method, "POST")
@@ -117,6 +142,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
             walk(&order, another, service.tokenizer, size);
         rq_enforcer_close(another);
         answer(&order, &service, PROTOCOLS[kind]);
+        if (order.prompt_count)
+            track(&order, service.tokenizer);
     }
     api_order_free(&order);
     return 0;

@@ -1,9 +1,11 @@
 #include "server/log/cache_miss.h"
 
 /* A saved state can be lost alone, or with its pages. Only where a prompt ended is one sure to have
- * been saved. */
+ * been saved, so nothing is known of one that was cancelled before that. */
 static int evicted_up_to(const server_precedent *longest, const rq_usage *usage)
 {
+    if (longest->length < longest->prompt_length)
+        return 0;
     if (longest->common - usage->matched_tokens >= SERVER_LEAST_LOSS)
         return longest->common;
     const bool had_state = longest->common >= longest->prompt_length;
@@ -23,7 +25,7 @@ static bool has_changed(const server_comparison *c, const rq_usage *usage)
 
 static void tell_change(rq_buffer *out, const server_comparison *c)
 {
-    rq_buffer_printf(out, "the prompt parts from request %s at token %d", c->nearest.id,
+    rq_buffer_printf(out, "the prompt differs from request %s at token %d", c->nearest.id,
                      c->nearest.common);
     if (c->difference.part)
         rq_buffer_printf(out, ", in %s", c->difference.words);

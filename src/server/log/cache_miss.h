@@ -13,7 +13,8 @@ enum {
 /* An earlier request, as it stands to a new prompt. Its tokens are those of prompt and reply. */
 typedef struct {
     char id[SERVER_SHORT_ID + 1]; /* empty if there is none */
-    int length, prompt_length;
+    int length;                   /* those that were computed */
+    int prompt_length;
     int common; /* the tokens that both start with */
     double age; /* seconds since it ended */
 } server_precedent;

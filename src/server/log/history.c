@@ -138,7 +138,6 @@ void server_history_add(server_history *history, server_transcript *transcript,
     }
     rq_buffer_truncate(&transcript->tokens,
                        (size_t)RQ_MIN(computed, length_of(transcript)) * sizeof(int32_t));
-    transcript->prompt_length = RQ_MIN(transcript->prompt_length, computed);
     transcript->ended = rq_seconds();
 
     pthread_mutex_lock(&history->lock);

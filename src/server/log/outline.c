@@ -110,14 +110,14 @@ size_t server_outline_shared(const server_outline *a, const server_outline *b)
 __attribute__((format(printf, 3, 4))) static void name(server_difference *out, const char *part,
                                                        const char *format, ...)
 {
-    char words[sizeof out->words];
+    size_t used = strlen(out->words);
+    snprintf(out->words + used, sizeof out->words - used, "%s", used ? " and " : "");
+    used = strlen(out->words);
     va_list values;
     va_start(values, format);
-    vsnprintf(words, sizeof words, format, values);
+    vsnprintf(out->words + used, sizeof out->words - used, format, values);
     va_end(values);
-    const size_t used = strlen(out->words);
-    if (snprintf(out->words + used, sizeof out->words - used, "%s%s", used ? " and " : "", words))
-        out->part = out->part ? out->part : part;
+    out->part = out->part ? out->part : part;
 }
 
 static void name_thinking(server_difference *out, const server_outline *now)
@@ -253,7 +253,7 @@ static void compare_in_reply(server_difference *out, const server_outline *now,
     else if (!turn)
         name(out, "message", "the start of the reply");
     else if (at.zone == AT_OPENING)
-        name_turn(out, "", turn, ", whose reasoning the chat format keeps in only one of them");
+        name_turn(out, "", turn, ", whose reasoning the chat format leaves out");
     else if (at.zone == IN_REASONING && !turn->has_reasoning)
         name_turn(out, "", turn, ", whose reasoning was not sent back");
     else if (at.zone == IN_REASONING)

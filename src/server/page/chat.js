@@ -17,6 +17,7 @@ import { tell } from "./trouble.js";
 
 const PAINT_MS = 50;
 const SAVE_MS = 2000;
+const REST_FACTOR = 4;
 const NEAR_END_PX = 40;
 
 const prompt = byId("prompt");
@@ -99,14 +100,18 @@ function show(conversation) {
   listAll().catch(tellStorage);
 }
 
-// Returns a function that calls `work` at most once in `ms`, and once more after its last call.
+// Returns a function that has `work` done soon, but at most once in `ms`. Work that has become
+// slow, as a very long reply's does, is done less often.
 function throttled(work, ms) {
   let timer = null;
+  let took = 0;
   const run = () => {
+    const start = performance.now();
     timer = null;
     work();
+    took = performance.now() - start;
   };
-  return () => (timer = timer ?? setTimeout(run, ms));
+  return () => (timer = timer ?? setTimeout(run, Math.max(ms, REST_FACTOR * took)));
 }
 
 async function fill(conversation, message, signal) {

@@ -94,8 +94,18 @@ const BUILDERS = {
   },
 };
 
+// A model that has gone astray can nest thousands deep, and laying that out would crash the tab.
+const DEEPEST = 32;
+let depth = 0;
+
 function build(token) {
-  return token.type in BUILDERS ? BUILDERS[token.type](token) : token.raw;
+  if (depth === DEEPEST || !(token.type in BUILDERS)) return token.raw;
+  depth++;
+  try {
+    return BUILDERS[token.type](token);
+  } finally {
+    depth--;
+  }
 }
 
 // marked takes an open fence for code only once its last line has ended. The text is shown as it is

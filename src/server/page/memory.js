@@ -28,7 +28,7 @@ export function showMemory({ device, weights, cache, drafter }) {
     ? `: ${percent(weights.host_expert_share)} of the experts`
     : "";
   showFacts(byId("weights"), [
-    ["Device", `${device.name} (${device.kind})`],
+    ["Device", device.name],
     place("On the GPU", weights.gpu_bytes),
     place("In RAM", weights.host_bytes, experts),
     place("Mapped from the files", weights.mapped_bytes, experts),

@@ -39,7 +39,8 @@ export function plot({ title, unit = "", format, top }) {
   });
   svg.append(area, line);
   const latest = element("strong");
-  const scale = element("span", { className: "scale" });
+  const topLabel = element("span");
+  const scale = element("p", { className: "scale" }, `last ${PLOT_SECONDS / 60} min`, topLabel);
   const note = element("p", { className: "small" });
   const caption = element(
     "figcaption",
@@ -62,7 +63,7 @@ export function plot({ title, unit = "", format, top }) {
     );
     const value = points[points.length - 1]?.value ?? null;
     setText(latest, value === null ? "–" : format(value));
-    setText(scale, format(end));
+    setText(topLabel, format(end));
     setText(note, remark);
   };
   return { figure, draw };

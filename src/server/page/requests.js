@@ -15,7 +15,7 @@ function stateOf(request) {
 }
 
 const across = (className, text) =>
-  element("tr", { className }, element("td", { colSpan: COLUMNS }, text));
+  element("tr", { className }, element("td", { colSpan: COLUMNS }, element("div", {}, text)));
 
 function rowsOf(request) {
   const numbers = [
