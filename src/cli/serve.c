@@ -85,6 +85,9 @@ static void add_access_options(cli_parser *parser, serve_options *o)
          "Let web pages of this origin, or * for any, call the server; may be repeated",
          .texts = &o->origins},
         {"no-page", 0, NULL, "Do not serve the page at /", .on = &o->server.no_page},
+        {"show-misses", 0, NULL,
+         "Explain cache misses on the page too; users could then probe one another's prompts",
+         .on = &o->server.show_misses},
     };
     cli_add_options(parser, table, RQ_COUNT(table));
 }

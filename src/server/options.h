@@ -22,6 +22,7 @@ typedef struct {
     const char *const *origins; /* of the web pages that may call it; "*" is any */
     size_t origin_count;
     bool no_page;
+    bool show_misses;       /* /status explains them, as the log does */
     int max_requests;       /* running and waiting; more get 429 */
     double beat_seconds;    /* the longest that a stream stays silent */
     double timeout_seconds; /* for a client to send a request's head, or to read anything */

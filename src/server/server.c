@@ -165,6 +165,7 @@ rq_status server_serve(server *s, rq_engine *engine, const char *const *names, s
     service->weights =
         server_weights_of(rq_engine_plan(engine), rq_model_network(rq_engine_model(engine)));
     service->needs_key = s->state.options.keys.count;
+    service->shows_misses = s->state.options.show_misses;
     service->activity = &s->state.activity;
     service->defaults = *defaults;
     service->beat_seconds = s->state.options.beat_seconds;

@@ -23,7 +23,7 @@ typedef struct {
     uint64_t started; /* Unix time */
     double ready_at;  /* the same moment, by rq_seconds() */
     server_weights weights;
-    bool needs_key;
+    bool needs_key, shows_misses;
     api_defaults defaults;
     api_store *store;
 

@@ -65,17 +65,18 @@ void server_status(rq_buffer *out, api_problem *problem, const api_service *serv
     (void)problem, (void)body;
     const rq_statistics now = rq_engine_statistics(service->engine);
     api_write(out,
-              "{'model':%s,'context':%u,'needs_key':%b,'started':%u,'uptime_seconds':%f,"
+              "{'model':%s,'context':%u,'needs_key':%b,'shows_misses':%b,'started':%u,'uptime_"
+              "seconds':%f,"
               "'parallel':%d,'running':%d,'waiting':%d,",
-              service->name, (uint64_t)service->context, service->needs_key, service->started,
-              rq_seconds() - service->ready_at, rq_engine_plan(service->engine)->sequences,
-              now.running, now.waiting);
+              service->name, (uint64_t)service->context, service->needs_key, service->shows_misses,
+              service->started, rq_seconds() - service->ready_at,
+              rq_engine_plan(service->engine)->sequences, now.running, now.waiting);
     api_write(out,
               "'totals':{'prompt_tokens':%u,'cached_tokens':%u,'generated_tokens':%u,"
               "'drafted_tokens':%u,'accepted_tokens':%u},",
               now.prompt_tokens, now.cached_tokens, now.generated_tokens, now.drafted_tokens,
               now.accepted_tokens);
     write_memory(out, service, &now);
-    server_activity_write(out, service->activity);
+    server_activity_write(out, service->activity, service->shows_misses);
     api_write(out, "}");
 }

@@ -125,6 +125,12 @@ def test_a_change_is_found(logger, request, before, after, part, words):
     assert first["cache_miss"]["cause"] == "new"
 
 
+def test_clients_are_not_told_where_prompts_differ(logger):
+    _, line = logged(logger, {"messages": TALK, "cache_salt": "private"})
+    shown = [r for r in logger.call("/status")["recent"] if line["id"].startswith(r["id"])]
+    assert "cache_miss" in line and "cache_miss" not in shown[0]
+
+
 def test_messages_have_the_numbers_of_the_clients_list(logger):
     for text in ("Yes. ", "No. "):
         messages = [*TURNS[:2], user(text + PROSE)]

@@ -79,7 +79,7 @@ static void track(const api_order *order, const rq_tokenizer *tokenizer)
     server_tracker_hear(tracker, 0, &(rq_event){.kind = RQ_EVENT_PROGRESS, .usage = &usage});
     rq_buffer record = {0};
     rq_buffer_puts(&record, "{");
-    server_record_write(&record, &tracker->record);
+    server_record_write(&record, &tracker->record, true);
     rq_buffer_puts(&record, "}");
     if (!rq_json_is_strict(rq_string_in(&record), RQ_JSON_MAX_DEPTH))
         abort();

@@ -21,7 +21,7 @@ void server_activity_free(server_activity *activity)
 }
 
 /* Frees `copies`. */
-static void write_records(rq_buffer *out, const char *name, rq_buffer *copies)
+static void write_records(rq_buffer *out, const char *name, rq_buffer *copies, bool with_misses)
 {
     server_record *records = (server_record *)copies->data;
     api_write(out, "%s:[", name);
@@ -31,7 +31,7 @@ static void write_records(rq_buffer *out, const char *name, rq_buffer *copies)
         r->dropped_tools[0] = r->comparison.difference.tool[0] = 0;
         r->seconds = r->status ? r->seconds : rq_seconds() - r->arrived;
         api_write(out, i ? ",{" : "{");
-        server_record_write(out, r);
+        server_record_write(out, r, with_misses);
         api_write(out, "}");
     }
     api_write(out, "]");
@@ -39,7 +39,7 @@ static void write_records(rq_buffer *out, const char *name, rq_buffer *copies)
     rq_buffer_free(copies);
 }
 
-void server_activity_write(rq_buffer *out, server_activity *activity)
+void server_activity_write(rq_buffer *out, server_activity *activity, bool with_misses)
 {
     rq_buffer open = {0}, recent = {0};
     const server_tracker *tracker;
@@ -50,9 +50,9 @@ void server_activity_write(rq_buffer *out, server_activity *activity)
         rq_buffer_append(&recent, &activity->recent[(activity->ended - back) % SERVER_RECENT],
                          sizeof(server_record));
     pthread_mutex_unlock(&activity->lock);
-    write_records(out, "open", &open);
+    write_records(out, "open", &open, with_misses);
     api_write(out, ",");
-    write_records(out, "recent", &recent);
+    write_records(out, "recent", &recent, with_misses);
 }
 
 void server_tracker_begin(server_tracker *out, server_activity *activity, const char *client,

@@ -34,8 +34,10 @@ void server_activity_init(server_activity *activity, server_log *log);
 void server_activity_free(server_activity *activity);
 
 /* Appends the JSON members "open" and "recent", for any client to read: with no address, no tool's
- * name, and only the start of each id, since a whole one can continue a conversation. */
-void server_activity_write(rq_buffer *out, server_activity *activity);
+ * name, and only the start of each id, since a whole one can continue a conversation. Nor are
+ * misses explained unless `with_misses`: told where its guess differs from another's prompt, a
+ * client could spell that out token by token. */
+void server_activity_write(rq_buffer *out, server_activity *activity, bool with_misses);
 
 /* Gives the request its id. */
 void server_tracker_begin(server_tracker *out, server_activity *activity, const char *client,

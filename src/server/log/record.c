@@ -30,7 +30,7 @@ static void write_miss(rq_buffer *out, const server_record *r)
     rq_buffer_free(&words);
 }
 
-void server_record_write(rq_buffer *out, const server_record *r)
+void server_record_write(rq_buffer *out, const server_record *r, bool with_miss)
 {
     static const char *const STAGES[] = {
         [SERVER_WAITING] = "waiting", [SERVER_READING] = "reading", [SERVER_WRITING] = "writing"};
@@ -51,7 +51,8 @@ void server_record_write(rq_buffer *out, const server_record *r)
               r->finish, u->prompt_tokens, u->cached_tokens, r->first.read_tokens,
               u->generated_tokens, u->drafted_tokens, u->accepted_tokens, u->queue_seconds,
               u->prefill_seconds, u->decode_seconds);
-    write_miss(out, r);
+    if (with_miss)
+        write_miss(out, r);
     api_write(out, r->dropped_tools[0] ? ",'dropped_tools':%s" : "", r->dropped_tools);
 }
 
@@ -85,7 +86,7 @@ static void log_line(server_log *log, const char *event, rq_buffer *line, const 
                      const char *refusal)
 {
     rq_buffer members = {0};
-    server_record_write(&members, r);
+    server_record_write(&members, r, true);
     api_write(&members, refusal ? ",'error':%s" : "", refusal);
     if (!line->failed && !members.failed)
         server_log_event(log, event, line->data, members.data);

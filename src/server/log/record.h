@@ -31,7 +31,7 @@ typedef struct {
 } server_record;
 
 /* The members of a JSON object, without its braces. */
-void server_record_write(rq_buffer *out, const server_record *record);
+void server_record_write(rq_buffer *out, const server_record *record, bool with_miss);
 
 /* Its last line. `refusal` says why it failed, or is NULL. */
 void server_log_request(server_log *log, const server_record *record, const char *refusal);

@@ -41,6 +41,7 @@ function route() {
 async function showServer(fresh) {
   showDefaults((await get("props")).default_generation_settings.params);
   showClients(fresh);
+  byId("miss-hint").hidden = fresh.shows_misses;
   byId("model").textContent = `${fresh.model} · context ${number(fresh.context)}`;
   document.title = `${fresh.model} · Rorqual`;
 }

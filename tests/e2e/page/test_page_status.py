@@ -13,7 +13,7 @@ PROSE = "It is a truth that she said, and he did not know what to think of it. "
 
 
 def test_plots_requests_and_memory_follow_the_server(visit, rorqual):
-    with Server(rorqual, "-c1M") as server:
+    with Server(rorqual, "-c1M", "--show-misses") as server:
         page = visit(server, "#status")
         expect(page.locator("#weights")).to_contain_text(re.compile(r"from the files[\d.]+ MiB"))
         for system in ("Be brief.", "Be kind."):
