@@ -12,7 +12,7 @@
 #include "model/load/names.h"
 
 #define EACH_HOLDING(item, held)                                                                   \
-    for (hub_holding *item = (held)->items; (item) < (held)->items + (held)->count; (item)++)
+    for (hub_holding * (item) = (held)->items; (item) < (held)->items + (held)->count; (item)++)
 
 static bool lies_in(const hub_holding *item, const char *folder)
 {

@@ -101,7 +101,7 @@ static bool take_places(api_exchange *x)
     if (r->samples > service->max_jobs) {
         api_refuse(r, "n", "\"n\" is more than the %d requests that the server takes at a time",
                    service->max_jobs);
-    } else if ((service->jobs += r->samples) > service->max_jobs) {
+    } else if (atomic_fetch_add(&service->jobs, r->samples) + r->samples > service->max_jobs) {
         service->jobs -= r->samples;
         api_fail(&r->problem, HTTP_TOO_MANY, NULL,
                  "the server has no room past its %d requests; try again soon", service->max_jobs);

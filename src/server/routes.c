@@ -154,6 +154,7 @@ static const api_route ROUTES[] = {
     {"POST", "/api/show", API_OLLAMA, .answer = ollama_show_model},
     {"GET", "/api/version", API_OLLAMA, .answer = ollama_tell_version},
     {"POST", "/api/pull", API_OLLAMA, .answer = ollama_refuse},
+    {"DELETE", "/api/delete", API_OLLAMA, .answer = ollama_refuse},
     {"POST", "/api/embed", API_OLLAMA, .answer = ollama_refuse},
     {"POST", "/api/embeddings", API_OLLAMA, .answer = ollama_refuse},
     {"GET", "/v1/models", .answer = models},

@@ -152,6 +152,7 @@ def test_the_model_is_described(client, server):
         ("/api/generate", {"prompt": SUM, "suffix": "a"}, '"suffix"'),
         ("/api/generate", {"prompt": SUM, "raw": True, "system": "a"}, '"raw"'),
         ("/api/generate", {"prompt": SUM, "context": [-1]}, '"context"'),
+        ("/api/generate", {"prompt": SUM, "context": [0]}, "an earlier reply"),
         ("/api/embed", {"input": SUM}, "no embeddings"),
     ],
 )

@@ -5,19 +5,20 @@ void open_service(api_service *out, const rq_tokenizer *tokenizer)
     rq_error err;
     rq_lexicon *lexicon;
     assert_ok(rq_lexicon_open(&lexicon, tokenizer, &err), err);
-    *out = (api_service){.tokenizer = tokenizer,
-                         .lexicon = lexicon,
-                         .name = "test",
-                         .card = {"deepseek4", "gguf", "F32"},
-                         .context = 4096,
-                         .defaults = {.sampling = RQ_SAMPLING_DEFAULTS,
-                                      .revision = &RQ_CHAT_PREVIEW,
-                                      .reasoning_budget = RQ_NO_BUDGET},
-                         .store = api_store_open(1 << 20, 1),
-                         .beat_seconds = 60,
-                         .abort_fd = -1,
-                         .max_jobs = 1,
-                         .max_answer = SIZE_MAX};
+    *out =
+        (api_service){.tokenizer = tokenizer,
+                      .lexicon = lexicon,
+                      .name = "test",
+                      .card = {.architecture = "deepseek4", .format = "gguf", .main_type = "F32"},
+                      .context = 4096,
+                      .defaults = {.sampling = RQ_SAMPLING_DEFAULTS,
+                                   .revision = &RQ_CHAT_PREVIEW,
+                                   .reasoning_budget = RQ_NO_BUDGET},
+                      .store = api_store_open(1 << 20, 1),
+                      .beat_seconds = 60,
+                      .abort_fd = -1,
+                      .max_jobs = 1,
+                      .max_answer = SIZE_MAX};
 }
 
 void close_service(api_service *service)

@@ -90,7 +90,7 @@ void ollama_refuse(rq_buffer *out, api_problem *problem, const api_service *serv
     (void)out;
     api_fail(problem, HTTP_BAD_REQUEST, NULL,
              "this server generates text with one model, %s, which answers to any name; it gives "
-             "no embeddings, and `rorqual pull` downloads other models",
+             "no embeddings, and `rorqual pull` and `rorqual rm` manage its files",
              service->name);
     json_object_put(body);
 }

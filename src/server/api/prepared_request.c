@@ -49,6 +49,11 @@ static void put_after_earlier_turns(api_order *order, const api_service *service
     size_t first_turn = 0;
     while (first_turn < earlier.count && earlier.ids[first_turn] != user)
         first_turn++;
+    if (first_turn == earlier.count) {
+        api_refuse(r, "context", "\"context\" must be the list that an earlier reply gave");
+        rq_tokens_free(&earlier);
+        return;
+    }
     const bool renewed =
         r->chat.messages->role == RQ_ROLE_SYSTEM || r->chat.format != RQ_FORMAT_TEXT;
     const size_t preamble = renewed ? prompt->preamble : first_turn;
