@@ -17,9 +17,9 @@ const rq_gguf_key *rq_v41_key(const rq_gguf *gguf, const char *name)
 double rq_gguf_class_count(const rq_gguf *gguf)
 {
     const rq_gguf_key *map = rq_v41_key(gguf, RQ_KEY_TOKEN_MAP);
-    double highest = NAN, class;
-    for (uint64_t id = 0; rq_gguf_number(&class, map, id); id++)
-        highest = fmax(highest, class);
+    double highest = NAN, stated;
+    for (uint64_t id = 0; rq_gguf_number(&stated, map, id); id++)
+        highest = fmax(highest, stated);
     return highest + 1;
 }
 
@@ -119,11 +119,11 @@ static int read_classes(int32_t *classes, int vocab, const rq_gguf_key *map)
 {
     int count = 0;
     for (int id = 0; map && map->count == (uint64_t)vocab && id < vocab; id++) {
-        double class = NAN;
-        rq_gguf_number(&class, map, (uint64_t)id);
-        if (!(class >= 0 && class <= count))
+        double stated = NAN;
+        rq_gguf_number(&stated, map, (uint64_t)id);
+        if (!(stated >= 0 && stated <= count))
             return 0;
-        classes[id] = (int32_t) class;
+        classes[id] = (int32_t)stated;
         count += classes[id] == count;
     }
     return count;
