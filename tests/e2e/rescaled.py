@@ -55,39 +55,26 @@ def fp4_top(model, byte):
     model.config["routed_scaling_factor"] *= 2.0**-power
 
 
-def inputs(model, power):
-    model.times(r"attn_norm\.weight|main_norm\.weight", power)
-    model.times(r"attn\.(wq_a|wkv)\.scale|compressor\.w(kv|gate)\.weight|weights_proj", -power)
+def between(producers, consumers):
+    """Scales an activation, and makes up for it in the matrices that read it."""
+
+    def move(model, power):
+        model.times(producers, power)
+        model.times(consumers, -power)
+
+    return move
 
 
-def expert_inputs(model, power):
-    model.times(r"ffn_norm\.weight", power)
-    model.times(r"ffn\.gate\.weight|\.w[13]\.scale", -power)
-
-
-def hidden(model, power):
-    model.times(r"\.w3\.scale", power)
-    model.times(r"\.w2\.scale", -power)
-
-
-def head_input(model, power):
-    model.times(r"^(mtp\.\d+\.)?norm\.weight", power)
-    model.times(r"^head\.weight", -power)
-
-
-def latent(model, power):
-    model.times(r"q_norm\.weight", power)
-    model.times(r"wq_b\.scale", -power)
-
-
-def groups(model, power):
-    model.times(r"wo_a\.scale", power)
-    model.times(r"wo_b\.scale", -power)
-
-
-def keys(model, power):
-    model.times(r"kv_norm\.weight|attn\.compressor\.norm\.weight", power)
-    model.times(r"wo_a\.scale", -power)
+inputs = between(
+    r"attn_norm\.weight|main_norm\.weight",
+    r"attn\.(wq_a|wkv)\.scale|compressor\.w(kv|gate)\.weight|weights_proj",
+)
+expert_inputs = between(r"ffn_norm\.weight", r"ffn\.gate\.weight|\.w[13]\.scale")
+hidden = between(r"\.w3\.scale", r"\.w2\.scale")
+head_input = between(r"^(mtp\.\d+\.)?norm\.weight", r"^head\.weight")
+latent = between(r"q_norm\.weight", r"wq_b\.scale")
+groups = between(r"wo_a\.scale", r"wo_b\.scale")
+keys = between(r"kv_norm\.weight|attn\.compressor\.norm\.weight", r"wo_a\.scale")
 
 
 def like_real(model):

@@ -1,7 +1,6 @@
 /* The demo model's MTP block and DSpark stages against tests/golden, on every usable device.
  * Tests are named as in test_goldens.c, and the first argument is a filter. */
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "model/drafter/guess.h"
@@ -103,50 +102,35 @@ static void check_mtp(agreement *top1, const setting *s)
     assert_divergence(kept[0], whole[0], count, limits.mean_kl);
 }
 
-/* Row t - 1 is for the anchor t. */
-static struct {
-    int32_t ids[ANCHORS][1 + BLOCK], positions[MOST_KEPT / BLOCK];
-    float confidence[ANCHORS][BLOCK], margin[ANCHORS][BLOCK], logits[MOST_KEPT][VOCAB];
-} dspark;
-
-static void read_dspark_goldens(void)
-{
-    rq_catalog file = golden_open("tests/golden/dspark.safetensors");
-    golden_tensor(dspark.ids, sizeof dspark.ids, &file, "draft_ids");
-    golden_tensor(dspark.positions, sizeof dspark.positions, &file, "positions");
-    golden_tensor(dspark.confidence, sizeof dspark.confidence, &file, "confidence");
-    golden_tensor(dspark.margin, sizeof dspark.margin, &file, "margin");
-    golden_tensor(dspark.logits, sizeof dspark.logits, &file, "logits");
-    rq_catalog_free(&file);
-}
-
-/* A slot can be compared for as long as the tokens before it are the golden ones. */
+/* A slot can be compared for as long as the tokens before it are the golden ones. Row
+ * t - 1 of the goldens is for the anchor t. */
 static void check_dspark(agreement *top1, const setting *s)
 {
     const golden_limits limits = golden_limits_for(s->exact);
     static float got[MOST_KEPT][VOCAB], wanted[MOST_KEPT][VOCAB], logits[BLOCK][VOCAB];
     int compared = 0, equal = 0, kept = 0;
-    size_t listed = 0;
+    int listed = 0;
     double error = 0;
-    read_dspark_goldens();
+    const golden_drafts *dspark = golden_read_drafts("tests/golden/dspark.safetensors");
     driver d = open_for(s, with_dspark, 1);
     advance(&d, 0, false);
     for (int t = 1; t <= ANCHORS; t++) {
-        const bool in_full = listed < RQ_COUNT(dspark.positions) && dspark.positions[listed] == t;
+        const bool in_full = listed < dspark->in_full && dspark->positions[listed] == t;
         rq_guess block[BLOCK];
         advance(&d, t, starts_afresh(t));
-        guess(block, logits[0], &d, t + 1, dspark.ids[t - 1][0]);
+        guess(block, logits[0], &d, t + 1, dspark->ids[t - 1][0]);
         for (int i = 0; i < BLOCK; i++, equal++) {
             const float p = block[i].confidence;
-            error += fabsf(logf(p / (1 - p)) - dspark.confidence[t - 1][i]);
+            error += fabsf(logf(p / (1 - p)) - dspark->confidence[t - 1][i]);
             compared++;
             if (in_full) {
                 memcpy(got[kept], logits[i], sizeof got[0]);
-                memcpy(wanted[kept++], dspark.logits[listed * BLOCK + i], sizeof got[0]);
+                memcpy(wanted[kept++], dspark->logits + (listed * BLOCK + i) * VOCAB,
+                       sizeof got[0]);
             }
-            if (block[i].token == dspark.ids[t - 1][1 + i])
+            if (block[i].token == dspark->ids[t - 1][1 + i])
                 continue;
-            assert_true(dspark.margin[t - 1][i] < limits.greedy_margin);
+            assert_true(dspark->margin[t - 1][i] < limits.greedy_margin);
             break;
         }
         listed += in_full;
@@ -154,7 +138,7 @@ static void check_dspark(agreement *top1, const setting *s)
     driver_close(&d);
     print_message("%d of %d drafts equal; mean error of the confidence's logit %.2g\n", equal,
                   compared, error / compared);
-    assert_int_equal(listed, RQ_COUNT(dspark.positions));
+    assert_int_equal(listed, dspark->in_full);
     top1->compared += compared;
     top1->equal += equal;
     assert_true(error / compared <= limits.mean_error);
@@ -243,23 +227,13 @@ static void the_model_keeps_its_bits(void **state)
 
 static int run_cases(setting s)
 {
-    static const struct {
-        const char *name;
-        CMUnitTestFunction run;
-    } cases[] = {
-        {"goldens", goldens},
-        {"same_bits_in_a_crowd", same_bits_in_a_crowd},
-        {"taking_tokens_back", taking_tokens_back},
-        {"the_model_keeps_its_bits", the_model_keeps_its_bits},
+    static const struct CMUnitTest cases[] = {
+        cmocka_unit_test(goldens),
+        cmocka_unit_test(same_bits_in_a_crowd),
+        cmocka_unit_test(taking_tokens_back),
+        cmocka_unit_test(the_model_keeps_its_bits),
     };
-    char names[RQ_COUNT(cases)][64];
-    struct CMUnitTest tests[RQ_COUNT(cases)];
-    for (size_t i = 0; i < RQ_COUNT(cases); i++) {
-        snprintf(names[i], sizeof names[i], "%s_%s_%s", s.on_host ? "host" : s.device,
-                 s.exact ? "exact" : "default", cases[i].name);
-        tests[i] = (struct CMUnitTest){names[i], cases[i].run, NULL, NULL, &s};
-    }
-    return _cmocka_run_group_tests(s.device, tests, RQ_COUNT(tests), NULL, NULL);
+    return run_cases_in(s.on_host ? "host" : s.device, s.exact, &s, cases, RQ_COUNT(cases));
 }
 
 static rq_status open_with_drafter(rq_model **out, const char *path, rq_error *err)

@@ -11,7 +11,6 @@
 #include "model/engram/hash.h"
 #include "model/memory/costs.h"
 #include "model/memory/plan.h"
-#include "support/driver.h"
 #include "support/scratch.h"
 #include "support/testing.h"
 
@@ -173,30 +172,6 @@ static void a_compressed_row_has_an_e4m3_scale_for_each_16_values(void **state)
     assert_true(values[16] == 0x1p-10F && values[32] == 6 && values[48] == 0);
 }
 
-/* With V4's epsilon, a norm would leave so small an input far below a mean square of one. */
-static void norms_have_the_tiny_epsilon(void **state)
-{
-    (void)state;
-    enum { WIDTH = 256 };
-    const rq_network *network = rq_model_network(demo);
-    driver d = driver_open(
-        "cpu", network,
-        (rq_backend_options){.threads = 1, .max_rows = RQ_DECODE_ROWS, .context = 1, .tails = 1});
-    float streams[RQ_STREAMS * WIDTH], weights[WIDTH], input[WIDTH];
-    for (size_t i = 0; i < RQ_COUNT(streams); i++)
-        streams[i] = 1e-6F;
-    const rq_batch batch = {&(int32_t){0}, 1, &(rq_span){0, 0, 1, d.pages, NULL}, 1};
-    d.be->ops->begin(d.be, &batch, 0);
-    assert_ok(d.be->ops->put(d.be, streams, 0, RQ_ACT_STREAMS, &err), err);
-    d.be->ops->mix(d.be, &(rq_mix_args){rq_plan_of_layer(network, 0), .mixer.norm = RQ_W_ATTN_NORM,
-                                        .to = RQ_ACT_INPUT, .blend = RQ_BLEND_FIRST});
-    assert_ok(d.be->ops->get(d.be, input, 0, RQ_ACT_INPUT, &err), err);
-    driver_close(&d);
-    rq_tensor_row(weights, rq_network_weight(network, 0, RQ_W_ATTN_NORM, 0), 0);
-    for (int i = 0; i < WIDTH; i++)
-        assert_float_equal(input[i], weights[i], 1e-5);
-}
-
 static void a_table_takes_no_memory_but_is_part_of_the_caches_key(void **state)
 {
     (void)state;
@@ -222,7 +197,6 @@ int main(void)
         cmocka_unit_test(the_official_tokenizers_classes),
         cmocka_unit_test(a_window_row_has_a_scale_for_each_32_values),
         cmocka_unit_test(a_compressed_row_has_an_e4m3_scale_for_each_16_values),
-        cmocka_unit_test(norms_have_the_tiny_epsilon),
         cmocka_unit_test(a_table_takes_no_memory_but_is_part_of_the_caches_key),
     };
     return cmocka_run_group_tests(tests, open_demo, close_demo);

@@ -4,7 +4,6 @@
  * By default it tests the demo model. tests/e2e/test_v41.py writes deep-v41, and names its folder.
  */
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "model/drafter/guess.h"
@@ -47,15 +46,14 @@ static float logits[MOST_POSITIONS][VOCAB];
 
 /* A test's state points to one. */
 typedef struct {
-    const char *name, *device;
+    const char *device;
     bool exact;
     int on_host; /* experts */
 } setting;
 
 static setting SETTINGS[] = {
-    {"cpu_exact", "cpu", true, 0},   {"cpu_default", "cpu", false, 0},
-    {"cuda_exact", "cuda", true, 0}, {"cuda_default", "cuda", false, 0},
-    {"host_exact", "cuda", true, 7}, {"host_default", "cuda", false, 7},
+    {"cpu", true, 0},   {"cpu", false, 0}, {"cuda", true, 0},
+    {"cuda", false, 0}, {"cuda", true, 7}, {"cuda", false, 7},
 };
 
 static driver open_for(void **state, const rq_network *network, int sequences)
@@ -75,14 +73,6 @@ static golden_limits limits_for(void **state)
     return ((const setting *)*state)->exact ? tested->exact : tested->usual;
 }
 
-static int likeliest(const float *row)
-{
-    int best = 0;
-    for (int t = 1; t < VOCAB; t++)
-        best = row[t] > row[best] ? t : best;
-    return best;
-}
-
 /* Feeds the golden continuations of all prompts together. */
 static void assert_greedy(const driver *d, golden_limits limits)
 {
@@ -92,7 +82,7 @@ static void assert_greedy(const driver *d, golden_limits limits)
             feeds[i] = (feed){i, prompts[i].ids, prompts[i].length + step - 1, 1};
         driver_step(d, logits[0], feeds, tested->prompts);
         for (int i = 0; i < tested->prompts; i++)
-            if (likeliest(logits[i]) != prompts[i].ids[prompts[i].length + step])
+            if (likeliest(logits[i], VOCAB) != prompts[i].ids[prompts[i].length + step])
                 assert_true(prompts[i].greedy_margin[step] < limits.greedy_margin);
     }
 }
@@ -160,50 +150,34 @@ static void taking_tokens_back(void **state)
     driver_close(&d);
 }
 
-enum { ANCHORS = 200, BLOCK = 5, IN_FULL = 6 };
-
-static struct {
-    int32_t text[ANCHORS], ids[ANCHORS][1 + BLOCK], positions[IN_FULL];
-    float confidence[ANCHORS][BLOCK], margin[ANCHORS][BLOCK], logits[IN_FULL][BLOCK][VOCAB];
-} dspark;
-
-static void read_dspark_goldens(void)
-{
-    rq_catalog file = golden_open("tests/golden/v41/deep-dspark.safetensors");
-    golden_tensor(dspark.text, sizeof dspark.text, &file, "ids");
-    golden_tensor(dspark.ids, sizeof dspark.ids, &file, "draft_ids");
-    golden_tensor(dspark.positions, sizeof dspark.positions, &file, "positions");
-    golden_tensor(dspark.confidence, sizeof dspark.confidence, &file, "confidence");
-    golden_tensor(dspark.margin, sizeof dspark.margin, &file, "margin");
-    golden_tensor(dspark.logits, sizeof dspark.logits, &file, "logits");
-    rq_catalog_free(&file);
-}
+enum { BLOCK = GOLDEN_BLOCK };
 
 /* At the anchors whose logits are kept. A slot counts while those before it are the golden ones. */
 static void drafts(void **state)
 {
     rq_error err;
     assert_ok(rq_model_find_drafter(model, NULL, RQ_DRAFTER_DSPARK, &err), err);
-    read_dspark_goldens();
+    const golden_drafts *dspark = golden_read_drafts("tests/golden/v41/deep-dspark.safetensors");
     driver d = open_for(state, rq_model_network(model), 1);
     double logit_error = 0, confidence_error = 0;
     int compared = 0;
-    for (int kept = 0, done = 0; kept < IN_FULL; done = dspark.positions[kept++] + 1) {
-        const int t = dspark.positions[kept];
+    for (int kept = 0, done = 0; kept < dspark->in_full; done = dspark->positions[kept++] + 1) {
+        const int t = dspark->positions[kept];
         rq_guess block[BLOCK];
         const rq_guess_request request = {
-            .position = t + 1, .token = dspark.ids[t][0], .out = block};
-        driver_step(&d, NULL, &(feed){0, dspark.text, done, t + 1 - done}, 1);
+            .position = t + 1, .token = dspark->ids[t][0], .out = block};
+        driver_step(&d, NULL, &(feed){0, dspark->text, done, t + 1 - done}, 1);
         assert_ok(rq_make_guesses(d.be, d.network, &request, 1, &err), err);
         assert_ok(d.be->ops->logits(d.be, logits[0], 0, BLOCK, &err), err);
         for (int i = 0; i < BLOCK; i++) {
             const float p = block[i].confidence;
-            confidence_error += fabsf(logf(p / (1 - p)) - dspark.confidence[t][i]);
+            confidence_error += fabsf(logf(p / (1 - p)) - dspark->confidence[t][i]);
             for (int v = 0; v < VOCAB; v++)
-                logit_error += fabsf(logits[i][v] - dspark.logits[kept][i][v]) / VOCAB;
+                logit_error +=
+                    fabsf(logits[i][v] - dspark->logits[(kept * BLOCK + i) * VOCAB + v]) / VOCAB;
             compared++;
-            if (block[i].token != dspark.ids[t][1 + i]) {
-                assert_true(dspark.margin[t][i] < 0.01);
+            if (block[i].token != dspark->ids[t][1 + i]) {
+                assert_true(dspark->margin[t][i] < 0.01);
                 break;
             }
         }
@@ -221,14 +195,8 @@ static const struct CMUnitTest CASES[] = {
 /* The last case needs a drafter, and its limits are those of exact mode. */
 static int run_cases(setting *s)
 {
-    char names[RQ_COUNT(CASES)][80];
-    struct CMUnitTest tests[RQ_COUNT(CASES)];
     const size_t count = RQ_COUNT(CASES) - (tested == &TINY || !s->exact);
-    for (size_t i = 0; i < count; i++) {
-        snprintf(names[i], sizeof names[i], "%s_%s", s->name, CASES[i].name);
-        tests[i] = (struct CMUnitTest){names[i], CASES[i].test_func, NULL, NULL, s};
-    }
-    return _cmocka_run_group_tests(tested->stem, tests, count, NULL, NULL);
+    return run_cases_in(s->on_host ? "host" : s->device, s->exact, s, CASES, count);
 }
 
 int main(int argc, char **argv)

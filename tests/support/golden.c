@@ -63,6 +63,20 @@ int golden_tensor(void *out, size_t capacity, const rq_catalog *catalog, const c
     return (int)count;
 }
 
+const golden_drafts *golden_read_drafts(const char *path)
+{
+    static golden_drafts drafts;
+    rq_catalog file = golden_open(path);
+    golden_tensor(drafts.text, sizeof drafts.text, &file, "ids");
+    golden_tensor(drafts.ids, sizeof drafts.ids, &file, "draft_ids");
+    golden_tensor(drafts.confidence, sizeof drafts.confidence, &file, "confidence");
+    golden_tensor(drafts.margin, sizeof drafts.margin, &file, "margin");
+    golden_tensor(drafts.logits, sizeof drafts.logits, &file, "logits");
+    drafts.in_full = golden_tensor(drafts.positions, sizeof drafts.positions, &file, "positions");
+    rq_catalog_free(&file);
+    return &drafts;
+}
+
 const golden *golden_prompts(void)
 {
     static const int lengths[GOLDEN_PROMPTS] = {1, 3, 5, 127, 129, 260, 700, GOLDEN_LONGEST};
@@ -83,7 +97,7 @@ golden_limits golden_limits_for(bool exact)
                  : (golden_limits){0.04, 0.06, 1.2e-3, 0.98, 1.0};
 }
 
-static int likeliest(const float *logits, int vocab)
+int likeliest(const float *logits, int vocab)
 {
     int best = 0;
     for (int t = 1; t < vocab; t++)

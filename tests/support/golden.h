@@ -30,6 +30,22 @@ rq_catalog golden_open(const char *path);
 /* Copies a tensor of 32-bit values that has at most `capacity` bytes, and returns its count. */
 int golden_tensor(void *out, size_t capacity, const rq_catalog *catalog, const char *name);
 
+enum { GOLDEN_ANCHORS = 259, GOLDEN_BLOCK = 5, GOLDEN_MOST_IN_FULL = 12 };
+
+/* DSpark's greedy drafts, each after the model's own token. Only some have their logits kept. */
+typedef struct {
+    int32_t text[1 + GOLDEN_ANCHORS], ids[GOLDEN_ANCHORS][1 + GOLDEN_BLOCK];
+    float confidence[GOLDEN_ANCHORS][GOLDEN_BLOCK], margin[GOLDEN_ANCHORS][GOLDEN_BLOCK];
+    int in_full;
+    int32_t positions[GOLDEN_MOST_IN_FULL];
+    float logits[GOLDEN_MOST_IN_FULL * GOLDEN_BLOCK * GOLDEN_VOCAB]; /* [in_full][block][vocab] */
+} golden_drafts;
+
+/* Valid until the next call. */
+const golden_drafts *golden_read_drafts(const char *path);
+
+int likeliest(const float *logits, int vocab);
+
 /* The prompts, shortest first. */
 const golden *golden_prompts(void);
 

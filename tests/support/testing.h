@@ -27,4 +27,9 @@
  * ../shared/fixtures. Skips the test if it is absent. Valid until the next call. */
 const char *outside_fixture(const char *name);
 
+/* Runs `cases` with that state, each under the name PLACE_exact_NAME or PLACE_default_NAME. Returns
+ * how many failed. */
+int run_cases_in(const char *place, bool exact, void *state, const struct CMUnitTest *cases,
+                 size_t count);
+
 #endif
