@@ -54,12 +54,10 @@ static rq_status print(rq_buffer *text, rq_error *err)
 
 /* The plan is printed first, so that the report has it even if the device brings the program
  * down. */
-static rq_status check_model(checking *c, const rq_model *model, const char *title, bool random,
-                             rq_error *err)
+static rq_status check_model(checking *c, rq_check_job job, const char *title, rq_error *err)
 {
-    rq_check_job job = {.model = model, .random = random};
     rq_plan plan;
-    c->model.plan.synthetic = random;
+    c->model.plan.synthetic = job.random;
     RQ_TRY(rq_check_plan(&plan, &job, &c->model.plan, err));
     plan.options.notify = c->checked ? NULL : notify;
     if (plan.notice[0] && !c->checked)
@@ -69,7 +67,7 @@ static rq_status check_model(checking *c, const rq_model *model, const char *tit
     rq_buffer text = {0};
     if (c->checked++ == 0)
         rq_report_machine(&text, &plan);
-    rq_report_model(&text, title, model, &plan);
+    rq_report_model(&text, title, job.model, &plan);
     RQ_TRY(print(&text, err));
 
     cli_bar bar;
@@ -83,17 +81,22 @@ static rq_status check_model(checking *c, const rq_model *model, const char *tit
     return print(&text, err);
 }
 
+/* With `pruning`, it is checked a second time in a longer context. */
 static rq_status open_and_check(checking *c, const cli_model_options *options, const char *title,
-                                rq_error *err)
+                                bool pruning, rq_error *err)
 {
     rq_model *model;
     RQ_TRY(cli_open_weights(&model, options, err));
-    const rq_status status = check_model(c, model, title, options->synthetic.name != NULL, err);
+    rq_check_job job = {.model = model, .random = options->synthetic.name != NULL};
+    rq_status status = check_model(c, job, title, err);
+    job.pruning = pruning;
+    if (status == RQ_OK && pruning)
+        status = check_model(c, job, "The same with candidates pruned", err);
     rq_model_close(model);
     return status;
 }
 
-static rq_status check_mix(checking *c, const char *mix, rq_error *err)
+static rq_status check_mix(checking *c, const char *mix, bool first, rq_error *err)
 {
     cli_model_options options = c->model;
     rq_synthetic_spec *spec = &options.synthetic;
@@ -109,7 +112,7 @@ static rq_status check_mix(checking *c, const char *mix, rq_error *err)
     spec->overlap_experts = true;
     char title[64];
     snprintf(title, sizeof title, "Random %s", mix);
-    return open_and_check(c, &options, title, err);
+    return open_and_check(c, &options, title, v41 && first, err);
 }
 
 static rq_status check_family(checking *c, const char *demo, const char *title,
@@ -117,9 +120,9 @@ static rq_status check_family(checking *c, const char *demo, const char *title,
 {
     cli_model_options options = c->model;
     options.path = demo;
-    RQ_TRY(open_and_check(c, &options, title, err));
-    for (; *mixes; mixes++)
-        RQ_TRY(check_mix(c, *mixes, err));
+    RQ_TRY(open_and_check(c, &options, title, false, err));
+    for (int i = 0; mixes[i]; i++)
+        RQ_TRY(check_mix(c, mixes[i], i == 0, err));
     return RQ_OK;
 }
 
@@ -137,9 +140,9 @@ rq_status cli_check(int argc, char **argv, rq_error *err)
     checking c = {0};
     parse(&c, argc, argv);
     if (c.model.synthetic.name)
-        RQ_TRY(check_mix(&c, c.model.synthetic.name, err));
+        RQ_TRY(check_mix(&c, c.model.synthetic.name, true, err));
     else if (c.model.path)
-        RQ_TRY(open_and_check(&c, &c.model, "Your model", err));
+        RQ_TRY(open_and_check(&c, &c.model, "Your model", false, err));
     else
         RQ_TRY(check_both_families(&c, err));
 

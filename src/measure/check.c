@@ -63,7 +63,7 @@ static int choosing_length(const rq_network *network, bool pruning)
 /* A text gets that far only in a small model; random tokens start at twice the length. */
 static rq_trial_prompt size_prompt(const rq_check_job *job)
 {
-    const int choosing = choosing_length(rq_model_network(job->model), job->random);
+    const int choosing = choosing_length(rq_model_network(job->model), job->pruning);
     rq_trial_prompt prompt = {.count = PREFILLED + RQ_TRIAL_DECODED};
     if (job->random)
         prompt.depth = RQ_ROUND_UP(2 * RQ_MAX(choosing, 1), RQ_PAGE_TOKENS) - BEFORE_PAGE_END;

@@ -32,6 +32,9 @@ typedef struct {
     /* Random tokens after a random cache, deep enough for the indexer to choose. Otherwise the
      * model reads a built-in text from its start. */
     bool random;
+    /* With `random`: so deep that candidates are pruned. Among so many rows rounding changes much
+     * of the selection, so small faults elsewhere show less. */
+    bool pruning;
     uint64_t seed; /* of random tokens */
     rq_progress progress;
 } rq_check_job;

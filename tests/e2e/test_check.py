@@ -37,6 +37,13 @@ def test_a_v41_model_passes(rorqual, root, device):
     assert steps_of(report)[0] == "prefill 288" and report.splitlines()[-1].startswith("PASSED")
 
 
+def test_random_v41_is_also_checked_where_it_prunes(rorqual, device):
+    model = ("--synthetic", "tiny-v41:official", "--layers", 3)
+    report = rorqual("check", *model, "--device", device, "-t", 1)
+    assert "candidates pruned: 3 layers" in report and steps_of(report).count("decode 32") == 2
+    assert report.splitlines()[-1].startswith("PASSED")
+
+
 def test_damaged_weights_are_not_blamed_on_the_device(rorqual, demo_model, tmp_path):
     tensors = read_checkpoint(demo_model)
     shape = tensors["head.weight"].array.shape

@@ -51,7 +51,7 @@ static rq_status open_planted(rq_backend **out, const rq_network *network,
 
 static rq_check_result check_planted(void (*fault)(void), uint64_t seed)
 {
-    const rq_check_job job = {.model = model, .random = true, .seed = seed};
+    const rq_check_job job = {.model = model, .random = true, .pruning = true, .seed = seed};
     const rq_plan_request request = {.device = "cpu", .threads = 1, .batch_rows = BATCH};
     rq_plan plan;
     assert_ok(rq_check_plan(&plan, &job, &request, &err), err);
