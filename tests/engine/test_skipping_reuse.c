@@ -47,7 +47,8 @@ static void start(rq_draft_mode draft, int saved_tails, rq_spill_options spill)
                                           .max_rows = BATCH,
                                           .draft = draft,
                                           .cache = {rq_cache_layout(NULL, network, true),
-                                                    TAILS * d.pages_each, 2 + saved_tails, spill},
+                                                    TAILS * d.pages_each, 2 + saved_tails,
+                                                    .spill = spill},
                                           .clock = {no_clock, NULL}};
     rq_error err;
     assert_ok(rq_scheduler_open(&scheduler, &options, &err), err);

@@ -26,14 +26,4 @@ INLINE __m256 gather_eight(const void *table, const uint32_t *index)
     return _mm256_blend_ps(v[0], v[1], 0xF0);
 }
 
-/* Entries 0, 1, 4 and 5 of a table of word pairs. */
-INLINE __m256 gather_four_pairs(const void *table, const uint32_t *index)
-{
-    __m256d v[4];
-    UNROLLED (i, 4)
-        v[i] = _mm256_broadcast_sd((const double *)table + index[i % 2 + i / 2 * 4]);
-    return (__m256)_mm256_blend_pd(_mm256_blend_pd(v[0], v[1], 0xA),
-                                   _mm256_blend_pd(v[2], v[3], 0xA), 0xC);
-}
-
 #endif

@@ -122,17 +122,6 @@ INLINE words gather(const void *table, words index)
     return (words)gather_eight(table, lanes);
 }
 
-/* The first and second words of each lane's entry, in a table of pairs. */
-INLINE void gather_pairs(words out[2], const void *table, words index)
-{
-    uint32_t lanes[LANES];
-    spill(lanes, index);
-    const __m256 early = gather_four_pairs(table, lanes);
-    const __m256 late = gather_four_pairs(table, lanes + 2);
-    out[0] = (words)_mm256_shuffle_ps(early, late, 0x88);
-    out[1] = (words)_mm256_shuffle_ps(early, late, 0xDD);
-}
-
 /* In each quad: {a0 b0 a1 b1} and {a2 b2 a3 b3}. */
 INLINE void zip_words(words out[2], words a, words b)
 {

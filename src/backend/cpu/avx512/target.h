@@ -128,18 +128,6 @@ INLINE words gather(const void *table, words index)
     return (words)join_halves(gather_eight(table, lanes), gather_eight(table, lanes + 8));
 }
 
-INLINE void gather_pairs(words out[2], const void *table, words index)
-{
-    uint32_t lanes[LANES];
-    spill(lanes, index);
-    __m512 parts[2];
-    UNROLLED (i, 2)
-        parts[i] = join_halves(gather_four_pairs(table, lanes + 2 * i),
-                               gather_four_pairs(table, lanes + 8 + 2 * i));
-    out[0] = (words)_mm512_shuffle_ps(parts[0], parts[1], 0x88);
-    out[1] = (words)_mm512_shuffle_ps(parts[0], parts[1], 0xDD);
-}
-
 INLINE void zip_words(words out[2], words a, words b)
 {
     out[0] = (words)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b);

@@ -58,6 +58,11 @@ static void pack_strided(void *out, const float *in, int cols)
     pack_runs(out, in, cols, STRIDED);
 }
 
+static void pack_half_strided(void *out, const float *in, int cols)
+{
+    pack_runs(out, in, cols, HALF_STRIDED);
+}
+
 /* A code becomes the float 2^15 + code when it is shuffled into the second byte of 2^15. Rounding
  * is free too: the scales are raised by what cutting a value short takes from it on average, which
  * is too little to change a value that BF16 holds. */
@@ -191,7 +196,7 @@ void rq_multiply_in_blocks(const rq_tile *tile, band_kernel *multiply_band)
 rq_product_kernel rq_block_product(rq_type type, void (*multiply)(const rq_tile *tile))
 {
     void (*const packs[ORDERS])(void *, const float *, int) = {pack_in_order, pack_alternating,
-                                                               pack_strided};
+                                                               pack_strided, pack_half_strided};
     const block_format *format = &rq_block_formats_avx512[type];
     return (rq_product_kernel){format->unpack ? packs[format->order] : pack_values, multiply,
                                RQ_TILE_INPUTS, TILE_ROWS};

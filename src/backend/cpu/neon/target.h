@@ -105,15 +105,6 @@ INLINE words gather(const void *table, words index)
     return (words){entries[index[0]], entries[index[1]], entries[index[2]], entries[index[3]]};
 }
 
-INLINE void gather_pairs(words out[2], const void *table, words index)
-{
-    const uint32_t(*entries)[2] = table;
-    const words early = vcombine_u32(vld1_u32(entries[index[0]]), vld1_u32(entries[index[1]]));
-    const words late = vcombine_u32(vld1_u32(entries[index[2]]), vld1_u32(entries[index[3]]));
-    out[0] = vuzp1q_u32(early, late);
-    out[1] = vuzp2q_u32(early, late);
-}
-
 INLINE void zip_words(words out[2], words a, words b)
 {
     out[0] = vzip1q_u32(a, b);

@@ -20,6 +20,11 @@ INLINE words short_of(words window, words at)
     return shuffle(window, at * 0x0101 + 0x80800100);
 }
 
+INLINE words byte_field(words word, int byte)
+{
+    return word >> 8 * byte & 255;
+}
+
 /* The byte in both halves of the lane, to multiply four codes by as two shorts. */
 INLINE shorts byte_twice(words window, words at)
 {
@@ -32,17 +37,10 @@ INLINE floats block_factor(source s, size_t offset)
     return splat_f16(s.block + offset, s.between);
 }
 
-/* Each run has one word, or two, straight after the last one's. */
+/* Each run has one word, straight after the last one's. */
 INLINE words run_word(source s, size_t offset)
 {
     return quads(s, offset, 16);
-}
-
-INLINE void run_word_pair(words out[2], source s, size_t offset)
-{
-    words mixed[2];
-    zip_words(mixed, quads(s, offset, 32), quads(s, offset + 16, 32));
-    zip_words(out, mixed[0], mixed[1]);
 }
 
 /* Each run has one word, `step` after the last one's, with 12 more bytes behind it. */
@@ -88,11 +86,6 @@ INLINE void nibbles(words out[CODE_VECTORS], source s, size_t offset, size_t ste
     columns(out, s, offset, step);
     UNROLLED (m, 4)
         out[4 + m] = out[m] >> 4;
-}
-
-INLINE floats odd_number(words n)
-{
-    return to_floats((ints)(2 * n + 1));
 }
 
 #endif

@@ -88,7 +88,12 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
     X(RQ_Q8_0, q8_0, 8 * 34, FULL, IN_ORDER)                                                       \
     X(RQ_MXFP4, mxfp4, 8 * 17, CENTRED, IN_ORDER)                                                  \
     X(RQ_FP4, fp4, 8 * 16, CENTRED, ALTERNATING)                                                   \
-    X(RQ_IQ2_XXS, iq2_xxs, 66, CENTRED, IQ2_XXS_ORDER)                                             \
+    X(RQ_IQ1_S, iq1_s, 50, CENTRED, HALF_STRIDED)                                                  \
+    X(RQ_IQ1_M, iq1_m, 56, HALVED, HALF_STRIDED)                                                   \
+    X(RQ_IQ2_XXS, iq2_xxs, 66, CENTRED, STRIDED)                                                   \
+    X(RQ_IQ2_XS, iq2_xs, 74, HALVED, HALF_STRIDED)                                                 \
+    X(RQ_IQ2_S, iq2_s, 82, HALVED, HALF_STRIDED)                                                   \
+    X(RQ_IQ3_XXS, iq3_xxs, 98, CENTRED, STRIDED)                                                   \
     X(RQ_Q2_K, q2_k, 84, OFFSET, IN_ORDER)                                                         \
     X(RQ_Q3_K, q3_k, 110, FULL, IN_ORDER)
 
@@ -102,12 +107,7 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
     X(RQ_Q4_K, q4_k, 144, OFFSET, IN_ORDER)                                                        \
     X(RQ_Q5_K, q5_k, 176, OFFSET, IN_ORDER)                                                        \
     X(RQ_Q6_K, q6_k, 210, HALVED, IN_ORDER)                                                        \
-    X(RQ_IQ2_XS, iq2_xs, 74, HALVED, IN_ORDER)                                                     \
-    X(RQ_IQ2_S, iq2_s, 82, HALVED, IN_ORDER)                                                       \
-    X(RQ_IQ3_XXS, iq3_xxs, 98, CENTRED, IN_ORDER)                                                  \
-    X(RQ_IQ3_S, iq3_s, 110, CENTRED, IN_ORDER)                                                     \
-    X(RQ_IQ1_S, iq1_s, 50, CENTRED, IN_ORDER)                                                      \
-    X(RQ_IQ1_M, iq1_m, 56, HALVED, IN_ORDER)
+    X(RQ_IQ3_S, iq3_s, 110, CENTRED, IN_ORDER)
 
 #define DEFINE_FILL(type, name, bytes, kind, order)                                                \
     static void fill_##name(slab *panel, const rq_tensor *matrix, segment s)                       \

@@ -1,162 +1,177 @@
 /* Unpacking the block types whose codes index a code book of 8 or 4 values. format/blocks.h gives
- * every layout. A *group* is 8 values: two code vectors. */
+ * every layout. A *group* is 8 values. Indices and signs are first brought to a byte for each
+ * group, so that one operation serves all four groups of all the runs. */
 #ifndef RQ_BACKEND_CPU_VECTOR_GRID_TYPES_H
 #define RQ_BACKEND_CPU_VECTOR_GRID_TYPES_H
 
 #include "backend/cpu/vector/fields.h"
-#include "format/codebooks.h"
-
-enum { GROUPS = 4 }; /* in a run */
-
-INLINE words byte_field(words word, int byte)
-{
-    return word >> 8 * byte & 255;
-}
-
-INLINE void look_up_group(slab *out, int group, const void *book, words index)
-{
-    gather_pairs(out->codes + 2 * group, book, index);
-}
-
-/* `signs` has a bit for each value of the run. */
-INLINE void centre_with_signs(slab *out, words signs)
-{
-    UNROLLED (m, CODE_VECTORS) {
-        const bytes negative = (bytes)bit_masks(signs, m);
-        out->codes[m] = (words)(((bytes)out->codes[m] ^ negative) - negative + CENTRE);
-    }
-}
-
-/* Each byte has seven signs, and gains the eighth that makes their number even. */
-INLINE words even_signs(words sevens)
-{
-    static const uint8_t odd[16] = {0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0};
-    return sevens | look_up(load_quads(odd, 0, 0), sevens ^ sevens >> 4);
-}
-
-/* The word of IQ2_XXS and IQ3_XXS: four times seven signs, then a scale. */
-INLINE void apply_sign_word(slab *out, source s, words word, float unit)
-{
-    words sevens = {0};
-    UNROLLED (group, GROUPS)
-        sevens |= word << group & 0x7FU << 8 * group;
-    centre_with_signs(out, even_signs(sevens));
-    out->scale[0] = block_factor(s, 0) * (odd_number(word >> 28) * unit);
-}
-
-/* The scales of IQ2_XS and IQ2_S: a nibble for each half. */
-INLINE void apply_scale_nibbles(slab *out, source s, words pair)
-{
-    UNROLLED (half, 2) {
-        out->scale[half] = block_factor(s, 0) * (odd_number(pair >> 4 * half & 15) / 8);
-        out->offset[half] = -(float)CENTRE * out->scale[half];
-    }
-}
 
 #if LANES == 16
-#include "backend/cpu/avx512/iq2_xxs.h"
+#include "backend/cpu/avx512/look_up.h"
 #elif LANES == 8
-#include "backend/cpu/avx2/iq2_xxs.h"
+#include "backend/cpu/avx2/look_up.h"
 #else
-#define IQ2_XXS_ORDER IN_ORDER
+#include "backend/cpu/neon/look_up.h"
+#endif
+#include "format/codebooks.h"
+
+#define ENTRIES(book) ((int)RQ_COUNT(rq_codebook_tables.book))
+
+/* Of four fields that start `bits` apart, the low `kept` bits, each in a byte. */
+INLINE words spread_fields(words word, int bits, int kept)
+{
+    const words pairs = join_shorts(word, word << (16 - 2 * bits));
+    const uint32_t mask = 0x00010001U * ((1 << kept) - 1);
+    return (pairs & mask) | (pairs << (8 - bits) & mask << 8);
+}
+
+/* What a half of a run has in two vectors of a byte for each group, laid out as look_up_halves()
+ * does. */
+INLINE words half_of(words first, words second, int half)
+{
+    return half ? join_shorts(first >> 16, second) : join_shorts(first, second << 16);
+}
+
+/* `unit` times 2 n + 1, which is exact. */
+INLINE floats odd_multiple(words n, float unit)
+{
+    return fused(to_floats((ints)n), splat(2 * unit), splat(unit));
+}
 
 INLINE void unpack_iq2_xxs(slab *out, source s)
 {
     words fields[2];
-    run_word_pair(fields, s, 2);
-    UNROLLED (group, GROUPS)
-        look_up_group(out, group, rq_codebook_tables.iq2_xxs, byte_field(fields[0], group));
-    apply_sign_word(out, s, fields[1], 0.125F);
+    words levels[2];
+    split_runs(fields, s, 2, false);
+    look_up_planes(levels, &rq_cpu_books.iq2_xxs, fields[0]);
+    const words sevens = spread_sevens(fields[1]);
+    UNROLLED (plane, 2)
+        sign_levels(out->codes + 4 * plane, levels[plane], place_signs(sevens, true, plane));
+    out->scale[0] = block_factor(s, 0) * odd_multiple(fields[1] >> 28, 0.125F);
 }
-#endif
+
+/* What IQ2_XS and IQ2_S do with their entries. `scales` has a nibble for each half. */
+INLINE void finish_halves(slab *out, source s, const words levels[2], words signs, bool seven,
+                          words scales)
+{
+    UNROLLED (half, 2) {
+        sign_levels(out->codes + 4 * half, levels[half],
+                    half_of(place_signs(signs, seven, 0), place_signs(signs, seven, 1), half));
+        out->scale[half] =
+            block_factor(s, 0) * odd_multiple(half ? scales >> 4 : scales & 15, 0.125F);
+        out->offset[half] = -(float)CENTRE * out->scale[half];
+    }
+}
 
 INLINE void unpack_iq2_xs(slab *out, source s)
 {
     words fields[2];
-    run_word_pair(fields, s, 2);
-    words sevens = {0};
-    UNROLLED (group, GROUPS) {
-        const words field = fields[group / 2] >> 16 * (group % 2);
-        look_up_group(out, group, rq_codebook_tables.iq2_xs, field & 511);
-        sevens |= (field >> 9 & 127) << 8 * group;
-    }
-    centre_with_signs(out, even_signs(sevens));
-    apply_scale_nibbles(out, s, byte_of(window(s, 58), 8 + run_numbers(s)));
+    words levels[2];
+    split_runs(fields, s, 2, true);
+    look_up_halves(levels, &rq_cpu_books.iq2_xs, ENTRIES(iq2_xs), fields[0],
+                   fields[1] & EVERY_BYTE(1));
+    finish_halves(out, s, levels, fields[1] >> 1 & EVERY_BYTE(127), true,
+                  byte_of(window(s, 58), 8 + run_numbers(s)));
 }
 
 INLINE void unpack_iq2_s(slab *out, source s)
 {
-    const words low = run_word(s, 2);
-    const words high = byte_of(window(s, 66), run_numbers(s));
-    UNROLLED (group, GROUPS)
-        look_up_group(out, group, rq_codebook_tables.iq2_s,
-                      byte_field(low, group) | (high >> 2 * group & 3) << 8);
-    centre_with_signs(out, run_word(s, 34));
-    apply_scale_nibbles(out, s, byte_of(window(s, 66), 8 + run_numbers(s)));
+    words levels[2];
+    look_up_halves(levels, &rq_cpu_books.iq2_s, ENTRIES(iq2_s), run_word(s, 2),
+                   spread_fields(byte_of(window(s, 66), run_numbers(s)), 2, 2));
+    finish_halves(out, s, levels, run_word(s, 34), false,
+                  byte_of(window(s, 66), 8 + run_numbers(s)));
 }
 
+/* A level and its sign make a nibble. */
 INLINE void unpack_iq3_xxs(slab *out, source s)
 {
+    static const int8_t values[16] = {4,  12,  20,  28,  36,  44,  52,  62,
+                                      -4, -12, -20, -28, -36, -44, -52, -62};
+    const words codes = (words)((bytes)load_quads((const uint8_t *)values, 0, 0) + CENTRE);
+    const words word = run_word(s, 66);
     words indices[2];
-    run_word_pair(indices, s, 2);
-    UNROLLED (m, CODE_VECTORS)
-        out->codes[m] = gather(rq_codebook_tables.iq3_xxs, byte_field(indices[m / 4], m % 4));
-    apply_sign_word(out, s, run_word(s, 66), 0.25F);
+    split_runs(indices, s, 2, true);
+    UNROLLED (entry, 2) {
+        words levels[2];
+        look_up_planes(levels, &rq_cpu_books.iq3_xxs, indices[entry]);
+        UNROLLED (plane, 2) {
+            const int first = 4 * entry + plane;
+            const words both =
+                levels[plane] | (place_two_signs(spread_sevens(word), first) & EVERY_BYTE(0x88));
+            out->codes[first] = look_up(codes, both);
+            out->codes[first + 2] = look_up(codes, both >> 4);
+        }
+    }
+    out->scale[0] = block_factor(s, 0) * odd_multiple(word >> 28, 0.25F);
 }
 
+/* Few files have it, so it loads each entry apart. */
 INLINE void unpack_iq3_s(slab *out, source s)
 {
     const words run = run_numbers(s);
     const words ninth = byte_of(window(s, 66), run);
+    const words signs = run_word(s, 74);
     words low[2];
-    run_word_pair(low, s, 2);
-    UNROLLED (m, CODE_VECTORS)
-        out->codes[m] =
-            gather(rq_codebook_tables.iq3_s, byte_field(low[m / 4], m % 4) | (ninth >> m & 1) << 8);
-    centre_with_signs(out, run_word(s, 74));
+    split_runs(low, s, 2, false);
+    UNROLLED (m, CODE_VECTORS) {
+        const bytes magnitudes = (bytes)gather(
+            rq_codebook_tables.iq3_s, byte_field(low[m / 4], m % 4) | (ninth >> m & 1) << 8);
+        const bytes negative = (bytes)bit_masks(signs, m);
+        out->codes[m] = (words)((magnitudes ^ negative) - negative + CENTRE);
+    }
     const words scale = byte_of(window(s, 94), 12 + run / 2) >> 4 * (run & 1) & 15;
-    out->scale[0] = block_factor(s, 0) * odd_number(scale);
+    out->scale[0] = block_factor(s, 0) * odd_multiple(scale, 1);
 }
 
-/* An IQ1 value is -1, 0 or 1, shifted up or `down` by an eighth. Its code counts eighths from
- * `centre`. */
-INLINE void look_up_iq1(slab *out, int group, words index, words down, int centre)
+/* An IQ1 value is -1, 0 or 1, shifted up or down by an eighth. Its code counts eighths, and `least`
+ * is that of -1. */
+INLINE void shift_levels(words out[4], words levels, words least)
 {
-    look_up_group(out, group, rq_codebook_tables.iq1_s, index);
-    const words base = EVERY_BYTE(centre - 7) - (-down & EVERY_BYTE(2));
-    UNROLLED (i, 2)
-        out->codes[2 * group + i] = ((words)((bytes)out->codes[2 * group + i] + 1) << 3) + base;
+    UNROLLED (i, 4)
+        out[i] = ((i < 2 ? levels << (3 - 2 * i) : levels >> (2 * i - 3)) & EVERY_BYTE(24)) + least;
 }
 
 INLINE void unpack_iq1_s(slab *out, source s)
 {
-    const words low = run_word(s, 2);
     const words word = short_of(window(s, 34), 2 * run_numbers(s));
-    UNROLLED (group, GROUPS)
-        look_up_iq1(out, group, byte_field(low, group) | (word >> 3 * group & 7) << 8, word >> 15,
-                    CENTRE);
-    out->scale[0] = block_factor(s, 0) * (odd_number(word >> 12 & 7) / 8);
+    words levels[2];
+    look_up_halves(levels, &rq_cpu_books.iq1, ENTRIES(iq1_s), run_word(s, 2),
+                   spread_fields(word, 3, 3));
+    const words down = (words)((ints)(word << 16) >> 31);
+    UNROLLED (half, 2)
+        shift_levels(out->codes + 4 * half, levels[half],
+                     EVERY_BYTE(CENTRE - 7) - (down & EVERY_BYTE(2)));
+    out->scale[0] = block_factor(s, 0) * odd_multiple(word >> 12 & 7, 0.125F);
+}
+
+/* The F16 factor has a nibble at the top of each of the four shorts that end the block. One
+ * multiplication brings them together. */
+INLINE floats iq1_m_factor(source s)
+{
+    uint16_t factors[2];
+    UNROLLED (i, 2) {
+        uint64_t tail;
+        memcpy(&tail, s.block + i * s.between + 48, sizeof tail);
+        factors[i] = (tail & 0xF000F000F000F000U) * 0x1001001001U >> 48;
+    }
+    return splat_f16((const uint8_t *)factors, sizeof *factors);
 }
 
 INLINE void unpack_iq1_m(slab *out, source s)
 {
     enum { IQ1_CENTRE = 9 };
     const words run = run_numbers(s);
-    const words low = run_word(s, 0);
-    const words high = short_of(window(s, 32), 2 * run);
-    UNROLLED (group, GROUPS) {
-        const words nibble = high >> 4 * group;
-        look_up_iq1(out, group, byte_field(low, group) | (nibble & 7) << 8, nibble >> 3 & 1,
-                    IQ1_CENTRE);
-    }
-
-    const words tail = window(s, 40);
-    words factor = {0};
-    UNROLLED (k, 4)
-        factor |= byte_of(tail, splat_word(9 + 2 * k)) >> 4 << 4 * k;
-    const words scales = short_of(tail, 8 + (run & 6)) >> 6 * (run & 1);
+    const words nibbles = spread_fields(short_of(window(s, 32), 2 * run), 4, 4);
+    words levels[2];
+    look_up_halves(levels, &rq_cpu_books.iq1, ENTRIES(iq1_s), run_word(s, 0),
+                   nibbles & EVERY_BYTE(7));
+    const words least = ~nibbles >> 2 & EVERY_BYTE(2);
+    const words scales = short_of(window(s, 40), 8 + (run & 6)) >> 6 * (run & 1);
     UNROLLED (half, 2) {
-        out->scale[half] = low_f16(factor) * (odd_number(scales >> 3 * half & 7) / 8);
+        const words own = EVERY_BYTE(4) * (LANE_NUMBERS & 3) + 0x01000100 + EVERY_BYTE(2 * half);
+        shift_levels(out->codes + 4 * half, levels[half], shuffle(least, own));
+        out->scale[half] = iq1_m_factor(s) * odd_multiple(scales >> 3 * half & 7, 0.125F);
         out->offset[half] = -(float)IQ1_CENTRE * out->scale[half];
     }
 }

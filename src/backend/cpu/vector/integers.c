@@ -1,4 +1,5 @@
 /* Products with the block types: packing the inputs, and multiplying them with panels of slabs. */
+#include "backend/cpu/books.h"
 #include "backend/cpu/vector/slab.h"
 
 enum {
@@ -57,6 +58,11 @@ static void pack_alternating(void *out, const float *in, int cols)
 static void pack_strided(void *out, const float *in, int cols)
 {
     pack_codes(out, in, cols, STRIDED);
+}
+
+static void pack_half_strided(void *out, const float *in, int cols)
+{
+    pack_codes(out, in, cols, HALF_STRIDED);
 }
 
 /* The exact mode's input: floats, a lane for each run. */
@@ -166,7 +172,8 @@ static void multiply_exactly(const rq_tile *tile)
 void TARGETED(rq_install_integers)(rq_kernels *kernels, bool exact)
 {
     void (*const packs[ORDERS])(void *, const float *, int) = {pack_in_order, pack_alternating,
-                                                               pack_strided};
+                                                               pack_strided, pack_half_strided};
+    rq_make_books();
     for (int type = 0; type < RQ_TYPE_LIMIT; type++) {
         const block_format *format = &TARGETED(rq_block_formats)[type];
         if (format->unpack)

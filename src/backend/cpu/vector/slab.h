@@ -29,14 +29,17 @@ typedef enum {
 /* Which value of its run byte j of code vector m is. A type takes the order that it unpacks to most
  * cheaply, and its inputs are packed to match. */
 typedef enum {
-    IN_ORDER,    /* 4m + j */
-    ALTERNATING, /* 8 (m / 2) + 2j + m % 2 */
-    STRIDED,     /* 8j + m */
+    IN_ORDER,     /* 4m + j */
+    ALTERNATING,  /* 8 (m / 2) + 2j + m % 2 */
+    STRIDED,      /* 8j + m */
+    HALF_STRIDED, /* 16 (m / 4) + 8 (j % 2) + 4 (j / 2) + m % 4 */
     ORDERS
 } slab_order;
 
 INLINE int place_in_run(slab_order order, int m, int j)
 {
+    if (order == HALF_STRIDED)
+        return m / 4 * 16 + j % 2 * 8 + j / 2 * 4 + m % 4;
     return order == IN_ORDER ? 4 * m + j : order == STRIDED ? 8 * j + m : m / 2 * 8 + 2 * j + m % 2;
 }
 
