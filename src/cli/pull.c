@@ -39,6 +39,8 @@ rq_status cli_pull(int argc, char **argv, rq_error *err)
         {"dry-run", 0, NULL, "Fetch only the headers, and say whether the model would fit",
          .on = &dry_run},
         {"no-drafter", 0, NULL, "Do not fetch a GGUF's drafter", .on = &request.no_drafter},
+        {"no-engram", 0, NULL, "Do not fetch a file that holds only V4.1's Engram tables",
+         .on = &request.no_tables},
         {"revision", 0, "NAME", "A branch, a tag or a commit (default: main)",
          .text = &request.revision},
         {"timeout", 0, "SECONDS", "Ask again after this much silence (default: 30)",

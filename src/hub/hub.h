@@ -28,7 +28,8 @@ typedef struct {
     const char *cache;    /* the folder that holds models--OWNER--REPO */
     const char *scratch;  /* a folder for temporary files */
     bool no_drafter;
-    int patience; /* seconds of silence after which a request is made again */
+    bool no_tables; /* leaves out a file that holds only Engram's tables */
+    int patience;   /* seconds of silence after which a request is made again */
     hub_listener listener;
 } hub_request;
 

@@ -142,15 +142,20 @@ static rq_status open_headers(rq_model **out, const outliner *b, const char *tab
                               (rq_open_options){tables, .headers_only = true}, err);
 }
 
-/* Whether the file that was asked for is Engram's tables, and no model. */
-static bool is_tables(const outliner *b)
+static bool holds_only_tables(const outliner *b, const char *name)
 {
     rq_catalog catalog = {0};
-    const bool found = b->repo->entry[0] &&
-                       rq_open_tables(&catalog, path_of(b, b->repo->entry).text, NULL) == RQ_OK &&
-                       rq_catalog_count(&catalog) <= RQ_MAX_TABLES;
+    const bool found = rq_name_matches("*.gguf", name) &&
+                       rq_open_tables(&catalog, path_of(b, name).text, NULL) == RQ_OK &&
+                       rq_count_tables(&catalog) == rq_catalog_count(&catalog);
     rq_catalog_free(&catalog);
     return found;
+}
+
+static void leave_out_tables(const outliner *b)
+{
+    for (hub_file *file = b->repo->files; file < b->repo->files + b->repo->count; file++)
+        file->wanted = file->wanted && !holds_only_tables(b, file->path);
 }
 
 /* Replaces the model by one with the smallest file of tables that suits it, and gives that file. */
@@ -209,10 +214,12 @@ static rq_status open_model(const outliner *b)
     for (const hub_file *file = repo->files; file < repo->files + repo->count; file++)
         if (file->wanted && !is_config(file))
             RQ_TRY(add_file(b, file));
-    if (b->pulling && is_tables(b))
+    if (b->pulling && holds_only_tables(b, repo->entry))
         return RQ_OK;
     RQ_TRY(open_headers(&b->out->model, b, NULL, b->err));
-    if (rq_model_lacks_tables(b->out->model))
+    if (repo->request->no_tables)
+        leave_out_tables(b);
+    else if (rq_model_lacks_tables(b->out->model))
         RQ_TRY(add_tables(b));
     rq_vocabulary vocabulary;
     RQ_TRY(rq_model_vocabulary(&vocabulary, b->out->model, b->err));

@@ -197,7 +197,7 @@ static rq_status bind_tables_apart(rq_model *model, const char *path, rq_error *
 /* A file that merely lies nearby is never taken: nothing in it tells its release. */
 static rq_status bind_own_tables(rq_model *model, rq_error *err)
 {
-    if (model->json || !rq_model_lacks_tables(model) || rq_holds_tables(&model->catalog))
+    if (model->json || !rq_model_lacks_tables(model) || rq_count_tables(&model->catalog))
         return rq_bind_tables(&model->weights, &model->catalog, model->path.text, err);
     if (model->catalog.headers_only)
         return RQ_OK;

@@ -12,12 +12,13 @@ from gguf import GGMLQuantizationType as Type
 import hub_fixture
 import local_hub
 import released_files
+import test_convert
 import v41_files
 from serving import Server
 from test_convert import OTHER_TEXT, TEXT, decoded, key, peak_memory, tensors_of
 from v41_files import JOINED, array
 
-hub = hub_fixture.hub
+hub, run_until_killed = hub_fixture.hub, test_convert.run_until_killed
 QUICK = ("--device", "cpu", "-t", 1)
 PERPLEXITY = 10.515  # llama-perplexity -c 1024, at commit f5e6915c2
 
@@ -315,6 +316,25 @@ def test_the_importance_matrix_is_alike_on_each_device(rorqual, tiny, tmp_path, 
         assert found[0][f"{name}.weight.counts"].data.sum() > 36 * 8
 
 
+def test_killed_runs_carry_on_with_what_layers_share(rorqual, run_until_killed, tiny, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    for command in (
+        ["imatrix", "-m", tiny, "-f", tmp_path / "text.txt"],
+        ["convert", tiny, "--quant", "mxfp4"],
+    ):
+        results = []
+        for name in ("resumed", "fresh"):
+            folder = tmp_path / command[0] / name
+            folder.mkdir(parents=True)
+            arguments = [*command, *QUICK, "-o", folder / "m.gguf"]
+            if name == "resumed":
+                run_until_killed(*arguments)
+            done = rorqual.run(*arguments)
+            assert done.returncode == 0 and ("carried on" in done.stderr) == (name == "resumed")
+            results.append({path.name: path.read_bytes() for path in folder.iterdir()})
+        assert results[0] == results[1]
+
+
 def serve(hub, files):
     hub.files = files
     hub.digests = {name: local_hub.digest_of(data) for name, data in files.items()}
@@ -336,6 +356,13 @@ def test_pull_links_a_shared_table_in_as_the_last_part(rorqual, hub, llama, part
     rorqual("rm", hub.name, env=hub.env)
     assert set(hub.snapshot()) == {"Engram-F32.gguf"}
     assert len(list((hub.folder / "blobs").iterdir())) == 1
+
+
+def test_pull_can_leave_the_tables_part_out(rorqual, hub, parts):
+    serve(hub, {path.name: path.read_bytes() for path in parts})
+    rorqual("pull", hub.name, "--no-engram", env=hub.env)
+    assert set(hub.snapshot()) == {parts[0].name}
+    assert rorqual("info", "-m", hub.name, "--engram", parts[1], *QUICK, env=hub.env)
 
 
 def test_pull_tells_of_a_table_that_the_repository_lacks(rorqual, hub, parts):

@@ -233,16 +233,16 @@ static bool is_norm(const rq_weight *weight)
            !weight->tensor->scales;
 }
 
-bool rq_holds_tables(const rq_catalog *catalog)
+size_t rq_count_tables(const rq_catalog *catalog)
 {
     const rq_role_info *role = &rq_roles[RQ_W_ENGRAM_TABLE];
+    size_t count = 0;
     for (size_t i = 0; i < rq_catalog_count(catalog); i++) {
         const char *name = rq_catalog_record(catalog, i)->name;
-        if (strstr(name, role->gguf) || strstr(name, role->official) ||
-            strcmp(name, RQ_GGUF_JOINED_TABLES) == 0)
-            return true;
+        count += strstr(name, role->gguf) || strstr(name, role->official) ||
+                 strcmp(name, RQ_GGUF_JOINED_TABLES) == 0;
     }
-    return false;
+    return count;
 }
 
 static bool is_table(const rq_weight *weight)

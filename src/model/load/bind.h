@@ -10,8 +10,8 @@ typedef enum { RQ_NAMING_GGUF, RQ_NAMING_OFFICIAL } rq_naming;
 rq_status rq_standardise_names(rq_catalog *catalog, rq_naming naming, const char *path,
                                rq_error *err);
 
-/* Whether it has any of Engram's tables, under any kind of file's names. */
-bool rq_holds_tables(const rq_catalog *catalog);
+/* Its tensors that are Engram's tables, under any kind of file's names. */
+size_t rq_count_tables(const rq_catalog *catalog);
 /* Binds those among `weights`, under whichever names the catalog has. */
 rq_status rq_bind_tables(const rq_weights *weights, const rq_catalog *catalog, const char *path,
                          rq_error *err);

@@ -89,7 +89,7 @@ rq_status rq_open_tables(rq_catalog *out, const char *path, rq_error *err)
         return rq_fail(err, RQ_ERR_IO, "there is no Engram table at %s", path);
     RQ_TRY((rq_is_folder(path) ? add_shards : add_file)(out, path, err));
     RQ_TRY(rq_standardise_names(out, RQ_NAMING_OFFICIAL, path, err));
-    if (rq_holds_tables(out))
+    if (rq_count_tables(out))
         return RQ_OK;
     return rq_fail(err, RQ_ERR_FORMAT,
                    "%s holds no Engram table; name the GGUF that does (of a split model, usually "
