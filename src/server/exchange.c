@@ -112,7 +112,8 @@ static bool take_places(api_exchange *x)
 static void track(api_exchange *x)
 {
     const api_request *r = &x->order.request;
-    const server_first_job job = {.chat = r->prompts ? NULL : &r->chat,
+    const bool only_messages = !r->prompts && !rq_json_length(r->earlier_ids);
+    const server_first_job job = {.chat = only_messages ? &r->chat : NULL,
                                   .prompt = x->order.prompts,
                                   .tokenizer = x->service->tokenizer,
                                   .salt = r->cache_salt,

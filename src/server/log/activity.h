@@ -44,7 +44,7 @@ void server_tracker_begin(server_tracker *out, server_activity *activity, const 
                           const char *method, const char *path);
 
 typedef struct {
-    const rq_chat *chat; /* NULL for a raw prompt */
+    const rq_chat *chat; /* NULL unless `prompt` is made of it alone */
     const rq_prompt *prompt;
     const rq_tokenizer *tokenizer;
     uint64_t salt;

@@ -37,7 +37,8 @@ static bool is_in_preamble(const rq_chat *chat, const rq_tool *tool)
 
 static void outline_messages(server_outline *out, const rq_chat *chat)
 {
-    for (const rq_message *m = chat->messages; m < chat->messages + chat->message_count; m++) {
+    for (size_t i = 0; i < chat->message_count; i++) {
+        const rq_message *m = &chat->messages[i];
         if (m->role == RQ_ROLE_SYSTEM && (!out->turns.size || !m->content.size)) {
             add_to_digest(&out->system, m->content);
             continue;
@@ -60,10 +61,10 @@ void server_outline_make(server_outline *out, const rq_chat *chat, const rq_prom
     if (chat->format != RQ_FORMAT_TEXT)
         rq_json_dump(&text, chat->schema);
     out->format = take_digest(&text);
-    for (const rq_tool *tool = chat->tools; tool < chat->tools + chat->tool_count; tool++) {
-        if (!is_in_preamble(chat, tool))
+    for (size_t i = 0; i < chat->tool_count; i++) {
+        if (!is_in_preamble(chat, &chat->tools[i]))
             continue;
-        rq_json_dump(&text, tool->function);
+        rq_json_dump(&text, chat->tools[i].function);
         const server_digest digest = take_digest(&text);
         rq_buffer_append(&out->tools, &digest, sizeof digest);
     }
