@@ -58,11 +58,13 @@ typedef struct {
     uint64_t cache_ram;          /* bytes for prefixes that leave the GPU; default: up to 8 GiB */
     uint64_t cache_disk;         /* the most bytes in `cache_directory`; default: 32 GiB */
     const char *engram;          /* V4.1's tables, if not the model's own: a GGUF or a checkpoint */
+    bool no_pin;                 /* pin no experts in RAM for a GPU */
+    uint64_t host_memory;        /* the most bytes to have resident; more experts stay on disk */
 } rq_engine_options;
 
 #define RQ_ENGINE_OPTIONS_INIT                                                                     \
     {                                                                                              \
-        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL, 0, 0, NULL           \
+        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL, 0, 0, NULL, false, 0 \
     }
 
 /* `path` is a GGUF file, its first part, or a checkpoint folder. `options` may be NULL. On failure

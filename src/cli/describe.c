@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/units.h"
+#include "cli/describe_experts.h"
 #include "cli/describe_json.h"
 #include "cli/environment.h"
 #include "cli/terminal.h"
@@ -94,20 +95,6 @@ static void print_drafter(const rq_model *model, const char *root)
     printf(FIELD "%s\n", "weights", rq_size(rq_drafter_bytes(network)).text);
 }
 
-static void print_experts(const rq_plan *plan, const rq_network *network)
-{
-    const rq_expert_options *experts = &plan->options.experts;
-    if (!experts->on_host)
-        return;
-    printf("\nExperts\n" FIELD "%d\n", "on the GPU", rq_all_experts(network) - experts->on_host);
-    printf(FIELD "%d (%.1f%%): %s, %s\n", "on the host", experts->on_host,
-           100 * rq_plan_host_share(plan, network), rq_size(plan->footprint.host_experts).text,
-           experts->copied ? "in memory" : "left in the file");
-    printf(FIELD "%s\n", "placement", experts->fixed ? "fixed" : "busy experts move to the GPU");
-    if (experts->counts.text[0])
-        cli_printf(stdout, FIELD "%s\n", "counts", experts->counts.text);
-}
-
 static void print_plan(const rq_plan *plan)
 {
     const rq_backend_options *options = &plan->options;
@@ -133,8 +120,10 @@ static void print_plan(const rq_plan *plan)
 
 static void print_verdict(const rq_plan *plan, const rq_network *network)
 {
-    const rq_fit fit = rq_plan_fit(plan, network);
-    if (fit == RQ_FITS_NOWHERE)
+    const rq_fit fit = rq_plan_fit(plan);
+    if (fit == RQ_FITS_NOWHERE && plan->host_cap)
+        puts("\nIt does not fit in --host-memory. It would run slowly, from the disk.");
+    else if (fit == RQ_FITS_NOWHERE)
         puts("\nIt does not fit this machine's free memory. It would run slowly, from the disk.");
     else if (fit == RQ_FITS_CPU)
         puts("\nIt fits this machine, and runs on the CPU.");
@@ -168,7 +157,7 @@ static rq_status describe(rq_model *model, const hub_outline *outline,
         return cli_print_description(model, outline, &plan, err);
     print_drafter(model, outline ? outline->root.text : NULL);
     print_plan(&plan);
-    print_experts(&plan, rq_model_network(model));
+    RQ_TRY(cli_describe_experts(&plan, rq_model_network(model), !outline, err));
     print_verdict(&plan, rq_model_network(model));
     return RQ_OK;
 }

@@ -41,8 +41,14 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
          .integer = &plan->context, .min = 1, .max = RQ_MAX_CONTEXT},
         {"gpu-memory", 0, "SIZE", "The most GPU memory to take, such as 24G",
          .bytes = &plan->gpu_memory},
+        {"host-memory", 0, "SIZE",
+         "The most RAM to take; experts that do not fit are read from disk",
+         .bytes = &plan->host_memory},
+        {"no-pin", 0, NULL, "Pin no experts in RAM for the GPU; prompts are read more slowly",
+         .on = &plan->unpinned},
         {"placement", 0, "auto|fixed|FILE",
-         "Which experts stay on the host, if the GPU lacks room: the idlest as they are counted, "
+         "Which experts are left in RAM or on disk, if room is short: the idlest as they are "
+         "counted, "
          "always the same, or the idlest in that file of counts (default: auto)",
          .text = &plan->placement},
         {"engram-cache", 0, "SIZE",

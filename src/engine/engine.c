@@ -80,8 +80,10 @@ static rq_status settle_ram(size_t *ram_bytes, const rq_plan *plan, rq_error *er
     rq_host_describe(&host, "");
     host.free_bytes -= RQ_MIN(host.free_bytes, rq_plan_host_bytes(plan));
     const bool one_memory = plan->on_host || plan->info.unified;
+    const size_t most =
+        plan->host_cap ? RQ_MIN(plan->host_spare, DEFAULT_RAM_MOST) : DEFAULT_RAM_MOST;
     if (*ram_bytes == RQ_DEFAULT_RAM)
-        *ram_bytes = one_memory ? 0 : RQ_MIN(host.free_bytes / DEFAULT_RAM_SHARE, DEFAULT_RAM_MOST);
+        *ram_bytes = one_memory ? 0 : RQ_MIN(host.free_bytes / DEFAULT_RAM_SHARE, most);
     if (*ram_bytes > host.free_bytes)
         return rq_fail(err, RQ_ERR_MEMORY,
                        "the prefix cache cannot have %s of RAM: only %s is free; lower --cache-ram",
@@ -121,7 +123,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
     const rq_status opened = plan->device->open(&engine->be, network, &plan->options, err);
     RQ_TRY(rq_model_check_files(engine->model, err));
     RQ_TRY(opened);
-    if (plan->options.experts.on_host)
+    if (plan->options.experts.on_host && !plan->mapped_bytes)
         rq_model_release_files(engine->model);
     options.be = engine->be;
     return rq_scheduler_open(&engine->scheduler, &options, err);

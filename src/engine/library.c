@@ -68,6 +68,8 @@ static rq_status open_engine(rq_engine **out, const char *path, const rq_engine_
                  .threads = o.threads,
                  .exact = o.exact,
                  .gpu_memory = o.gpu_memory,
+                 .host_memory = o.host_memory,
+                 .unpinned = o.no_pin,
                  .context = o.context,
                  .sequences = o.streams,
                  .pool = o.streams > 1 ? RQ_POOL_LARGE : RQ_POOL_SMALL,

@@ -56,8 +56,11 @@ void rq_report_model(rq_buffer *out, const char *title, const rq_model *model, c
                      rq_size((double)rq_plan_cache_bytes(plan)).text);
     const rq_expert_options *experts = &plan->options.experts;
     if (experts->on_host)
-        rq_buffer_printf(out, ", %d experts %s", experts->on_host,
-                         experts->copied ? "on the host" : "left in the file");
+        rq_buffer_printf(out, ", %d experts on the host", experts->on_host);
+    if (plan->mapped_bytes || plan->disk_bytes)
+        rq_buffer_printf(out, ", %s of experts %s",
+                         rq_size((double)(plan->mapped_bytes + plan->disk_bytes)).text,
+                         plan->disk_bytes ? "on disk" : "left in the file");
     rq_buffer_printf(out, ", within %s\n", rq_size((double)plan->budget).text);
 }
 

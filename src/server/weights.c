@@ -5,13 +5,12 @@
 server_weights server_weights_of(const rq_plan *plan, const rq_network *network)
 {
     server_weights weights = {.host_expert_share = rq_plan_host_share(plan, network)};
-    if (plan->on_host) {
-        weights.mapped = (uint64_t)rq_network_weigh(network).total_bytes;
-    } else {
-        weights.gpu = plan->footprint.weights;
-        *(plan->options.experts.copied ? &weights.host : &weights.mapped) =
-            plan->footprint.host_experts;
-    }
+    weights.gpu = plan->footprint.weights;
+    weights.host = plan->copied_bytes;
+    weights.disk = plan->disk_bytes;
+    weights.mapped = plan->on_host ? (uint64_t)rq_network_weigh(network).total_bytes -
+                                         plan->copied_bytes - plan->disk_bytes
+                                   : plan->mapped_bytes;
     for (int i = 0; i < network->layer_count; i++)
         weights.disk += rq_tensor_bytes(rq_network_weight(network, i, RQ_W_ENGRAM_TABLE, 0));
     return weights;

@@ -9,7 +9,7 @@ typedef struct {
     uint64_t gpu;
     uint64_t host;   /* copied into its memory */
     uint64_t mapped; /* read from the files, through the system's page cache */
-    uint64_t disk;   /* Engram's tables, of which a token reads a few rows */
+    uint64_t disk;   /* experts that RAM has no room for, and Engram's tables */
     double host_expert_share;
 } server_weights;
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "backend/cpu/experts.h"
 #include "backend/cpu/weights.h"
 #include "backend/devices.h"
 #include "model/memory/costs.h"
@@ -119,8 +120,8 @@ static void run_experts(float out[SLOTS][WIDTH], int nodes, const int32_t *picks
         input[i] = (float)(rq_mix64(i) % 2001) / 1000 - 1;
     crew c;
     crew_open(&c, nodes);
-    const rq_routing routing = {demo->layers[0].experts, demo->shape.experts, picks, ROWS, USED};
-    rq_request_experts(&c.team, &routing);
+    const rq_routing routing = {
+        demo->layers[0].experts, demo->shape.experts, picks, ROWS, USED, NULL};
     rq_experts_up(&c.team, &c.scratch, hidden, input, &routing, 10);
     rq_experts_down(&c.team, &c.scratch, out[0], hidden, &routing);
     crew_close(&c);

@@ -31,10 +31,11 @@ typedef struct {
     rq_drafter_kind kind;
 } outcome;
 
-static outcome plan_for(const rq_device *device, size_t free_bytes, int context, const char *draft)
+static outcome plan_with_host(const rq_device *device, size_t free_bytes, size_t host_bytes,
+                              int context, const char *draft)
 {
     const rq_device_info info = {"Some device", free_bytes, RQ_DECODE_ROWS,
-                                 .host_bytes = 100 * GIB};
+                                 .host_bytes = host_bytes};
     const rq_plan_request request = {.context = context};
     rq_draft_options options;
     rq_model *model;
@@ -51,6 +52,11 @@ static outcome plan_for(const rq_device *device, size_t free_bytes, int context,
     assert_int_equal(plan.footprint.weights, device->footprint(network, &plan.options).weights);
     rq_model_close(model);
     return o;
+}
+
+static outcome plan_for(const rq_device *device, size_t free_bytes, int context, const char *draft)
+{
+    return plan_with_host(device, free_bytes, 100 * GIB, context, draft);
 }
 
 static void assert_takes(outcome o, rq_drafter_kind kind)
@@ -93,17 +99,19 @@ static void test_one_that_only_just_fits_must_be_asked_for(void **state)
     assert_left_out(plan_for(&GPU, tight, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
     assert_takes(plan_for(&GPU, tight, 0, "model"), RQ_DRAFTER_DSPARK);
     assert_takes(plan_for(&GPU, tight, 1000, "auto"), RQ_DRAFTER_DSPARK);
-    assert_left_out(plan_for(&HOST, small_host, 1000, "auto"), RQ_ERR_MEMORY, "does not fit");
+    assert_left_out(plan_for(&HOST, small_host, 1000, "auto"), RQ_ERR_MEMORY,
+                    "more speed than it gains");
     assert_takes(plan_for(&HOST, small_host, 1000, "model"), RQ_DRAFTER_DSPARK);
 }
 
-static void test_so_must_one_that_sends_experts_to_the_host(void **state)
+/* The idlest experts cost little in RAM, and much on disk. */
+static void test_one_that_displaces_experts_is_taken_if_it_should_pay(void **state)
 {
     (void)state;
-    assert_left_out(plan_for(&SHARING_GPU, 11 * GIB, 0, "auto"), RQ_ERR_MEMORY, "does not fit");
-    assert_takes(plan_for(&SHARING_GPU, 11 * GIB, 0, "model"), RQ_DRAFTER_DSPARK);
-    assert_takes(plan_for(&SHARING_GPU, 5 * GIB, 0, "auto"),
-                 RQ_DRAFTER_DSPARK); /* most are there anyway */
+    assert_takes(plan_for(&SHARING_GPU, 11 * GIB, 0, "auto"), RQ_DRAFTER_DSPARK);
+    assert_left_out(plan_with_host(&SHARING_GPU, 11 * GIB, GIB / 8, 0, "auto"), RQ_ERR_MEMORY,
+                    "more speed than it gains");
+    assert_takes(plan_with_host(&SHARING_GPU, 11 * GIB, GIB / 8, 0, "model"), RQ_DRAFTER_DSPARK);
 }
 
 static void test_only_weights_in_a_file_are_said_to_come_from_disk(void **state)
@@ -130,7 +138,7 @@ int main(void)
         cmocka_unit_test(test_only_auto_and_model_load_it),
         cmocka_unit_test(test_one_that_does_not_fit_is_left_out),
         cmocka_unit_test(test_one_that_only_just_fits_must_be_asked_for),
-        cmocka_unit_test(test_so_must_one_that_sends_experts_to_the_host),
+        cmocka_unit_test(test_one_that_displaces_experts_is_taken_if_it_should_pay),
         cmocka_unit_test(test_only_weights_in_a_file_are_said_to_come_from_disk),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -131,6 +131,8 @@ static void assert_traffic(const driver *d, rq_expert_options experts)
     print_message("%d picks on the host, %d swaps\n", (int)traffic.host_picks, (int)traffic.swaps);
     assert_true(traffic.host_picks > 0);
     assert_int_equal(traffic.swaps > 0, !experts.fixed);
+    if (!experts.on_host)
+        assert_true(traffic.disk_bytes > 0);
 }
 
 static void check_goldens(const setting *s, const int *sizes)
@@ -139,7 +141,7 @@ static void check_goldens(const setting *s, const int *sizes)
     run_prompts(&d, logits, GOLDEN_PROMPTS, sizes);
     assert_logits(s, GOLDEN_PROMPTS);
     assert_greedy(&d, s);
-    if (s->options.experts.on_host)
+    if (s->options.experts.on_host || s->options.experts.on_disk)
         assert_traffic(&d, s->options.experts);
     driver_close(&d);
 }
@@ -370,6 +372,19 @@ static int run_with_host_experts(int mode, rq_backend_options options)
     return failed;
 }
 
+/* On the CPU, a third of the experts are on disk, and a few of those fit in the cache. */
+static int run_from_disk(rq_backend_options options)
+{
+    options.experts = (rq_expert_options){.copied = 16, .on_disk = true, .cache_bytes = 400 << 10};
+    setting fast = {"cpu", options}, exact = fast;
+    exact.options.exact = true;
+    const struct CMUnitTest tests[] = {
+        {"cpu_disk_exact_odd_chunks", odd_chunks, NULL, NULL, &exact},
+        {"cpu_disk_default_same_bits_in_a_crowd", same_bits_in_a_crowd, NULL, NULL, &fast},
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+
 int main(int argc, char **argv)
 {
     if (argc > 1)
@@ -389,6 +404,7 @@ int main(int argc, char **argv)
     for (int mode = EXACT; mode <= DEFAULT; mode++)
         failed += run_cases("cpu", "cpu", mode, options) +
                   run_cases("cuda", "cuda", mode, options) + run_with_host_experts(mode, options);
+    failed += run_from_disk(options);
     rq_model_close(model);
     return failed > 0;
 }

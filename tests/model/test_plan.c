@@ -4,7 +4,7 @@
 
 #include "model/arch_v4.h"
 #include "model/memory/costs.h"
-#include "model/memory/plan.h"
+#include "model/memory/pace.h"
 #include "support/scratch.h"
 #include "support/testing.h"
 
@@ -19,8 +19,9 @@ enum {
 };
 
 static rq_layer layers[LAYERS];
+static rq_expert experts[EXPERTS];
 static const rq_network NETWORK = {
-    .shape = {.heads = 64, .index_heads = 64, .top_k = 512, .experts = EXPERTS},
+    .shape = {.heads = 64, .index_heads = 64, .top_k = 512, .experts = EXPERTS, .experts_used = 6},
     .layers = layers,
     .layer_count = LAYERS};
 
@@ -31,7 +32,11 @@ static int set_ratios(void **state)
     for (int i = 0; i < LAYERS; i++) {
         config.ratios[i] = i < 2 ? 0 : i % 2 ? RQ_V4_DENSE_RATIO : RQ_V4_SPARSE_RATIO;
         layers[i].plan = rq_v4_plan_layer(&config, i, i);
+        layers[i].experts = experts;
     }
+    for (int i = 0; i < EXPERTS; i++) /* one matrix stands for all three */
+        experts[i].gate =
+            (rq_tensor){RQ_F32, EXPERT_BYTES / 1024, 256, .data = (const uint8_t *)experts};
     return 0;
 }
 
@@ -168,17 +173,78 @@ static void test_experts_leave_only_for_a_useful_batch_or_context(void **state)
     assert_true(plan.options.experts.on_host > 0);
 }
 
-static void test_experts_that_the_host_cannot_hold_stay_in_the_file(void **state)
+static void test_experts_that_the_host_cannot_hold_stay_on_disk(void **state)
 {
     (void)state;
     rq_plan plan;
     rq_error err;
     assert_ok(plan_with_host(&plan, 24 * GIB, 60 * GIB, (rq_plan_request){0}, &err), err);
-    assert_false(plan.options.experts.copied);
-    assert_non_null(strstr(plan.notice, "read from the file"));
+    assert_true(plan.options.experts.on_disk);
+    assert_in_range(plan.options.experts.copied, 1, plan.options.experts.on_host - 1);
+    assert_in_range(rq_plan_host_bytes(&plan), 55 * GIB, 56 * GIB);
+    assert_int_equal(plan.copied_bytes + plan.disk_bytes, plan.footprint.host_experts);
+    assert_non_null(strstr(plan.notice, "read from disk"));
+    assert_ok(
+        plan_with_host(&plan, 24 * GIB, 60 * GIB, (rq_plan_request){.cache_ram = 20 * GIB}, &err),
+        err);
+    assert_in_range(rq_plan_host_bytes(&plan), 35 * GIB, 36 * GIB);
     assert_refused(
         plan_with_host(&plan, 24 * GIB, 60 * GIB, (rq_plan_request){.synthetic = true}, &err), &err,
         RQ_ERR_MEMORY, "fewer --layers");
+}
+
+static void test_host_memory_caps_all_that_the_host_holds(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    for (size_t cap = 2 * GIB; cap < 100 * GIB; cap += 13 * GIB) {
+        const rq_plan_request request = {.host_memory = cap};
+        assert_ok(plan_with_host(&plan, 24 * GIB, 120 * GIB, request, &err), err);
+        const size_t taken = rq_plan_host_bytes(&plan) + plan.host_spare;
+        assert_true(plan.options.experts.on_disk && !plan.mapped_bytes);
+        assert_in_range(taken, cap - 2 * GIB, cap - GIB);
+        assert_int_equal(plan.disk_bytes > 0, cap < 64 * GIB);
+    }
+    assert_refused(
+        plan_with_host(&plan, 24 * GIB, 120 * GIB, (rq_plan_request){.host_memory = GIB}, &err),
+        &err, RQ_ERR_MEMORY, "--host-memory allows only 1.0 GiB");
+}
+
+static void test_experts_that_may_not_be_pinned_are_not_copied(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_error err;
+    rq_plan_request request = {.unpinned = true};
+    assert_ok(plan_with_host(&plan, 24 * GIB, 120 * GIB, request, &err), err);
+    assert_true(plan.options.experts.unpinned && !plan.options.experts.on_disk);
+    assert_int_equal(plan.mapped_bytes, plan.footprint.host_experts);
+    request.synthetic = true;
+    assert_ok(plan_with_host(&plan, 24 * GIB, 120 * GIB, request, &err), err);
+    assert_int_equal(plan.copied_bytes, plan.footprint.host_experts);
+}
+
+static void test_the_speed_to_expect_follows_the_tiers_and_the_counts(void **state)
+{
+    (void)state;
+    rq_plan plan;
+    rq_placement counted;
+    rq_error err;
+    const rq_rates rates = {1e12, 5e10, 2e9};
+    assert_ok(plan_with_host(&plan, 24 * GIB, 40 * GIB, (rq_plan_request){0}, &err), err);
+    assert_ok(rq_placement_init(&counted, &NETWORK, 0, &err), err);
+    const double token = 6.0 * LAYERS * rq_tensor_bytes(&experts->gate),
+                 host = rq_plan_host_share(&plan, &NETWORK);
+    const double missed = (double)(plan.disk_bytes - plan.options.experts.cache_bytes) /
+                          (double)plan.footprint.host_experts;
+    const double seconds = token * ((1 - host) / 1e12 + host / 5e10 + host * missed / 2e9);
+    assert_float_equal(rq_expected_speed(&plan, &NETWORK, rates, &counted) * seconds, 1, 0.001);
+    for (int i = 0; i < 6 * LAYERS; i++)
+        counted.layers[i / 6].picks[i % 6] = 100;
+    assert_float_equal(rq_expected_speed(&plan, &NETWORK, rates, &counted) * token / 1e12, 1,
+                       0.001);
+    rq_placement_free(&counted);
 }
 
 /* As on a DGX Spark, the GPU's free memory is the host's, less a reserve. */
@@ -206,9 +272,9 @@ static void test_unified_memory_is_counted_once(void **state)
     assert_true(rq_plan_cache_bytes(&plan) <= 9 * GIB); /* other programs live there too */
 
     plan = plan_unified(64 * GIB, server);
-    assert_true(plan.options.experts.on_host > 0 && !plan.options.experts.copied);
-    assert_true(rq_plan_host_bytes(&plan) < 53 * GIB); /* the rest caches the file */
-    assert_non_null(strstr(plan.notice, "read from the file"));
+    assert_true(plan.options.experts.on_host > 0 && plan.disk_bytes > 0);
+    assert_true(plan.footprint.weights < 53 * GIB); /* the rest is for the other experts */
+    assert_non_null(strstr(plan.notice, "read from disk"));
 
     plan = plan_unified(115 * GIB, (rq_plan_request){.gpu_memory = 24 * GIB});
     assert_true(plan.options.experts.copied);
@@ -313,7 +379,10 @@ int main(void)
         cmocka_unit_test(test_what_can_never_fit_is_refused_with_a_remedy),
         cmocka_unit_test(test_a_small_card_gets_as_many_experts_as_fit),
         cmocka_unit_test(test_experts_leave_only_for_a_useful_batch_or_context),
-        cmocka_unit_test(test_experts_that_the_host_cannot_hold_stay_in_the_file),
+        cmocka_unit_test(test_experts_that_the_host_cannot_hold_stay_on_disk),
+        cmocka_unit_test(test_host_memory_caps_all_that_the_host_holds),
+        cmocka_unit_test(test_experts_that_may_not_be_pinned_are_not_copied),
+        cmocka_unit_test(test_the_speed_to_expect_follows_the_tiers_and_the_counts),
         cmocka_unit_test(test_unified_memory_is_counted_once),
         cmocka_unit_test(test_the_cpu_is_never_taken_in_silence),
         cmocka_unit_test(test_a_card_too_small_for_the_rest_is_refused),

@@ -78,6 +78,18 @@ static rq_status start(rq_cpu *cpu, rq_error *err)
     return RQ_OK;
 }
 
+/* Beside experts on disk, the other weights load in a moment, and show no progress. */
+static rq_status load(rq_cpu *cpu, size_t free_bytes, rq_error *err)
+{
+    if (!cpu->options.experts.on_disk) {
+        rq_load_weights(&cpu->team, cpu->network,
+                        free_bytes - RQ_MIN(free_bytes, cpu->scratch.size), cpu->options.progress);
+        return RQ_OK;
+    }
+    rq_load_weights(&cpu->team, cpu->network, 0, (rq_progress){0});
+    return rq_cpu_tiers_open(&cpu->tiers, cpu->network, &cpu->options, cpu->team.pool, err);
+}
+
 static rq_status open_cpu(rq_backend **out, const rq_network *network,
                           const rq_backend_options *options, rq_error *err)
 {
@@ -88,13 +100,13 @@ static rq_status open_cpu(rq_backend **out, const rq_network *network,
     rq_host host;
     rq_host_describe(&host, "");
     *cpu = measure(network, options, &host);
-    const rq_status status = start(cpu, err);
+    rq_status status = start(cpu, err);
+    if (status == RQ_OK)
+        status = load(cpu, host.free_bytes, err);
     if (status != RQ_OK) {
         rq_cpu_close(cpu);
         return status;
     }
-    const size_t room = host.free_bytes - RQ_MIN(host.free_bytes, cpu->scratch.size);
-    cpu->experts_on_disk = !rq_load_weights(&cpu->team, network, room, options->progress);
     *out = &cpu->base;
     return RQ_OK;
 }
@@ -102,6 +114,7 @@ static rq_status open_cpu(rq_backend **out, const rq_network *network,
 void rq_cpu_close(rq_cpu *cpu)
 {
     rq_engram_close(cpu->engram);
+    rq_cpu_tiers_close(cpu->tiers);
     rq_pool_close(cpu->team.pool);
     rq_arena_release(&cpu->scratch);
     rq_arena_release(&cpu->cache);

@@ -1,36 +1,21 @@
 /* The mixture of experts: which experts a token uses, and how their outputs add up. */
 #include "backend/cpu/state.h"
 
-#define SOFTPLUS_LINEAR_ABOVE 20.0F
-
 typedef struct {
     const rq_cpu_op *op;
     const rq_route_args *args;
 } routing;
 
-static float expert_score(float logit)
-{
-    return sqrtf(logit > SOFTPLUS_LINEAR_ABOVE ? logit : log1pf(expf(logit)));
-}
-
-/* The bias steers the choice, and has no part in the weights. A tie goes to the lower id. */
+/* The bias steers the choice, and has no part in the weights. */
 static void pick_best(int32_t *picks, const rq_cpu_op *op, const float *logits, const float *bias)
 {
     const int experts = rq_experts_of(&op->cpu->shape, op->plan);
     const int used = rq_experts_used_of(&op->cpu->shape, op->plan);
     float biased[RQ_MAX_EXPERTS];
-    bool taken[RQ_MAX_EXPERTS] = {false};
     for (int e = 0; e < experts; e++)
-        biased[e] = expert_score(logits[e]) + bias[e];
+        biased[e] = rq_expert_score(logits[e]) + bias[e];
     rq_cpu_expect_finite(op, biased, experts);
-    for (int i = 0; i < used; i++) {
-        int best = -1;
-        for (int e = 0; e < experts; e++)
-            if (!taken[e] && (best < 0 || biased[e] > biased[best]))
-                best = e;
-        taken[best] = true;
-        picks[i] = best;
-    }
+    rq_pick_best(picks, biased, experts, used);
 }
 
 static void pick_experts(void *context, size_t row, int worker)
@@ -44,11 +29,8 @@ static void pick_experts(void *context, size_t row, int worker)
     const float *logits = rq_op_row(op, RQ_ACT_ROUTER, row);
     int32_t *picks = rq_op_row(op, RQ_ACT_PICKS, row);
     if (r->args->table != RQ_W_NONE) {
-        /* The table was checked at load, but its file may have been overwritten since. */
         for (int i = 0; i < used; i++)
-            picks[i] =
-                (int32_t)((uint64_t)rq_tensor_integer(routes, op->cpu->batch.tokens[row], i) %
-                          (uint64_t)shape->experts);
+            picks[i] = rq_hashed_pick(routes, op->cpu->batch.tokens[row], i, shape->experts);
     } else {
         pick_best(picks, op, logits, rq_op_floats(op, r->args->bias));
     }
@@ -56,7 +38,7 @@ static void pick_experts(void *context, size_t row, int worker)
     float *weights = rq_op_row(op, RQ_ACT_PICK_WEIGHTS, row);
     float sum = 0;
     for (int i = 0; i < used; i++) {
-        weights[i] = expert_score(logits[picks[i]]);
+        weights[i] = rq_expert_score(logits[picks[i]]);
         sum += weights[i];
     }
     for (int i = 0; i < used; i++)

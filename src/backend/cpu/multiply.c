@@ -18,6 +18,7 @@ typedef struct {
     rq_team *team;
     void (*pack)(void *out, const float *in, int cols);
     const float *input;
+    const int32_t *listed; /* the rows to pack; NULL for the first ones */
     int rows, cols;
     int tile_rows;
     int count;
@@ -76,8 +77,10 @@ static void pack_rows(void *context, size_t item, int worker)
     (void)worker;
     const product_job *j = context;
     const size_t step = rows_packed_together(j);
-    for (size_t row = item * step; row < RQ_MIN((item + 1) * step, (size_t)j->rows); row++)
+    for (size_t i = item * step; i < RQ_MIN((item + 1) * step, (size_t)j->rows); i++) {
+        const size_t row = j->listed ? (size_t)j->listed[i] : i;
         j->pack(packed_row(j, row), j->input + row * j->cols, j->cols);
+    }
 }
 
 static int product_of_tile(const product_job *j, uint32_t tile)
@@ -155,6 +158,12 @@ static void run_job(product_job *j)
 void rq_multiply(rq_team *team, const float *input, int rows, const rq_cpu_product *products,
                  int count)
 {
+    rq_multiply_rows(team, input, NULL, rows, products, count);
+}
+
+void rq_multiply_rows(rq_team *team, const float *input, const int32_t *listed, int rows,
+                      const rq_cpu_product *products, int count)
+{
     assert(count <= RQ_MAX_CPU_PRODUCTS);
     bool done[RQ_MAX_CPU_PRODUCTS] = {false};
     for (int first = 0; first < count; first++) {
@@ -163,6 +172,7 @@ void rq_multiply(rq_team *team, const float *input, int rows, const rq_cpu_produ
         product_job j = {.team = team,
                          .pack = kernel_of(team, &products[first])->pack,
                          .input = input,
+                         .listed = listed,
                          .rows = rows,
                          .cols = products[first].matrix.cols};
         for (int i = first; i < count; i++) {

@@ -43,6 +43,9 @@ typedef struct {
 /* Runs products that all read `input`, [rows][their matrices' columns]. Absent ones are skipped. */
 void rq_multiply(rq_team *team, const float *input, int rows, const rq_cpu_product *products,
                  int count);
+/* The same where they read only the `rows` that are listed, and the others cost nothing. */
+void rq_multiply_rows(rq_team *team, const float *input, const int32_t *listed, int rows,
+                      const rq_cpu_product *products, int count);
 
 /* The first row of a matrix that `node` reads; for `nodes` itself, the end. */
 int rq_node_row(const rq_tensor *matrix, int node, int nodes);

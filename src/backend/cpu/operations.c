@@ -66,6 +66,8 @@ static bool begin(rq_backend *be, const rq_batch *batch, int replay_key)
     }
     assert(cpu->rows == batch->rows);
     memset(cpu->stages, 0, sizeof cpu->stages);
+    if (cpu->tiers)
+        rq_cpu_tiers_begin(cpu->tiers, batch, &cpu->failure);
     return false;
 }
 
@@ -238,6 +240,11 @@ static rq_status bandwidth(rq_backend *be, double *out, rq_error *err)
     return rq_measure_bandwidth(out, &cpu_of(be)->team, err);
 }
 
+static rq_host_traffic traffic(rq_backend *be)
+{
+    return cpu_of(be)->tiers ? rq_cpu_tiers_traffic(cpu_of(be)->tiers) : (rq_host_traffic){0};
+}
+
 static void close_backend(rq_backend *be)
 {
     rq_cpu_close(cpu_of(be));
@@ -270,6 +277,7 @@ const rq_backend_ops rq_cpu_operations = {
     .cache_copy = cache_copy,
     .bandwidth = bandwidth,
     .profile = profile,
+    .traffic = traffic,
     .store_index = run_store_index,
     .look_up = run_look_up,
     .recall = run_recall,

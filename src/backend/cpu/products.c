@@ -1,6 +1,5 @@
 /* The operation `multiply`: turns the seam's products into those that the threads share out. */
 #include "backend/cpu/state.h"
-#include "backend/cpu/weights.h"
 
 static bool is_plain(const rq_product *p)
 {
@@ -46,7 +45,7 @@ static void multiply_gated(const rq_cpu_op *op, const rq_product *p)
 {
     rq_cpu *cpu = op->cpu;
     const rq_expert only = {.gate = *rq_op_weight(op, p->weights), .up = *rq_op_weight(op, p->up)};
-    const rq_routing routing = {&only, 1, cpu->zeros, cpu->rows, 1};
+    const rq_routing routing = {&only, 1, cpu->zeros, cpu->rows, 1, NULL};
     rq_experts_up(&cpu->team, &cpu->expert_scratch, cpu->activations[p->to],
                   cpu->activations[p->from], &routing, p->limit);
 }
@@ -54,18 +53,24 @@ static void multiply_gated(const rq_cpu_op *op, const rq_product *p)
 static void multiply_routed(const rq_cpu_op *op, const rq_product *p)
 {
     rq_cpu *cpu = op->cpu;
-    const rq_routing routing = {
-        rq_network_experts(cpu->network, op->plan->layer), rq_experts_of(&cpu->shape, op->plan),
-        cpu->activations[RQ_ACT_PICKS], cpu->rows, rq_experts_used_of(&cpu->shape, op->plan)};
+    const rq_routing routing = {rq_network_experts(cpu->network, op->plan->layer),
+                                rq_experts_of(&cpu->shape, op->plan),
+                                cpu->activations[RQ_ACT_PICKS],
+                                cpu->rows,
+                                rq_experts_used_of(&cpu->shape, op->plan),
+                                NULL};
     float *out = cpu->activations[p->to];
     const float *in = cpu->activations[p->from];
-    if (p->up == RQ_W_NONE) {
+    if (cpu->tiers && p->up != RQ_W_NONE) /* both halves, while each expert is at hand */
+        rq_cpu_tiers_apply(cpu->tiers,
+                           &(rq_host_work){&cpu->team, &cpu->expert_scratch,
+                                           cpu->activations[RQ_ACT_EXPERT_OUTPUTS], out, in,
+                                           routing.picks, cpu->rows, op->plan->layer},
+                           &cpu->failure);
+    else if (p->up != RQ_W_NONE)
+        rq_experts_up(&cpu->team, &cpu->expert_scratch, out, in, &routing, p->limit);
+    else if (!cpu->tiers)
         rq_experts_down(&cpu->team, &cpu->expert_scratch, out, in, &routing);
-        return;
-    }
-    if (cpu->experts_on_disk)
-        rq_request_experts(&cpu->team, &routing);
-    rq_experts_up(&cpu->team, &cpu->expert_scratch, out, in, &routing, p->limit);
 }
 
 void rq_cpu_multiply(rq_cpu_op *op, const rq_multiply_args *args)

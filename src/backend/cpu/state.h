@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/experts.h"
+#include "backend/cpu/tiers.h"
 #include "backend/engram/reader.h"
 
 enum {
@@ -44,7 +45,7 @@ typedef struct {
     rq_shape shape;
     rq_backend_options options;
     rq_team team;
-    bool experts_on_disk; /* they do not all fit in memory */
+    rq_cpu_tiers *tiers; /* NULL unless some experts are on disk */
     rq_engram_reader *engram;
 
     rq_arena cache;

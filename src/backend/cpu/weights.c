@@ -1,15 +1,10 @@
 #include "backend/cpu/weights.h"
 
-#include <unistd.h>
-
 #include "backend/network.h"
 #include "base/os.h"
 #include "base/watch.h"
 
-enum {
-    PIECE_BYTES = 2 << 20,
-    REQUEST_BYTES = 128 << 10, /* Linux cuts a request to the disk's read-ahead, by default this */
-};
+enum { PIECE_BYTES = 2 << 20 };
 
 typedef struct {
     rq_team *team;
@@ -21,11 +16,6 @@ typedef struct {
     rq_tensor matrix;
     size_t pieces_a_node;
 } loading;
-
-static uintptr_t page_start(const uint8_t *at)
-{
-    return (uintptr_t)at & -(uintptr_t)sysconf(_SC_PAGESIZE);
-}
 
 /* The items fall to the threads as a product's tiles do, so most pages start on the right node. */
 static void load_piece(void *context, size_t item, int worker)
@@ -80,38 +70,4 @@ bool rq_load_weights(rq_team *team, const rq_network *network, size_t room, rq_p
     l.total += l.everything ? l.sparse : 0;
     rq_network_visit(network, load_tensor, &l);
     return l.everything;
-}
-
-static void request(const uint8_t *start, size_t size)
-{
-    const uintptr_t end = (uintptr_t)start + size;
-    for (uintptr_t at = page_start(start); size > 0 && at < end; at += REQUEST_BYTES)
-        rq_memory_advise((const void *)at, RQ_MIN(end - at, (size_t)REQUEST_BYTES),
-                         RQ_ADVISE_READ_AHEAD);
-}
-
-static void request_matrix(void *context, size_t item, int worker)
-{
-    (void)worker;
-    const rq_tensor *matrix = ((const rq_tensor **)context)[item];
-    request(matrix->data, matrix->rows * rq_tensor_row_bytes(matrix));
-    request(matrix->scales, rq_tensor_scale_bytes(matrix));
-}
-
-void rq_request_experts(rq_team *team, const rq_routing *routing)
-{
-    bool picked[RQ_MAX_EXPERTS] = {false};
-    for (int slot = 0; slot < routing->rows * routing->used; slot++)
-        if (routing->picks[slot] >= 0)
-            picked[routing->picks[slot]] = true;
-    const rq_tensor *matrices[3 * RQ_MAX_EXPERTS];
-    size_t count = 0;
-    for (int e = 0; e < routing->expert_count; e++) {
-        if (!picked[e])
-            continue;
-        matrices[count++] = &routing->experts[e].gate;
-        matrices[count++] = &routing->experts[e].up;
-        matrices[count++] = &routing->experts[e].down;
-    }
-    rq_pool_for(team->pool, count, request_matrix, matrices);
 }

@@ -3,14 +3,10 @@
 #ifndef RQ_BACKEND_CPU_WEIGHTS_H
 #define RQ_BACKEND_CPU_WEIGHTS_H
 
-#include "backend/cpu/experts.h"
+#include "backend/cpu/multiply.h"
 
 /* Reads the matrices in, and moves each node's slice of them to that node. If they take more than
  * `room` bytes it reads only those that every token needs whole, and returns false. */
 bool rq_load_weights(rq_team *team, const rq_network *network, size_t room, rq_progress progress);
-
-/* Starts reading every picked expert from disk, so that the reads overlap each other and the work.
- */
-void rq_request_experts(rq_team *team, const rq_routing *routing);
 
 #endif

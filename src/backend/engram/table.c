@@ -1,9 +1,8 @@
 #include "backend/engram/table.h"
 
 #include <assert.h>
-#include <errno.h>
-#include <unistd.h>
 
+#include "base/disk.h"
 #include "format/numbers.h"
 
 rq_ngram rq_ngram_at(const rq_network *network, const rq_span *span, const int32_t *tokens,
@@ -55,14 +54,7 @@ void rq_table_load(const rq_engram_table *table)
 
 static int read_part(uint8_t *out, const rq_file_place *place, size_t row, size_t size)
 {
-    for (size_t done = 0; done < size;) {
-        const ssize_t got =
-            pread(place->fd, out + done, size - done, (off_t)(place->offset + row * size + done));
-        if (got == 0 || (got < 0 && errno != EINTR))
-            return got ? errno : EIO;
-        done += RQ_MAX(got, 0);
-    }
-    return 0;
+    return rq_fd_read_at(out, place->fd, place->offset + row * size, size, size);
 }
 
 int rq_table_read(uint8_t *stored, const rq_engram_table *table, int row)

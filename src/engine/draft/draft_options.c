@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/units.h"
 #include "model/memory/costs.h"
+#include "model/memory/pace.h"
 
 rq_status rq_draft_parse(rq_draft_options *out, const char *text, rq_error *err)
 {
@@ -43,17 +44,13 @@ static rq_status refuse_absent(const rq_model *model, const rq_draft_options *op
         options->kind ? rq_drafter_name(options->kind) : "", options->kind ? " " : "");
 }
 
-/* Whether the drafter takes memory that is worth more to the model: it would cut a default context
- * short, have weights read from disk, or send noticeably more of the picks to the host. */
-static bool crowds_out(const rq_plan *with, const rq_plan *alone, const rq_model *model)
+/* A drafter that costs the model none of its faster memory is always worth having, since it runs
+ * only while it pays. */
+static bool slows_down(const rq_plan *with, const rq_plan *alone, const rq_model *model)
 {
-    static const double MOST_HOST_GROWTH = 1.02;
-    const rq_network *network = rq_model_network(model);
-    return with->options.context < RQ_MIN(alone->options.context, RQ_USEFUL_CONTEXT) ||
-           (with->on_host && rq_network_weigh(network).total_bytes > (double)with->budget) ||
-           (with->options.experts.on_host && !with->options.experts.copied) ||
-           rq_plan_host_share(with, network) >
-               MOST_HOST_GROWTH * rq_plan_host_share(alone, rq_model_network_alone(model));
+    return (with->options.experts.on_host || with->disk_bytes) &&
+           rq_usual_speed(with, rq_model_network(model)) <=
+               rq_usual_speed(alone, rq_model_network_alone(model));
 }
 
 static rq_status plan_drafter(rq_plan *plan, rq_model *model, const rq_plan_request *request,
@@ -70,13 +67,18 @@ static rq_status plan_drafter(rq_plan *plan, rq_model *model, const rq_plan_requ
     rq_error why;
     const rq_status status =
         rq_plan_for_device(&with, plan->device, &plan->info, network, request, &why);
-    if (status == RQ_OK && (insists || !crowds_out(&with, plan, model))) {
-        *plan = with;
-        return RQ_OK;
-    }
-    return rq_fail(err, RQ_ERR_MEMORY, "the %s drafter (%s) does not fit in memory%s%s", name,
-                   rq_size(rq_drafter_bytes(network)).text, insists ? "; with it, " : "",
-                   insists ? why.message : "");
+    const rq_size_text size = rq_size(rq_drafter_bytes(network));
+    if (status != RQ_OK ||
+        (!insists && with.options.context < RQ_MIN(plan->options.context, RQ_USEFUL_CONTEXT)))
+        return rq_fail(err, RQ_ERR_MEMORY, "the %s drafter (%s) does not fit in memory%s%s", name,
+                       size.text, insists ? "; with it, " : "", insists ? why.message : "");
+    if (!insists && slows_down(&with, plan, model))
+        return rq_fail(err, RQ_ERR_MEMORY,
+                       "the %s drafter (%s) would probably cost more speed than it gains, as "
+                       "experts would have to make room for it; --draft model loads it anyway",
+                       name, size.text);
+    *plan = with;
+    return RQ_OK;
 }
 
 rq_status rq_draft_plan(rq_plan *plan, rq_error *left_out, rq_model *model,

@@ -24,6 +24,9 @@ typedef struct {
     bool exact;
     int processors, shared_memory; /* to behave as a smaller GPU would; see rq_backend_options */
     size_t gpu_memory;             /* the most to take on a GPU */
+    size_t host_memory;            /* the most that the process may have resident */
+    size_t cache_ram;              /* of the host's memory, what saved prefixes must be left */
+    bool unpinned;                 /* no expert may be pinned */
     int context;                   /* by default, from what fits */
     int model_context;             /* the longest that the model was made for */
     int sequences;                 /* sequences that run together; by default 1 */
@@ -31,7 +34,8 @@ typedef struct {
     size_t engram_cache;           /* as in rq_backend_options */
     rq_pool_size pool;
     int pool_tokens; /* overrides `pool` for the pages; raised to one context */
-    /* Of experts that a GPU has no room for: "auto", "fixed", or a file of counts to fix it by. */
+    /* Of experts that the device has no room for: "auto", "fixed", or a file of counts to fix it
+     * by. */
     const char *placement;
     const char *counts_folder; /* where "auto" remembers which are busy; NULL for nowhere */
     bool synthetic;            /* the weights are already in memory, and have no file */
@@ -45,8 +49,12 @@ typedef struct {
     int sequences;
     rq_footprint footprint;
     rq_cache_sizes sizes;
-    size_t budget;    /* the device memory that the plan could use */
-    char notice[800]; /* what the user should know about the plan, or empty */
+    size_t budget; /* the device memory that the plan could use */
+    /* Of the experts that the device has no room for, by their tier. */
+    size_t copied_bytes, mapped_bytes, disk_bytes;
+    size_t host_cap;   /* the request's `host_memory` */
+    size_t host_spare; /* what is left under that, for saved prefixes */
+    char notice[800];  /* what the user should know about the plan, or empty */
 } rq_plan;
 
 /* Reads no weights. What cannot fit is refused with RQ_ERR_MEMORY, and a remedy. */
@@ -63,8 +71,8 @@ double rq_plan_host_share(const rq_plan *plan, const rq_network *network);
 int rq_plan_least_rows(const rq_plan *plan, const rq_network *network);
 /* The bytes of all tails and pages. */
 size_t rq_plan_cache_bytes(const rq_plan *plan);
-/* What the plan takes of the host's memory: copies of experts, and all that a GPU with unified
- * memory holds. */
+/* What the plan takes of the host's memory: copies of experts and their cache, and all that a GPU
+ * with unified memory holds. */
 size_t rq_plan_host_bytes(const rq_plan *plan);
 /* Adds to the plan's notice. */
 void rq_plan_note(rq_plan *plan, const char *format, ...) __attribute__((format(printf, 2, 3)));

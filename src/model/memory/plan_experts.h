@@ -1,14 +1,17 @@
-/* The part of a plan that concerns the experts which a GPU leaves on the host. */
+/* The part of a plan that shares out the host's memory, and the experts among their tiers. */
 #ifndef RQ_MODEL_MEMORY_PLAN_EXPERTS_H
 #define RQ_MODEL_MEMORY_PLAN_EXPERTS_H
 
 #include "model/memory/plan.h"
 
-/* Settles whether they move, and which counts they start from. */
+/* From the request's `placement` and `counts_folder`. */
 rq_status rq_plan_placement(rq_expert_options *experts, const rq_network *network,
                             const rq_plan_request *request, rq_error *err);
-
-/* For a plan that has some there: settles whether they are copied, and gives notice if not. */
-rq_status rq_plan_host_memory(rq_plan *plan, const rq_plan_request *request, rq_error *err);
+/* Before the device is filled: keeps what it and Engram may take within `host_memory`. */
+rq_status rq_plan_cap_host(rq_plan *plan, const rq_network *network, const rq_plan_request *request,
+                           rq_error *err);
+/* After it: which of the host's experts are copied, and where the others are read from. */
+rq_status rq_plan_host_memory(rq_plan *plan, const rq_network *network,
+                              const rq_plan_request *request, rq_error *err);
 
 #endif

@@ -15,8 +15,8 @@ size_t rq_plan_host_bytes(const rq_plan *plan)
 {
     const size_t on_device =
         plan->footprint.weights + plan->footprint.scratch + rq_plan_cache_bytes(plan);
-    return (plan->info.unified ? on_device : 0) +
-           (plan->options.experts.copied ? plan->footprint.host_experts : 0);
+    return (plan->info.unified ? on_device : 0) + plan->copied_bytes +
+           plan->options.experts.cache_bytes;
 }
 
 void rq_plan_note(rq_plan *plan, const char *format, ...)

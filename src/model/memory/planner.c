@@ -30,7 +30,7 @@ static const double HOST_SPARE_SHARE = 0.5, HOST_SPARE_LEAST = 0x1p30, HOST_SPAR
 static const double SHARED_SPARE_SHARE = 0.125, SHARED_SPARE_MOST = 1.5 * 0x1p30;
 /* V4.1's default batch is cut to this much scratch, beside the room for experts being fetched. */
 static const double V41_MOST_SCRATCH = 4e9;
-/* Of unified memory, what is left to cache the experts that the GPU has no room for. */
+/* Of unified memory, what is left for the experts that the GPU has no room for. */
 static const double FILE_CACHE_SHARE = 0.125;
 
 typedef struct {
@@ -177,6 +177,12 @@ static rq_status refuse_model(const planner *p, size_t needed, rq_error *err)
     const rq_plan *plan = p->plan;
     const bool shared = plan->options.experts.on_host;
     const bool capped = plan->budget == p->request->gpu_memory;
+    if (plan->on_host && plan->budget < plan->info.free_bytes)
+        return rq_fail(err, RQ_ERR_MEMORY,
+                       "--host-memory allows only %s, and even with its experts on disk the model "
+                       "needs %s",
+                       rq_size(plan->host_cap).text,
+                       rq_size(plan->host_cap - plan->budget + needed).text);
     return rq_fail(
         err, RQ_ERR_MEMORY,
         "the model does not fit: %sit needs at least %s (%s of it weights), and %s %s %s; "
@@ -326,18 +332,9 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
     if (request->gpu_memory && !plan->on_host)
         plan->budget = RQ_MIN(plan->budget, request->gpu_memory);
     RQ_TRY(rq_plan_placement(&plan->options.experts, p->network, request, err));
+    RQ_TRY(rq_plan_cap_host(plan, p->network, request, err));
     RQ_TRY(fit_experts(p, hopeless, err));
-    if (plan->options.experts.on_host)
-        return rq_plan_host_memory(plan, request, err);
-
-    const double weights = plan->on_host ? rq_network_weigh(p->network).total_bytes : 0;
-    if (!request->synthetic && weights > (double)plan->budget)
-        rq_plan_note(
-            plan,
-            "the weights (%s) exceed the free memory (%s), so they will be read from disk as "
-            "they are needed, which is slow",
-            rq_size(weights).text, rq_size(plan->budget).text);
-    return RQ_OK;
+    return rq_plan_host_memory(plan, p->network, request, err);
 }
 
 rq_status rq_plan_for_device(rq_plan *out, const rq_device *device, const rq_device_info *info,

@@ -1,16 +1,12 @@
 #include "model/memory/suit.h"
 
-#include "model/memory/costs.h"
-
-rq_fit rq_plan_fit(const rq_plan *plan, const rq_network *network)
+rq_fit rq_plan_fit(const rq_plan *plan)
 {
-    const rq_expert_options *experts = &plan->options.experts;
+    if (plan->disk_bytes)
+        return RQ_FITS_NOWHERE;
     if (plan->on_host)
-        return rq_network_weigh(network).total_bytes > (double)plan->budget ? RQ_FITS_NOWHERE
-                                                                            : RQ_FITS_CPU;
-    if (!experts->on_host)
-        return RQ_FITS_GPU;
-    return experts->copied ? RQ_FITS_GPU_AND_HOST : RQ_FITS_NOWHERE;
+        return RQ_FITS_CPU;
+    return plan->options.experts.on_host ? RQ_FITS_GPU_AND_HOST : RQ_FITS_GPU;
 }
 
 /* Those whose types have the fastest kernels, smallest first. */

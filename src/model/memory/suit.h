@@ -12,7 +12,7 @@ typedef enum {
     RQ_FITS_NOWHERE, /* it runs, but reads weights from the disk all the time */
 } rq_fit;
 
-rq_fit rq_plan_fit(const rq_plan *plan, const rq_network *network);
+rq_fit rq_plan_fit(const rq_plan *plan);
 
 typedef struct {
     const char *name; /* as `pull` takes it */

@@ -22,17 +22,14 @@ function showFacts(list, facts) {
 
 export function showMemory({ device, weights, cache, drafter }) {
   const all = weights.gpu_bytes + weights.host_bytes + weights.mapped_bytes + weights.disk_bytes;
-  const place = (name, bytes, remark = "") =>
-    bytes > 0 && [name, `${size(bytes)}${remark}`, bytes / all];
-  const experts = weights.host_expert_share
-    ? `: ${percent(weights.host_expert_share)} of the experts`
-    : "";
+  const place = (name, bytes) => bytes > 0 && [name, size(bytes), bytes / all];
   showFacts(byId("weights"), [
     ["Device", device.name],
     place("On the GPU", weights.gpu_bytes),
-    place("In RAM", weights.host_bytes, experts),
-    place("Mapped from the files", weights.mapped_bytes, experts),
-    place("Left on disk", weights.disk_bytes, ": Engram's tables"),
+    place("In RAM", weights.host_bytes),
+    place("Mapped from the files", weights.mapped_bytes),
+    place("Left on disk", weights.disk_bytes),
+    weights.host_expert_share > 0 && ["Experts not on the GPU", percent(weights.host_expert_share)],
     ["Drafter", drafter ?? "None"],
   ]);
 
