@@ -27,6 +27,8 @@ SCRATCH=${SCRATCH:-/dev/shm}
 LOGS=${LOGS:-$BUILD/gpu-logs}
 RORQUAL=$BUILD/rorqual
 FILE=$SCRATCH/flash-q2.gguf
+DEEP=$SCRATCH/deep-v41
+PYTHON=${PYTHON:-.venv/bin/python}
 PYTEST=${PYTEST:-.venv/bin/pytest}
 SMALL_SHARED=101376 # the shared memory of every consumer card
 TINY_CARD=144M # leaves about half the experts of the sanitizer's model on the host
@@ -71,12 +73,29 @@ refused_card() {
     [ $? = 2 ] && grep 'smaller card' <<<"$said"
 }
 
+write_deep_v41() {
+    mkdir -p "$DEEP"
+    PYTHONPATH=tests/e2e "$PYTHON" -c 'import sys, pathlib, deep_v41
+deep_v41.write(*map(pathlib.Path, sys.argv[1:]))' "$DEEP" models/tiny-v41
+}
+
 part_kernels() {
     local operations=("$BUILD/tests/test_operations" --device cuda)
     check goldens "$BUILD/tests/test_goldens" 'cuda*'
     check host-goldens "$BUILD/tests/test_goldens" 'host*'
     check drafters "$BUILD/tests/test_drafters" 'cuda*'
     check host-drafters "$BUILD/tests/test_drafters" 'host*'
+    check sharing "$BUILD/tests/test_sharing"
+    check v41-norms "$BUILD/tests/test_v41_norms"
+    local test setting
+    write_deep_v41
+    for setting in {cuda,host}_{exact,default}; do
+        check "deep-v41-$setting" "$BUILD/tests/test_v41_goldens" "$DEEP" "${setting}_*"
+        check "tiny-v41-$setting" "$BUILD/tests/test_v41_goldens" "" "${setting}_*"
+    done
+    for test in skipping skipping_reuse; do
+        check "$test" "$BUILD/tests/test_$test" "$DEEP"
+    done
     check speculation "$BUILD/tests/test_speculation"
     check reuse "$BUILD/tests/test_reuse"
     check operations "${operations[@]}"
@@ -85,6 +104,7 @@ part_kernels() {
     check repeats "$BUILD/tests/test_repeats"
     check ranges "$PYTEST" -s --rorqual="$RORQUAL" --device cuda tests/e2e/test_ranges.py
     wait
+    rm -rf "$DEEP"
 }
 
 part_cards() {
@@ -137,6 +157,8 @@ part_sanitizer() {
             check "$tool-$quant" "${sanitized[@]}" score --device cuda --synthetic "tiny:$quant" \
                 -t 1 --ids "$(seq -s, 140)" --decode 2
         done
+        check "$tool-v41" "${sanitized[@]}" score --device cuda --synthetic tiny-v41:q2 --layers 4 \
+            -t 1 --ids "$(seq -s, 140)" --decode 2
         check "$tool-short-bundles" "${sanitized[@]}" score --device cuda --synthetic tiny:q2 \
             --layers 1 --experts 16 -t 1 --ids "$(seq -s, 140)"
         check "$tool-crowd" "${sanitized[@]}" bench --device cuda --synthetic tiny:q2 --layers 2 \

@@ -88,6 +88,7 @@ typedef struct {
 /* Of the experts that a GPU leaves on the host, since it was opened. */
 typedef struct {
     uint64_t host_picks; /* that the CPU computed */
+    uint64_t crossings;  /* of a picked one, over the bus, to be computed on the GPU */
     uint64_t swaps;      /* of one on the host with one on the GPU */
     uint64_t disk_bytes; /* read from disk */
 } rq_host_traffic;
@@ -147,7 +148,7 @@ typedef struct {
     rq_status (*bandwidth)(rq_backend *be, double *out, rq_error *err);
     /* With the `profile` option: the stages since the last `begin`. Returns how many it wrote. */
     int (*profile)(rq_backend *be, rq_stage_time *out, int capacity);
-    /* After a call that waits. NULL unless the device `shares_experts`. */
+    /* After a call that waits. */
     rq_host_traffic (*traffic)(rq_backend *be);
 
     /* What V4.1 adds. */
@@ -209,6 +210,7 @@ typedef struct {
     int number;         /* among the devices of its kind */
     char details[160];  /* for a bug report: the hardware, the driver, and the form of the code */
     char notice[400];   /* what the user should know, such as why a GPU was passed over; or empty */
+    double bandwidth;   /* of a GPU's memory at its peak, in bytes a second */
 } rq_device_info;
 
 /* The device memory that `open` takes, beside tails and pages. */

@@ -15,14 +15,14 @@ static const double LEAST_DISK_SECONDS = 10e-6;
 typedef struct {
     cli_model_options model;
     rq_draft_options draft;
-    cli_integers depths, sequences;
-    int prefill, decode;
+    cli_integers depths, sequences, prompts;
+    int decode;
     bool json, profile, cold;
 } bench_options;
 
-/* One depth with one number of sequences. What was skipped stays zero. */
+/* One depth, number of sequences and length of prompt. What was skipped stays zero. */
 typedef struct {
-    int depth, sequences;
+    int depth, sequences, prompt;
     bool cold;
     rq_bench_result prefill, decode;
     rq_bench_round round;
@@ -33,15 +33,15 @@ static void parse(bench_options *o, int argc, char **argv)
     *o = (bench_options){.model.draft = "none",
                          .depths = {{0}, 1},
                          .sequences = {{1}, 1},
-                         .prefill = DEFAULT_PREFILL,
+                         .prompts = {{DEFAULT_PREFILL}, 1},
                          .decode = DEFAULT_DECODE};
     const cli_option table[] = {
         {"depth", 0, "LIST", "Tokens that each stream starts with, such as 0,2k,32k (default: 0)",
          .integers = &o->depths, .max = RQ_MAX_CONTEXT},
         {"streams", 0, "LIST", "Sequences that run together (default: 1)",
          .integers = &o->sequences, .min = 1, .max = RQ_MAX_SEQUENCES},
-        {"prefill", 0, "N", "Prompt tokens that each stream reads; 0 skips it (default: 512)",
-         .integer = &o->prefill, .max = RQ_MAX_CONTEXT},
+        {"prefill", 0, "LIST", "Prompt tokens that each stream reads; 0 skips it (default: 512)",
+         .integers = &o->prompts, .max = RQ_MAX_CONTEXT},
         {"decode", 0, "N", "Tokens that each stream decodes; 0 skips it (default: 64)",
          .integer = &o->decode, .max = RQ_MAX_CONTEXT - RQ_BENCH_SPARE_TOKENS},
         {"draft", 0, "none|lookup|model|mtp|dspark|FILE",
@@ -80,7 +80,7 @@ static int largest(const cli_integers *list)
 /* The positions that a sequence needs past its depth. */
 static int room_needed(const bench_options *o)
 {
-    return RQ_MAX(o->prefill, o->decode + RQ_BENCH_SPARE_TOKENS);
+    return RQ_MAX(largest(&o->prompts), o->decode + RQ_BENCH_SPARE_TOKENS);
 }
 
 static double per_second(double amount, const rq_bench_result *result)
@@ -131,7 +131,7 @@ static void print_round(const measurement *m, bool json)
 static void print_measurement(const bench_options *o, const measurement *m, double bandwidth,
                               bool first)
 {
-    const double prefill = per_second((double)m->sequences * o->prefill, &m->prefill);
+    const double prefill = per_second((double)m->sequences * m->prompt, &m->prefill);
     const double decode = per_second((double)m->sequences * o->decode, &m->decode);
     const double flops = per_second(m->prefill.least.flops, &m->prefill);
     /* It passes 1 if the weights are small enough to stay in a processor's cache. */
@@ -149,6 +149,9 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
         printf("%8d %8d %12.1f %9.3f %11.1f %9.1f%% %15.1f\n", m->depth, m->sequences, prefill,
                1e-12 * flops, decode, 100 * share, m->decode.distinct_experts);
     }
+    if (o->json || o->prompts.count > 1)
+        printf(o->json ? ", \"prompt\": %d, \"prefill_ms\": %.6g" : "  %d tokens take %.1f ms\n",
+               m->prompt, 1e3 * m->prefill.seconds);
     if (m->decode.host_share > 0 || m->decode.swaps)
         printf(o->json
                    ? ", \"host_percent\": %.4g, \"swaps\": %.0f"
@@ -172,18 +175,19 @@ static rq_status measure_all(const bench_options *o, rq_benchmark *bench, int de
         const int depth = RQ_MIN(o->depths.values[d], deepest);
         if (!o->model.synthetic.skewed)
             RQ_TRY(rq_benchmark_check_routing(bench, depth, err));
-        for (int s = 0; s < o->sequences.count; s++) {
-            measurement m = {
-                .depth = o->depths.values[d], .sequences = o->sequences.values[s], .cold = cold};
+        for (int i = 0; i < o->sequences.count * o->prompts.count; i++) {
+            measurement m = {o->depths.values[d], o->sequences.values[i / o->prompts.count],
+                             o->prompts.values[i % o->prompts.count], .cold = cold};
             const rq_bench_case decode = {depth, m.sequences, o->decode, cold};
-            const rq_bench_case prefill = {depth, m.sequences, o->prefill, cold};
-            if (o->prefill)
+            const rq_bench_case prefill = {depth, m.sequences, m.prompt, cold};
+            const bool decodes = o->decode && i % o->prompts.count == 0; /* once is enough */
+            if (m.prompt)
                 RQ_TRY(rq_benchmark_prefill(&m.prefill, bench, prefill, err));
-            if (o->decode)
+            if (decodes)
                 RQ_TRY(rq_benchmark_decode(&m.decode, bench, decode, err));
-            if (o->decode && o->draft.mode != RQ_DRAFT_NONE)
+            if (decodes && o->draft.mode != RQ_DRAFT_NONE)
                 RQ_TRY(rq_benchmark_rounds(&m.round, bench, decode, o->model.draft_tokens, err));
-            print_measurement(o, &m, bandwidth, d == 0 && s == 0 && !cold);
+            print_measurement(o, &m, bandwidth, d == 0 && i == 0 && !cold);
         }
     }
     if (o->json && cold == o->cold)
@@ -280,7 +284,7 @@ rq_status cli_bench(int argc, char **argv, rq_error *err)
 {
     bench_options o;
     parse(&o, argc, argv);
-    if (!o.prefill && !o.decode)
+    if (!largest(&o.prompts) && !o.decode)
         return rq_fail(err, RQ_ERR_ARGUMENT, "--prefill 0 with --decode 0 leaves nothing to time");
     RQ_TRY(rq_draft_parse(&o.draft, o.model.draft, err));
     if (o.model.synthetic.name)

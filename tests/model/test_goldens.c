@@ -128,7 +128,8 @@ static void assert_greedy(const driver *d, const setting *s)
 static void assert_traffic(const driver *d, rq_expert_options experts)
 {
     const rq_host_traffic traffic = d->be->ops->traffic(d->be);
-    print_message("%d picks on the host, %d swaps\n", (int)traffic.host_picks, (int)traffic.swaps);
+    print_message("%d picks on the CPU, %d crossings, %d swaps\n", (int)traffic.host_picks,
+                  (int)traffic.crossings, (int)traffic.swaps);
     assert_true(traffic.host_picks > 0);
     assert_int_equal(traffic.swaps > 0, !experts.fixed);
     if (!experts.on_host)

@@ -1,7 +1,8 @@
 /* The forward pass of DeepSeek-V4.1 against tests/golden/v41.
  *
  * usage: test_v41_goldens [DEEP_V41 [FILTER]]
- * By default it tests the demo model. tests/e2e/test_v41.py writes deep-v41, and names its folder.
+ * By default, or with "", it tests the demo model. tests/e2e/test_v41.py writes deep-v41, and names
+ * its folder.
  */
 #include <math.h>
 #include <string.h>
@@ -59,13 +60,14 @@ static setting SETTINGS[] = {
 static driver open_for(void **state, const rq_network *network, int sequences)
 {
     const setting *s = *state;
-    return driver_open(s->device, network,
-                       (rq_backend_options){.exact = s->exact,
-                                            .experts = {s->on_host, .copied = true, .fixed = true},
-                                            .threads = 1,
-                                            .max_rows = GOLDEN_LONGEST,
-                                            .context = GOLDEN_LONGEST + GOLDEN_GREEDY,
-                                            .tails = sequences});
+    return driver_open(
+        s->device, network,
+        (rq_backend_options){.exact = s->exact,
+                             .experts = {s->on_host, .copied = s->on_host / 2, .fixed = true},
+                             .threads = 1,
+                             .max_rows = GOLDEN_LONGEST,
+                             .context = GOLDEN_LONGEST + GOLDEN_GREEDY,
+                             .tails = sequences});
 }
 
 static golden_limits limits_for(void **state)
@@ -202,10 +204,10 @@ static int run_cases(setting *s)
 int main(int argc, char **argv)
 {
     rq_error err;
-    tested = argc > 1 ? &DEEP : &TINY;
+    tested = argc > 1 && argv[1][0] ? &DEEP : &TINY;
     if (argc > 2)
         cmocka_set_test_filter(argv[2]);
-    if (rq_model_open(&model, argc > 1 ? argv[1] : DEMO_V41, &err) != RQ_OK) {
+    if (rq_model_open(&model, tested == &DEEP ? argv[1] : DEMO_V41, &err) != RQ_OK) {
         print_error("%s\n", err.message);
         return 1;
     }

@@ -118,6 +118,7 @@ rq_status rq_cpu_tiers_apply(rq_cpu_tiers *tiers, const rq_host_work *work, rq_e
 
 rq_host_traffic rq_cpu_tiers_traffic(const rq_cpu_tiers *tiers)
 {
-    return (rq_host_traffic){tiers->picks, rq_host_moves(tiers->experts),
-                             rq_host_disk_bytes(tiers->experts)};
+    return (rq_host_traffic){.host_picks = tiers->picks,
+                             .swaps = rq_host_moves(tiers->experts),
+                             .disk_bytes = rq_host_disk_bytes(tiers->experts)};
 }

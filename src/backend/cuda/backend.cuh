@@ -7,7 +7,7 @@
 
 #include <optional>
 
-#include "backend/cuda/engram.cuh"
+#include "backend/cuda/ngram_rows.cuh"
 #include "backend/cuda/products/products.cuh"
 #include "backend/cuda/runtime/recordings.cuh"
 #include "backend/cuda/scratch.cuh"
@@ -85,7 +85,7 @@ private:
     Products resolve(const rq_multiply_args &args, bool settled);
     void name_stage(const char *name, const Products &products, int rows);
     void multiply(const char *stage, const Products &products, int rows, Path path);
-    void before_products(const rq_multiply_args &args);
+    void before_products(const rq_multiply_args &args, bool observed);
     void after_products(const rq_multiply_args &args);
     bool groups_picks() const;
 

@@ -199,12 +199,12 @@ rq_status Backend::load_weights(rq_error *err)
 {
     const rq_expert_options &experts = options_.experts;
     Stretch to_device = {options_.progress, 0,
-                         experts.copied ? rq_host_experts_bytes(&network_, experts.on_host) : 0};
+                         rq_host_copies_bytes(&network_, experts.on_host, experts.copied)};
     Stretch to_host = {options_.progress, 0, 0};
     for (const Upload &u : weights_.uploads)
         to_host.before += u.bytes;
-    RQ_TRY(upload(weights_.uploads, scratch_memory_.get(), queue_.faults(), options_.unified, pool_,
-                  to_device.progress(), err));
+    RQ_TRY(upload(weights_.uploads, scratch_memory_.get(), queue_.faults(),
+                  options_.unified || experts.on_disk, pool_, to_device.progress(), err));
     weights_.uploads = {};
     queue_.check(cudaMemsetAsync(scratch_memory_.get(), 0, scratch_bytes_, queue_.stream()));
     queue_.check(cudaMemsetAsync(reinterpret_cast<void *>(weights_.staging_at), 0,

@@ -92,11 +92,11 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
 }
 
 /* The host's experts join in around the products with the routed ones. */
-void Backend::before_products(const rq_multiply_args &args)
+void Backend::before_products(const rq_multiply_args &args, bool observed)
 {
     const rq_product *routed = host_ ? routed_product(args) : nullptr;
     if (routed && routed->up)
-        host_->before_up(args.plan->layer, scratch_.routing, act(routed->from));
+        host_->before_up(args.plan->layer, scratch_.routing, act(routed->from), observed);
     else if (routed)
         host_->before_down(args.plan->layer);
 }
@@ -109,9 +109,10 @@ void Backend::after_products(const rq_multiply_args &args)
     routing_is_new_ = false;
 }
 
+/* If nothing has been collected after it, the caller is about to look at its results. */
 void Backend::launch(const rq_multiply_args &args)
 {
-    before_products(args);
+    before_products(args, &args == std::get_if<rq_multiply_args>(&collected_.back()));
     multiply(args.name, resolve(args, !routing_is_new_), rows_, path_);
     after_products(args);
 }
@@ -119,13 +120,13 @@ void Backend::launch(const rq_multiply_args &args)
 /* The second's weights then arrive while the first ends. */
 bool Backend::launch_together(const rq_multiply_args &first, const rq_multiply_args &second)
 {
-    if (path_ != Path::DECODE || (host_ && !host_->on_cpu()))
+    if (path_ != Path::DECODE)
         return false;
     const Products firsts = resolve(first, !routing_is_new_), seconds = resolve(second, true);
     auto plan = decode::plan_few_rows(queue_.card(), rows_, weights_.books, firsts, seconds);
     if (!plan)
         return false;
-    before_products(first);
+    before_products(first, false);
     name_stage(first.name, firsts, rows_);
     const Turn turn = queue_.next_turn();
     name_stage(second.name, seconds, rows_);

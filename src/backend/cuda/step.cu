@@ -69,8 +69,10 @@ void Backend::look_up_embeddings()
 
 bool Backend::begin(const rq_batch *batch, int replay_key)
 {
-    if (host_)
+    if (host_) {
         host_->review();
+        host_->expect(*batch);
+    }
     batch_ = batch;
     rows_ = batch->rows;
     decoding_ = is_decode_step(*batch);
@@ -91,7 +93,7 @@ bool Backend::begin(const rq_batch *batch, int replay_key)
     if (on_record_ && !drafting_)
         ngrams_.gather_all(batch);
     if (host_)
-        host_->begin(rows_, replay_key, !on_record_);
+        host_->begin(rows_, decoding_, on_record_);
     return on_record_ && recordings_.begin(queue_, {replay_key, rows_, reach_});
 }
 
@@ -151,10 +153,9 @@ bool Backend::repeat_if_abandoned()
     queue_.stages().clear();
     on_record_ = false;
     collected_ = recordings_.operations();
-    host_->begin(rows_, true, true);
+    host_->begin(rows_, true, false);
     lower();
     end();
-    host_->await_step();
     return true;
 }
 

@@ -76,17 +76,4 @@ rq_status rq_host_experts_rebalance(rq_host_experts *host, double seconds, bool 
 rq_tensor rq_copy_matrix(uint8_t *to, const rq_tensor *matrix, rq_pool *pool);
 size_t rq_copied_bytes(const rq_tensor *matrix);
 
-#ifdef __cplusplus
-/* The forms that the CUDA back end still calls. */
-extern "C++" inline void rq_host_experts_run(rq_host_experts *host, float *out, const float *input,
-                                             const int32_t *picks, int rows, int layer)
-{
-    rq_host_experts_run(host, out, input, picks, rows, layer, true, nullptr);
-}
-extern "C++" inline void rq_host_experts_refill(rq_host_experts *host, int layer, int slot)
-{
-    rq_host_experts_refill(host, layer, slot, nullptr);
-}
-#endif
-
 #endif

@@ -1,3 +1,4 @@
+/* Where the experts are: opening, counting picks, and moving the busy ones in. */
 #include "backend/cuda/experts/on_host.cuh"
 
 extern "C" {
@@ -9,7 +10,7 @@ namespace rq::cuda
 namespace
 {
 
-/* Only the CPU's picks cost time, so those of a large batch count for one part in this many. */
+/* A prompt's picks share their experts' time, so they count for one part in this many. */
 constexpr unsigned PICK_PARTS = 8;
 
 constexpr int REVIEW_STEPS = 8;
@@ -21,16 +22,21 @@ constexpr double REMEMBER_SECONDS = 300;
 
 void HostScratch::plan(Arena &arena, const rq_network &network, const rq_backend_options &options)
 {
-    if (options.experts.on_host)
-        *this = {arena.take<unsigned>(rq_all_experts(&network)), arena.take<bool>(1),
-                 arena.take<uint8_t>(Uploader::LANES * Uploader::landing_bytes(network))};
+    if (!options.experts.on_host)
+        return;
+    const size_t fetch_bytes = fetch_landing_bytes(network);
+    *this = {arena.take<unsigned>(rq_all_experts(&network)),
+             arena.take<bool>(1),
+             arena.take<uint8_t>(Uploader::LANES * rq_host_matrix_read_bytes(&network)),
+             {arena.take<FetchList>(1), arena.take<uint8_t>(fetch_bytes), fetch_bytes}};
 }
 
 HostExperts::HostExperts(Queue &queue, const rq_network &network, const rq_backend_options &options,
                          const Weights &weights)
-    : queue_(queue), network_(network), options_(options), weights_(weights), uploader_(queue),
-      counts_(rq_all_experts(&network))
+    : queue_(queue), network_(network), options_(options), weights_(weights),
+      uploader_(queue, weights), counts_(rq_all_experts(&network))
 {
+    std::fill(std::begin(rates_), std::end(rates_), rq_usual_way_rates());
 }
 
 HostExperts::~HostExperts()
@@ -40,7 +46,8 @@ HostExperts::~HostExperts()
         take_counts();
     if (rows_)
         remember();
-    for (const cudaEvent_t event : {step_done_, staging_free_[UP], staging_free_[DOWN]})
+    for (const cudaEvent_t event :
+         {step_done_, staging_free_[UP], staging_free_[DOWN], crossing_[0], crossing_[1]})
         if (event)
             cudaEventDestroy(event);
     rq_placement_free(&placement_);
@@ -71,16 +78,20 @@ rq_status HostExperts::open(HostScratch scratch, rq_pool *pool, rq_progress prog
     RQ_TRY(rq_host_experts_open(&experts, &network_, &placement_, &options, pool, err));
     experts_.reset(experts);
     scratch_ = scratch;
-    uploader_.open(network_, scratch.landings, rq_host_experts_memory(experts), pool);
-    if (options_.experts.copied && !uploader_.is_direct() && options_.notify)
-        options_.notify("the driver refused to pin the experts on the host, as it does under WSL2 "
-                        "or when memory is short, so prompts will be read several times as slowly");
+    if (!uploader_.pin(experts, placement_, !options_.experts.unpinned) && options_.notify)
+        options_.notify("the driver refused to pin all the experts on the host, as it does under "
+                        "WSL2 or when memory is short, so they will run more slowly");
+    uploader_.open(network_, scratch.landings, pool);
+    for (cudaEvent_t &event : crossing_)
+        queue_.check(cudaEventCreate(&event));
     queue_.check(
         cudaEventCreateWithFlags(&step_done_, cudaEventDisableTiming | cudaEventBlockingSync));
     for (cudaEvent_t &event : staging_free_)
         queue_.check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     reviewed_at_ = remembered_at_ = rq_seconds();
-    return relay_.open(queue_, experts, pool, network_.shape, scratch.abandoned, err);
+    return relay_.open(
+        queue_, network_.shape, std::min<int>(options_.max_rows, RQ_SHARED_ROWS), scratch.abandoned,
+        scratch.fetch.list, pool, [this] { answer(); }, err);
 }
 
 void HostExperts::take_counts()
@@ -93,26 +104,49 @@ void HostExperts::take_counts()
     unreviewed_steps_ = 0;
 }
 
+void HostExperts::keep_failure(rq_status status, const rq_error &why)
+{
+    if (status != RQ_OK)
+        queue_.fail_step(status, why);
+}
+
+void HostExperts::send_origins(int layer)
+{
+    const rq_slot_map &map = placement_.layers[layer];
+    size_t origins[RQ_MAX_EXPERTS];
+    for (int e = 0; e < map.experts; e++)
+        origins[e] = weights_.origin(layer, map.slot_of[e]);
+    queue_.copy(weights_.layers[layer].origins, origins, map.experts * sizeof *origins);
+    queue_.finish(nullptr); /* a failure is kept for later */
+}
+
 /* Nothing is running. The expert that leaves the GPU comes back from the file. */
 void HostExperts::swap(rq_swap slots)
 {
     for (const Half half : {UP, DOWN})
-        send(slots.layer, slots.host_slot, weights_.origin(slots.layer, slots.gpu_slot), half);
+        add(slots.layer, slots.host_slot, weights_.origin(slots.layer, slots.gpu_slot), half);
     uploader_.deliver();
     rq_placement_swap(&placement_, slots);
-    size_t origins[RQ_MAX_EXPERTS];
-    const rq_slot_map &map = placement_.layers[slots.layer];
-    for (int e = 0; e < map.experts; e++)
-        origins[e] = weights_.origin(slots.layer, map.slot_of[e]);
-    queue_.copy(weights_.layers[slots.layer].origins, origins, map.experts * sizeof *origins);
-    queue_.finish(nullptr); /* the host's slot has been read; a failure is kept for later */
-    rq_host_experts_refill(experts_.get(), slots.layer, slots.host_slot);
-    swaps_++;
+    send_origins(slots.layer); /* it waits, so the host's slot has been read */
+    rq_error why;
+    keep_failure(rq_host_experts_refill(experts_.get(), slots.layer, slots.host_slot, &why), why);
+    traffic_.swaps++;
+}
+
+/* Within the host, busy experts on disk take the places of idle copies. */
+void HostExperts::rebalance(double seconds)
+{
+    const auto changed = std::make_unique<bool[]>(placement_.layer_count);
+    rq_error why;
+    keep_failure(rq_host_experts_rebalance(experts_.get(), seconds, changed.get(), &why), why);
+    for (int layer = 0; layer < placement_.layer_count; layer++)
+        if (changed[layer])
+            send_origins(layer);
 }
 
 void HostExperts::review()
 {
-    if (options_.experts.fixed || unreviewed_steps_ < REVIEW_STEPS)
+    if (!unreviewed_steps_ || (decoding_ && unreviewed_steps_ < REVIEW_STEPS))
         return;
     take_counts();
     const double start = rq_seconds();
@@ -120,6 +154,7 @@ void HostExperts::review()
     for (rq_swap slots;
          rq_seconds() - start < credit_ && rq_placement_suggest(&slots, &placement_);)
         swap(slots);
+    rebalance(credit_ - (rq_seconds() - start));
     reviewed_at_ = rq_seconds();
     credit_ -= reviewed_at_ - start;
     if (reviewed_at_ - remembered_at_ > REMEMBER_SECONDS) {
@@ -128,91 +163,25 @@ void HostExperts::review()
     }
 }
 
-void HostExperts::begin(int rows, bool unobserved, bool patient)
+rq_host_traffic HostExperts::traffic() const
 {
-    patient_ = patient;
-    rows_ = rows;
-    on_cpu_ = unobserved && rows <= RQ_DECODE_ROWS;
-    unreviewed_steps_ += options_.experts.fixed ? 0 : on_cpu_ ? 1 : REVIEW_STEPS;
-    if (on_cpu_)
-        relay_.start();
-}
-
-void HostExperts::end()
-{
-    running_ = on_cpu_;
-    if (running_)
-        queue_.check(cudaEventRecord(step_done_, queue_.stream()));
-}
-
-bool HostExperts::await_step()
-{
-    if (!running_)
-        return false;
-    queue_.check(cudaEventSynchronize(step_done_));
-    relay_.stop();
-    running_ = false;
-    return relay_.take_abandoned(queue_);
+    rq_host_traffic traffic = traffic_;
+    traffic.disk_bytes = rq_host_disk_bytes(experts_.get());
+    return traffic;
 }
 
 void HostExperts::count(RouteArgs &args, int layer) const
 {
     args.counts =
         options_.experts.fixed ? nullptr : scratch_.counts + rq_experts_before(&network_, layer);
-    args.count_weight = on_cpu_ ? PICK_PARTS : 1;
+    args.count_weight = decoding_ ? PICK_PARTS : 1;
 }
 
-Picks HostExperts::picks(int layer, const Routing &routing) const
+void HostExperts::add(int layer, int slot, size_t origin, Half half)
 {
-    return {routing, weights_.layers[layer].origins,       weights_.staging_at, layer,
-            rows_,   placement_.layers[layer].experts_used};
-}
-
-void HostExperts::send(int layer, int slot, size_t origin, Half half)
-{
-    const rq_expert &expert = *rq_host_expert(experts_.get(), layer, slot);
-    const LayerWeights &layout = weights_.layers[layer];
-    if (half == DOWN)
-        return uploader_.send(expert.down, origin, layout[RQ_W_EXPERT_DOWN]);
-    uploader_.send(expert.gate, origin, layout[RQ_W_EXPERT_GATE]);
-    uploader_.send(expert.up, origin, layout[RQ_W_EXPERT_UP]);
-}
-
-/* The host enqueues far ahead of the device, so the lanes start as soon as the last staged experts
- * are done with. If those had another layout, either half may lie over both of theirs. */
-void HostExperts::stage(int layer, Half half)
-{
-    const LayerWeights &now = weights_.layers[layer], &last = weights_.layers[last_staged_];
-    const bool alike =
-        now.slot_bytes == last.slot_bytes && now[RQ_W_EXPERT_DOWN].at == last[RQ_W_EXPERT_DOWN].at;
-    uploader_.wait_for(staging_free_[alike ? half : DOWN]);
-    for (int slot = now.resident; slot < placement_.layers[layer].experts; slot++)
-        send(layer, slot, weights_.origin(layer, slot), half);
-    uploader_.deliver();
-}
-
-void HostExperts::before_up(int layer, const Routing &routing, Operand input)
-{
-    if (has_any(layer))
-        on_cpu_ ? relay_.ask(queue_, picks(layer, routing), input) : stage(layer, UP);
-}
-
-void HostExperts::before_down(int layer)
-{
-    if (on_cpu_ || !has_any(layer))
-        return;
-    queue_.check(cudaEventRecord(staging_free_[UP], queue_.stream()));
-    stage(layer, DOWN);
-}
-
-void HostExperts::after_down(int layer, const Routing &routing, Operand outputs)
-{
-    if (!has_any(layer))
-        return;
-    if (on_cpu_)
-        return relay_.collect(queue_, picks(layer, routing), outputs, patient_);
-    queue_.check(cudaEventRecord(staging_free_[DOWN], queue_.stream()));
-    last_staged_ = layer;
+    for (const rq_weight_role role : EXPERT_ROLES)
+        if ((role == RQ_W_EXPERT_DOWN) == (half == DOWN))
+            uploader_.add(layer, slot, role, origin);
 }
 
 } // namespace rq::cuda

@@ -2,29 +2,69 @@
 
 namespace rq::cuda
 {
-
-size_t Uploader::landing_bytes(const rq_network &network)
+namespace
 {
-    size_t bytes = 0;
-    for (int i = 0; i < rq_layers_and_stages(&network); i++) {
-        const rq_expert &any = *rq_network_experts(&network, i);
-        for (const rq_tensor *matrix : {&any.gate, &any.up, &any.down})
-            bytes = std::max(bytes, rq_copied_bytes(matrix));
-    }
-    return RQ_ROUND_UP(bytes, Arena::ALIGNMENT);
+
+constexpr size_t RING_BYTES = 512 << 20;
+
+const rq_tensor &matrix_of(const rq_expert &expert, rq_weight_role role)
+{
+    return role == RQ_W_EXPERT_GATE ? expert.gate
+           : role == RQ_W_EXPERT_UP ? expert.up
+                                    : expert.down;
 }
 
-void Uploader::open(const rq_network &network, uint8_t *landings, rq_mapping copies, rq_pool *pool)
+} // namespace
+
+bool Uploader::pin(rq_host_experts *experts, const rq_placement &placement, bool wanted)
 {
-    const size_t bytes = landing_bytes(network);
-    void *memory = const_cast<uint8_t *>(copies.data);
-    pool_ = pool;
-    if (memory && cudaHostRegister(memory, copies.size, cudaHostRegisterDefault) == cudaSuccess) {
-        registered_ = memory;
-    } else {
-        cudaGetLastError(); /* a refusal only makes it slower */
-        queue_.check(allocate(staging_, LANES * bytes));
+    bool refused = false;
+    experts_ = experts;
+    for (int layer = 0; layer < placement.layer_count; layer++) {
+        const rq_slot_map &map = placement.layers[layer];
+        const rq_mapping copies = rq_host_layer_memory(experts, layer);
+        Pin &pin = pins_.emplace_back(Pin{nullptr, nullptr, map.resident});
+        void *memory = const_cast<uint8_t *>(copies.data);
+        if (wanted && copies.size && !refused) {
+            refused = cudaHostRegister(memory, copies.size, cudaHostRegisterMapped) != cudaSuccess;
+            cudaGetLastError(); /* a refusal only makes it slower */
+            pin.on_host = refused ? nullptr : static_cast<uint8_t *>(memory);
+        }
+        if (pin.on_host) {
+            queue_.check(cudaHostGetDevicePointer(&pin.on_device, memory, 0));
+            while (pin.end < map.experts &&
+                   rq_host_tier_of(experts, layer, pin.end) == RQ_TIER_COPY)
+                pin.end++;
+        }
+        unpinned_ = std::max<size_t>(unpinned_, map.experts - pin.end);
     }
+    return !refused;
+}
+
+/* If that much cannot be pinned either, a shorter ring does. */
+void Uploader::open_ring(size_t buffer_bytes, size_t unpinned_matrices)
+{
+    size_t buffers = std::clamp<size_t>(RING_BYTES / buffer_bytes, 1, unpinned_matrices);
+    cudaError_t result;
+    while ((result = allocate(ring_memory_, buffers * buffer_bytes)) != cudaSuccess &&
+           buffers > 1) {
+        cudaGetLastError();
+        buffers /= 2;
+    }
+    queue_.check(result);
+    ring_.resize(buffers);
+    for (size_t i = 0; i < buffers; i++) {
+        ring_[i].memory = ring_memory_.get() + i * buffer_bytes;
+        queue_.check(cudaEventCreateWithFlags(&ring_[i].sent, cudaEventDisableTiming));
+    }
+}
+
+void Uploader::open(const rq_network &network, uint8_t *landings, rq_pool *pool)
+{
+    pool_ = pool;
+    queue_.check(cudaGetDevice(&device_));
+    if (unpinned_)
+        open_ring(rq_host_matrix_read_bytes(&network), unpinned_ * std::size(EXPERT_ROLES));
 
     /* A lane's small kernels must not queue behind all the blocks of a large product. */
     int lowest = 0, highest = 0;
@@ -33,8 +73,7 @@ void Uploader::open(const rq_network &network, uint8_t *landings, rq_mapping cop
         Lane &lane = lanes_[i];
         queue_.check(cudaStreamCreateWithPriority(&lane.stream, cudaStreamNonBlocking, highest));
         queue_.check(cudaEventCreateWithFlags(&lane.sent, cudaEventDisableTiming));
-        lane.landing = landings + i * bytes;
-        lane.staging = staging_ ? staging_.get() + i * bytes : nullptr;
+        lane.landing = landings + i * rq_host_matrix_read_bytes(&network);
     }
 }
 
@@ -46,8 +85,18 @@ Uploader::~Uploader()
         if (lane.stream)
             cudaStreamDestroy(lane.stream);
     }
-    if (registered_)
-        cudaHostUnregister(registered_);
+    for (const Buffer &buffer : ring_)
+        if (buffer.sent)
+            cudaEventDestroy(buffer.sent);
+    for (const Pin &pin : pins_)
+        if (pin.on_host)
+            cudaHostUnregister(pin.on_host);
+}
+
+void Uploader::check(cudaError_t result)
+{
+    if (result != cudaSuccess)
+        failure_ = result;
 }
 
 void Uploader::wait_for(cudaEvent_t event)
@@ -56,19 +105,56 @@ void Uploader::wait_for(cudaEvent_t event)
         queue_.check(cudaStreamWaitEvent(lane.stream, event));
 }
 
-void Uploader::send(const rq_tensor &matrix, size_t origin, const Matrix &layout)
+/* `sent` may be null. */
+void Uploader::send(const Parcel &parcel, const rq_tensor &matrix, cudaEvent_t sent)
 {
-    const Lane &lane = lanes_[next_];
-    next_ = (next_ + 1) % LANES;
-    if (lane.staging) /* it still holds the lane's last matrix */
-        queue_.check(cudaStreamSynchronize(lane.stream));
-    queue_.check(send_rows(lane.stream, lane.landing, origin, layout, 0,
-                           lane.staging ? rq_copy_matrix(lane.staging, &matrix, pool_) : matrix,
-                           queue_.faults()));
+    Lane &lane = lanes_[next_lane_++ % LANES];
+    const std::lock_guard lock(lane.mutex);
+    check(send_rows(lane.stream, lane.landing, parcel.origin,
+                    weights_.layers[parcel.layer][parcel.role], 0, matrix, queue_.faults()));
+    if (sent)
+        check(cudaEventRecord(sent, lane.stream));
+}
+
+void Uploader::stage(const Parcel &parcel)
+{
+    Buffer &buffer = ring_[next_buffer_++ % ring_.size()];
+    const std::lock_guard lock(buffer.mutex);
+    check(cudaSetDevice(device_));
+    check(cudaEventSynchronize(buffer.sent));
+    rq_tensor matrix;
+    rq_error why;
+    const rq_status status = rq_host_matrix_read(&matrix, buffer.memory, experts_, parcel.layer,
+                                                 parcel.slot, parcel.role, &why);
+    if (status == RQ_OK)
+        send(parcel, matrix, buffer.sent);
+    else if (rq_status none = RQ_OK; read_status_.compare_exchange_strong(none, status))
+        read_error_ = why;
+}
+
+void Uploader::report_failure()
+{
+    if (read_status_ != RQ_OK)
+        queue_.fail_step(read_status_, read_error_);
 }
 
 void Uploader::deliver()
 {
+    const auto pinned = std::partition(parcels_.begin(), parcels_.end(), [&](const Parcel &p) {
+        return p.slot >= pinned_end(p.layer);
+    });
+    std::for_each(pinned, parcels_.end(), [&](const Parcel &p) {
+        send(p, matrix_of(*rq_host_expert(experts_, p.layer, p.slot), p.role), nullptr);
+    });
+    const rq_task stage_one = [](void *context, size_t item, int) {
+        Uploader &self = *static_cast<Uploader *>(context);
+        self.stage(self.parcels_[item]);
+    };
+    rq_pool_for(pool_, pinned - parcels_.begin(), stage_one, this);
+    parcels_.clear();
+
+    queue_.check(failure_);
+    report_failure();
     for (const Lane &lane : lanes_) {
         queue_.check(cudaEventRecord(lane.sent, lane.stream));
         queue_.check(cudaStreamWaitEvent(queue_.stream(), lane.sent));

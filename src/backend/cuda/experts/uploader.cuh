@@ -1,5 +1,9 @@
-/* Sending experts from the host to the device, beside the kernels of a step. */
+/* Sending experts from the host to the device by its copy engines, beside the kernels of a step. */
 #pragma once
+
+#include <atomic>
+#include <deque>
+#include <mutex>
 
 #include "backend/cuda/weights/weights.cuh"
 
@@ -7,43 +11,85 @@ namespace rq::cuda
 {
 
 /* A matrix crosses the bus in the file's layout and is then rearranged, so several *lanes* take
- * turns to keep the bus busy. */
+ * turns to keep the bus busy. One that is not in pinned memory is first copied, or read from disk,
+ * into a *ring* that is. All the pool's threads do that, and the ring is long enough for them to
+ * get well ahead of the bus and turn to other work. */
 class Uploader
 {
 public:
     static constexpr int LANES = 4;
 
-    /* What each lane needs on the device: room for the largest matrix of a routed expert. */
-    static size_t landing_bytes(const rq_network &network);
-
-    explicit Uploader(Queue &queue) : queue_(queue) {}
+    Uploader(Queue &queue, const Weights &weights) : queue_(queue), weights_(weights) {}
     ~Uploader();
-    /* The device reads the matrices within `copies` directly, if the system lets them be pinned. */
-    void open(const rq_network &network, uint8_t *landings, rq_mapping copies, rq_pool *pool);
+    /* Pins the host's copies, layer by layer for as long as the system allows it. False if that was
+     * not to the end. */
+    bool pin(rq_host_experts *experts, const rq_placement &placement, bool wanted);
+    /* `landings` is device memory: rq_host_matrix_read_bytes() for each lane. */
+    void open(const rq_network &network, uint8_t *landings, rq_pool *pool);
 
-    /* Whether the GPU reads the copies where they lie. */
-    bool is_direct() const { return registered_; }
+    /* A layer's slots on the host before this one are pinned. */
+    int pinned_end(int layer) const { return pins_[layer].end; }
+    const uint8_t *device_address(int layer, const uint8_t *pinned) const
+    {
+        return pins_[layer].on_device + (pinned - pins_[layer].on_host);
+    }
 
     /* What is sent from now on starts after the event. */
     void wait_for(cudaEvent_t event);
-    void send(const rq_tensor &matrix, size_t origin, const Matrix &layout);
-    /* The queue's later kernels start after all that was sent. */
+    void add(int layer, int slot, rq_weight_role role, size_t origin)
+    {
+        parcels_.push_back({layer, slot, role, origin});
+    }
+    /* Sends what was added. The queue's later kernels start after it has arrived. */
     void deliver();
+    /* Once a matrix could not be read, a slot may be half written, and every step must fail. */
+    void report_failure();
 
 private:
+    struct Parcel {
+        int layer, slot;
+        rq_weight_role role;
+        size_t origin;
+    };
+    struct Pin {
+        uint8_t *on_host, *on_device;
+        int end;
+    };
+    /* Whoever uses one holds its mutex. */
     struct Lane {
-        cudaStream_t stream;
-        cudaEvent_t sent;
-        uint8_t *landing;
-        uint8_t *staging; /* pinned; null if the matrices themselves are */
+        cudaStream_t stream = nullptr;
+        cudaEvent_t sent = nullptr;
+        uint8_t *landing = nullptr;
+        std::mutex mutex;
+    };
+    struct Buffer {
+        uint8_t *memory = nullptr;
+        cudaEvent_t sent = nullptr;
+        std::mutex mutex;
     };
 
+    void open_ring(size_t buffer_bytes, size_t unpinned_matrices);
+    void send(const Parcel &parcel, const rq_tensor &matrix, cudaEvent_t sent);
+    void stage(const Parcel &parcel);
+    void check(cudaError_t result);
+
     Queue &queue_;
+    const Weights &weights_;
+    rq_host_experts *experts_ = nullptr;
     rq_pool *pool_ = nullptr;
-    void *registered_ = nullptr;
-    PinnedMemory staging_;
-    Lane lanes_[LANES] = {};
-    int next_ = 0;
+    int device_ = 0;
+    std::vector<Pin> pins_;
+    size_t unpinned_ = 0; /* the most experts of one layer */
+    Lane lanes_[LANES];
+    PinnedMemory ring_memory_;
+    std::deque<Buffer> ring_;
+    std::vector<Parcel> parcels_;
+
+    /* The pool's threads share these. */
+    std::atomic<size_t> next_lane_{0}, next_buffer_{0};
+    std::atomic<cudaError_t> failure_{cudaSuccess};
+    std::atomic<rq_status> read_status_{RQ_OK};
+    rq_error read_error_{}; /* of the thread that set the status */
 };
 
 } // namespace rq::cuda

@@ -98,6 +98,15 @@ rq_status find_card(cudaDeviceProp &card, Form &form, int number, rq_error *err)
     return result == cudaSuccess ? RQ_OK : explain(result, card, err);
 }
 
+/* Its memory moves two words a cycle. */
+double peak_bandwidth(int number)
+{
+    int kilohertz = 0, bits = 0;
+    cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, number);
+    cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, number);
+    return 2 * 1e3 * kilohertz * bits / 8;
+}
+
 void write_details(rq_device_info *out, const cudaDeviceProp &card, Form form)
 {
     const int driver = driver_version();
@@ -140,6 +149,7 @@ rq_status probe(rq_device_info *out, int number, rq_error *err)
     out->host_bytes = host.free_bytes;
     out->number = number;
     out->unified = card.integrated;
+    out->bandwidth = peak_bandwidth(number);
     write_details(out, card, form);
     return RQ_OK;
 }

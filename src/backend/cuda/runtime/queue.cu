@@ -1,7 +1,5 @@
 #include "backend/cuda/runtime/queue.cuh"
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -26,18 +24,6 @@ rq_status report_faults(Faults &faults, rq_error *err)
                        "matrix that the GPU's 16-bit products cannot hold them; check the file, or "
                        "use --exact or --device cpu");
     return err && std::exchange(faults.not_finite, false) ? rq_fail_not_finite(err) : RQ_OK;
-}
-
-/* The runtime has no call for it, and the program must not be linked with the driver. */
-PFN_cuStreamWaitValue32_v11070 find_wait_value()
-{
-    void *function = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuStreamWaitValue32", &function, 12000, cudaEnableDefault);
-#else
-    cudaGetDriverEntryPoint("cuStreamWaitValue32", &function, cudaEnableDefault);
-#endif
-    return reinterpret_cast<PFN_cuStreamWaitValue32_v11070>(function);
 }
 
 } // namespace
@@ -93,16 +79,6 @@ void Queue::copy(void *to, const void *from, size_t bytes)
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_));
 }
 
-void Queue::wait_for_zero(const uint32_t *word)
-{
-    static const PFN_cuStreamWaitValue32_v11070 wait_value = find_wait_value();
-    const CUresult result = wait_value ? wait_value(stream_, reinterpret_cast<CUdeviceptr>(word), 0,
-                                                    CU_STREAM_WAIT_VALUE_EQ)
-                                       : CUDA_ERROR_NOT_SUPPORTED;
-    check(static_cast<cudaError_t>(result)); /* the two number their errors alike */
-    after_host_ = true;
-}
-
 void Queue::prepare(const void *kernel)
 {
     /* Kernels share an SM only if they agree on how its memory is split. */
@@ -123,9 +99,8 @@ void Queue::launch_untyped(const void *kernel, Grid grid, void **arguments)
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const bool overlaps = !std::exchange(after_host_, false) && overlap_;
     const cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), grid.shared_bytes,
-                                       target_,     &overlap,           overlaps ? 1U : 0U};
+                                       target_,     &overlap,           overlap_ ? 1U : 0U};
     check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 

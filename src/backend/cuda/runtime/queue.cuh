@@ -21,6 +21,13 @@
 namespace rq::cuda
 {
 
+RQ_DEVICE uint64_t nanoseconds_now()
+{
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+    return now;
+}
+
 /* The first parameter of every kernel. */
 struct Turn {
     uint64_t *stamp; /* when profiling, receives the time in nanoseconds at which the wait ended */
@@ -43,11 +50,8 @@ struct Turn {
 
     RQ_DEVICE void note_start() const
     {
-        if (stamp && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
-            uint64_t now;
-            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-            *stamp = now;
-        }
+        if (stamp && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
+            *stamp = nanoseconds_now();
     }
 };
 
@@ -123,9 +127,6 @@ public:
     }
 
     void copy(void *to, const void *from, size_t bytes);
-    /* Holds back all that follows until a word of pinned memory is 0. No kernel runs meanwhile, so
-     * the host may take as long as it likes. */
-    void wait_for_zero(const uint32_t *word);
 
     /* Profiling. The kernels that follow belong to this stage; a null name is time left out. */
     void stage(const char *name, double bytes = 0, double flops = 0);
@@ -157,7 +158,6 @@ private:
     rq_error step_error_{};
     Faults *faults_ = nullptr;
     bool overlap_ = false;
-    bool after_host_ = false; /* the last thing enqueued was no kernel to overlap with */
     std::vector<const void *> prepared_;
 
     uint64_t *stamps_ = nullptr; /* on the device, one a stage; null unless profiling */

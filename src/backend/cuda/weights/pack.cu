@@ -1,5 +1,5 @@
-/* Rearranging a matrix from the file's layout into its codec's. */
-#include "backend/cuda/weights/codec/codecs.cuh"
+#include "backend/cuda/weights/pack.cuh"
+
 #include "backend/cuda/weights/weights.cuh"
 
 namespace rq::cuda
@@ -7,34 +7,23 @@ namespace rq::cuda
 namespace
 {
 
-/* A block packs one panel, and each of its warps one step. The last tile repeats the last row. */
+/* A block packs one panel, and each of its warps one step. */
+RQ_DEVICE PackedStep own_step()
+{
+    return {static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), warp_id()};
+}
+
 template <class C>
 __global__ void __launch_bounds__(PANEL_STEPS *WARP)
     pack_kernel(uint8_t *to, rq_tensor tensor, float factor, Faults *faults)
 {
-    const int panel = blockIdx.y, tile = blockIdx.x, half = warp_id();
-    const int row = tile * TILE_ROWS + lane_id() / QUAD * 2;
-    const Source source = {tensor,
-                           {min(row, tensor.rows - 1), min(row + 1, tensor.rows - 1)},
-                           panel * PANEL_COLS + half * STEP_COLS + lane_id() % QUAD * LANE_COLS,
-                           factor,
-                           faults};
-    C::pack(to + (static_cast<size_t>(tile) * gridDim.y + panel) * C::PANEL_BYTES, half, source);
+    pack_step<C>(to, tensor, own_step(), factor, faults);
 }
 
-/* The same for Codec::BLOCKS, whose panels have `panel_words` of each row. */
 __global__ void __launch_bounds__(PANEL_STEPS *WARP)
-    pack_blocks_kernel(uint16_t *to, rq_tensor tensor, int panel_words)
+    pack_blocks_kernel(uint8_t *to, rq_tensor tensor, int panel_bytes)
 {
-    const int panel = blockIdx.y, tile = blockIdx.x;
-    to += (static_cast<size_t>(tile) * gridDim.y + panel) * TILE_ROWS * panel_words;
-    for (int i = threadIdx.x; i < TILE_ROWS * panel_words; i += blockDim.x) {
-        const int slot = i / panel_words, half_rows = TILE_ROWS / 2;
-        const size_t row =
-            min(tile * TILE_ROWS + slot % half_rows * 2 + slot / half_rows, tensor.rows - 1);
-        to[i] = reinterpret_cast<const uint16_t *>(
-            tensor.data)[(row * gridDim.y + panel) * panel_words + i % panel_words];
-    }
+    pack_blocks_step(to, tensor, own_step(), panel_bytes);
 }
 
 } // namespace
@@ -70,9 +59,7 @@ cudaError_t pack(cudaStream_t stream, uint8_t *to, const rq_tensor &tensor, cons
 {
     const dim3 blocks(RQ_CEIL_DIV(tensor.rows, TILE_ROWS), tensor.cols / PANEL_COLS);
     if (m.codec == Codec::BLOCKS)
-        pack_blocks_kernel<<<blocks, PANEL_STEPS * WARP, 0, stream>>>(
-            reinterpret_cast<uint16_t *>(to), tensor,
-            static_cast<int>(rq_tensor_row_bytes(&tensor) / blocks.y / sizeof(uint16_t)));
+        pack_blocks_kernel<<<blocks, PANEL_STEPS * WARP, 0, stream>>>(to, tensor, m.panel_bytes());
     else
         with_codec(m.codec, [&](auto c) {
             pack_kernel<decltype(c)><<<blocks, PANEL_STEPS * WARP, 0, stream>>>(

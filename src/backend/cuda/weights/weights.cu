@@ -53,9 +53,6 @@ public:
     }
 
 private:
-    static constexpr rq_weight_role EXPERT_ROLES[] = {RQ_W_EXPERT_GATE, RQ_W_EXPERT_UP,
-                                                      RQ_W_EXPERT_DOWN};
-
     const rq_tensor &tensor(int layer, rq_weight_role role, int expert = 0) const
     {
         return *rq_network_weight(&network_, layer, role, expert);

@@ -18,6 +18,8 @@ namespace rq::cuda
  * matrices are placed within any one expert. */
 using RoleMatrices = std::array<Matrix, RQ_W_COUNT>;
 
+constexpr rq_weight_role EXPERT_ROLES[] = {RQ_W_EXPERT_GATE, RQ_W_EXPERT_UP, RQ_W_EXPERT_DOWN};
+
 struct LayerWeights {
     RoleMatrices roles; /* those outside the layers too */
     int rope_table;
