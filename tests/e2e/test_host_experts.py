@@ -40,7 +40,7 @@ def own_cache(tmp_path):
 def test_counts_are_remembered_where_info_says(rorqual, crowded, own_cache):
     options = crowded("none")
     plan = rorqual("info", *options, **own_cache)
-    assert 0 < int(re.search(r"on the host +(\d+)", plan)[1]) < 4 * EXPERTS
+    assert 0 < int(re.search(r"in RAM +(\d+)", plan)[1]) < 4 * EXPERTS
     path = Path(re.search(r"counts +(.*)", plan)[1])
 
     def remembered_after(*more):
