@@ -157,6 +157,11 @@ static void print_measurement(const bench_options *o, const measurement *m, doub
                    ? ", \"host_percent\": %.4g, \"swaps\": %.0f"
                    : "  the CPU computed %.1f%% of the picks; %.0f experts have moved to the GPU\n",
                100 * m->decode.host_share, (double)m->decode.swaps);
+    if (m->prefill.disk_bytes + m->decode.disk_bytes > 0)
+        printf(o->json ? ", \"prefill_disk_gbs\": %.4g, \"decode_disk_gbs\": %.4g"
+                       : "  experts came from disk at %.2f GB/s in prefill, and %.2f in decode\n",
+               1e-9 * per_second(m->prefill.disk_bytes, &m->prefill),
+               1e-9 * per_second(m->decode.disk_bytes, &m->decode));
     if (m->cold)
         fputs(o->json ? ", \"cold\": true" : "  with the tables cold\n", stdout);
     if (m->round.drafts)

@@ -57,13 +57,13 @@ static void write_plan(rq_buffer *out, const rq_plan *plan)
               "{'device':%s,'device_name':%s,'context':%d,'streams':%d,'batch':%d,"
               "'cache_tokens':%u,'weight_bytes':%u,'scratch_bytes':%u,'cache_bytes':%u,"
               "'budget_bytes':%u,'host_experts':%d,'host_expert_bytes':%u,"
-              "'disk_expert_bytes':%u,'notice':%s}",
+              "'copied_expert_bytes':%u,'disk_expert_bytes':%u,'notice':%s}",
               plan->device->name, plan->info.name, options->context, plan->sequences,
               options->max_rows, (uint64_t)options->pages * RQ_PAGE_TOKENS,
               (uint64_t)plan->footprint.weights, (uint64_t)plan->footprint.scratch,
               (uint64_t)rq_plan_cache_bytes(plan), (uint64_t)plan->budget, options->experts.on_host,
-              (uint64_t)plan->footprint.host_experts, (uint64_t)plan->disk_bytes,
-              plan->notice[0] ? plan->notice : NULL);
+              (uint64_t)plan->footprint.host_experts, (uint64_t)plan->copied_bytes,
+              (uint64_t)plan->disk_bytes, plan->notice[0] ? plan->notice : NULL);
 }
 
 rq_status cli_print_description(const rq_model *model, const hub_outline *outline,

@@ -26,11 +26,12 @@ struct rq_benchmark {
     const rq_plan *plan;
     rq_weight_totals weights;
     int page_stride;
-    int32_t *pages;  /* 0, 1, 2...: each sequence has a stretch */
-    int32_t *tokens; /* [max_rows] */
-    int32_t *ahead;  /* [RQ_NGRAM + max_rows] */
-    float *logits;   /* [vocab] */
-    uint64_t text;   /* the seed of all tokens. A new one names other rows of Engram's tables */
+    int32_t *pages;      /* 0, 1, 2...: each sequence has a stretch */
+    int32_t *tokens;     /* [max_rows] */
+    int32_t *ahead;      /* [RQ_NGRAM + max_rows] */
+    float *logits;       /* [vocab] */
+    uint64_t disk_bytes; /* that had been read when the clock started */
+    uint64_t text;       /* the seed of all tokens. A new one names other rows of Engram's tables */
 
     /* The batch being built, and the rows to draw from. */
     rq_batch batch;
@@ -207,10 +208,16 @@ rq_status rq_benchmark_check_routing(rq_benchmark *bench, int depth, rq_error *e
     return RQ_OK;
 }
 
-static double start_timing(const rq_benchmark *bench, rq_bench_case run)
+static rq_host_traffic traffic(const rq_benchmark *bench)
+{
+    return bench->be->ops->traffic ? bench->be->ops->traffic(bench->be) : (rq_host_traffic){0};
+}
+
+static double start_timing(rq_benchmark *bench, rq_bench_case run)
 {
     if (run.cold)
         rq_evict_tables(bench->network);
+    bench->disk_bytes = traffic(bench).disk_bytes;
     return rq_seconds();
 }
 
@@ -218,6 +225,7 @@ static double start_timing(const rq_benchmark *bench, rq_bench_case run)
 static rq_status end_timing(rq_bench_result *out, rq_benchmark *bench, double start, rq_error *err)
 {
     *out = (rq_bench_result){.seconds = rq_seconds() - start, .stage_rows = bench->batch.rows};
+    out->disk_bytes = (double)(traffic(bench).disk_bytes - bench->disk_bytes);
     if (bench->plan->options.profile)
         out->stage_count = bench->be->ops->profile(bench->be, out->stages, RQ_BENCH_MAX_STAGES);
     return check_logits(bench, err);
@@ -353,11 +361,6 @@ static rq_status decode_steps(rq_benchmark *bench, rq_bench_case run, int positi
     return RQ_OK;
 }
 
-static rq_host_traffic traffic(const rq_benchmark *bench)
-{
-    return bench->be->ops->traffic ? bench->be->ops->traffic(bench->be) : (rq_host_traffic){0};
-}
-
 rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_bench_case run,
                               rq_error *err)
 {
@@ -374,8 +377,10 @@ rq_status rq_benchmark_decode(rq_bench_result *out, rq_benchmark *bench, rq_benc
     const rq_host_traffic after = traffic(bench);
     const double picks =
         1.0 * run.tokens * run.sequences * network->layer_count * network->shape.experts_used;
-    out->host_share = (double)(after.host_picks - before.host_picks) / picks;
-    out->swaps = after.swaps;
+    if (!bench->plan->on_host) {
+        out->host_share = (double)(after.host_picks - before.host_picks) / picks;
+        out->swaps = after.swaps;
+    }
 
     census picked;
     prepare_step(bench, run, first + run.tokens);

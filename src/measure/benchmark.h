@@ -26,6 +26,7 @@ typedef struct {
     double distinct_experts; /* decode: what one step used in a layer, on average */
     double host_share;       /* decode: of the picks, those that the CPU computed for a GPU */
     uint64_t swaps;          /* decode: of experts between the two, so far */
+    double disk_bytes;       /* of experts */
     /* With the back end's `profile` option: the stages of the last step or batch, and its rows. */
     rq_stage_time stages[RQ_BENCH_MAX_STAGES];
     int stage_count, stage_rows;

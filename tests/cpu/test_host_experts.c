@@ -184,21 +184,28 @@ typedef struct {
     bool same[HOST_SLOTS * RQ_EXPERT_MATRICES];
 } reading;
 
+static bool reads_as_filed(uint8_t *buffer, const fixture *f, int layer, int slot,
+                           rq_weight_role role)
+{
+    const rq_tensor *filed =
+        rq_network_weight(f->network, layer, role, f->placement.layers[layer].expert_in[slot]);
+    const size_t codes = filed->rows * rq_tensor_row_bytes(filed),
+                 scales = rq_tensor_scale_bytes(filed);
+    rq_tensor got;
+    return rq_host_matrix_read(&got, buffer, f->host, layer, slot, role, NULL) == RQ_OK &&
+           got.data >= buffer && got.scales >= got.data + codes &&
+           got.scales + scales <= buffer + rq_host_matrix_read_bytes(f->network) &&
+           memcmp(got.data, filed->data, codes) == 0 &&
+           memcmp(got.scales, filed->scales, scales) == 0;
+}
+
 static void read_one(void *context, size_t item, int worker)
 {
     static _Alignas(4096) uint8_t buffers[3][READ_BYTES];
     reading *r = context;
-    const int slot = RESIDENT + (int)item / RQ_EXPERT_MATRICES;
-    const rq_weight_role role = RQ_W_EXPERT_GATE + item % RQ_EXPERT_MATRICES;
-    const rq_tensor *filed = rq_network_weight(r->f->network, LAYER, role, slot);
-    const size_t codes = filed->rows * rq_tensor_row_bytes(filed),
-                 scales = rq_tensor_scale_bytes(filed);
-    rq_tensor got;
     r->same[item] =
-        rq_host_matrix_read(&got, buffers[worker], r->f->host, LAYER, slot, role, NULL) == RQ_OK &&
-        got.data >= buffers[worker] && got.scales >= got.data + codes &&
-        got.scales + scales <= buffers[worker] + rq_host_matrix_read_bytes(r->f->network) &&
-        memcmp(got.data, filed->data, codes) == 0 && memcmp(got.scales, filed->scales, scales) == 0;
+        reads_as_filed(buffers[worker], r->f, LAYER, RESIDENT + (int)item / RQ_EXPERT_MATRICES,
+                       RQ_W_EXPERT_GATE + item % RQ_EXPERT_MATRICES);
 }
 
 static void test_threads_read_matrices_of_every_tier(void **state)
@@ -255,6 +262,40 @@ static void test_busy_experts_move_from_disk_into_ram(void **state)
     assert_int_equal(f.placement.layers[LAYER].slot_of[3], 5);
     check_outputs(&f, FEW);
     close_model(&f);
+}
+
+/* Shares that do not divide among the layers, with every slot read after each of many moves. */
+static void test_any_shares_keep_their_bytes_as_experts_move(void **state)
+{
+    (void)state;
+    static _Alignas(4096) uint8_t buffer[READ_BYTES];
+    for (uint64_t seed = 0; seed < 12; seed++) {
+        const int on_host = 1 + (int)(rq_mix64(seed) % ((uint64_t)LAYERS * EXPERTS));
+        fixture f;
+        open_model(&f, DEMO_MODEL,
+                   (rq_expert_options){on_host, (int)(rq_mix64(~seed) % (on_host + 1)),
+                                       .on_disk = seed % 2},
+                   true);
+        for (uint64_t turn = 0; turn < 3; turn++) {
+            uint32_t counts[LAYERS * EXPERTS];
+            for (size_t i = 0; i < RQ_COUNT(counts); i++)
+                counts[i] = rq_mix64(seed << 16 | turn << 8 | i) % 3 ? 0 : 1000 << turn;
+            rq_placement_count(&f.placement, counts, 1);
+            for (rq_swap swap; rq_placement_suggest(&swap, &f.placement);) {
+                rq_placement_swap(&f.placement, swap);
+                assert_ok(rq_host_experts_refill(f.host, swap.layer, swap.host_slot, &err), err);
+            }
+            assert_ok(rq_host_experts_rebalance(f.host, INFINITY, NULL, &err), err);
+            for (int i = 0; i < LAYERS * EXPERTS; i++) {
+                const int layer = i / EXPERTS, slot = i % EXPERTS;
+                const rq_slot_map *map = &f.placement.layers[layer];
+                if (slot >= map->resident)
+                    assert_true(reads_as_filed(buffer, &f, layer, slot,
+                                               RQ_W_EXPERT_GATE + (i + turn) % RQ_EXPERT_MATRICES));
+            }
+        }
+        close_model(&f);
+    }
 }
 
 static rq_path open_own_file(fixture *f)
@@ -364,6 +405,7 @@ int main(void)
         cmocka_unit_test(test_threads_read_matrices_of_every_tier),
         cmocka_unit_test(test_only_what_is_picked_is_read_and_only_once),
         cmocka_unit_test(test_busy_experts_move_from_disk_into_ram),
+        cmocka_unit_test(test_any_shares_keep_their_bytes_as_experts_move),
         cmocka_unit_test(test_a_file_that_is_cut_short_fails_all_that_follows),
         cmocka_unit_test(test_a_deleted_file_is_still_read),
         cmocka_unit_test(test_a_cache_of_any_size_serves_a_crowd),

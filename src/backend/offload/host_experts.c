@@ -8,6 +8,7 @@
 #include "backend/offload/host_state.h"
 #include "backend/offload/waves.h"
 #include "base/clock.h"
+#include "base/copy.h"
 #include "base/os.h"
 #include "base/watch.h"
 
@@ -77,7 +78,7 @@ typedef struct {
 static void copy_stretch(const copying *c, size_t at, size_t size)
 {
     if (c->at_hand)
-        memcpy(c->to + at, c->from + at, size);
+        rq_copy_past_caches(c->to + at, c->from + at, size);
     else
         rq_file_copy(c->to + at, c->from + at, size);
 }
