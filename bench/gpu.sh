@@ -227,7 +227,7 @@ part_reference() {
 
 part_candidates() {
     measure "V4.1 at full width" tools/check_full_width.py --rorqual "$RORQUAL" --devices cuda \
-        --models v41:official v41:q2
+        --models v41:official v41:q2 v41:candidates
 }
 
 make_file() {

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from checks import errors, program, variants
+from checks import errors, muting, program, variants
 from checks.errors import Statistics
 from checks.program import Floats, Integers, Run
 from deepseek4.config import INDEXED_RATIO, Config
@@ -25,13 +25,16 @@ from deepseek41 import config as v41
 from deepseek41.loading import load
 
 # The options of `synth`. V4.1's prompt is long, and a small vocabulary keeps its logits cheap.
-V41_SHAPE = "--layers 5 --vocab 4096 --engram-size 64M"
+V41_SHAPE = "--vocab 4096 --engram-size 64M"
+MUTED = ":candidates"  # the official types, with only the indexer that reads candidates heard
 PRESETS = {
     "flash:official": "--layers 4 --experts 16",
     "pro:official": "--layers 4 --experts 8",
     "flash:q2": "--layers 4 --experts 256",
-    "v41:official": f"{V41_SHAPE} --experts 16",
-    "v41:q2": f"{V41_SHAPE} --experts 64",
+    "v41:official": f"{V41_SHAPE} --layers 5 --experts 16",
+    "v41:q2": f"{V41_SHAPE} --layers 5 --experts 64",
+    "v41:candidates": f"{V41_SHAPE} --layers 3 --experts 8",
+    "tiny-v41:candidates": "--layers 3",
 }
 TOP = 16
 DECODED = 512  # a dozen tokens for each of 256 experts
@@ -49,19 +52,24 @@ def model_file(name: str, folder: Path, rorqual: Path) -> Path:
     """A preset is made in `folder`, unless it is there already. Any other name is a path."""
     if name not in PRESETS:
         return Path(name)
-    path = folder / (name.replace(":", "-") + ("" if name.endswith("official") else ".gguf"))
+    made = name.replace(MUTED, ":official")
+    path = folder / (name.replace(":", "-") + ("" if made.endswith("official") else ".gguf"))
     if not path.exists():
-        program.call(rorqual, "synth", name, *PRESETS[name].split(), "-o", path)
+        unfinished = path.with_name(f"unfinished-{path.name}")
+        program.call(rorqual, "synth", made, *PRESETS[name].split(), "-o", unfinished)
+        if name.endswith(MUTED):
+            muting.mute_all_but_last_attention(unfinished)
+        unfinished.rename(path)
     return path
 
 
 class Section(NamedTuple):
     positions: slice
     faults: dict[str, variants.Change]  # those that must show there
-    prunes: bool = False
+    drifts: bool = False  # whether drift is judged
 
 
-def sections(cfg: Config) -> dict[str, Section]:
+def sections(cfg: Config, muted: bool) -> dict[str, Section]:
     """Decoding starts at one and a half times the length at which the last choice begins."""
     if not isinstance(cfg, v41.Config):
         choosing = INDEXED_RATIO * (cfg.index_topk + 1) - 1
@@ -73,13 +81,21 @@ def sections(cfg: Config) -> dict[str, Section]:
         }
     pruning = cfg.candidate_topk_blocks * cfg.candidate_block_size
     decoding = pruning * 3 // 2
+    selecting, pruned = slice(cfg.index_topk, pruning), slice(pruning, decoding)
+    decoded = slice(decoding, decoding + DECODED - 1)
+    if muted:  # its first tokens may all be free of flips, and then give no measure of them
+        faults = variants.SELECTION_FAULTS | variants.PRUNING_FAULTS
+        return {
+            "prefill, selecting": Section(selecting, variants.SELECTION_FAULTS),
+            "prefill, pruning": Section(pruned, faults, drifts=True),
+            "decode, pruning": Section(decoded, faults, drifts=True),
+        }
     faults = variants.FAULTS | variants.V41_FAULTS
-    all_faults = faults | variants.PRUNING_FAULTS
     return {
         "prefill, all rows": Section(slice(0, cfg.index_topk), {}),
-        "prefill, selecting": Section(slice(cfg.index_topk, pruning), faults),
-        "prefill, pruning": Section(slice(pruning, decoding), all_faults, True),
-        "decode, pruning": Section(slice(decoding, decoding + DECODED - 1), all_faults, True),
+        "prefill, selecting": Section(selecting, faults),
+        "prefill, pruning": Section(pruned, faults),
+        "decode, pruning": Section(decoded, faults),
     }
 
 
@@ -95,7 +111,7 @@ class Check:
 
     def __init__(self, name: str, path: Path, args: argparse.Namespace, workers: Executor) -> None:
         model = load(path, args.reference_device, packed=True)
-        self.name, self.sections = name, sections(model.cfg)
+        self.name, self.sections = name, sections(model.cfg, name.endswith(MUTED))
         *_, last = self.sections.values()
         ids = program.random_prompt(model.cfg.vocab_size, last.positions.stop + 1)
         runs = [Run(device, exact) for device in args.devices for exact in args.modes]
@@ -105,7 +121,7 @@ class Check:
         }
 
         self.truth = variants.run(model, ids)
-        self.unpruned = variants.run(model, ids, variants.no_pruning) if last.prunes else self.truth
+        self.unpruned = variants.run(model, ids, variants.no_pruning) if last.drifts else self.truth
         probes = np.random.default_rng(1).integers(model.cfg.vocab_size, size=(len(ids), 1 + TOP))
 
         def distance(change: variants.Change) -> Found:
@@ -126,17 +142,21 @@ class Check:
         return (
             errors.pooled(some)
             | errors.worst_expert(some, picks)
-            | (drift if section.prunes else {})
+            | (drift if section.drifts else {})
         )
 
     def limit(self, exact: bool, section: Section) -> Statistics:
         rounding = self.statistics(self.rounding[exact], section)
         limit = errors.times(rounding, MARGIN[exact])
-        return limit | {"drift": rounding["drift"] + DRIFT_MARGIN} if section.prunes else limit
+        return limit | {"drift": rounding["drift"] + DRIFT_MARGIN} if section.drifts else limit
 
     def report_section(self, title: str, engine: dict[Run, Found]) -> list[bool]:
         section = self.sections[title]
         limits = {exact: self.limit(exact, section) for exact in self.rounding}
+        if len(limits) == 2:  # float32 may never err more than reduced precision may
+            limits[True] = {
+                name: min(most, limits[False][name]) for name, most in limits[True].items()
+            }
         span = f"{section.positions.start}-{section.positions.stop - 1}"
         errors.print_heading(f"{self.name}: {title}, {span}", next(iter(limits.values())))
         verdicts = []
@@ -166,7 +186,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     program.add_program_option(parser)
     parser.add_argument("--folder", type=Path, help="keeps the models, 30 GB (default: temporary)")
-    parser.add_argument("--models", nargs="+", default=list(PRESETS), help="presets or paths")
+    parser.add_argument("--models", nargs="+", default=list(PRESETS)[:-1], help="presets or paths")
     parser.add_argument("--devices", nargs="+", default=["cpu"], choices=["cpu", "cuda"])
     parser.add_argument("--only", choices=["exact", "default"], help="leave out the other mode")
     parser.add_argument("--reference-device", help="default: cuda if it is among --devices")

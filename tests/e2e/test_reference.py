@@ -135,20 +135,24 @@ def test_a_gguf_of_v41_gives_the_checkpoints_answers(root, outside_fixture):
     assert logits.argmax(-1).tolist() == answer
 
 
+def verdicts(root, rorqual, device, *arguments):
+    """How many of the engine's rows passed, and how many planted faults were caught."""
+    check = [sys.executable, root / "tools/check_full_width.py", "--rorqual", rorqual.path]
+    done = subprocess.run([*check, "--devices", device, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.count(" ok\n"), done.stdout.count(" caught\n")
+
+
 def test_the_full_width_check_passes_and_catches_its_faults(root, rorqual, demo_model, device):
     """Only in float32: the demo model leans too little on far rows for BF16 to show the third."""
-    check = [sys.executable, root / "tools/check_full_width.py", "--rorqual", rorqual.path]
-    check += ["--models", demo_model, "--devices", device, "--only", "exact"]
-    done = subprocess.run(check, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" ok\n") == 3 and done.stdout.count(" caught\n") == 6
+    assert verdicts(root, rorqual, device, "--models", demo_model, "--only", "exact") == (3, 6)
 
 
 @pytest.mark.parametrize(("quant", "name"), [("official", "m"), ("q2", "m.gguf")])
 def test_the_full_width_check_of_v41(root, rorqual, device, tmp_path, quant, name):
     rorqual("synth", f"tiny-v41:{quant}", "--layers", 5, "-o", tmp_path / name)
-    check = [sys.executable, root / "tools/check_full_width.py", "--rorqual", rorqual.path]
-    check += ["--models", tmp_path / name, "--devices", device]
-    done = subprocess.run(check, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(" ok\n") == 8 and done.stdout.count(" caught\n") == 14
+    assert verdicts(root, rorqual, device, "--models", tmp_path / name) == (8, 12)
+
+
+def test_the_full_width_check_sees_wrong_candidates(root, rorqual, device):
+    assert verdicts(root, rorqual, device, "--models", "tiny-v41:candidates") == (6, 5)

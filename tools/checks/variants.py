@@ -125,11 +125,11 @@ def stale_engram_head(layer: Layer) -> AbstractContextManager[object]:
 
 
 # Like a fault in a kernel, each is in every layer.
+SELECTION_FAULTS: dict[str, Change] = {"the latest rows selected": latest_rows}
 FAULTS: dict[str, Change] = {
     "two swapped experts": swapped_experts,
     "a dropped head group": dropped_head_group,
-    "the latest rows selected": latest_rows,
-}
+} | SELECTION_FAULTS
 V41_FAULTS: dict[str, Change] = {"one Engram row of the token before": stale_engram_head}
 PRUNING_FAULTS: dict[str, Change] = {
     "the latest blocks as candidates": partial(other_candidates, latest)
