@@ -83,7 +83,7 @@ def sections(cfg: Config, muted: bool) -> dict[str, Section]:
     decoding = pruning * 3 // 2
     selecting, pruned = slice(cfg.index_topk, pruning), slice(pruning, decoding)
     decoded = slice(decoding, decoding + DECODED - 1)
-    if muted:  # its first tokens may all be free of flips, and then give no measure of them
+    if muted:
         faults = variants.SELECTION_FAULTS | variants.PRUNING_FAULTS
         return {
             "prefill, selecting": Section(selecting, variants.SELECTION_FAULTS),
@@ -111,7 +111,8 @@ class Check:
 
     def __init__(self, name: str, path: Path, args: argparse.Namespace, workers: Executor) -> None:
         model = load(path, args.reference_device, packed=True)
-        self.name, self.sections = name, sections(model.cfg, name.endswith(MUTED))
+        muted = name.endswith(MUTED)
+        self.name, self.sections = name, sections(model.cfg, muted)
         *_, last = self.sections.values()
         ids = program.random_prompt(model.cfg.vocab_size, last.positions.stop + 1)
         runs = [Run(device, exact) for device in args.devices for exact in args.modes]
@@ -127,7 +128,9 @@ class Check:
         def distance(change: variants.Change) -> Found:
             return self.compare(variants.run(model, ids, change).logits(probes), probes)
 
-        self.rounding = {exact: distance(ROUNDING[exact]) for exact in args.modes}
+        # Muted, float32 flips too few codes to measure them by, so both modes have the same limits.
+        self.limited_as = {exact: exact and not muted for exact in args.modes}
+        self.rounding = {mode: distance(ROUNDING[mode]) for mode in set(self.limited_as.values())}
         self.faults = {fault: distance(change) for fault, change in last.faults.items()}
 
     def compare(self, got: Floats, ids: Integers) -> Found:
@@ -152,7 +155,7 @@ class Check:
 
     def report_section(self, title: str, engine: dict[Run, Found]) -> list[bool]:
         section = self.sections[title]
-        limits = {exact: self.limit(exact, section) for exact in self.rounding}
+        limits = {exact: self.limit(mode, section) for exact, mode in self.limited_as.items()}
         if len(limits) == 2:  # float32 may never err more than reduced precision may
             limits[True] = {
                 name: min(most, limits[False][name]) for name, most in limits[True].items()
