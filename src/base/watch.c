@@ -167,6 +167,7 @@ void rq_file_touch(const uint8_t *data, size_t size)
 
 void rq_file_evict(const uint8_t *data, size_t size)
 {
+    enum { HUGE_PAGE = 2 << 20 };
     pthread_mutex_lock(&lock);
     const watch *w = find(data); /* it lasts as long as the caller's mapping */
     pthread_mutex_unlock(&lock);
@@ -175,8 +176,11 @@ void rq_file_evict(const uint8_t *data, size_t size)
     const size_t page = (size_t)getpagesize(), offset = (size_t)(data - (const uint8_t *)w->data);
     const size_t first = RQ_ROUND_UP(offset, page);
     const size_t end = RQ_MIN(offset + size, (size_t)w->size) / page * page;
-    if (first >= end)
-        return;
-    rq_memory_advise((const uint8_t *)w->data + first, end - first, RQ_ADVISE_RELEASE);
-    rq_fd_uncache(w->fd, first, end - first);
+    /* To touch these may have mapped the whole huge pages around them. */
+    const size_t around = offset / HUGE_PAGE * HUGE_PAGE;
+    rq_memory_advise((const uint8_t *)w->data + around,
+                     RQ_MIN(RQ_ROUND_UP(offset + size, HUGE_PAGE), (size_t)w->size) - around,
+                     RQ_ADVISE_RELEASE);
+    if (first < end)
+        rq_fd_uncache(w->fd, first, end - first);
 }

@@ -51,7 +51,7 @@ static rq_status print_speed(const rq_plan *plan, const rq_network *network, boo
         RQ_TRY(rq_measure_disk_rate(&rates.disk, network, err));
     puts("\nSpeed to expect");
     print_rate(plan->on_host ? "memory" : "GPU", rates.device,
-               plan->on_host ? "measured" : "assumed");
+               plan->on_host ? "measured" : "computed from its peak");
     print_rate("CPU's experts", rates.host, "measured");
     if (plan->disk_bytes)
         print_rate("disk", rates.disk, here ? "measured" : "assumed");

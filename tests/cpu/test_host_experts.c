@@ -1,10 +1,13 @@
 /* The host's experts in each of their tiers, against their values in the file. */
+#include <fcntl.h>
 #include <math.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "backend/offload/host_run.h"
+#include "backend/offload/read_ahead.h"
 #include "backend/offload/waves.h"
+#include "base/watch.h"
 #include "support/scratch.h"
 #include "support/testing.h"
 #include "synth/synthetic.h"
@@ -43,16 +46,21 @@ static float input[MANY][WIDTH], output[MANY][USED][WIDTH];
 static int32_t picks[MANY][USED];
 static rq_error err;
 
-static void open_model(fixture *f, const char *path, rq_expert_options experts, bool exact)
+static void open_host(fixture *f, rq_expert_options experts, bool exact)
 {
     const rq_backend_options options = {.exact = exact, .max_rows = MANY, .experts = experts};
-    assert_ok(rq_model_open(&f->model, path, &err), err);
     f->network = rq_model_network(f->model);
     assert_ok(rq_pool_open(&f->pool, 3, &err), err);
     assert_ok(rq_placement_init(&f->placement, f->network, experts.on_host, &err), err);
     assert_ok(rq_host_experts_open(&f->host, f->network, &f->placement, &options, f->pool, &err),
               err);
     rq_model_release_files(f->model);
+}
+
+static void open_model(fixture *f, const char *path, rq_expert_options experts, bool exact)
+{
+    assert_ok(rq_model_open(&f->model, path, &err), err);
+    open_host(f, experts, exact);
 }
 
 static void close_model(fixture *f)
@@ -298,12 +306,11 @@ static void test_any_shares_keep_their_bytes_as_experts_move(void **state)
     }
 }
 
-static rq_path open_own_file(fixture *f)
+static rq_path own_file(void)
 {
     const rq_path path = scratch_path("own model.gguf");
     const rq_synthetic_spec spec = {"tiny:q2", .layers = LAYERS, .experts = EXPERTS, .threads = 1};
     assert_ok(rq_synthetic_write(path.text, &spec, (rq_progress){0}, &err), err);
-    open_model(f, path.text, TIERS[3], true);
     return path;
 }
 
@@ -320,7 +327,8 @@ static void test_a_file_that_is_cut_short_fails_all_that_follows(void **state)
     (void)state;
     for (int by_refill = 0; by_refill < 2; by_refill++) {
         fixture f;
-        const rq_path path = open_own_file(&f);
+        const rq_path path = own_file();
+        open_model(&f, path.text, TIERS[3], true);
         assert_ok(read_last(&f), err);
         assert_int_equal(truncate(path.text, 100), 0);
         assert_refused(by_refill ? rq_host_experts_refill(f.host, LAYER, RESIDENT, &err)
@@ -331,12 +339,101 @@ static void test_a_file_that_is_cut_short_fails_all_that_follows(void **state)
     }
 }
 
-static void test_a_deleted_file_is_still_read(void **state)
+/* With another file under its name, it can only be read through the descriptor that maps it. To
+ * make that write-only stands in for a disk that fails. */
+static void test_a_replaced_file_is_read_until_its_disk_fails(void **state)
+{
+    (void)state;
+    static _Alignas(4096) uint8_t buffer[4 * READ_BYTES];
+    fixture f;
+    const rq_path path = own_file();
+    assert_ok(rq_model_open(&f.model, path.text, &err), err);
+    const int unreadable = open(path.text, O_WRONLY | O_CLOEXEC);
+    assert_ok(rq_file_write(path.text, "other", 5, &err), err);
+    open_host(&f, TIERS[3], true);
+    assert_ok(rq_host_experts_refill(f.host, LAYER, RESIDENT, &err), err);
+    const rq_tensor *filed = &f.network->layers[LAYER].experts[EXPERTS - 1].up;
+    rq_tensor got;
+    assert_ok(rq_host_matrix_read(&got, buffer, f.host, LAYER, EXPERTS - 1, RQ_W_EXPERT_UP, &err),
+              err);
+    assert_memory_equal(got.data, filed->data, rq_tensor_bytes(filed));
+
+    assert_true(dup2(unreadable, rq_watch_locate(filed->data).fd) >= 0);
+    close(unreadable);
+    assert_refused(run(&f, LAYER, FEW), &err, RQ_ERR_IO, "cannot read an expert from");
+    close_model(&f);
+}
+
+/* As bits, the layer's experts that are cached or on their way. */
+static int requested(const fixture *f, int layer)
+{
+    int bits = 0;
+    for (int id = 0; id < EXPERTS; id++) {
+        rq_cached_expert *held = rq_expert_cache_hold(f->host->cache, layer, id, RQ_HOLD_IF_THERE);
+        if (held)
+            rq_expert_cache_release(f->host->cache, held, true);
+        bits |= (held != NULL) << id;
+    }
+    return bits;
+}
+
+static const rq_expert_options ALL_ON_DISK = {LAYERS * EXPERTS, .on_disk = true,
+                                              .cache_bytes = AMPLE};
+
+static void test_a_hashed_layer_is_read_ahead_from_the_tokens(void **state)
 {
     (void)state;
     fixture f;
-    assert_int_equal(unlink(open_own_file(&f).text), 0);
-    assert_ok(read_last(&f), err);
+    open_model(&f, DEMO_MODEL, ALL_ON_DISK, true);
+    const rq_tensor *routes = rq_network_weight(f.network, 0, RQ_W_HASH_ROUTES, 0);
+    rq_host_experts_expect_tokens(f.host, (const int32_t[]){77}, 1);
+    assert_int_equal(requested(&f, 0),
+                     1 << rq_tensor_integer(routes, 77, 0) | 1 << rq_tensor_integer(routes, 77, 1));
+    assert_int_equal(requested(&f, LAYERS - 1), 0);
+    close_model(&f);
+}
+
+/* For the first row of the input. */
+static void route(int32_t *best, const fixture *f, int layer)
+{
+    float scores[EXPERTS];
+    rq_tensor_row(scores, rq_network_weight(f->network, layer, RQ_W_ROUTER_BIAS, 0), 0);
+    for (int id = 0; id < EXPERTS; id++)
+        scores[id] += rq_expert_score(
+            dot_row(rq_network_weight(f->network, layer, RQ_W_ROUTER, 0), id, input[0]));
+    rq_pick_best(best, scores, EXPERTS, USED);
+}
+
+static void test_the_next_router_is_followed_only_while_it_is_right(void **state)
+{
+    (void)state;
+    enum { NEXT = LAYERS - 1 };
+    for (int misled = 0; misled < 2; misled++) {
+        fixture f;
+        int32_t best[USED];
+        open_model(&f, DEMO_MODEL, ALL_ON_DISK, true);
+        for (int step = 0; misled && step < 20; step++) { /* only first choices come true */
+            rq_layer_guesses *guesses = &f.host->layers[NEXT].guesses;
+            guesses->ranks[0] = 1;
+            guesses->ranks[1] = 2;
+            rq_judge_guesses(guesses, (const bool[EXPERTS]){true}, EXPERTS);
+        }
+        assert_ok(run(&f, NEXT - 1, 1), err);
+        route(best, &f, NEXT);
+        assert_int_equal(requested(&f, NEXT), 1 << best[0] | !misled << best[1]);
+        close_model(&f);
+    }
+}
+
+static void test_a_prompt_reads_ahead_what_the_counts_make_likely(void **state)
+{
+    (void)state;
+    fixture f;
+    open_model(&f, DEMO_MODEL, ALL_ON_DISK, true);
+    const uint32_t counts[LAYERS][EXPERTS] = {[LAYERS - 1] = {5000, 0, 100, 2, 5000}};
+    rq_placement_count(&f.placement, counts[0], 1);
+    assert_ok(run(&f, LAYERS - 2, MANY), err);
+    assert_int_equal(requested(&f, LAYERS - 1), 1 << 0 | 1 << 2 | 1 << 4);
     close_model(&f);
 }
 
@@ -407,7 +504,10 @@ int main(void)
         cmocka_unit_test(test_busy_experts_move_from_disk_into_ram),
         cmocka_unit_test(test_any_shares_keep_their_bytes_as_experts_move),
         cmocka_unit_test(test_a_file_that_is_cut_short_fails_all_that_follows),
-        cmocka_unit_test(test_a_deleted_file_is_still_read),
+        cmocka_unit_test(test_a_replaced_file_is_read_until_its_disk_fails),
+        cmocka_unit_test(test_a_hashed_layer_is_read_ahead_from_the_tokens),
+        cmocka_unit_test(test_the_next_router_is_followed_only_while_it_is_right),
+        cmocka_unit_test(test_a_prompt_reads_ahead_what_the_counts_make_likely),
         cmocka_unit_test(test_a_cache_of_any_size_serves_a_crowd),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -63,7 +63,7 @@ def test_info_gives_the_tiers_and_a_speed_from_the_counts(rorqual, model, cap, o
     assert "computed from the counts" in rorqual("info", *options, **own_cache)
 
 
-def test_the_file_stays_out_of_the_process(rorqual, model, cap, own_cache):
+def test_the_file_stays_out_of_the_process(rorqual, model, cap, own_cache, tmp_path):
     """The cap itself is mostly its allowance for the program, at this size."""
 
     def resident_file_bytes(*options):
@@ -72,7 +72,8 @@ def test_the_file_stays_out_of_the_process(rorqual, model, cap, own_cache):
             maps = Path(f"/proc/{server.process.pid}/smaps").read_text()
         return 1024 * int(re.search(rf"{re.escape(model.name)}\n.*?Rss: +(\d+)", maps, re.S)[1])
 
-    assert resident_file_bytes(*capped(cap)) < resident_file_bytes() - 20 * MIB
+    hashed = ("--cache-dir", tmp_path / "saved")  # which reads every weight
+    assert resident_file_bytes(*capped(cap), *hashed) < resident_file_bytes() - 20 * MIB
 
 
 def test_a_file_that_is_cut_short_ends_requests(rorqual, model, cap, own_cache, tmp_path):

@@ -35,7 +35,7 @@ static outcome plan_with_host(const rq_device *device, size_t free_bytes, size_t
                               int context, const char *draft)
 {
     const rq_device_info info = {"Some device", free_bytes, RQ_DECODE_ROWS,
-                                 .host_bytes = host_bytes};
+                                 .host_bytes = host_bytes, .bandwidth = 1e12};
     const rq_plan_request request = {.context = context};
     rq_draft_options options;
     rq_model *model;

@@ -278,6 +278,10 @@ static void test_bad_input(void **state)
     options.device = "abacus";
     assert_refused(rq_engine_open(&engine, DEMO_MODEL, &options, &err), &err, RQ_ERR_ARGUMENT,
                    "abacus");
+    options.device = NULL;
+    options.host_memory = 1 << 20;
+    assert_refused(rq_engine_open(&engine, DEMO_MODEL, &options, &err), &err, RQ_ERR_MEMORY,
+                   "allows only 1.0 MiB");
     assert_null(engine);
 }
 

@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "base/pool.h"
+#include "base/watch.h"
 #include "engine/request.h"
 #include "model/memory/costs.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     const rq_tensor *tensors[TENSORS_AT_ONCE];
     size_t count, first;
     bool listed[RQ_W_COUNT];
+    bool evicts; /* the model may not all be resident */
     _Atomic uint64_t sum;
     rq_progress progress;
     uint64_t done_bytes, total_bytes;
@@ -31,6 +33,10 @@ static void hash_tensor(void *context, size_t item, int worker)
     if (scale_bytes)
         hash = XXH3_64bits_withSeed(tensor->scales, scale_bytes, hash);
     atomic_fetch_add(&h->sum, hash);
+    if (h->evicts) {
+        rq_file_evict(tensor->data, rq_tensor_bytes(tensor) - scale_bytes);
+        rq_file_evict(tensor->scales, scale_bytes);
+    }
 }
 
 static void hash_gathered(hasher *h)
@@ -129,7 +135,8 @@ static uint64_t add_v41(uint64_t key, const rq_network *network)
 rq_status rq_cache_key(uint64_t *out, const rq_network *network, const rq_backend_options *options,
                        rq_error *err)
 {
-    hasher h = {.progress = options->progress,
+    hasher h = {.evicts = options->experts.on_disk,
+                .progress = options->progress,
                 .total_bytes = (uint64_t)rq_network_weigh(network).total_bytes};
     RQ_TRY(rq_pool_open(&h.pool, options->threads, err));
     gather_all(&h, network);

@@ -4,7 +4,7 @@
 
 #include "model/memory/costs.h"
 
-static const double USUAL_GPU_BANDWIDTH = 1e12, USUAL_HOST_RATE = 60e9, USUAL_DISK_RATE = 3e9;
+static const double USUAL_HOST_RATE = 60e9, USUAL_DISK_RATE = 3e9;
 /* What decode reaches of a GPU's bandwidth: see docs/performance.md. */
 static const double GPU_BANDWIDTH_SHARE = 0.55;
 /* The chance that a drafted token is right, if those before it were. */
@@ -19,7 +19,7 @@ typedef struct {
 
 rq_rates rq_usual_rates(const rq_plan *plan)
 {
-    return (rq_rates){plan->on_host ? USUAL_HOST_RATE : GPU_BANDWIDTH_SHARE * USUAL_GPU_BANDWIDTH,
+    return (rq_rates){plan->on_host ? USUAL_HOST_RATE : GPU_BANDWIDTH_SHARE * plan->info.bandwidth,
                       USUAL_HOST_RATE, USUAL_DISK_RATE};
 }
 

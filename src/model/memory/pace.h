@@ -13,7 +13,7 @@ typedef struct {
     double disk;
 } rq_rates;
 
-/* Those of a desktop with the plan's device. Nothing is measured, so they are the same each time.
+/* Those of the plan's GPU, in a usual desktop. Nothing is measured, so they are the same each time.
  */
 rq_rates rq_usual_rates(const rq_plan *plan);
 

@@ -162,7 +162,8 @@ static void plan_for_cpu(rq_plan *plan, const rq_network *network, const rq_plan
                                ? less(plan->host_cap, fixed_bytes(plan, network, request) + working)
                                : SIZE_MAX;
     const bool in_memory = request->synthetic || rq_expert_file_is_in_memory(network);
-    if (s.bytes > allowed || (!in_memory && s.bytes + others > plan->info.free_bytes))
+    if (s.bytes > allowed ||
+        (!in_memory && s.bytes + others + plan->footprint.scratch > plan->info.free_bytes))
         read_from_disk(&s, network,
                        RQ_MIN(allowed, less(plan->info.free_bytes,
                                             reserve_of(plan->info.free_bytes) + working + others)));
