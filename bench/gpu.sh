@@ -75,12 +75,13 @@ refused_card() {
 
 write_deep_v41() {
     mkdir -p "$DEEP"
-    PYTHONPATH=tests/e2e "$PYTHON" -c 'import sys, pathlib, deep_v41
+    PYTHONPATH=tests/e2e:${PYTHONPATH:-} "$PYTHON" -c 'import sys, pathlib, deep_v41
 deep_v41.write(*map(pathlib.Path, sys.argv[1:]))' "$DEEP" models/tiny-v41
 }
 
 part_kernels() {
     local operations=("$BUILD/tests/test_operations" --device cuda)
+    local pytest=("$PYTEST" -s --rorqual="$RORQUAL" --device cuda)
     check goldens "$BUILD/tests/test_goldens" 'cuda*'
     check host-goldens "$BUILD/tests/test_goldens" 'host*'
     check drafters "$BUILD/tests/test_drafters" 'cuda*'
@@ -102,7 +103,9 @@ part_kernels() {
     check real-size "${operations[@]}" --real '*at_real_size'
     check refusal refused_card
     check repeats "$BUILD/tests/test_repeats"
-    check ranges "$PYTEST" -s --rorqual="$RORQUAL" --device cuda tests/e2e/test_ranges.py
+    check ranges "${pytest[@]}" tests/e2e/test_ranges.py
+    check nan-drafter "${pytest[@]}" tests/e2e/test_speculation.py -k gives_nan
+    check v41-files "${pytest[@]}" tests/e2e/test_v41_files.py -k 'importance or perplexity'
     wait
     rm -rf "$DEEP"
 }

@@ -89,12 +89,13 @@ def test_a_quantised_drafter_leaves_the_text_alone(generate, forms, kind, tmp_pa
 
 
 @KINDS
-def test_a_drafter_that_gives_nan_is_only_wrong(generate, forms, kind, tmp_path):
+def test_a_drafter_that_gives_nan_is_only_wrong(generate, forms, kind, device, tmp_path):
     architecture, keys, tensors = forms[kind, "ds4"]
-    tensors = {name: t * np.nan if "_proj" in name else t for name, t in tensors.items()}
+    first_norms = ("enorm.weight", "main_norm.weight")  # a GPU refuses a matrix of NaN at load
+    tensors = {name: t * np.nan if name.endswith(first_norms) else t for name, t in tensors.items()}
     path = drafter_files.write(tmp_path / "d.gguf", architecture, keys, tensors)
-    text, (accepted, _, _), _ = generate("--draft", path)
-    assert text == generate("--draft", "none")[0] and accepted == 0
+    text, (accepted, _, _), _ = generate("--draft", path, "--device", device)
+    assert text == generate("--draft", "none", "--device", device)[0] and accepted == 0
 
 
 @pytest.mark.parametrize(
