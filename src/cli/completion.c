@@ -39,7 +39,7 @@ static const char BASH_HEAD[] =
     "}\n"
     "\n"
     "_rorqual() {\n"
-    "    local line=${COMP_LINE:0:COMP_POINT} operand= word before\n"
+    "    local line=${COMP_LINE:0:COMP_POINT} operand='' word before\n"
     "    local -A options=()\n"
     "    word=${line##*[ =]}\n"
     "    read -ra before <<<\"${line%\"$word\"}\"\n"
@@ -77,7 +77,7 @@ void cli_print_bash_completion(const cli_command_entry *commands, size_t count)
     printf("%s    help) operand='", BASH_HEAD);
     for (size_t i = 0; i < count; i++)
         printf("%s%s", i ? "|" : "", commands[i].name);
-    puts("' options=([--version]=) ;;");
+    puts("' options=([--version]='') ;;");
     for (size_t i = 0; i < count; i++)
         cli_inspect(commands[i].run, commands[i].name, print_bash_case);
     fputs(BASH_TAIL, stdout);
