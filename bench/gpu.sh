@@ -10,6 +10,7 @@
 #     suspend     a run with experts on the host, stopped for $SUSPEND_SECONDS (600)
 #     sanitizer   compute-sanitizer's memcheck and racecheck
 #     speed       Flash in Q2, and the other weights; also with those cards' kernels
+#     v41         V4.1 in Q2: with half its experts, whole, and with 20 GB of tables on a cold disk
 #     drafts      the cost of a round with MTP and with DSpark
 #     host        experts on the host; its first rows are for a card that Flash in Q2 just misses
 #     reference   the full-width check; needs tools/requirements.txt, and 20 GB in $SCRATCH
@@ -100,7 +101,9 @@ part_kernels() {
     check speculation "$BUILD/tests/test_speculation"
     check reuse "$BUILD/tests/test_reuse"
     check operations "${operations[@]}"
-    check real-size "${operations[@]}" --real '*at_real_size'
+    for test in flash pro long_caches v41 v41_long_caches block_types draws; do
+        check "real-size-$test" "${operations[@]}" --real "test_${test}_at_real_size"
+    done
     check refusal refused_card
     check repeats "$BUILD/tests/test_repeats"
     check ranges "${pytest[@]}" tests/e2e/test_ranges.py
@@ -197,6 +200,14 @@ part_speed() {
         measure "As compute_$form, decode" "${small[@]}" --depth 2k --prefill 0 --decode 128
         measure "As compute_$form, a 32k prompt" "${small[@]}" --prefill 32k --decode 0
     done
+}
+
+part_v41() {
+    local half=(v41:q2 --experts 192)
+    measure "Half its experts, decode" synthetic "${half[@]}" --depth 8k,1M --prefill 0 --decode 128
+    measure "Half its experts, a 32k prompt" synthetic "${half[@]}" --prefill 32k --decode 0
+    both "Whole" v41:q2
+    measure "Cold tables" synthetic "${half[@]}" --engram-size 20G --cold --prefill 32k --decode 128
 }
 
 part_drafts() {
