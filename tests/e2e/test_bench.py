@@ -36,8 +36,17 @@ def test_the_share_of_bandwidth_counts_the_weights_that_a_step_reads(rorqual, tm
 
 @pytest.mark.parametrize("skipped", ["prefill", "decode"])
 def test_zero_skips_a_half(rorqual, skipped):
-    (result,) = rorqual.json("bench", "--json", *BRIEF, f"--{skipped}", 0)
-    assert [half for half in ("prefill", "decode") if result[f"{half}_tps"] == 0] == [skipped]
+    tokens = {"prefill": 10, "decode": 2} | {skipped: 0}
+    (result,) = rorqual.json("bench", "--json", "-t1", *(f"--{k}={n}" for k, n in tokens.items()))
+    assert [half for half in tokens if result[f"{half}_tps"] == 0] == [skipped]
+
+
+def test_each_prompt_length_has_a_row_and_decoding_is_timed_once(rorqual):
+    results = rorqual.json("bench", "--json", "-t1", "--prefill=3,10", "--decode=2")
+    assert [(r["prompt"], r["decode_tps"] > 0) for r in results] == [(3, True), (10, False)]
+    for result in results:
+        tokens = result["prefill_tps"] * result["prefill_ms"] / 1000
+        assert tokens == pytest.approx(result["prompt"], rel=1e-4)
 
 
 def test_skewed_routing_uses_fewer_experts(rorqual):
