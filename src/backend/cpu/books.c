@@ -15,7 +15,7 @@ static void set_entry(rq_book *book, int index, unsigned entry)
         if (index % RQ_BOOK_STEP == 0)
             book->first[p][step] = byte;
         if (index < RQ_SMALL_BOOK)
-            book->changes[p][index] = index % (RQ_SMALL_BOOK / 2) < RQ_BOOK_STEP
+            book->changes[p][index] = index % RQ_BOOK_PART < RQ_BOOK_STEP
                                           ? byte
                                           : byte ^ book->planes[p][index - RQ_BOOK_STEP];
     }
@@ -34,6 +34,16 @@ static void pack_eights(rq_book *book, const void *entries, size_t size, int lea
     }
 }
 
+static void pack_fours(rq_book *book, const uint8_t (*values)[4], size_t count, int spacing)
+{
+    for (size_t i = 0; i < count; i++) {
+        unsigned entry = 0;
+        for (int j = 0; j < 4; j++)
+            entry |= values[i][j] / spacing << (j % 2 * 8 + j / 2 * 4);
+        set_entry(book, (int)i, entry);
+    }
+}
+
 static void make_books(void)
 {
     const rq_codebooks *from = &rq_codebook_tables;
@@ -41,12 +51,8 @@ static void make_books(void)
     pack_eights(&rq_cpu_books.iq2_xxs, from->iq2_xxs, sizeof from->iq2_xxs, 8, 17);
     pack_eights(&rq_cpu_books.iq2_xs, from->iq2_xs, sizeof from->iq2_xs, 8, 17);
     pack_eights(&rq_cpu_books.iq2_s, from->iq2_s, sizeof from->iq2_s, 8, 17);
-    for (int i = 0; i < RQ_SMALL_BOOK; i++) {
-        unsigned entry = 0;
-        for (int j = 0; j < 4; j++)
-            entry |= from->iq3_xxs[i][j] / 8 << (j % 2 * 8 + j / 2 * 4);
-        set_entry(&rq_cpu_books.iq3_xxs, i, entry);
-    }
+    pack_fours(&rq_cpu_books.iq3_xxs, from->iq3_xxs, RQ_COUNT(from->iq3_xxs), 8);
+    pack_fours(&rq_cpu_books.iq3_s, from->iq3_s, RQ_COUNT(from->iq3_s), 2);
 }
 
 void rq_make_books(void)

@@ -33,31 +33,54 @@ INLINE words look_up_low(words table, words index)
     return shuffle(table, index);
 }
 
-/* Both planes of a small book. Shuffles serve 32 indices at once, and beat a load for each.
+INLINE words by_top_bits(words choice, words clear, words set)
+{
+    return (words)_mm256_blendv_epi8((__m256i)clear, (__m256i)set, (__m256i)choice);
+}
+
+/* Both planes of a small book of `size` entries, whose indices are `low` + 256 `high`. Shuffles
+ * serve 32 indices at once, and beat a load for each.
  *
  * A shuffle gives zero once the index has gone negative, so an index collects the changes up to its
- * own step. Its top bit then chooses between the lower and the upper 128 entries. */
-INLINE void look_up_planes(words out[2], const rq_book *book, words index)
+ * own step. Its top bits then choose among the parts. */
+INLINE void look_up_planes(words out[2], const rq_book *book, int size, words low, words high)
 {
-    enum { HALF = RQ_SMALL_BOOK / 2 };
-    words found[2][2] = {{{0}}};
-    words rest = index & EVERY_BYTE(HALF - 1);
-    UNROLLED (step, HALF / RQ_BOOK_STEP) {
+    words found[2][RQ_SMALL_BOOK / RQ_BOOK_PART] = {{{0}}};
+    words rest = low & EVERY_BYTE(RQ_BOOK_PART - 1);
+    UNROLLED (step, RQ_BOOK_PART / RQ_BOOK_STEP) {
         UNROLLED (plane, 2)
-            UNROLLED (upper, 2) {
-                const uint8_t *changes = book->changes[plane] + HALF * upper + RQ_BOOK_STEP * step;
-                found[plane][upper] =
-                    held(found[plane][upper] ^ shuffle(load_quads(changes, 0, 0), rest));
+            UNROLLED (part, size / RQ_BOOK_PART) {
+                const uint8_t *changes =
+                    book->changes[plane] + RQ_BOOK_PART * part + RQ_BOOK_STEP * step;
+                found[plane][part] =
+                    held(found[plane][part] ^ shuffle(load_quads(changes, 0, 0), rest));
             }
         rest = held((words)((bytes)rest - RQ_BOOK_STEP));
     }
-    UNROLLED (plane, 2)
-        out[plane] = (words)_mm256_blendv_epi8((__m256i)found[plane][0], (__m256i)found[plane][1],
-                                               (__m256i)index);
+    UNROLLED (plane, 2) {
+        out[plane] = by_top_bits(low, found[plane][0], found[plane][1]);
+        if (size == RQ_SMALL_BOOK)
+            out[plane] = by_top_bits(high << 7, out[plane],
+                                     by_top_bits(low, found[plane][2], found[plane][3]));
+    }
 }
 
-/* The entries of a larger book, whose indices are `low` + 256 `high`. Each half of a run gets plane
- * 0 of its two groups, and then their plane 1. */
+/* Each lane's entry of a table. Broadcasts and blends beat the gather instructions, which are slow
+ * on AMD's processors and, since a microcode update, on many of Intel's. */
+INLINE words gather(const uint32_t *table, const uint32_t index[LANES])
+{
+    __m256 v[LANES];
+    UNROLLED (i, LANES)
+        v[i] = _mm256_broadcast_ss((const float *)table + index[i]);
+    UNROLLED (i, 4)
+        v[i] = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0xAA);
+    UNROLLED (i, 2)
+        v[i] = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0xCC);
+    return (words)_mm256_blend_ps(v[0], v[1], 0xF0);
+}
+
+/* The same for a book of any size, in another order: each half of a run gets plane 0 of its two
+ * groups, and then their plane 1. */
 INLINE void look_up_halves(words out[2], const rq_book *book, int size, words low, words high)
 {
     (void)size;
@@ -65,13 +88,13 @@ INLINE void look_up_halves(words out[2], const rq_book *book, int size, words lo
     const __m256i both[2] = {_mm256_unpacklo_epi8((__m256i)low, (__m256i)high),
                              _mm256_unpackhi_epi8((__m256i)low, (__m256i)high)};
     memcpy(zipped, both, sizeof zipped);
-    __asm__("" : "+m"(zipped)); /* as in spill() */
+    __asm__("" : "+m"(zipped)); /* loading an index costs less than extracting it */
     words entries[4];
     UNROLLED (group, 4) {
         uint32_t index[LANES];
         UNROLLED (lane, LANES)
             index[lane] = zipped[lane / 2 % 2][lane / 4][lane % 2 * 4 + group];
-        entries[group] = held((words)gather_eight(book->words, index));
+        entries[group] = held(gather(book->words, index));
     }
     UNROLLED (half, 2)
         out[half] = entries[2 * half] | entries[2 * half + 1] << 8;

@@ -5,7 +5,6 @@
 #include <immintrin.h>
 
 #define LANES 8
-#include "backend/cpu/avx2/gather.h"
 #include "backend/cpu/vector/types.h"
 #include "format/numbers.h"
 
@@ -112,14 +111,6 @@ INLINE words shuffle(words table, words index)
 INLINE words look_up(words table, words index)
 {
     return shuffle(table, index & 0x0F0F0F0F);
-}
-
-/* Each lane's entry of a table of words. */
-INLINE words gather(const void *table, words index)
-{
-    uint32_t lanes[LANES];
-    spill(lanes, index);
-    return (words)gather_eight(table, lanes);
 }
 
 /* In each quad: {a0 b0 a1 b1} and {a2 b2 a3 b3}. */

@@ -6,7 +6,7 @@
 #include "backend/cpu/books.h"
 #include "backend/cpu/vector/fields.h"
 
-enum { PART = 128 };
+enum { PART = RQ_BOOK_PART };
 
 /* The bits of `mask` come from `set`, and the others from `clear`. */
 INLINE words select_bits(words set, words clear, uint32_t mask)
@@ -55,10 +55,10 @@ INLINE words look_up_plane(const uint8_t *plane, int size, words low, words high
     return (words)found[0];
 }
 
-INLINE void look_up_planes(words out[2], const rq_book *book, words index)
+INLINE void look_up_planes(words out[2], const rq_book *book, int size, words low, words high)
 {
     UNROLLED (plane, 2)
-        out[plane] = look_up_plane(book->planes[plane], RQ_SMALL_BOOK, index, index);
+        out[plane] = look_up_plane(book->planes[plane], size, low, high);
 }
 
 /* The largest book is sorted, and so dense that plane 1 changes at most once in a step. It has done
@@ -110,9 +110,9 @@ INLINE words place_signs(words signs, bool seven, int plane)
     return move_signs(signs, matrix);
 }
 
-INLINE words place_two_signs(words sevens, int first)
+INLINE words place_two_signs(words signs, bool seven, int first)
 {
-    return move_signs(sevens, sign_to(3, first, true) | sign_to(7, first + 2, true));
+    return move_signs(signs, sign_to(3, first, seven) | sign_to(7, first + 2, seven));
 }
 
 /* Codes from bytes that have a level at bit `level_at` and a sign at bit `sign_at`, below bit 6. */

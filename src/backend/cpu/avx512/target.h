@@ -6,7 +6,6 @@
 #include <immintrin.h>
 
 #define LANES 16
-#include "backend/cpu/avx2/gather.h"
 #include "backend/cpu/vector/types.h"
 #include "format/numbers.h"
 
@@ -114,18 +113,6 @@ INLINE words shuffle(words table, words index)
 INLINE words look_up(words table, words index)
 {
     return (words)_mm512_permutexvar_epi8((__m512i)index, (__m512i)table);
-}
-
-INLINE __m512 join_halves(__m256 low, __m256 high)
-{
-    return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
-}
-
-INLINE words gather(const void *table, words index)
-{
-    uint32_t lanes[LANES];
-    spill(lanes, index);
-    return (words)join_halves(gather_eight(table, lanes), gather_eight(table, lanes + 8));
 }
 
 INLINE void zip_words(words out[2], words a, words b)

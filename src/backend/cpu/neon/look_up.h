@@ -26,23 +26,30 @@ INLINE words look_up_low(words table, words index)
 }
 
 /* An index outside a table of 64 leaves its byte as it was. */
-INLINE void look_up_planes(words out[2], const rq_book *book, words index)
+INLINE void look_up_planes(words out[2], const rq_book *book, int size, words low, words high)
 {
     UNROLLED (plane, 2) {
-        bytes found = {0};
-        UNROLLED (part, RQ_SMALL_BOOK / 64)
-            found = vqtbx4q_u8(found, vld1q_u8_x4(book->planes[plane] + 64 * part),
-                               (bytes)(index ^ EVERY_BYTE(64 * part)));
-        out[plane] = (words)found;
+        bytes found[2] = {{0}};
+        UNROLLED (part, size / 64)
+            found[part / 4] =
+                vqtbx4q_u8(found[part / 4], vld1q_u8_x4(book->planes[plane] + 64 * part),
+                           (bytes)(low ^ EVERY_BYTE(part % 4 * 64)));
+        out[plane] = (words)found[0];
+        if (size == RQ_SMALL_BOOK)
+            out[plane] = (words)vbslq_u8(vceqzq_u8((bytes)high), found[0], found[1]);
     }
 }
 
 INLINE void look_up_halves(words out[2], const rq_book *book, int size, words low, words high)
 {
     (void)size;
+    const uint32_t *table = book->words;
     words entries[4];
-    UNROLLED (group, 4)
-        entries[group] = gather(book->words, byte_field(low, group) | byte_field(high, group) << 8);
+    UNROLLED (group, 4) {
+        const words index = (low >> 8 * group & 255) | (high >> 8 * group & 255) << 8;
+        entries[group] =
+            (words){table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+    }
     UNROLLED (half, 2)
         out[half] = entries[2 * half] | entries[2 * half + 1] << 8;
 }

@@ -99,12 +99,6 @@ INLINE words look_up(words table, words index)
     return shuffle(table, index & 0x0F0F0F0F);
 }
 
-INLINE words gather(const void *table, words index)
-{
-    const uint32_t *entries = table;
-    return (words){entries[index[0]], entries[index[1]], entries[index[2]], entries[index[3]]};
-}
-
 INLINE void zip_words(words out[2], words a, words b)
 {
     out[0] = vzip1q_u32(a, b);

@@ -20,11 +20,6 @@ INLINE words short_of(words window, words at)
     return shuffle(window, at * 0x0101 + 0x80800100);
 }
 
-INLINE words byte_field(words word, int byte)
-{
-    return word >> 8 * byte & 255;
-}
-
 /* The byte in both halves of the lane, to multiply four codes by as two shorts. */
 INLINE shorts byte_twice(words window, words at)
 {

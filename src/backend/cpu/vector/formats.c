@@ -94,6 +94,7 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
     X(RQ_IQ2_XS, iq2_xs, 74, HALVED, HALF_STRIDED)                                                 \
     X(RQ_IQ2_S, iq2_s, 82, HALVED, HALF_STRIDED)                                                   \
     X(RQ_IQ3_XXS, iq3_xxs, 98, CENTRED, STRIDED)                                                   \
+    X(RQ_IQ3_S, iq3_s, 110, CENTRED, STRIDED)                                                      \
     X(RQ_Q2_K, q2_k, 84, OFFSET, IN_ORDER)                                                         \
     X(RQ_Q3_K, q3_k, 110, FULL, IN_ORDER)
 
@@ -106,8 +107,7 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
     X(RQ_IQ4_XS, iq4_xs, 136, FULL, IN_ORDER)                                                      \
     X(RQ_Q4_K, q4_k, 144, OFFSET, IN_ORDER)                                                        \
     X(RQ_Q5_K, q5_k, 176, OFFSET, IN_ORDER)                                                        \
-    X(RQ_Q6_K, q6_k, 210, HALVED, IN_ORDER)                                                        \
-    X(RQ_IQ3_S, iq3_s, 110, CENTRED, IN_ORDER)
+    X(RQ_Q6_K, q6_k, 210, HALVED, IN_ORDER)
 
 #define DEFINE_FILL(type, name, bytes, kind, order)                                                \
     static void fill_##name(slab *panel, const rq_tensor *matrix, segment s)                       \

@@ -43,7 +43,7 @@ INLINE void unpack_iq2_xxs(slab *out, source s)
     words fields[2];
     words levels[2];
     split_runs(fields, s, 2, false);
-    look_up_planes(levels, &rq_cpu_books.iq2_xxs, fields[0]);
+    look_up_planes(levels, &rq_cpu_books.iq2_xxs, ENTRIES(iq2_xxs), fields[0], splat_word(0));
     const words sevens = spread_sevens(fields[1]);
     UNROLLED (plane, 2)
         sign_levels(out->codes + 4 * plane, levels[plane], place_signs(sevens, true, plane));
@@ -83,42 +83,48 @@ INLINE void unpack_iq2_s(slab *out, source s)
                   byte_of(window(s, 66), 8 + run_numbers(s)));
 }
 
-/* A level and its sign make a nibble. */
+/* An IQ3 group has two entries. A level and its sign make a nibble, which indexes `values`. */
+INLINE void sign_entry(slab *out, int entry, const words levels[2], words signs, bool seven,
+                       const int8_t values[16])
+{
+    const words codes = (words)((bytes)load_quads((const uint8_t *)values, 0, 0) + CENTRE);
+    UNROLLED (plane, 2) {
+        const int first = 4 * entry + plane;
+        const words both =
+            levels[plane] | (place_two_signs(signs, seven, first) & EVERY_BYTE(0x88));
+        out->codes[first] = look_up(codes, both);
+        out->codes[first + 2] = look_up(codes, both >> 4);
+    }
+}
+
 INLINE void unpack_iq3_xxs(slab *out, source s)
 {
     static const int8_t values[16] = {4,  12,  20,  28,  36,  44,  52,  62,
                                       -4, -12, -20, -28, -36, -44, -52, -62};
-    const words codes = (words)((bytes)load_quads((const uint8_t *)values, 0, 0) + CENTRE);
     const words word = run_word(s, 66);
     words indices[2];
     split_runs(indices, s, 2, true);
     UNROLLED (entry, 2) {
         words levels[2];
-        look_up_planes(levels, &rq_cpu_books.iq3_xxs, indices[entry]);
-        UNROLLED (plane, 2) {
-            const int first = 4 * entry + plane;
-            const words both =
-                levels[plane] | (place_two_signs(spread_sevens(word), first) & EVERY_BYTE(0x88));
-            out->codes[first] = look_up(codes, both);
-            out->codes[first + 2] = look_up(codes, both >> 4);
-        }
+        look_up_planes(levels, &rq_cpu_books.iq3_xxs, ENTRIES(iq3_xxs), indices[entry],
+                       splat_word(0));
+        sign_entry(out, entry, levels, spread_sevens(word), true, values);
     }
     out->scale[0] = block_factor(s, 0) * odd_multiple(word >> 28, 0.25F);
 }
 
-/* Few files have it, so it loads each entry apart. */
 INLINE void unpack_iq3_s(slab *out, source s)
 {
+    static const int8_t values[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
     const words run = run_numbers(s);
-    const words ninth = byte_of(window(s, 66), run);
-    const words signs = run_word(s, 74);
+    const words ninth = spread_fields(byte_of(window(s, 66), run), 2, 2);
     words low[2];
-    split_runs(low, s, 2, false);
-    UNROLLED (m, CODE_VECTORS) {
-        const bytes magnitudes = (bytes)gather(
-            rq_codebook_tables.iq3_s, byte_field(low[m / 4], m % 4) | (ninth >> m & 1) << 8);
-        const bytes negative = (bytes)bit_masks(signs, m);
-        out->codes[m] = (words)((magnitudes ^ negative) - negative + CENTRE);
+    split_runs(low, s, 2, true);
+    UNROLLED (entry, 2) {
+        words levels[2];
+        look_up_planes(levels, &rq_cpu_books.iq3_s, ENTRIES(iq3_s), low[entry],
+                       ninth >> entry & EVERY_BYTE(1));
+        sign_entry(out, entry, levels, run_word(s, 74), false, values);
     }
     const words scale = byte_of(window(s, 94), 12 + run / 2) >> 4 * (run & 1) & 15;
     out->scale[0] = block_factor(s, 0) * odd_multiple(scale, 1);

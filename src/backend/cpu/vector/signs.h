@@ -31,11 +31,11 @@ INLINE words place_signs(words signs, bool seven, int plane)
     return place_all_signs(signs, seven) >> plane;
 }
 
-/* Of seven stored signs, those of values `first` and `first` + 2 in bits 3 and 7. `first` is 0, 1,
- * 4 or 5. The other bits mean nothing. */
-INLINE words place_two_signs(words sevens, int first)
+/* The signs of values `first` and `first` + 2 in bits 3 and 7. `first` is 0, 1, 4 or 5. The other
+ * bits mean nothing. */
+INLINE words place_two_signs(words signs, bool seven, int first)
 {
-    return place_all_signs(sevens, true) << (1 + 2 * (first % 2) - first / 4);
+    return place_all_signs(signs, seven) << (1 + 2 * (first % 2) - first / 4);
 }
 
 /* out[i] gets the IQ2 code of level i of each byte. A level and its sign are joined in the low
