@@ -74,7 +74,8 @@ static bool chosen(const harness *h, const trial *t, const rq_cpu_target *target
     return fnmatch(h->pattern, name, FNM_EXTMATCH) == 0;
 }
 
-/* Names the trial, and says whether any target is to run it. */
+/* Names the trial, and says whether any target is to run it. Its values depend on that name alone,
+ * so a pattern repeats a failure. */
 __attribute__((format(printf, 3, 4))) static bool begin(harness *h, trial *t, const char *format,
                                                         ...)
 {
@@ -83,6 +84,9 @@ __attribute__((format(printf, 3, 4))) static bool begin(harness *h, trial *t, co
     va_start(arguments, format);
     vsnprintf(t->name, sizeof t->name, format, arguments);
     va_end(arguments);
+    h->draws = SEED;
+    for (const char *letter = t->name; *letter; letter++)
+        h->draws = rq_mix64(h->draws + (uint8_t)*letter);
     for (const rq_cpu_target *target = h->targets; target->name; target++)
         if (chosen(h, t, target))
             return true;
@@ -415,7 +419,7 @@ static void list_targets(harness *h)
 
 int main(int argc, char **argv)
 {
-    harness h = {.timing = argc > 1 && strcmp(argv[1], "--time") == 0, .draws = SEED};
+    harness h = {.timing = argc > 1 && strcmp(argv[1], "--time") == 0};
     h.pattern = argc > 1 + h.timing ? argv[1 + h.timing] : "*";
     if (rq_pool_open(&h.pool, 1, NULL) != RQ_OK)
         return 1;
