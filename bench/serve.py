@@ -59,9 +59,12 @@ def first_token(server: ServerProcess, messages: list[Json]) -> str:
     )
 
 
+def first_turns(server: ServerProcess, streams: int, tokens: int) -> list[Json]:
+    return [{"messages": [message(server, tokens, seed)]} for seed in range(streams)]
+
+
 def decode_rate(server: ServerProcess, bodies: list[Json], tokens: int) -> float:
-    """All streams' tokens a second, from sending the requests to the last one's end. A first round
-    reads the prompts and, as in `bench`, warms up."""
+    """All streams' tokens a second, from sending the requests to the last one's end."""
 
     def generate(body: Json) -> None:
         settings = {"max_tokens": tokens, "stream_options": {"include_usage": True}}
@@ -71,39 +74,46 @@ def decode_rate(server: ServerProcess, bodies: list[Json], tokens: int) -> float
         assert "response_format" not in body or text.startswith("["), text
 
     with ThreadPoolExecutor(len(bodies)) as clients:
-        list(clients.map(generate, bodies))
         start = time.monotonic()
         list(clients.map(generate, bodies))
         return len(bodies) * tokens / (time.monotonic() - start)
 
 
-def page_ratio(server: ServerProcess, bodies: list[Json], tokens: int, rounds: int) -> str:
-    """The rate while a client asks for /status each second, which is all that an open page does, as
-    a share of the rate without. They take turns at going first, so a drift cancels."""
+def watched_rate(server: ServerProcess, bodies: list[Json], tokens: int) -> float:
+    """The same while a client asks for /status each second, which is all that an open page does."""
+    done = threading.Event()
 
-    def rate(watched: bool) -> float:
-        done = threading.Event()
+    def watch() -> None:
+        while not done.is_set():
+            with server.open("/status") as response:
+                response.read()
+            done.wait(1)
 
-        def watch() -> None:
-            while watched and not done.is_set():
-                with server.open("/status") as response:
-                    response.read()
-                done.wait(1)
+    with ThreadPoolExecutor(1) as page:
+        watching = page.submit(watch)
+        try:
+            return decode_rate(server, bodies, tokens)
+        finally:
+            done.set()
+            watching.result()
 
-        with ThreadPoolExecutor(1) as page:
-            watching = page.submit(watch)
-            try:
-                return decode_rate(server, bodies, tokens)
-            finally:
-                done.set()
-                watching.result()
 
-    ratios = []
-    for turn in range(rounds):
-        rates = {watched: rate(watched) for watched in (turn % 2 == 0, turn % 2 == 1)}
-        ratios.append(rates[True] / rates[False])
-    spread = f"{min(ratios):.1%} to {max(ratios):.1%}"
-    return f"{statistics.median(ratios):.1%} with the page open (median of {rounds}; {spread})"
+def compare_with_page(server: ServerProcess, bodies: list[Json], tokens: int, pairs: int) -> None:
+    """Rounds with and without the page take turns at going first, so that a drift cancels."""
+    decode_rate(server, bodies, tokens)  # reads the prompts, and warms up
+    alone: list[float] = []
+    watched: list[float] = []
+    rounds = [(alone, decode_rate), (watched, watched_rate)]
+    for _ in range(pairs):
+        for rates, measure in rounds:
+            rates.append(measure(server, bodies, tokens))
+        rounds.reverse()
+    shares = [a / b for a, b in zip(watched, alone, strict=True)]
+    print(
+        f"{len(bodies):2} streams: {statistics.median(alone):7.1f} t/s, and "
+        f"{statistics.median(shares):.1%} of that with the page open "
+        f"(median of {pairs}; {min(shares):.1%} to {max(shares):.1%})"
+    )
 
 
 def read_beside_streams(server: ServerProcess, messages: list[Json], streams: int) -> None:
@@ -150,11 +160,23 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=2048, help="tokens in each stream's prompt")
     parser.add_argument("--decode", type=int, default=512, help="tokens in each reply")
     parser.add_argument("--long", type=int, default=100_000, help="tokens in the long conversation")
-    parser.add_argument("--page", type=int, default=0, help="rounds with and without the page open")
+    parser.add_argument(
+        "--page", type=int, metavar="N", help="time only N rounds with and without the page open"
+    )
     parser.add_argument("--cache-dir", help="where to make a temporary folder for the disk cache")
     args, shared = parser.parse_known_args()
     if args.streams < 2:
         parser.error("--streams must be 2 or more")
+
+    serving = [f"--parallel={args.streams}", "--draft=none", *shared]
+    if args.page:
+        with ServerProcess(
+            args.rorqual, [f"-c{2 * (args.depth + args.decode)}", *serving]
+        ) as server:
+            for streams in (1, args.streams):
+                bodies = first_turns(server, streams, args.depth)
+                compare_with_page(server, bodies, args.decode, args.page)
+        return
 
     cases = [f"--depth={args.depth}", f"--streams=1,{args.streams}", f"--decode={args.decode}"]
     bench = json.loads(
@@ -162,26 +184,15 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory(dir=args.cache_dir) as folder:
         context = 2 * max(args.long + TURN_TOKENS, args.depth + args.decode)
-        options = [
-            f"-c{context}",
-            f"--parallel={args.streams}",
-            "--draft=none",
-            f"--cache-dir={folder}",
-            *shared,
-        ]
+        options = [f"-c{context}", f"--cache-dir={folder}", *serving]
         with ServerProcess(args.rorqual, options) as server:
             for case, (name, extra) in itertools.product(bench, [("free", {}), ("schema", SCHEMA)]):
                 streams = case["streams"]
-                bodies = [
-                    {"messages": [message(server, args.depth, n)]} | extra for n in range(streams)
-                ]
+                bodies = [body | extra for body in first_turns(server, streams, args.depth)]
+                decode_rate(server, bodies, args.decode)  # reads the prompts, and warms up
                 rate = decode_rate(server, bodies, args.decode)
                 share = f"{rate / case['decode_tps']:.0%} of bench's {case['decode_tps']:.1f}"
                 print(f"{streams:2} streams, {name:6}: {rate:7.1f} t/s, {share}")
-                if args.page and not extra:
-                    print(
-                        f"{streams:2} streams: {page_ratio(server, bodies, args.decode, args.page)}"
-                    )
 
             conversation = [message(server, args.long, args.streams)]
             read_beside_streams(server, conversation, min(BESIDE, args.streams - 1))

@@ -306,15 +306,11 @@ def test_metrics_count_requests(server):
 @pytest.mark.slow
 def test_the_load_script_measures_every_figure(rorqual, root):
     sizes = ["--streams=2", "--depth=32", "--decode=8", "--long=600", "-c64k", "--device=cpu"]
-    script = [
-        sys.executable,
-        root / "bench/serve.py",
-        f"--rorqual={rorqual.path}",
-        "--page=1",
-        *sizes,
-    ]
+    script = [sys.executable, root / "bench/serve.py", f"--rorqual={rorqual.path}", *sizes]
     figures = subprocess.check_output(script, text=True, timeout=PATIENCE)
     assert len(re.findall(r"streams, (free|schema) *: +[\d.]+ t/s, \d+% of", figures)) == 4
-    assert figures.count("% with the page open") == 2
     assert "longest pause" in figures and figures.count("a turn that adds") == 3
     assert re.search(r"from the disk: .* 1 tokens after \d{4} cached", figures)
+    shares = subprocess.check_output([*script, "--page=2"], text=True, timeout=PATIENCE)
+    share = r" [12] streams: +[\d.]+ t/s, and [\d.]+% of that with the page open \(median of 2.*\n"
+    assert re.fullmatch(2 * share, shares)
