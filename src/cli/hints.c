@@ -22,12 +22,21 @@ static const cli_foreign_flag FOREIGN_FLAGS[] = {
     {"--draft-max --draft-n", "draft-tokens", NULL},
     {"-cram", "cache-ram", NULL},
     {"--slot-save-path --prompt-cache", "cache-dir", NULL},
-    {"-rea --reasoning", "think", "or --no-think"},
+    {"-rea --reasoning --chat-template-kwargs", "think", "or --no-think, and --effort"},
     {"--reasoning-effort", "effort", NULL},
     {"-no-cnv --no-conversation", "raw", NULL},
+    {"--repetition-penalty", "repeat-penalty", NULL},
     {"--served-model-name", "name", NULL},
     {"--no-webui", "no-page", NULL},
+    {"--ssl-certfile", "ssl-cert-file", NULL},
+    {"--ssl-keyfile", "ssl-key-file", NULL},
+    {"--allowed-origins", "cors", NULL},
     {"-to", "timeout", NULL},
+    {"-v --verbose -lv --verbosity --log-verbosity --log-timestamps --log-file --log-disable", NULL,
+     "notices, times and the server's log always go to standard error, which the shell can redirect"},
+    {"--threads-http", NULL, "each connection has a thread"},
+    {"--repeat-last-n", NULL, "--repeat-penalty covers the whole prompt and reply"},
+    {"--no-mmproj --no-mmproj-offload", NULL, "the model reads only text"},
     {"--hidethinking", NULL, "the reasoning goes to standard error"},
     {"-hft --hf-token", NULL, "the token is read from HF_TOKEN"},
     {"-ngl --gpu-layers --n-gpu-layers -ngld --gpu-layers-draft -ot --override-tensor -cmoe "
@@ -53,6 +62,12 @@ static const cli_foreign_flag FOREIGN_FLAGS[] = {
     {"-cnv --conversation -i --interactive -if --interactive-first -st --single-turn", NULL,
      "`rorqual chat` holds a conversation, and `rorqual run` answers once"},
 };
+
+/* Flags that other commands of ours have, but the server lacks. */
+static const cli_foreign_flag FOREIGN_TO_SERVE[] = {
+    {"-s --seed", NULL, "each request may give its own seed"},
+    {"-sys --system --system-prompt", NULL, "each request gives its own system text"},
+};
 // clang-format on
 
 static bool are_alike(char a, char b)
@@ -73,12 +88,21 @@ static bool is_listed(const char *flag, const char *list)
     return false;
 }
 
-const cli_foreign_flag *cli_find_foreign_flag(const char *flag)
+static const cli_foreign_flag *find_in(const cli_foreign_flag *table, size_t count,
+                                       const char *flag)
 {
-    for (size_t i = 0; i < RQ_COUNT(FOREIGN_FLAGS); i++)
-        if (is_listed(flag, FOREIGN_FLAGS[i].spellings))
-            return &FOREIGN_FLAGS[i];
+    for (size_t i = 0; i < count; i++)
+        if (is_listed(flag, table[i].spellings))
+            return &table[i];
     return NULL;
+}
+
+const cli_foreign_flag *cli_find_foreign_flag(const char *flag, const char *command)
+{
+    const cli_foreign_flag *own = strcmp(command, "serve")
+                                      ? NULL
+                                      : find_in(FOREIGN_TO_SERVE, RQ_COUNT(FOREIGN_TO_SERVE), flag);
+    return own ? own : find_in(FOREIGN_FLAGS, RQ_COUNT(FOREIGN_FLAGS), flag);
 }
 
 /* How many letters are added, dropped, changed or swapped with a neighbour; or `most` + 1. */

@@ -12,7 +12,7 @@ typedef struct {
 } cli_foreign_flag;
 
 /* `flag` has its dashes, and may have _ for -. NULL if it is not known. */
-const cli_foreign_flag *cli_find_foreign_flag(const char *flag);
+const cli_foreign_flag *cli_find_foreign_flag(const char *flag, const char *command);
 
 /* Keeps the name that `word` is most likely a slip for. Set `word` and zero the rest. */
 typedef struct {

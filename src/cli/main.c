@@ -79,8 +79,12 @@ static rq_status refuse_command(const char *name, rq_error *err)
     static const char *const SYNONYMS[][2] = {{"ls", "list"},          {"show", "info"},
                                               {"remove", "rm"},        {"delete", "rm"},
                                               {"download", "pull"},    {"quantize", "convert"},
-                                              {"perplexity", "score"}, {"version", "--version"}};
-    if (name[0] == '-')
+                                              {"perplexity", "score"}, {"version", "--version"},
+                                              {"-v", "--version"},     {"-V", "--version"}};
+    cli_guess guess = {.word = name};
+    for (size_t i = 0; i < RQ_COUNT(SYNONYMS); i++)
+        guess.name = strcmp(name, SYNONYMS[i][0]) ? guess.name : SYNONYMS[i][1];
+    if (name[0] == '-' && !guess.name)
         return rq_fail(err, RQ_ERR_ARGUMENT,
                        "unknown command '%.*s'; options follow a command, such as chat or serve; "
                        "see 'rorqual --help'",
@@ -90,11 +94,8 @@ static rq_status refuse_command(const char *name, rq_error *err)
                        "unknown command '%s'; a model follows a command, such as chat or serve; "
                        "see 'rorqual --help'",
                        name);
-    cli_guess guess = {.word = name};
     for (size_t i = 0; i < RQ_COUNT(COMMANDS); i++)
-        cli_guess_consider(&guess, COMMANDS[i].name);
-    for (size_t i = 0; i < RQ_COUNT(SYNONYMS); i++)
-        guess.name = strcmp(name, SYNONYMS[i][0]) ? guess.name : SYNONYMS[i][1];
+        cli_guess_consider(&guess, COMMANDS[i].name); /* none beats a synonym, which has no slips */
     return rq_fail(err, RQ_ERR_ARGUMENT, "unknown command '%s'%s%s; see 'rorqual --help'", name,
                    guess.name ? "; perhaps you meant " : "", guess.name ? guess.name : "");
 }

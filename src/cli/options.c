@@ -215,10 +215,13 @@ static void apply(const cli_option *option, const char *text, const char *comman
     const char *wanted = store(option, text);
     if (!wanted)
         return;
+    /* Other programs ask for the default, or for no limit, with these. */
+    const bool means_default = !strcmp(text, "0") || !strcmp(text, "-1");
+    const char *advice = means_default ? "; for the default, leave it out" : "";
     if (!option->integer && !option->integers && !option->number)
-        refuse(command, "--%s takes %s, not '%s'", option->name, wanted, text);
-    refuse(command, "--%s takes %s from %.10g to %.10g, not '%s'", option->name, wanted,
-           option->min, upper_limit(option), text);
+        refuse(command, "--%s takes %s, not '%s'%s", option->name, wanted, text, advice);
+    refuse(command, "--%s takes %s from %.10g to %.10g, not '%s'%s", option->name, wanted,
+           option->min, upper_limit(option), text, advice);
 }
 
 /* What getopt_long() returns for an option. */
@@ -275,7 +278,7 @@ static _Noreturn void refuse_unknown(const cli_parser *parser, const char *word,
 {
     const rq_path flag =
         rq_path_format("%.*s", (int)strcspn(word, "="), word); /* a key may follow */
-    const cli_foreign_flag *foreign = cli_find_foreign_flag(flag.text);
+    const cli_foreign_flag *foreign = cli_find_foreign_flag(flag.text, command);
     if (foreign && !foreign->option)
         refuse(command, "unknown option '%s'; none is needed, since %s", flag.text, foreign->note);
     if (foreign && index_of_name(parser, foreign->option) >= 0)
