@@ -3,6 +3,9 @@
 
 import { codeBlock } from "./code.js";
 import { element, fragment } from "./dom.js";
+import { FORMULAS } from "./formulas.js";
+
+window.marked?.use({ gfm: true, breaks: true, ...FORMULAS });
 
 const ENTITIES = new Map(
   Object.entries({
@@ -75,6 +78,8 @@ const BUILDERS = {
   heading: (token) => element(`h${Math.min(token.depth + 1, 6)}`, {}, inside(token)),
   blockquote: (token) => element("blockquote", {}, inside(token)),
   code: (token) => codeBlock(token.text, token.lang?.split(/\s/)[0] ?? ""),
+  display: (token) => codeBlock(token.raw.trim(), "tex"),
+  formula: (token) => token.raw,
   hr: () => element("hr"),
   list,
   table,
@@ -112,7 +117,7 @@ function build(token) {
 // if the build lacks marked, or if it nests too deep for the stack.
 function blocksOf(text) {
   try {
-    const tokens = window.marked.lexer(`${text}\n`, { gfm: true, breaks: true });
+    const tokens = window.marked.lexer(`${text}\n`);
     const links = JSON.stringify(tokens.links); // a later definition changes earlier blocks
     const shown = tokens.filter((token) => token.type !== "space");
     return shown.map((token) => ({

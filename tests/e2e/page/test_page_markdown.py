@@ -41,6 +41,15 @@ def test_markdown_is_built_and_code_is_coloured_even_while_its_fence_is_open(vis
     assert answer.locator("pre").text_content() == CODE
 
 
+def test_formulas_are_shown_as_written(visit, server):
+    inline = r"So \(a*b*c \{x\}\), \[ y \\ z \], $$p*q*r$$ and $u*v*w$"
+    display = "\\[\na \\\\\n- b\n=\n\\]"
+    answer = shown(visit(server), f"{inline} cost $5 *or* $6:\n{display}\nThat is \\(all.")
+    expect(answer.locator("p")).to_have_text([f"{inline} cost $5 or $6:", "That is (all."])
+    expect(answer.locator("em")).to_have_text(["or"])
+    assert answer.locator("pre").text_content() == display
+
+
 def test_nothing_runs_and_nothing_is_fetched(visit, server):
     page = visit(server)
     asked = []
