@@ -39,6 +39,41 @@ static void walk(const api_order *order, rq_enforcer *enforcer, const rq_tokeniz
     rq_buffer_free(&text);
 }
 
+static void require_json(rq_string text)
+{
+    json_object *value = NULL;
+    if (rq_json_parse(&value, text.data, text.size, "", NULL) != RQ_OK)
+        abort();
+    json_object_put(value);
+}
+
+/* Each line is JSON, bare or as an event's data, or else is part of the framing of events. */
+static void require_json_lines(rq_string rest)
+{
+    for (const char *end; rest.size && (end = memchr(rest.data, '\n', rest.size));) {
+        rq_string line = {rest.data, (size_t)(end - rest.data)};
+        rest = rq_string_after(rest, line.size + 1);
+        if (!line.size || rq_string_is(line, "data: [DONE]") || rq_string_take(&line, "event: "))
+            continue;
+        rq_string_take(&line, "data: ");
+        require_json(line);
+    }
+    if (rest.size)
+        abort();
+}
+
+/* A refusal quotes the request, cut short at any byte. */
+static void require_json_refusal(const api_problem *problem)
+{
+    static const api_family FAMILIES[] = {API_OPENAI, API_ANTHROPIC, API_OLLAMA};
+    for (size_t i = 0; i < RQ_COUNT(FAMILIES); i++) {
+        rq_buffer out = {0};
+        api_write_problem(&out, problem, FAMILIES[i]);
+        require_json(rq_string_in(&out));
+        rq_buffer_free(&out);
+    }
+}
+
 /* With a part of each kind. A reply echoes some of its request, and must be JSON all the same. */
 static void answer(const api_order *order, const api_service *service, const api_protocol *protocol)
 {
@@ -57,10 +92,7 @@ static void answer(const api_order *order, const api_service *service, const api
     do
         api_answer_end_choice(&a, API_END_OF_TURN);
     while (a.choice < a.choice_count);
-    json_object *reply = NULL;
-    if (!r->stream && rq_json_parse(&reply, a.out.data, a.out.size, "", NULL) != RQ_OK)
-        abort();
-    json_object_put(reply);
+    (r->stream ? require_json_lines : require_json)(rq_string_in(&a.out));
     api_answer_free(&a);
 }
 
@@ -102,6 +134,10 @@ static void call_route(const api_service *service, rq_string text)
     rq_buffer out = {0};
     if (body)
         route->answer(&out, &problem, service, body);
+    if (problem.status)
+        require_json_refusal(&problem);
+    else if (body)
+        require_json(rq_string_in(&out));
     rq_buffer_free(&out);
 }
 
@@ -144,6 +180,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         answer(&order, &service, PROTOCOLS[kind]);
         if (order.prompt_count)
             track(&order, service.tokenizer);
+    } else {
+        require_json_refusal(&order.request.problem);
     }
     api_order_free(&order);
     return 0;
