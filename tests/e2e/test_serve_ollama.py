@@ -161,6 +161,19 @@ def test_a_refusal_is_in_ollamas_form(server, path, body, words):
     assert isinstance(error, str) and words in error
 
 
+def test_the_client_hears_why_it_cannot_manage_models(client):
+    for attempt in [
+        lambda: client.pull("a"),
+        lambda: client.push("a"),
+        lambda: client.create("a", from_="b"),
+        lambda: client.copy("a", "b"),
+        lambda: client.delete("a"),
+        lambda: client.embed("a", "text"),
+    ]:
+        with pytest.raises(ollama.ResponseError, match="^this server generates text with one"):
+            attempt()
+
+
 def test_the_client_hears_of_a_missing_key_and_of_a_stop_in_mid_stream(rorqual):
     with Server(rorqual, "--api-key=secret", "--grace=0") as server:
         with pytest.raises(ollama.ResponseError, match="^the API key is missing"):

@@ -95,7 +95,7 @@ def test_status_shows_requests_but_nothing_to_continue_them_by(server):
     assert shown("recent")[0]["status"] == 499 and not shown("open")
 
 
-def test_the_page_is_whole_and_confined(server, tuned):
+def test_the_page_is_whole_and_confined(server):
     with server.open("/") as response:
         page, headers = response.read().decode(), response.headers
     assert "default-src 'none'" in headers["Content-Security-Policy"]
@@ -109,7 +109,13 @@ def test_the_page_is_whole_and_confined(server, tuned):
         server.call(path, status=404)
     server.call("/", {}, 405)
     server.call("/", status=403, headers={"Host": "rebound.test"})
-    tuned.call("/", status=404)
+
+
+def test_with_no_page_the_root_still_answers_ollamas_heartbeat(tuned):
+    with tuned.open("/", method="HEAD") as response:
+        assert response.status == 200
+    assert tuned.call("/") == {"status": "ok"}
+    tuned.call("/page/main.js", status=404)
 
 
 @pytest.mark.parametrize(

@@ -362,7 +362,10 @@ enum MHD_Result server_handle(void *state, struct MHD_Connection *connection, co
                         .socket = socket_of(connection),
                         .route = api_find_route(path),
                         .routine = !strcmp(method, "GET") || !strcmp(method, "HEAD")};
-    h->page = h->state->options.no_page ? NULL : server_page_find(path);
+    if (!h->state->options.no_page)
+        h->page = server_page_find(path);
+    else if (!strcmp(path, "/")) /* Ollama's command gives up unless this answers */
+        h->route = api_find_route("/health");
     char client[INET6_ADDRSTRLEN];
     server_client_address(client, connection);
     server_tracker_begin(&h->tracker, &h->state->activity, client, method, path);
