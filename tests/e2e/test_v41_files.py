@@ -316,6 +316,7 @@ def test_the_importance_matrix_is_alike_on_each_device(rorqual, tiny, tmp_path, 
         assert found[0][f"{name}.weight.counts"].data.sum() > 36 * 8
 
 
+@pytest.mark.slow
 def test_killed_runs_carry_on_with_what_layers_share(rorqual, run_until_killed, tiny, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
     for command in (
