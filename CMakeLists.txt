@@ -6,6 +6,7 @@ option(RORQUAL_ALL_CARDS "Build for every supported GPU, not only for those in t
 set(RORQUAL_CUDA_FORM "" CACHE STRING "80 or 90: the kernels of other cards, as code for Hopper")
 option(RORQUAL_LIBEDIT "Line editing in `chat`, if libedit is found" ON)
 option(RORQUAL_LIBCURL "Downloads, if libcurl is found" ON)
+option(RORQUAL_GLOO "Several ranks on CPUs, if Gloo is found" ON)
 option(RORQUAL_TESTS "Build the tests" ON)
 option(RORQUAL_FUZZ "Link the fuzz targets with libFuzzer (needs clang)" OFF)
 option(RORQUAL_WERROR "Treat compiler warnings as errors" OFF)
@@ -21,7 +22,7 @@ pkg_check_modules(LIBRARY_DEPS REQUIRED IMPORTED_TARGET ${library_modules})
 # The library is compiled once, as rorqual_static. The back ends' files add to that target.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
   src/base/*.c src/format/*.c src/backend/*.c src/model/*.c src/text/*.c src/engine/*.c
-  src/convert/*.c src/synth/*.c src/measure/*.c)
+  src/ranks/*.c src/convert/*.c src/synth/*.c src/measure/*.c)
 add_library(rorqual_static STATIC ${library_sources})
 target_include_directories(rorqual_static PUBLIC include src)
 target_compile_definitions(rorqual_static PUBLIC RQ_VERSION="${PROJECT_VERSION}")
@@ -72,6 +73,7 @@ if(RORQUAL_LIBCURL AND LIBCURL_FOUND)
   target_sources(rorqual PRIVATE ${hub_sources})
 endif()
 
+include(cmake/gloo.cmake)
 include(cmake/install.cmake)
 
 if(RORQUAL_TESTS)

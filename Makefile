@@ -22,13 +22,14 @@ COMPILE = cmake --build "$(BUILD)" --parallel $(JOBS)
 PYTHON_READY = $(VENV)/.requirements
 ARM64 = $(BUILD)/arm64
 SYSROOT = $(ARM64)/sysroot
-C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SSHD = $(BUILD)/sshd/.unpacked
+C_FILES = $(shell find include src tests examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all run test test-arm64 test-page test-reference lint format install package clean
+.PHONY: all run test test-arm64 test-page test-ranks test-reference lint format install package clean
 .NOTPARALLEL:
 
 # With no card the build is for all of them, at minutes each. Tests then run none, so one will do.
-test test-page test-reference lint: export CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo 90a-real)
+test test-page test-ranks test-reference lint: export CUDAARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo 90a-real)
 
 all:
 	@$(REQUIRE) build
@@ -71,6 +72,18 @@ test-page: $(PYTHON_READY)
 	"$(VENV)/bin/pip" install --quiet -r tests/e2e/page/requirements.txt
 	"$(VENV)/bin/pytest" --rorqual="$(BUILD)/rorqual" tests/e2e/page $(PYTEST_FLAGS)
 
+# Up to eight ranks against the goldens, and two hosts in network namespaces through a real sshd.
+test-ranks: $(PYTHON_READY) $(SSHD)
+	@$(REQUIRE) build test ranks
+	@$(CONFIGURE) -DRORQUAL_TESTS=ON
+	@$(COMPILE) --target test_ranks
+	"$(BUILD)/tests/test_ranks" --slow
+	"$(VENV)/bin/pytest" --rorqual="$(BUILD)/rorqual" tests/e2e/ssh $(PYTEST_FLAGS)
+
+$(SSHD): packaging/unpack-sshd.sh
+	packaging/unpack-sshd.sh "$(BUILD)/sshd"
+	@touch "$@"
+
 # The PyTorch reference's own tests, apart because PyTorch is a download of gigabytes.
 test-reference: all $(PYTHON_READY)
 	"$(VENV)/bin/pip" install --quiet -r tools/requirements.txt
@@ -86,7 +99,7 @@ lint: $(PYTHON_READY)
 	shellcheck .ci/run $(wildcard packaging/*.sh bench/*.sh)
 	NODE_PATH=/usr/share/nodejs eslint --format=unix src/server/page
 	@echo clang-tidy
-	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 8 -P $(JOBS) clang-tidy -p "$(BUILD)" --quiet
+	@printf '%s\n' $(filter %.c %.cc,$(C_FILES)) | xargs -n 8 -P $(JOBS) clang-tidy -p "$(BUILD)" --quiet
 
 format: $(PYTHON_READY)
 	@$(REQUIRE) lint

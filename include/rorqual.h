@@ -23,7 +23,7 @@ typedef enum {
     RQ_ERR_FORMAT = 3,      /* a file is damaged, or is not what it should be */
     RQ_ERR_UNSUPPORTED = 4, /* a sound file or request that Rorqual does not handle */
     RQ_ERR_MEMORY = 5,      /* it does not fit */
-    RQ_ERR_DEVICE = 6,      /* the GPU is missing or failed */
+    RQ_ERR_DEVICE = 6,      /* the GPU is missing, or it or a rank failed */
     RQ_ERR_CONTEXT = 7,     /* more tokens than the context holds */
     RQ_ERR_CANCELLED = 8,
 } rq_status;
@@ -60,11 +60,16 @@ typedef struct {
     const char *engram;          /* V4.1's tables, if not the model's own: a GGUF or a checkpoint */
     bool no_pin;                 /* pin no experts in RAM for a GPU */
     uint64_t host_memory;        /* the most bytes to have resident; more experts stay on disk */
+    const char *hosts;           /* more ranks, on CPUs: "localhost" or SSH names, with commas */
+    const char *split;           /* all ranks' proportions, such as "2,1,1"; default: equal */
+    const char *program;         /* `rorqual`, which those ranks run; default: from the PATH */
+    const char *remote_program;  /* the same on other machines; default: at the same path */
 } rq_engine_options;
 
 #define RQ_ENGINE_OPTIONS_INIT                                                                     \
     {                                                                                              \
-        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL, 0, 0, NULL, false, 0 \
+        sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL, 0, 0, NULL, false,   \
+            0, NULL, NULL, NULL, NULL                                                              \
     }
 
 /* `path` is a GGUF file, its first part, or a checkpoint folder. `options` may be NULL. On failure

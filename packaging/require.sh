@@ -18,12 +18,16 @@ build   libxxhash-dev        library libxxhash
 build   libedit-dev          library libedit    optional
 build   libcurl4-openssl-dev library libcurl    optional
 build   nettle-dev           library nettle     optional
+build   libgloo-dev          file    /usr/include/gloo/context.h optional
 build   libjs-marked         file    /usr/share/javascript/marked/marked.min.js optional
 build   libjs-highlight.js   file    /usr/share/javascript/highlight.js/highlight.min.js optional
 test    libcmocka-dev        library cmocka
 test    openssl              command openssl
 page    chromium             command chromium
 page    fonts-dejavu-core    file    /usr/share/fonts/truetype/dejavu/DejaVuSans.ttf optional
+ranks   libgloo-dev          file    /usr/include/gloo/context.h
+ranks   openssh-client       command ssh
+ranks   iproute2             command ip
 test    groff-base           command groff      optional
 test    zsh                  command zsh        optional
 arm64   gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc

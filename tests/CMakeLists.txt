@@ -17,6 +17,7 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+add_dependencies(test_ranks rorqual) # which its workers run
 # The longest start first, so that no core idles at the end.
 set_tests_properties(test_goldens test_operations test_speculation PROPERTIES COST 100)
 

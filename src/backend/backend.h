@@ -158,6 +158,14 @@ typedef struct {
     /* A hint, outside `begin` and `end`: `look_up` will soon be asked for these tokens. The spans
      * need no tail or pages, and nothing of the batch need outlast the call. */
     void (*expect)(rq_backend *be, const rq_batch *batch);
+
+    /* What tensor parallelism adds. Both may be NULL. */
+    /* With the option `peers`: OUTPUT = the sum of every rank's OUTPUT. */
+    void (*sum)(rq_backend *be);
+    /* Before `begin`, on the first of several ranks: starts the same pass on the others. Returns
+     * this rank's shard of `network`, which the pass then runs. */
+    const rq_network *(*lead)(rq_backend *be, const rq_network *network, const rq_batch *batch,
+                              bool skips);
 } rq_backend_ops;
 
 /* Each back end's own state begins with this. */
@@ -182,6 +190,15 @@ typedef struct {
     rq_path counts;
 } rq_expert_options;
 
+/* The other ranks, for a back end that holds only a shard of a network: see model/shard.h. */
+typedef struct rq_peers rq_peers;
+struct rq_peers {
+    /* Replaces [rows][width] in the back end's memory by their sum over all ranks, with the same
+     * bits on each. Outside `prefill`, a row's bits do not depend on the others. Whoever made the
+     * peers reports a failure, which leaves the values undefined. */
+    void (*sum)(rq_peers *peers, float *values, int rows, bool prefill);
+};
+
 typedef struct {
     int device_number; /* as in rq_device_info */
     bool exact;        /* float32 products, and no rounding but that of cached rows */
@@ -199,6 +216,7 @@ typedef struct {
     rq_progress progress; /* of loading, in bytes */
     /* Hears what the user should know, but only loading can find out. It may be NULL. */
     void (*notify)(const char *message);
+    rq_peers *peers; /* NULL for a whole network */
 } rq_backend_options;
 
 typedef struct {

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cli/commands.h"
+#include "cli/describe_ranks.h"
 #include "cli/setup.h"
 #include "cli/terminal.h"
 #include "measure/benchmark.h"
@@ -240,6 +241,8 @@ static rq_status bench_network(const bench_options *o, const rq_network *network
     rq_backend *be;
     RQ_TRY(cli_open_backend(&be, network, plan, err));
     const rq_status status = bench_backend(o, be, network, plan, err);
+    if (status == RQ_OK)
+        cli_tell_exchanges(be);
     be->ops->close(be);
     return status;
 }

@@ -28,5 +28,6 @@ cli_command cli_pull;
 cli_command cli_list;
 cli_command cli_rm;
 cli_command cli_synth;
+cli_command cli_worker;
 
 #endif

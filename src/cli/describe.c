@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "cli/describe_experts.h"
 #include "cli/describe_json.h"
+#include "cli/describe_ranks.h"
 #include "cli/environment.h"
 #include "cli/terminal.h"
 #include "model/memory/costs.h"
@@ -121,7 +122,10 @@ static void print_plan(const rq_plan *plan)
 static void print_verdict(const rq_plan *plan, const rq_network *network)
 {
     const rq_fit fit = rq_plan_fit(plan);
-    if (fit == RQ_FITS_NOWHERE && plan->host_cap)
+    if (plan->ranks.count)
+        puts(fit == RQ_FITS_CPU ? "\nIt fits these ranks, and runs on their CPUs."
+                                : "\nIt does not fit these ranks. It would run slowly, from disk.");
+    else if (fit == RQ_FITS_NOWHERE && plan->host_cap)
         puts("\nIt does not fit in --host-memory. It would run slowly, from the disk.");
     else if (fit == RQ_FITS_NOWHERE)
         puts("\nIt does not fit this machine's free memory. It would run slowly, from the disk.");
@@ -157,6 +161,7 @@ static rq_status describe(rq_model *model, const hub_outline *outline,
         return cli_print_description(model, outline, &plan, err);
     print_drafter(model, outline ? outline->root.text : NULL);
     print_plan(&plan);
+    cli_describe_ranks(&plan);
     RQ_TRY(cli_describe_experts(&plan, rq_model_network(model), !outline, err));
     print_verdict(&plan, rq_model_network(model));
     return RQ_OK;

@@ -1,5 +1,6 @@
 #include "cli/describe_json.h"
 
+#include "cli/describe_ranks.h"
 #include "cli/terminal.h"
 #include "model/memory/costs.h"
 #include "model/memory/suit.h"
@@ -81,6 +82,7 @@ rq_status cli_print_description(const rq_model *model, const hub_outline *outlin
     write_drafter(&out, rq_model_network(model));
     api_write(&out, ",'plan':");
     write_plan(&out, plan);
+    cli_write_ranks(&out, plan);
     api_write(&out, ",'download_bytes':%u,'fits':%b,'runs_from':%s}\n",
               outline ? outline->missing_bytes : 0, fit != RQ_FITS_NOWHERE, PLACES[fit]);
     return cli_print_and_free(&out, err);

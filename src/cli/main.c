@@ -27,6 +27,7 @@ static const cli_command_entry COMMANDS[] = {
     {"convert", cli_convert, "Convert a checkpoint or a GGUF to a smaller GGUF"},
     {"imatrix", cli_imatrix, "Measure an importance matrix on a text"},
     {"synth", cli_synth, "Write a model of real shape with random weights"},
+    {"worker", cli_worker, "Run one rank of a model, for a command with --hosts"},
     {"completion", print_completion, "Print a script that completes commands in bash or zsh"},
     {"manual", print_manual, "Print the man page"},
 };

@@ -126,6 +126,8 @@ static rq_status load(rq_scored_model *out, rq_score_job *job, const rq_model *m
     rq_plan_request request = o->model.plan;
     request.synthetic = o->model.synthetic.name != NULL;
     request.device = device ? device : request.device;
+    if (device) /* the comparison is with one device */
+        request.ranks = (rq_rank_options){0};
     request.model_context = rq_model_context(model);
     request.context = job->window ? job->window : job->count;
     if (o->chunk)
@@ -133,7 +135,7 @@ static rq_status load(rq_scored_model *out, rq_score_job *job, const rq_model *m
 
     rq_plan plan;
     out->network = rq_model_network(model);
-    RQ_TRY(cli_make_plan(&plan, out->network, &request, err));
+    RQ_TRY(cli_make_plan(&plan, model, &request, err));
     job->chunk = RQ_MIN(job->chunk, plan.options.max_rows);
     return cli_open_backend(&out->be, out->network, &plan, err);
 }

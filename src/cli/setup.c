@@ -12,6 +12,8 @@
 #include "cli/terminal.h"
 #include "engine/startup.h"
 #include "model/drafter/guess.h"
+#include "ranks/leader.h"
+#include "ranks/planning.h"
 
 enum { MOST_THREADS = 1024, MOST_BATCH_ROWS = 1 << 16, MOST_POOL_TOKENS = 1 << 28 };
 
@@ -22,6 +24,25 @@ void cli_add_engram_option(cli_parser *parser, const char **path)
         "V4.1's Engram tables, as a GGUF or a checkpoint folder (default: the model's own)",
         .text = path};
     cli_add_options(parser, &option, 1);
+}
+
+static void add_rank_options(cli_parser *parser, rq_rank_options *ranks)
+{
+    static char program[PATH_MAX];
+    ranks->program = rq_program_path(program) ? program : NULL;
+    const cli_option table[] = {
+        {"hosts", 0, "LIST",
+         "Share the model with a further process for each name, on CPUs: localhost, or a machine "
+         "that ssh can reach",
+         .text = &ranks->hosts},
+        {"split", 0, "LIST",
+         "The proportions of this process and of each of those, such as 2,1,1 (default: equal)",
+         .text = &ranks->split},
+        {"remote-program", 0, "FILE",
+         "Where rorqual is on the other machines (default: where it is here)",
+         .text = &ranks->remote_program},
+    };
+    cli_add_options(parser, table, RQ_COUNT(table));
 }
 
 void cli_add_model_options(cli_parser *parser, cli_model_options *options)
@@ -60,6 +81,7 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
     };
     cli_add_options(parser, table, RQ_COUNT(table));
     cli_add_engram_option(parser, &options->engram);
+    add_rank_options(parser, &plan->ranks);
 }
 
 void cli_add_draft_option(cli_parser *parser, cli_model_options *options)
@@ -195,6 +217,7 @@ rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_
                        "--layers, --experts, --skewed and --engram-size need --synthetic");
     rq_draft_options draft;
     RQ_TRY(rq_draft_parse(&draft, options->draft, err));
+    RQ_TRY(rq_ranks_check(&options->plan, err));
     if (spec.name && draft.mode == RQ_DRAFT_MODEL && !draft.kind && !draft.path)
         return rq_fail(err, RQ_ERR_ARGUMENT, "with --synthetic, say --draft mtp or --draft dspark");
     spec.drafter = draft.kind;
@@ -243,11 +266,14 @@ static void tell_drafter(const rq_model *model)
         cli_notice("drafter %s, from %s", rq_drafter_name(kind), rq_model_drafter_path(model));
 }
 
-rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,
+rq_status cli_make_plan(rq_plan *out, const rq_model *model, const rq_plan_request *request,
                         rq_error *err)
 {
     *out = (rq_plan){0};
-    return tell_plan(rq_plan_make(out, network, request, err), out);
+    rq_status status = rq_plan_make(out, rq_model_network(model), request, err);
+    if (status == RQ_OK)
+        status = rq_ranks_plan(out, model, rq_model_network(model), request, err);
+    return tell_plan(status, out);
 }
 
 rq_status cli_plan_quietly(rq_plan *out, rq_model *model, const rq_plan_request *request,
@@ -258,7 +284,7 @@ rq_status cli_plan_quietly(rq_plan *out, rq_model *model, const rq_plan_request 
     RQ_TRY(rq_plan_make(out, rq_model_network_alone(model), request, err));
     RQ_TRY(rq_draft_plan(out, &left_out, model, request, options, err));
     tell_left_out(&left_out);
-    return RQ_OK;
+    return rq_ranks_plan(out, model, rq_model_network(model), request, err);
 }
 
 rq_status cli_plan_with_drafts(rq_plan *out, rq_model *model, const rq_plan_request *request,
@@ -279,9 +305,9 @@ rq_status cli_open_backend(rq_backend **out, const rq_network *network, const rq
                            rq_error *err)
 {
     cli_bar bar;
-    rq_backend_options options = plan->options;
-    show_loading(&options, &bar);
-    const rq_status status = plan->device->open(out, network, &options, err);
+    rq_plan shown = *plan;
+    show_loading(&shown.options, &bar);
+    const rq_status status = rq_ranks_open(out, network, &shown, err);
     cli_bar_end(&bar);
     return status;
 }
@@ -298,6 +324,7 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
     char path[PATH_MAX];
     *out = NULL;
     RQ_TRY(rq_draft_parse(&(rq_draft_options){0}, options->draft, err)); /* before a download */
+    RQ_TRY(rq_ranks_check(&options->plan, err));
     RQ_TRY(cli_model_path(path, options->path, err));
 
     rq_startup startup;

@@ -46,7 +46,7 @@ rq_status cli_open_model(rq_model **out, const char *given, rq_open_options opti
 rq_status cli_open_weights(rq_model **out, const cli_model_options *options, rq_error *err);
 
 /* Makes the plan, and says which device it took and how much memory. */
-rq_status cli_make_plan(rq_plan *out, const rq_network *network, const rq_plan_request *request,
+rq_status cli_make_plan(rq_plan *out, const rq_model *model, const rq_plan_request *request,
                         rq_error *err);
 /* The same for the model with the drafter that `options` ask for, which it gives the model. */
 rq_status cli_plan_with_drafts(rq_plan *out, rq_model *model, const rq_plan_request *request,

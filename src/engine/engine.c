@@ -10,6 +10,7 @@
 #include "engine/cache/key.h"
 #include "engine/model_tokenizer.h"
 #include "engine/scheduler.h"
+#include "ranks/leader.h"
 
 enum { DEFAULT_RAM_SHARE = 4 }; /* one part in this many of the free memory */
 static const size_t DEFAULT_RAM_MOST = (size_t)8 << 30;
@@ -120,7 +121,7 @@ static rq_status load(rq_engine *engine, const rq_plan *plan, const rq_engine_co
         RQ_TRY(rq_cache_directory_make(config->spill.directory, err));
         RQ_TRY(rq_cache_key(&options.cache.key, network, &plan->options, err));
     }
-    const rq_status opened = plan->device->open(&engine->be, network, &plan->options, err);
+    const rq_status opened = rq_ranks_open(&engine->be, network, plan, err);
     RQ_TRY(rq_model_check_files(engine->model, err));
     RQ_TRY(opened);
     if (plan->options.experts.on_host && !plan->mapped_bytes)
@@ -215,7 +216,9 @@ rq_status rq_engine_failure(rq_engine *engine, rq_error *err)
     if (status != RQ_OK && err)
         *err = engine->failure;
     pthread_mutex_unlock(&engine->lock);
-    return status == RQ_OK ? rq_model_check_files(engine->model, err) : status;
+    RQ_TRY(status);
+    RQ_TRY(rq_model_check_files(engine->model, err));
+    return rq_ranks_failure(engine->be, err);
 }
 
 rq_status rq_engine_submit(rq_job **out, rq_engine *engine, const rq_request *request,

@@ -28,9 +28,9 @@ const rq_model *rq_engine_model(const rq_engine *engine);
 const rq_tokenizer *rq_engine_tokenizer(const rq_engine *engine);
 const rq_plan *rq_engine_plan(const rq_engine *engine);
 rq_statistics rq_engine_statistics(rq_engine *engine);
-/* RQ_OK, or the failure that has stopped the engine for good: that of the device, or a change to a
- * model file. It is known here before any listener hears of it. Every job ends with it, later ones
- * are refused with it, and nothing more is saved. */
+/* RQ_OK, or the failure that has stopped the engine for good: that of the device or a rank, or a
+ * change to a model file. It is known here before any listener hears of it. Every job ends with it,
+ * later ones are refused with it, and nothing more is saved. */
 rq_status rq_engine_failure(rq_engine *engine, rq_error *err);
 
 /* Checks a request and queues it, without waiting for a step; the queue has no limit of its own.

@@ -9,6 +9,8 @@
 #include "engine/logprobs.h"
 #include "engine/model_tokenizer.h"
 #include "measure/reference.h"
+#include "ranks/leader.h"
+#include "ranks/planning.h"
 
 enum {
     /* Few, for the CPU's sake, and odd, so that decoding starts within a compressor's group. */
@@ -116,7 +118,8 @@ rq_status rq_check_plan(rq_plan *out, const rq_check_job *job, const rq_plan_req
     /* A full batch would take the CPU minutes. */
     if (!needs.batch_rows && strcmp(device->name, "cpu") == 0)
         needs.batch_rows = prompt.count;
-    return rq_plan_for_device(out, device, &info, network, &needs, err);
+    RQ_TRY(rq_plan_for_device(out, device, &info, network, &needs, err));
+    return rq_ranks_plan(out, job->model, network, &needs, err);
 }
 
 static void report_progress(const checker *c, double share)
@@ -198,7 +201,7 @@ static rq_status try_device(checker *c, const rq_network *network, const rq_plan
 {
     rq_backend *be;
     rq_error why;
-    rq_status status = plan->device->open(&be, network, &plan->options, &why);
+    rq_status status = rq_ranks_open(&be, network, plan, &why);
     const bool opened = status == RQ_OK;
     if (opened) {
         const rq_trial_listener listener = {take_row, judge_way, c};

@@ -32,7 +32,9 @@ void rq_report_machine(rq_buffer *out, const rq_plan *plan)
     rq_device_find(&cpu, &host, "cpu", NULL);
     rq_buffer_printf(out, FIELD "%s %s; %s; %s free\n", "host", system.sysname, system.machine,
                      host.details, rq_size((double)host.free_bytes).text);
-    print_limit(out, "--threads", options->threads);
+    if (plan->ranks.count)
+        rq_buffer_printf(out, FIELD "%d\n", "ranks", plan->ranks.count);
+    print_limit(out, "--threads", plan->ranks.count ? 0 : options->threads);
     print_limit(out, "--processors", plan->on_host ? 0 : options->processors);
     print_limit(out, "--shared-memory", plan->on_host ? 0 : options->shared_memory);
 }

@@ -21,6 +21,7 @@ struct rq_model {
     const char *revision_hint;
     rq_stated_sampling sampling;
 
+    rq_origin origin;
     rq_path path; /* of the GGUF or the folder */
     rq_naming naming;
     rq_catalog catalog;

@@ -10,6 +10,8 @@
  */
 #include "model/forward.h"
 
+#include <assert.h>
+
 #include "model/skipping.h"
 
 typedef struct {
@@ -63,6 +65,15 @@ static void multiply(const pass *p, const rq_multiply_args *list)
 static void multiply_one(const pass *p, const rq_layer_plan *plan, const char *name, rq_product one)
 {
     multiply(p, &(rq_multiply_args){plan, name, {one}});
+}
+
+/* A sublayer ends with a matrix whose columns may be shared out among ranks. Each then has only a
+ * part of the OUTPUT, and this is all that they ever exchange. */
+static void end_sublayer(pass *p)
+{
+    if (p->be->ops->sum)
+        p->be->ops->sum(p->be);
+    p->output_pending = true;
 }
 
 /* A hyper-connection. One sublayer's write-back and the next one's blend both pass over all four
@@ -185,7 +196,7 @@ static void attention(pass *p, const rq_layer_plan *plan)
         (rq_product){RQ_W_OUT_A, RQ_ACT_HEADS, RQ_ACT_GROUPS, .groups = p->network->shape.groups});
     show(p, plan, RQ_SITE_GROUPS);
     multiply_one(p, plan, "output B", product(RQ_W_OUT_B, RQ_ACT_GROUPS, RQ_ACT_OUTPUT));
-    p->output_pending = true;
+    end_sublayer(p);
 }
 
 /* ---- The mixture of experts ---- */
@@ -214,7 +225,7 @@ static void experts(pass *p, const rq_layer_plan *plan)
     add(&list, product(RQ_W_SHARED_DOWN, RQ_ACT_SHARED_HIDDEN, RQ_ACT_OUTPUT));
     multiply(p, &list);
     ops->sum_experts(p->be);
-    p->output_pending = true;
+    end_sublayer(p);
 }
 
 /* ---- What a drafter reads of the model ---- */
@@ -357,6 +368,10 @@ void rq_forward(rq_backend *be, const rq_network *network, const rq_batch *batch
     pass p = {be, network, .options = options ? *options : (rq_forward_options){0}};
     if (!p.options.end_layer)
         p.options.end_layer = network->layer_count;
+    if (be->ops->lead) {
+        assert(!p.options.first_layer && p.options.end_layer == network->layer_count);
+        p.network = be->ops->lead(be, network, batch, p.options.skips);
+    }
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         p.last_position = RQ_MAX(p.last_position, span->position + span->rows - 1);
     if (be->ops->expect)
@@ -398,10 +413,12 @@ static void run_stages(pass *p)
 rq_status rq_forward_drafter(rq_guess *out, rq_backend *be, const rq_network *network,
                              const rq_batch *batch, const rq_draw *draws, rq_error *err)
 {
-    pass p = {be, .network = network};
+    pass p = {be, .network = be->ops->lead ? be->ops->lead(be, network, batch, false) : network};
     if (!be->ops->begin(be, batch, REPLAY_DRAFTER))
         run_stages(&p);
     be->ops->end(be);
+    if (!out)
+        return RQ_OK;
     const rq_guess_args mtp = {RQ_W_NONE, RQ_W_NONE, RQ_W_NONE};
     const rq_guess_args dspark = {RQ_W_MARKOV_IN, RQ_W_MARKOV_OUT, RQ_W_CONFIDENCE};
     return be->ops->guess(be, out, is_mtp(&p) ? &mtp : &dspark, draws, err);

@@ -7,7 +7,8 @@
 /* For passes other than the usual one. Zero takes the default for everything. */
 typedef struct {
     /* The layers that run: from `first_layer` up to, but not including, `end_layer`. A pass that
-     * stops short leaves its output in RQ_ACT_STREAMS, and has nothing for `head`. */
+     * stops short leaves its output in RQ_ACT_STREAMS, and has nothing for `head`. Several ranks
+     * always run them all. */
     int first_layer, end_layer;
     /* [rows][4][width] that enter the first, in place of the embedding. If its blend comes early,
      * it needs the CONTROLS that the layer before left, too. */
@@ -36,7 +37,7 @@ void rq_announce(rq_backend *be, const int32_t *tokens, int position, int rows);
 
 /* A pass through the drafter's stages, for a batch with no pages, and then the back end's `guess`.
  * Each span starts where the model, or for MTP an earlier draft, has stopped, and writes to its
- * tail's spare slots. */
+ * tail's spare slots. With no `out` nothing is guessed, as on a rank that follows another. */
 rq_status rq_forward_drafter(rq_guess *out, rq_backend *be, const rq_network *network,
                              const rq_batch *batch, const rq_draw *draws, rq_error *err);
 

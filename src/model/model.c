@@ -220,6 +220,8 @@ rq_status rq_model_open_with(rq_model **out, const char *path, rq_open_options o
     if (!model)
         return rq_fail_memory(err);
     model->catalog.headers_only = options.headers_only;
+    model->origin.path = rq_path_format("%s", path);
+    model->origin.engram = rq_path_format("%s", options.engram ? options.engram : "");
     rq_status status = open_path(model, path, err);
     if (status == RQ_OK)
         status = options.engram ? bind_tables_apart(model, options.engram, err)
@@ -317,6 +319,11 @@ const rq_network *rq_model_network_alone(const rq_model *model)
 rq_architecture rq_model_architecture(const rq_model *model)
 {
     return model->config.architecture;
+}
+
+const rq_origin *rq_model_origin(const rq_model *model)
+{
+    return &model->origin;
 }
 
 const char *rq_model_name(const rq_model *model)

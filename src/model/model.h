@@ -3,7 +3,7 @@
 #define RQ_MODEL_MODEL_H
 
 #include "backend/network.h"
-#include "base/error.h"
+#include "base/file.h"
 #include "format/chat_format.h"
 #include "format/vocabulary.h"
 
@@ -23,6 +23,20 @@ typedef struct {
 
 rq_status rq_model_open_with(rq_model **out, const char *path, rq_open_options options,
                              rq_error *err);
+
+/* How a model was opened, so that another process can open the same. */
+typedef struct {
+    rq_path path, engram; /* as they were given, or empty */
+    /* Of a synthetic model: each means what it does in rq_synthetic_spec. */
+    char preset[64];
+    int layers, experts, vocab;
+    size_t engram_bytes;
+    bool skewed, overlap_experts;
+    rq_drafter_kind drafter;
+} rq_origin;
+
+const rq_origin *rq_model_origin(const rq_model *model);
+
 /* Only a model of headers can. */
 bool rq_model_lacks_tables(const rq_model *model);
 void rq_model_close(rq_model *model);

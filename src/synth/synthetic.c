@@ -1,6 +1,7 @@
 /* A synthetic model in memory. */
 #include "synth/synthetic.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -119,6 +120,31 @@ static rq_status fill_model(rq_synthesis *synthesis, placement *places, bool ove
     return RQ_OK;
 }
 
+static void note_origin(rq_origin *out, const rq_synthetic_spec *spec)
+{
+    *out = (rq_origin){.layers = spec->layers,
+                       .experts = spec->experts,
+                       .vocab = spec->vocab,
+                       .engram_bytes = spec->engram_bytes,
+                       .skewed = spec->skewed,
+                       .overlap_experts = spec->overlap_experts,
+                       .drafter = spec->drafter};
+    snprintf(out->preset, sizeof out->preset, "%s", spec->name);
+}
+
+rq_status rq_synthetic_open_origin(rq_model **out, const rq_origin *origin, rq_error *err)
+{
+    const rq_synthetic_spec spec = {.name = origin->preset,
+                                    .layers = origin->layers,
+                                    .experts = origin->experts,
+                                    .vocab = origin->vocab,
+                                    .engram_bytes = origin->engram_bytes,
+                                    .skewed = origin->skewed,
+                                    .overlap_experts = origin->overlap_experts,
+                                    .drafter = origin->drafter};
+    return rq_synthetic_open(out, &spec, err);
+}
+
 rq_status rq_synthetic_open(rq_model **out, const rq_synthetic_spec *spec, rq_error *err)
 {
     *out = NULL;
@@ -132,6 +158,7 @@ rq_status rq_synthetic_open(rq_model **out, const rq_synthetic_spec *spec, rq_er
     }
     if (status == RQ_OK) {
         *out = synthesis.model;
+        note_origin(&synthesis.model->origin, spec);
         synthesis.model = NULL;
     }
     rq_synthesis_close(&synthesis);

@@ -130,6 +130,17 @@ static void sum_experts(rq_backend *be)
     TIMED(op, "sum of experts", rq_cpu_sum_experts(&op));
 }
 
+static void sum(rq_backend *be)
+{
+    rq_cpu *cpu = cpu_of(be);
+    rq_peers *peers = cpu->options.peers;
+    if (!peers)
+        return;
+    const rq_stage_time start = start_stage(cpu, "sum over ranks");
+    peers->sum(peers, cpu->activations[RQ_ACT_OUTPUT], cpu->rows, cpu->team.prefill);
+    end_stage(cpu, start);
+}
+
 static void head(rq_backend *be, const int32_t *rows, int count)
 {
     rq_cpu *cpu = cpu_of(be);
@@ -282,4 +293,5 @@ const rq_backend_ops rq_cpu_operations = {
     .look_up = run_look_up,
     .recall = run_recall,
     .expect = expect,
+    .sum = sum,
 };

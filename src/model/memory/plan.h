@@ -3,6 +3,7 @@
 #define RQ_MODEL_MEMORY_PLAN_H
 
 #include "backend/backend.h"
+#include "model/shard.h"
 
 enum {
     RQ_MAX_SEQUENCES = RQ_DECODE_ROWS,
@@ -16,6 +17,14 @@ typedef enum {
     RQ_POOL_SMALL,   /* one context, and a little for saved prefixes */
     RQ_POOL_LARGE,   /* one context, and what else memory allows */
 } rq_pool_size;
+
+/* For tensor parallelism: see ranks/planning.h. The strings must outlast the plan's opening. */
+typedef struct {
+    const char *hosts; /* of the ranks after the first, separated by commas; NULL for none */
+    const char *split; /* all ranks' proportions, separated by commas; by default they are equal */
+    const char *program;        /* `rorqual`, for workers; by default the one on the PATH */
+    const char *remote_program; /* the same on other machines; by default at the same path */
+} rq_rank_options;
 
 /* Zero takes the default for everything. */
 typedef struct {
@@ -39,7 +48,25 @@ typedef struct {
     const char *placement;
     const char *counts_folder; /* where "auto" remembers which are busy; NULL for nowhere */
     bool synthetic;            /* the weights are already in memory, and have no file */
+    rq_rank_options ranks;
 } rq_plan_request;
+
+typedef struct {
+    char host[256];
+    rq_shard_range range;
+    int threads;
+    size_t weight_bytes; /* of its shard */
+    size_t copied_bytes; /* of those, what cannot be read where the files are mapped */
+    size_t scratch_bytes;
+    size_t free_bytes; /* its part of its machine's */
+} rq_rank_plan;
+
+typedef struct {
+    int count; /* 0 unless there are several */
+    rq_rank_plan of[RQ_MAX_RANKS];
+    rq_rank_options options;
+    const struct rq_model *model; /* which the workers open too */
+} rq_rank_plans;
 
 typedef struct {
     const rq_device *device;
@@ -52,9 +79,10 @@ typedef struct {
     size_t budget; /* the device memory that the plan could use */
     /* Of the experts that the device has no room for, by their tier. */
     size_t copied_bytes, mapped_bytes, disk_bytes;
-    size_t host_cap;   /* the request's `host_memory` */
-    size_t host_spare; /* what is left under that, for saved prefixes */
-    char notice[800];  /* what the user should know about the plan, or empty */
+    size_t host_cap;     /* the request's `host_memory` */
+    size_t host_spare;   /* what is left under that, for saved prefixes */
+    char notice[800];    /* what the user should know about the plan, or empty */
+    rq_rank_plans ranks; /* with several, the rest of the plan is the first one's */
 } rq_plan;
 
 /* Reads no weights. What cannot fit is refused with RQ_ERR_MEMORY, and a remedy. */
@@ -74,6 +102,8 @@ size_t rq_plan_cache_bytes(const rq_plan *plan);
 /* What the plan takes of the host's memory: copies of experts and their cache, and all that a GPU
  * with unified memory holds. */
 size_t rq_plan_host_bytes(const rq_plan *plan);
+/* Whether a rank has too little memory to keep its weights there. */
+bool rq_plan_overfills(const rq_plan *plan, const rq_rank_plan *rank);
 /* Adds to the plan's notice. */
 void rq_plan_note(rq_plan *plan, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

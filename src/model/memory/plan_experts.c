@@ -161,7 +161,8 @@ static void plan_for_cpu(rq_plan *plan, const rq_network *network, const rq_plan
     const size_t allowed = plan->host_cap
                                ? less(plan->host_cap, fixed_bytes(plan, network, request) + working)
                                : SIZE_MAX;
-    const bool in_memory = request->synthetic || rq_expert_file_is_in_memory(network);
+    const bool in_memory =
+        request->synthetic || request->ranks.hosts || rq_expert_file_is_in_memory(network);
     if (s.bytes > allowed ||
         (!in_memory && s.bytes + others + plan->footprint.scratch > plan->info.free_bytes))
         read_from_disk(&s, network,

@@ -19,6 +19,11 @@ size_t rq_plan_host_bytes(const rq_plan *plan)
            plan->options.experts.cache_bytes;
 }
 
+bool rq_plan_overfills(const rq_plan *plan, const rq_rank_plan *rank)
+{
+    return rank->weight_bytes + rank->scratch_bytes + rq_plan_cache_bytes(plan) > rank->free_bytes;
+}
+
 void rq_plan_note(rq_plan *plan, const char *format, ...)
 {
     char text[sizeof plan->notice];

@@ -2,6 +2,9 @@
 
 rq_fit rq_plan_fit(const rq_plan *plan)
 {
+    for (int i = 0; i < plan->ranks.count; i++)
+        if (rq_plan_overfills(plan, &plan->ranks.of[i]))
+            return RQ_FITS_NOWHERE;
     if (plan->disk_bytes)
         return RQ_FITS_NOWHERE;
     if (plan->on_host)
