@@ -16,7 +16,7 @@
 #     reference   the full-width check; needs tools/requirements.txt, and 20 GB in $SCRATCH
 #     candidates  the same for V4.1, on 25,088 tokens
 #     file        the full-depth check, loading, and `run` beside `bench`; 87 GB in $SCRATCH
-#     server      bench/serve.py on that file
+#     server      bench/serve.py and bench/agents.py on that file
 #     million     a prompt of a million tokens
 #
 # The default is kernels, cards, sanitizer, speed and drafts. TOKENIZER names a tokenizer.json for the full-size file.
@@ -224,11 +224,21 @@ both() {
     measure "$1, a 32k prompt" synthetic "${@:2}" --prefill 32k --decode 0
 }
 
+# small_card TITLE ARGUMENTS...: turns of every size on 32k, and decode of one stream and of four.
+small_card() {
+    local card=("${@:2}" --gpu-memory 24G --depth 32k)
+    measure "$1, turns" synthetic "${card[@]}" --prefill 8,30,64,70,150,400,1000,32k --decode 0
+    grep -h 'on the host' "$LOGS/notices.log"
+    measure "$1, decode" synthetic "${card[@]}" --streams 1,4 --prefill 0
+}
+
 part_host() {
     both "Q2" flash:q2
     both "MXFP4" flash:mxfp4
-    both "Q2 in 24 GiB" flash:q2 --gpu-memory 24G
-    measure "The same with skewed routing, as experts move" synthetic flash:q2 --gpu-memory 24G \
+    small_card "Q2 in 24 GiB" flash:q2
+    small_card "The same, not pinned" flash:q2 --no-pin
+    small_card "V4.1 with half its experts" v41:q2 --experts 192
+    measure "Q2 with skewed routing, as experts move" synthetic flash:q2 --gpu-memory 24G \
         --skewed --depth 8k,8k,8k,8k --prefill 0 --decode 128
 }
 
@@ -266,6 +276,9 @@ part_file() {
 part_server() {
     make_file
     measure "Over HTTP" python3 -u bench/serve.py --rorqual "$RORQUAL" -m "$FILE" --device cuda
+    measure "With the page open" python3 -u bench/serve.py --rorqual "$RORQUAL" -m "$FILE" \
+        --device cuda --page 5 --depth 256 --decode 128
+    measure "Agents" python3 -u bench/agents.py --rorqual "$RORQUAL" -m "$FILE" --device cuda
 }
 
 part_million() {

@@ -26,6 +26,7 @@ SAMPLING = {"temperature": 1, "top_p": 0.95, "ignore_eos": True, "think": False}
 TURN_TOKENS = 512
 TURN_FRAME = 6  # of them, the last answer and the markers
 BESIDE = 4  # streams that decode while the long prompt is read
+PROMPTS = 3  # that --prompt reads
 RECORD = {
     "type": "object",
     "properties": {
@@ -163,6 +164,7 @@ def main() -> None:
     parser.add_argument(
         "--page", type=int, metavar="N", help="time only N rounds with and without the page open"
     )
+    parser.add_argument("--prompt", type=int, metavar="N", help="time only prompts of N tokens")
     parser.add_argument("--cache-dir", help="where to make a temporary folder for the disk cache")
     args, shared = parser.parse_known_args()
     if args.streams < 2:
@@ -176,6 +178,12 @@ def main() -> None:
             for streams in (1, args.streams):
                 bodies = first_turns(server, streams, args.depth)
                 compare_with_page(server, bodies, args.decode, args.page)
+        return
+
+    if args.prompt:
+        with ServerProcess(args.rorqual, serving) as server:
+            for seed in range(PROMPTS):
+                print(f"a prompt: {first_token(server, [message(server, args.prompt, seed)])}")
         return
 
     cases = [f"--depth={args.depth}", f"--streams=1,{args.streams}", f"--decode={args.decode}"]

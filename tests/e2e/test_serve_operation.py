@@ -314,3 +314,13 @@ def test_the_load_script_measures_every_figure(rorqual, root):
     shares = subprocess.check_output([*script, "--page=2"], text=True, timeout=PATIENCE)
     share = r" [12] streams: +[\d.]+ t/s, and [\d.]+% of that with the page open \(median of 2.*\n"
     assert re.fullmatch(2 * share, shares)
+    prompts = subprocess.check_output([*script, "--prompt=100"], text=True, timeout=PATIENCE)
+    assert len(re.findall(r"a prompt: .* compute 1\d\d tokens", prompts)) == 3
+
+
+@pytest.mark.slow
+def test_the_agents_script_times_turns(rorqual, root):
+    script = [sys.executable, root / "bench/agents.py", f"--rorqual={rorqual.path}", "--device=cpu"]
+    sizes = ["--agents", "1", "2", "--turns=2", "--shrink=100", "--vocabulary=700"]
+    figures = subprocess.check_output([*script, *sizes], text=True, timeout=PATIENCE)
+    assert re.findall(r"(\d) agents: [\d.]+ output t/s; a turn takes", figures) == ["1", "2"]
