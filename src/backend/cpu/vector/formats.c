@@ -82,9 +82,8 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
     }
 }
 
-/* X(type, name, bytes for BLOCK values, kind, order). The common types carry nearly all the bytes
- * of the files that people run. */
-#define COMMON_TYPES(X)                                                                            \
+/* X(type, name, bytes for BLOCK values, kind, order) */
+#define BLOCK_TYPES(X)                                                                             \
     X(RQ_Q8_0, q8_0, 8 * 34, FULL, IN_ORDER)                                                       \
     X(RQ_MXFP4, mxfp4, 8 * 17, CENTRED, IN_ORDER)                                                  \
     X(RQ_FP4, fp4, 8 * 16, CENTRED, ALTERNATING)                                                   \
@@ -96,18 +95,16 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
     X(RQ_IQ3_XXS, iq3_xxs, 98, CENTRED, STRIDED)                                                   \
     X(RQ_IQ3_S, iq3_s, 110, CENTRED, STRIDED)                                                      \
     X(RQ_Q2_K, q2_k, 84, OFFSET, IN_ORDER)                                                         \
-    X(RQ_Q3_K, q3_k, 110, FULL, IN_ORDER)
-
-#define RARER_TYPES(X)                                                                             \
+    X(RQ_Q3_K, q3_k, 110, FULL, IN_ORDER)                                                          \
+    X(RQ_Q4_K, q4_k, 144, OFFSET, IN_ORDER)                                                        \
+    X(RQ_Q5_K, q5_k, 176, OFFSET, IN_ORDER)                                                        \
+    X(RQ_Q6_K, q6_k, 210, HALVED, IN_ORDER)                                                        \
+    X(RQ_IQ4_XS, iq4_xs, 136, FULL, IN_ORDER)                                                      \
     X(RQ_Q4_0, q4_0, 8 * 18, CENTRED, IN_ORDER)                                                    \
     X(RQ_Q4_1, q4_1, 8 * 20, OFFSET, IN_ORDER)                                                     \
     X(RQ_Q5_0, q5_0, 8 * 22, CENTRED, IN_ORDER)                                                    \
     X(RQ_Q5_1, q5_1, 8 * 24, OFFSET, IN_ORDER)                                                     \
-    X(RQ_IQ4_NL, iq4_nl, 8 * 18, FULL, IN_ORDER)                                                   \
-    X(RQ_IQ4_XS, iq4_xs, 136, FULL, IN_ORDER)                                                      \
-    X(RQ_Q4_K, q4_k, 144, OFFSET, IN_ORDER)                                                        \
-    X(RQ_Q5_K, q5_k, 176, OFFSET, IN_ORDER)                                                        \
-    X(RQ_Q6_K, q6_k, 210, HALVED, IN_ORDER)
+    X(RQ_IQ4_NL, iq4_nl, 8 * 18, FULL, IN_ORDER)
 
 #define DEFINE_FILL(type, name, bytes, kind, order)                                                \
     static void fill_##name(slab *panel, const rq_tensor *matrix, segment s)                       \
@@ -119,12 +116,9 @@ INLINE void multiply_one(const rq_tile *tile, layout l, unpacker unpack)
     {                                                                                              \
         multiply_one(tile, (layout){type, bytes, kind}, unpack_##name);                            \
     }
-COMMON_TYPES(DEFINE_FILL)
-RARER_TYPES(DEFINE_FILL)
-COMMON_TYPES(DEFINE_MULTIPLY)
+BLOCK_TYPES(DEFINE_FILL)
+BLOCK_TYPES(DEFINE_MULTIPLY)
 
-#define LIST_COMMON(type, name, bytes, kind, order)                                                \
+#define LIST_FORMAT(type, name, bytes, kind, order)                                                \
     [type] = {kind, order, fill_##name, multiply_##name},
-#define LIST_RARER(type, name, bytes, kind, order) [type] = {kind, order, fill_##name, NULL},
-const block_format TARGETED(rq_block_formats)[RQ_TYPE_LIMIT] = {COMMON_TYPES(LIST_COMMON)
-                                                                    RARER_TYPES(LIST_RARER)};
+const block_format TARGETED(rq_block_formats)[RQ_TYPE_LIMIT] = {BLOCK_TYPES(LIST_FORMAT)};

@@ -115,7 +115,7 @@ static void multiply(const rq_tile *tile)
 {
     const rq_tensor *matrix = tile->matrix;
     const block_format *format = &TARGETED(rq_block_formats)[matrix->type];
-    if (tile->count == 1 && format->multiply_one) {
+    if (tile->count == 1) {
         format->multiply_one(tile);
         return;
     }

@@ -158,7 +158,7 @@ typedef struct {
     slab_order order;
     /* Fills a panel, [slabs of the segment][ROWS]. */
     void (*unpack)(slab *panel, const rq_tensor *matrix, segment s);
-    /* For one input, with no panel between; NULL in the rarer types. */
+    /* For one input, with no panel between. */
     void (*multiply_one)(const rq_tile *tile);
 } block_format;
 
