@@ -19,6 +19,8 @@ build   libedit-dev          library libedit    optional
 build   libcurl4-openssl-dev library libcurl    optional
 build   nettle-dev           library nettle     optional
 build   libgloo-dev          file    /usr/include/gloo/context.h optional
+build   glslc                command glslc      optional
+build   libvulkan-dev        library vulkan     optional
 build   libjs-marked         file    /usr/share/javascript/marked/marked.min.js optional
 build   libjs-highlight.js   file    /usr/share/javascript/highlight.js/highlight.min.js optional
 test    libcmocka-dev        library cmocka
@@ -77,11 +79,33 @@ install_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $packages
 }
 
-if [ -f /etc/debian_version ]; then
+# Homebrew's names for Debian's packages. macOS has the others itself, or goes without.
+formulae() {
+    for package; do
+        case $package in
+        cmake | shellcheck | clang-format) printf ' %s' "$package" ;;
+        ninja-build) printf ' ninja' ;;
+        pkg-config) printf ' pkgconf' ;;
+        libmicrohttpd-dev | nettle-dev) printf ' %s' "${package%-dev}" ;;
+        libjson-c-dev | libpcre2-dev | libutf8proc-dev | libxxhash-dev | libcmocka-dev)
+            package=${package#lib}
+            printf ' %s' "${package%-dev}"
+            ;;
+        glslc) printf ' shaderc' ;;
+        libvulkan-dev) printf ' vulkan-headers vulkan-loader molten-vk' ;;
+        esac
+    done
+}
+
+if [ "$(uname)" = Linux ] && [ -f /etc/debian_version ]; then
     remedy="Have an administrator run: apt-get install$packages"
     if [ "$(id -u)" = 0 ] || present command sudo; then
         install_packages && exit 0
     fi
+elif [ "$(uname)" = Darwin ]; then
+    # shellcheck disable=SC2086 # one word a package
+    wanted=$(formulae $packages)
+    remedy="Xcode's command line tools have the compiler.${wanted:+ Run: brew install$wanted}"
 else
     remedy="Install them, with their headers, through this system's package manager."
 fi

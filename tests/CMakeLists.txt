@@ -42,3 +42,12 @@ if(TARGET kernels_amx)
   add_kernels(test_kernels emulated_amx amx avx512 ${avx512_flags}
     -include ${CMAKE_CURRENT_SOURCE_DIR}/cpu/emulated_tiles.h)
 endif()
+
+# A Vulkan loader that pretends, for `make test-vulkan`.
+if(TARGET vulkan_backend)
+  add_library(pretending_loader MODULE e2e/vulkan/pretending_loader.c)
+  target_include_directories(pretending_loader SYSTEM PRIVATE ${vulkan_headers})
+  target_link_libraries(pretending_loader PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(pretending_loader PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY pretending OUTPUT_NAME vulkan SUFFIX .so.1)
+endif()

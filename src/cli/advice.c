@@ -51,8 +51,10 @@ static void suggest_file(const machine *m, const char *command)
         [RQ_FITS_NOWHERE] =
             "Even that is too large for this memory, and would run slowly, from the disk"};
     const rq_suggestion s = rq_suggest_file(m->device, &m->info);
-    const rq_path card =
-        m->info.number ? rq_path_format(" --device cuda:%d", m->info.number) : (rq_path){""};
+    const bool by_name = m->info.number || strcmp(m->device->name, "vulkan") == 0;
+    const rq_path card = by_name
+                             ? rq_path_format(" --device %s:%d", m->device->name, m->info.number)
+                             : (rq_path){""};
     cli_notice("for this machine (%s), the best choice is %s, a download of %d GiB. %s:\n    "
                "rorqual %s %s%s",
                describe_machine(m).text, s.file->title, s.file->download_gib, HOW[s.fit], command,

@@ -46,7 +46,7 @@ static void parse(score_options *o, int argc, char **argv)
          .integer = &o->window, .min = LEAST_WINDOW, .max = RQ_MAX_CONTEXT},
         {"against", 0, "MODEL", "Also give the KL divergence and top-1 agreement with this model",
          .text = &o->against},
-        {"against-device", 0, "cpu|cuda",
+        {"against-device", 0, "cpu|cuda|vulkan",
          "Run that model there; alone, compare the model with itself on that device",
          .text = &o->against_device},
         {"json", 0, NULL, "Print every prediction, as JSON", .on = &o->json},

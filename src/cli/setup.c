@@ -53,8 +53,8 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
          "A GGUF file, a checkpoint folder, or OWNER/REPO:QUANT or an address on Hugging Face "
          "(default: the demo model)",
          .text = &options->path},
-        {"device", 0, "auto|cpu|cuda",
-         "Where to run; cuda:N is GPU number N (default: a GPU if there is one)",
+        {"device", 0, "auto|cpu|cuda|vulkan",
+         "Where to run; cuda:N or vulkan:N is GPU number N (default: CUDA if it can be used)",
          .text = &plan->device},
         {"threads", 't', "N", "CPU threads (default: all that the process may use)",
          .integer = &plan->threads, .min = 1, .max = MOST_THREADS},

@@ -203,7 +203,7 @@ int main(void)
     network = rq_model_network(model);
     int failed = 0;
     for (int i = 0; i < 4; i++) {
-        setting s = {i < 2 ? "cpu" : "cuda", i % 2};
+        setting s = {i < 2 ? "cpu" : tested_gpu(), i % 2};
         failed += run_cases_in(s.device, s.exact, &s, cases, RQ_COUNT(cases));
     }
     rq_model_close(model);

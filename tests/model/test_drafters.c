@@ -260,7 +260,7 @@ int main(int argc, char **argv)
     int failed = 0;
     for (int exact = 0; exact < 2; exact++)
         failed += run_cases((setting){"cpu", exact, false}) +
-                  run_cases((setting){"cuda", exact, false}) +
+                  run_cases((setting){tested_gpu(), exact, false}) +
                   run_cases((setting){"cuda", exact, true});
     rq_model_close(stages);
     rq_model_close(mtp);

@@ -404,7 +404,8 @@ int main(int argc, char **argv)
     int failed = run_cases("cpu", "cpu", PLAIN, options);
     for (int mode = EXACT; mode <= DEFAULT; mode++)
         failed += run_cases("cpu", "cpu", mode, options) +
-                  run_cases("cuda", "cuda", mode, options) + run_with_host_experts(mode, options);
+                  run_cases(tested_gpu(), tested_gpu(), mode, options) +
+                  run_with_host_experts(mode, options);
     failed += run_from_disk(options);
     rq_model_close(model);
     return failed > 0;

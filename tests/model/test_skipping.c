@@ -179,12 +179,13 @@ int main(int argc, char **argv)
     network = rq_model_network(model);
     for (int i = 0; i < CONTEXT; i++)
         text[i] = (int32_t)(rq_mix64(i) % VOCAB);
-    setting settings[] = {{"cpu", true}, {"cpu", false}, {"cuda", true}, {"cuda", false}};
+    setting settings[] = {
+        {"cpu", true}, {"cpu", false}, {tested_gpu(), true}, {tested_gpu(), false}};
     const struct CMUnitTest tests[] = {
         {"cpu_exact", the_state_and_logits_keep_their_bits, NULL, NULL, &settings[0]},
         {"cpu_usual", the_state_and_logits_keep_their_bits, NULL, NULL, &settings[1]},
-        {"cuda_exact", the_state_and_logits_keep_their_bits, NULL, NULL, &settings[2]},
-        {"cuda_usual", the_state_and_logits_keep_their_bits, NULL, NULL, &settings[3]},
+        {"gpu_exact", the_state_and_logits_keep_their_bits, NULL, NULL, &settings[2]},
+        {"gpu_usual", the_state_and_logits_keep_their_bits, NULL, NULL, &settings[3]},
         cmocka_unit_test(the_released_model_has_a_reach_of_2414),
         cmocka_unit_test(chunks_are_even_and_stop_at_the_reach),
         cmocka_unit_test(score_skips_only_before_its_predictions),

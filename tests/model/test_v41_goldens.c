@@ -52,11 +52,6 @@ typedef struct {
     int on_host; /* experts */
 } setting;
 
-static setting SETTINGS[] = {
-    {"cpu", true, 0},   {"cpu", false, 0}, {"cuda", true, 0},
-    {"cuda", false, 0}, {"cuda", true, 7}, {"cuda", false, 7},
-};
-
 static driver open_for(void **state, const rq_network *network, int sequences)
 {
     const setting *s = *state;
@@ -132,6 +127,18 @@ static void token_by_token(void **state)
     check_goldens(state, SINGLE, false);
 }
 
+/* What a driver in software has time for: the prompts through the first whose candidates prune. */
+static void short_prompts(void **state)
+{
+    enum { SHORT = 290 };
+    driver d = open_for(state, rq_model_network_alone(model), 1);
+    int count = 0;
+    for (const golden *g = prompts; count < tested->prompts && g->length <= SHORT; g++, count++)
+        driver_step(&d, logits[g->first], &(feed){0, g->ids, 0, g->length}, 1);
+    assert_predictions_among(VOCAB, logits[0], prompts, count, limits_for(state));
+    driver_close(&d);
+}
+
 /* Before each true token, eight wrong ones are fed at its place and then forgotten. That reopens a
  * pair at every other step, and takes Engram's n-grams back. */
 static void taking_tokens_back(void **state)
@@ -191,14 +198,17 @@ static void drafts(void **state)
 }
 
 static const struct CMUnitTest CASES[] = {
-    cmocka_unit_test(one_prefill), cmocka_unit_test(odd_chunks), cmocka_unit_test(token_by_token),
+    cmocka_unit_test(short_prompts),      cmocka_unit_test(one_prefill),
+    cmocka_unit_test(odd_chunks),         cmocka_unit_test(token_by_token),
     cmocka_unit_test(taking_tokens_back), cmocka_unit_test(drafts)};
 
-/* The last case needs a drafter, and its limits are those of exact mode. */
+/* The first case is the demo model's. The last needs a drafter, and its limits are those of exact
+ * mode. */
 static int run_cases(setting *s)
 {
     const size_t count = RQ_COUNT(CASES) - (tested == &TINY || !s->exact);
-    return run_cases_in(s->on_host ? "host" : s->device, s->exact, s, CASES, count);
+    const size_t first = tested == &DEEP;
+    return run_cases_in(s->on_host ? "host" : s->device, s->exact, s, CASES + first, count - first);
 }
 
 int main(int argc, char **argv)
@@ -216,9 +226,13 @@ int main(int argc, char **argv)
         prompts[i].first = first;
         golden_read(&prompts[i], tested->stem);
     }
+    setting settings[] = {
+        {"cpu", true, 0},         {"cpu", false, 0}, {tested_gpu(), true, 0},
+        {tested_gpu(), false, 0}, {"cuda", true, 7}, {"cuda", false, 7},
+    };
     int failed = 0;
-    for (size_t i = 0; i < RQ_COUNT(SETTINGS); i++)
-        failed += run_cases(&SETTINGS[i]);
+    for (size_t i = 0; i < RQ_COUNT(settings); i++)
+        failed += run_cases(&settings[i]);
     rq_model_close(model);
     return failed > 0;
 }

@@ -17,6 +17,12 @@ const char *outside_fixture(const char *name)
     return path;
 }
 
+const char *tested_gpu(void)
+{
+    const char *named = getenv("RORQUAL_GPU");
+    return named ? named : "cuda";
+}
+
 int run_cases_in(const char *place, bool exact, void *state, const struct CMUnitTest *cases,
                  size_t count)
 {

@@ -27,6 +27,10 @@
  * ../shared/fixtures. Skips the test if it is absent. Valid until the next call. */
 const char *outside_fixture(const char *name);
 
+/* The GPU that tests take beside the CPU: $RORQUAL_GPU, or else "cuda". Vulkan must be asked for,
+ * since its driver may be a slow one in software. */
+const char *tested_gpu(void);
+
 /* Runs `cases` with that state, each under the name PLACE_exact_NAME or PLACE_default_NAME. Returns
  * how many failed. */
 int run_cases_in(const char *place, bool exact, void *state, const struct CMUnitTest *cases,

@@ -1,0 +1,14 @@
+/* F16 spans only 2^-14 to 2^16, so values are scaled into it by a power of two, which changes no
+ * digit. The product is scaled back in F32. */
+
+/* The E8M0 code of the unit in which a largest magnitude with those bits is from 2^8 to 2^9. */
+uint unit_for(uint bits)
+{
+    return max(bits >> 23, 9) - 8;
+}
+
+uvec4 to_f16(eight x)
+{
+    return uvec4(packHalf2x16(x[0].xy), packHalf2x16(x[0].zw), packHalf2x16(x[1].xy),
+                 packHalf2x16(x[1].zw));
+}
