@@ -38,4 +38,6 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_kernels(rorqual_static amx amx avx512 ${avx512_flags} -mamx-tile -mamx-int8 -mamx-bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   add_kernels(rorqual_static neon vector neon -march=armv8.2-a+dotprod)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "arm64") # Apple's, which all have the dot products
+  add_kernels(rorqual_static neon vector neon)
 endif()

@@ -1,5 +1,4 @@
-/* Reading parts of a file that is far larger than memory. base/linux/ implements what a port must.
- */
+/* Reading parts of a file that is far larger than memory. */
 #ifndef RQ_BASE_DISK_H
 #define RQ_BASE_DISK_H
 

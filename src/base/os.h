@@ -1,9 +1,11 @@
 /* What Rorqual needs of the operating system and the C library beyond what all POSIX systems have.
- * base/linux/ implements this and base/host.h; a port adds a folder beside it. */
+ * base/linux/ and base/macos/ each implement this, base/host.h and base/disk.h. */
 #ifndef RQ_BASE_OS_H
 #define RQ_BASE_OS_H
 
 #include <pthread.h>
+#include <signal.h>
+#include <spawn.h>
 #include <sys/stat.h>
 
 #include "base/common.h"
@@ -46,6 +48,8 @@ void rq_wakeup_raise(int wakeup);
 void rq_wakeup_clear(int wakeup);
 
 int rq_stream_socket_open(int family);
+/* Unlike the others, these block. False on failure. */
+bool rq_socket_pair_open(int ends[2]);
 /* The event of poll() that says that a socket's peer will send no more. */
 extern const short RQ_POLL_PEER_DONE;
 
@@ -78,6 +82,10 @@ struct timespec rq_modified_at(const struct stat *info);
 bool rq_program_path(char *out);
 /* Differs from call to call and from run to run. */
 uint64_t rq_random_seed(void);
+/* Takes a pending signal of that set, which the thread has blocked, if there is one. */
+void rq_signal_discard(const sigset_t *set);
+/* Has a child keep only the three standard descriptors. Returns flags for its attributes. */
+short rq_spawn_close_others(posix_spawn_file_actions_t *actions);
 
 #if defined(__x86_64__)
 /* Asks for the AMX tile registers. False where the processor has none. */

@@ -1,4 +1,4 @@
-/* Child processes, and writing to those that may have gone. base/linux/ implements this. */
+/* Child processes, and writing to those that may have gone. */
 #ifndef RQ_BASE_PROCESS_H
 #define RQ_BASE_PROCESS_H
 

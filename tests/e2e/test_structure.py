@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SRC = ROOT / "src"
-PORT = "base/linux/"
+PORTS = ("base/linux/", "base/macos/")
 EXPORTED = r"(?:rq|api|cli|hub|server)_\w+"
 COMMENT_OR_LITERAL = re.compile(
     r"""/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.S
@@ -24,7 +24,7 @@ LINUX_NAMES = re.compile(
     r"\b(cpu_set_t|sched_[gs]etaffinity|pthread_\w+_np|pthread_(?:barrier|spin)\w+|syscall|madvise"
     r"|POLLRDHUP|SOCK_CLOEXEC|SOCK_NONBLOCK|O_TMPFILE|O_DIRECT|MAP_POPULATE|accept4|pipe2|ppoll"
     r"|fdatasync|posix_fadvise|posix_fallocate|st_[acm]tim|basename|memrchr|mempcpy|strchrnul"
-    r"|reallocarray|versionsort|strverscmp|qsort_r)\b"
+    r"|reallocarray|scandirat|versionsort|strverscmp|qsort_r)\b"
 )
 
 # Modules that are one thing in several files, and so may use one another.
@@ -137,11 +137,11 @@ def test_no_two_types_share_a_name(sources):
     assert not {name: files for name, files in homes.items() if len(files) > 1}
 
 
-def test_only_the_port_uses_what_only_linux_has(sources):
+def test_only_the_ports_use_what_only_linux_has(sources):
     found = {
         source.name: [name for name in source.system_includes if LINUX_HEADERS.fullmatch(name)]
         + LINUX_NAMES.findall(source.code)
         for source in sources.values()
     }
-    assert found[PORT + "os.c"]
-    assert not {name: used for name, used in found.items() if used and not name.startswith(PORT)}
+    assert found["base/linux/os.c"]
+    assert not {name: used for name, used in found.items() if used and not name.startswith(PORTS)}

@@ -1,6 +1,5 @@
 #include "base/disk.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/stat.h>
@@ -27,15 +26,4 @@ bool rq_fd_is_in_memory(int fd)
     return fstat(fd, &file) == 0 && file.st_blocks * S_BLKSIZE >= file.st_size / 2 &&
            fstatfs(fd, &system) == 0 &&
            (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
-}
-
-int rq_fd_read_at(void *out, int fd, uint64_t offset, size_t least, size_t most)
-{
-    for (size_t done = 0; done < least;) {
-        const ssize_t got = pread(fd, (uint8_t *)out + done, most - done, (off_t)(offset + done));
-        if (got == 0 || (got < 0 && errno != EINTR))
-            return got ? errno : EIO;
-        done += RQ_MAX(got, 0);
-    }
-    return 0;
 }

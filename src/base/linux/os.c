@@ -55,28 +55,6 @@ bool rq_semaphore_wait_for(rq_semaphore *semaphore, double seconds)
     return sem_timedwait(native(semaphore), &end) == 0;
 }
 
-void rq_latch_init(rq_latch *latch)
-{
-    rq_semaphore_init(&latch->opened);
-}
-
-void rq_latch_destroy(rq_latch *latch)
-{
-    rq_semaphore_destroy(&latch->opened);
-}
-
-void rq_latch_open(rq_latch *latch)
-{
-    rq_semaphore_post(&latch->opened);
-}
-
-void rq_latch_wait(rq_latch *latch)
-{
-    while (!rq_semaphore_wait(&latch->opened))
-        continue;
-    rq_semaphore_post(&latch->opened); /* for the next to wait */
-}
-
 void rq_thread_bind(pthread_t thread, const rq_numa_node *node)
 {
     cpu_set_t cpus;
@@ -102,6 +80,11 @@ void rq_wakeup_clear(int wakeup)
 int rq_stream_socket_open(int family)
 {
     return socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+}
+
+bool rq_socket_pair_open(int ends[2])
+{
+    return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0;
 }
 
 const short RQ_POLL_PEER_DONE = POLLRDHUP;
@@ -170,6 +153,17 @@ uint64_t rq_random_seed(void)
     if (getrandom(&seed, sizeof seed, 0) != sizeof seed)
         seed = rq_mix64((uint64_t)(1e9 * rq_seconds()));
     return seed;
+}
+
+void rq_signal_discard(const sigset_t *set)
+{
+    sigtimedwait(set, NULL, &(struct timespec){0});
+}
+
+short rq_spawn_close_others(posix_spawn_file_actions_t *actions)
+{
+    posix_spawn_file_actions_addclosefrom_np(actions, STDERR_FILENO + 1);
+    return 0;
 }
 
 #if defined(__x86_64__)

@@ -33,6 +33,7 @@ _Static_assert(sizeof(file_image) == 1104, "a new layout needs a new FORMAT_VERS
 
 struct rq_cache_files {
     rq_path directory;
+    rq_path path;
     int folder;
     uint64_t key;
     rq_cache_sizes sizes;
@@ -225,7 +226,7 @@ rq_status rq_cache_files_list(rq_cache_record **out, size_t *count, rq_cache_fil
                               rq_error *err)
 {
     struct dirent **entries;
-    const int total = scandirat(files->folder, ".", &entries, NULL, NULL);
+    const int total = scandir(files->path.text, &entries, NULL, NULL);
     if (total < 0)
         return rq_fail(err, RQ_ERR_IO, "cannot list the cache folder: %s", strerror(errno));
     *out = calloc(total + 1, sizeof **out);
@@ -259,11 +260,10 @@ rq_status rq_cache_directory_make(const char *directory, rq_error *err)
 
 static rq_status take_folder(rq_cache_files *files, const char *directory, rq_error *err)
 {
-    const rq_path path =
-        rq_path_format("%s/v%d-%016" PRIx64, directory, FORMAT_VERSION, files->key);
+    files->path = rq_path_format("%s/v%d-%016" PRIx64, directory, FORMAT_VERSION, files->key);
     RQ_TRY(rq_cache_directory_make(directory, err));
-    if ((mkdir(path.text, 0700) != 0 && errno != EEXIST) ||
-        (files->folder = open(path.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0 ||
+    if ((mkdir(files->path.text, 0700) != 0 && errno != EEXIST) ||
+        (files->folder = open(files->path.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0 ||
         fchmod(files->folder, 0700) != 0)
         return refuse_directory(directory, err);
     if (flock(files->folder, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)

@@ -5,11 +5,13 @@
 #include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/os.h"
+
+extern char **environ; // NOLINT(readability-redundant-declaration): only glibc declares it
 
 static int spawn(pid_t *out, const char *const *argv, int socket, int errors)
 {
@@ -18,14 +20,14 @@ static int spawn(pid_t *out, const char *const *argv, int socket, int errors)
     posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
     posix_spawn_file_actions_adddup2(&actions, socket, STDOUT_FILENO);
     posix_spawn_file_actions_adddup2(&actions, errors, STDERR_FILENO);
-    posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
 
     sigset_t none;
     sigemptyset(&none);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+    const short flags = POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK;
+    posix_spawnattr_setflags(&attributes, flags | rq_spawn_close_others(&actions));
 
     const int failure =
         posix_spawnp(out, argv[0], &actions, &attributes, (char *const *)argv, environ);
@@ -38,8 +40,7 @@ rq_status rq_process_start(rq_process *out, const char *const *argv, rq_error *e
 {
     int talk[2] = {-1, -1}, errors[2] = {-1, -1};
     pid_t pid = 0;
-    const bool paired = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, talk) == 0 &&
-                        socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, errors) == 0;
+    const bool paired = rq_socket_pair_open(talk) && rq_socket_pair_open(errors);
     const int failure = paired ? spawn(&pid, argv, talk[1], errors[1]) : errno;
     close(talk[1]);
     close(errors[1]);
@@ -122,6 +123,6 @@ void rq_drop_pipe_signal(const sigset_t *before)
     const sigset_t set = pipe_signal();
     if (sigismember(before, SIGPIPE))
         return;
-    sigtimedwait(&set, NULL, &(struct timespec){0});
+    rq_signal_discard(&set);
     pthread_sigmask(SIG_UNBLOCK, &set, NULL);
 }
