@@ -33,7 +33,7 @@ typedef struct {
     rq_status (*connect)(rq_mesh *mesh, const rq_endpoint *theirs, int *peer, rq_error *err);
     /* Every rank calls it, and it returns when all of this one's transfers are done. */
     rq_status (*exchange)(rq_mesh *mesh, const rq_transfer *transfers, int *peer, rq_error *err);
-    /* Fails the exchange in progress and all later ones. Any thread may call. */
+    /* Ends the call in progress, and fails every later exchange. Any thread may call. */
     void (*abort)(rq_mesh *mesh);
     void (*close)(rq_mesh *mesh);
 } rq_carrier;

@@ -31,7 +31,7 @@ struct rq_mesh {
 namespace
 {
 
-constexpr std::chrono::seconds CONNECT_LIMIT{6};
+constexpr std::chrono::seconds CONNECT_LIMIT{2}; /* Gloo waits five times as long */
 /* The leader notices a rank that has died or stopped. This only ends what it cannot see, and must
  * outlast a layer of the largest batch on the slowest rank. */
 constexpr std::chrono::minutes EXCHANGE_LIMIT{10};
@@ -57,6 +57,13 @@ void for_each_peer(const rq_mesh &mesh, int *peer, Work work)
     for (*peer = 0; *peer < mesh.context->size; ++*peer)
         if (*peer != mesh.context->rank)
             work(*peer);
+}
+
+/* After this nothing more is written to any buffer, and a wait for a connection ends. */
+void disconnect(rq_mesh *mesh)
+{
+    int peer;
+    for_each_peer(*mesh, &peer, [&](int i) { mesh->context->getPair(i)->close(); });
 }
 
 rq_status listen_on(rq_mesh **out, rq_endpoint *own, const char *address, int rank, int count,
@@ -110,7 +117,6 @@ void post(rq_mesh *mesh, const rq_transfer *transfers, int *peer)
     });
 }
 
-/* After a failure the connections are closed, so that nothing more is written to the buffers. */
 rq_status exchange(rq_mesh *mesh, const rq_transfer *transfers, int *peer, rq_error *err)
 {
     const rq_status status = attempt(err, [&] {
@@ -120,9 +126,8 @@ rq_status exchange(rq_mesh *mesh, const rq_transfer *transfers, int *peer, rq_er
             require(mesh->sends[i]->waitSend(EXCHANGE_LIMIT));
         });
     });
-    int each;
     if (status != RQ_OK)
-        for_each_peer(*mesh, &each, [&](int i) { mesh->context->getPair(i)->close(); });
+        disconnect(mesh);
     return status;
 }
 
@@ -130,6 +135,7 @@ void abort_waits(rq_mesh *mesh)
 {
     const std::lock_guard<std::mutex> guard(mesh->lock);
     mesh->aborted = true;
+    disconnect(mesh);
     for (size_t i = 0; i < mesh->sends.size(); i++) {
         if (mesh->receives[i])
             mesh->receives[i]->abortWaitRecv();

@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from rank_processes import local_hosts, require_gloo
+
 pytestmark = pytest.mark.slow  # and a sanitized library links only into a sanitized program
 
 GREETING = "Hello! I am tiny-v4, a tiny demo model. How can I help?"
@@ -35,6 +37,12 @@ def test_the_program_finds_the_demo_model_from_any_folder(prefix, tmp_path):
     (tmp_path / "link").symlink_to(prefix / "bin/rorqual")
     arguments = ["run", "-p", "Hello!", "--temp", "0", "--no-think"]
     assert output(tmp_path / "link", *arguments, cwd=tmp_path) == GREETING + "\n"
+
+
+def test_ranks_find_their_module(rorqual, prefix):
+    require_gloo(rorqual)
+    arguments = ["run", "-p", "Hello!", "--temp", "0", "--no-think", "--device", "cpu", "-c", "99"]
+    assert output(prefix / "bin/rorqual", *arguments, *local_hosts(2)) == GREETING + "\n"
 
 
 def test_the_man_page_and_the_completions_are_where_they_are_looked_for(rorqual, prefix):

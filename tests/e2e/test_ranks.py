@@ -6,12 +6,15 @@ import shutil
 import signal
 import struct
 import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rank_processes import (
     LISTENING,
+    NOTICED_WITHIN,
     children,
     error_after,
     is_running,
@@ -24,6 +27,24 @@ from serving import PATIENCE, Server, wait_until
 SMALL = ("--device", "cpu", "-t", 1, "-c", 512)
 PROSE = ("--raw", "-p", "It was the best of times, it was", "-n", 12, "--seed", 1, *SMALL)
 SUM = ("-p", "What is 47 + 38?", "--temp", 0, "--no-think", *SMALL)
+
+# Passes a worker its commands, up to the one to connect.
+RELAY = """
+import os, pathlib, select, struct, subprocess, sys, time
+worker = subprocess.Popen([PROGRAM, *sys.argv[1:]], stdin=subprocess.PIPE, bufsize=0)
+def read(size):
+    return b"".join(select.select([0], [], []) and os.read(0, 1) or sys.exit() for _ in range(size))
+while (byte := read(1)) and worker.stdin.write(byte) and byte != b"\\n":
+    pass
+while True:
+    kind, size = struct.unpack("<II", header := read(8))
+    if kind == 5:
+        time.sleep(0.2)
+        worker.kill()
+        pathlib.Path("ended").touch()
+        sys.exit("told to connect")
+    worker.stdin.write(header + read(size))
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -195,7 +216,7 @@ def elsewhere(rorqual, tmp_path):
     (tmp_path / "bin/ssh").chmod(0o755)
     environment = os.environ | {
         "PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}",
-        "SSH_CONNECTION": "127.0.0.1 1 127.0.0.1 2",
+        "SSH_CONNECTION": "127.0.0.1 1 127.0.0.2 2",
     }
     return lambda *arguments: rorqual.run(
         *arguments, "--hosts", "other.invalid", cwd=tmp_path / "here", env=environment
@@ -216,6 +237,16 @@ def test_another_program_is_refused_by_name(elsewhere, tmp_path, script, message
     program.chmod(0o755)
     done = elsewhere("run", *SUM, "--remote-program", program)
     assert done.returncode == 1 and f"rank 1 (other.invalid) {message}" in done.stderr, done.stderr
+
+
+def test_a_rank_that_ends_instead_of_connecting_is_named_at_once(rorqual, elsewhere, tmp_path):
+    """The leader waits for the connection of the rank with the higher address."""
+    program = tmp_path / "relay"
+    program.write_text(f"#!{sys.executable}\nPROGRAM = {str(rorqual.path)!r}\n{RELAY}")
+    program.chmod(0o755)
+    done = elsewhere("run", *SUM, "--remote-program", program)
+    assert "rank 1 (other.invalid) failed: told to connect" in done.stderr, done.stderr
+    assert time.time() - (tmp_path / "there/ended").stat().st_mtime < NOTICED_WITHIN / 2
 
 
 def test_other_weights_are_refused_by_name(elsewhere, demo_model, tmp_path):
