@@ -176,17 +176,18 @@ def test_wrong_options_are_refused(rorqual, arguments, status, message):
 )
 def test_a_lost_rank_is_named_and_a_restart_resumes(rorqual, long_prompt, tmp_path, number, cause):
     options = (*local_hosts(3), "--cache-dir", tmp_path)
+    with Server(rorqual, *options) as server:
+        first = server.chat(long_prompt, max_tokens=2, logprobs=True)
     with Server(rorqual, *options, exit_status=1) as server:
-        server.chat(long_prompt, max_tokens=1)
-        wait_until(lambda: server.metrics()["cache_disk_bytes"] > 0)
         workers = children(server.process.pid)
         message = error_after(lambda: os.kill(workers[1], number), server)
         assert f"rank 2 (localhost) {cause}" in message
         assert server.process.wait(PATIENCE) == 1
     assert not any(map(is_running, workers))
     with Server(rorqual, *options) as server:
-        usage = server.chat(long_prompt, max_tokens=1)["usage"]
-        assert usage["prompt_tokens_details"]["cached_tokens"] > 0
+        again = server.chat(long_prompt, max_tokens=2, logprobs=True)
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    assert again["choices"] == first["choices"]
 
 
 def test_an_idle_server_notices_too(rorqual):
