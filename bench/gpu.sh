@@ -12,7 +12,7 @@
 #     speed       Flash in Q2, and the other weights; also with those cards' kernels
 #     v41         V4.1 in Q2: with half its experts, whole, and with 20 GB of tables on a cold disk
 #     drafts      the cost of a round with MTP and with DSpark
-#     host        experts on the host; its first rows are for a card that Flash in Q2 just misses
+#     host        experts on the host, as beside a card of 24 GiB
 #     reference   the full-width check; needs tools/requirements.txt, and 20 GB in $SCRATCH
 #     candidates  the same for V4.1, on 25,088 tokens
 #     file        the full-depth check, loading, and `run` beside `bench`; 87 GB in $SCRATCH
@@ -233,8 +233,6 @@ small_card() {
 }
 
 part_host() {
-    both "Q2" flash:q2
-    both "MXFP4" flash:mxfp4
     small_card "Q2 in 24 GiB" flash:q2
     small_card "The same, not pinned" flash:q2 --no-pin
     small_card "V4.1 with half its experts" v41:q2 --experts 192
