@@ -57,10 +57,12 @@ static rq_status start_host(rq_vk *vk, rq_error *err)
         .ngrams = new_floats(vk->options.max_rows, rq_widest_activation(network, RQ_ACT_NGRAMS)),
         .logits = new_floats(RQ_MAX_LOGIT_ROWS, vk->shape.vocab),
         .draws = new_floats(rq_pool_threads(vk->pool), 2 * (size_t)vk->shape.vocab),
+        .candidates =
+            calloc(RQ_MAX_LOGIT_ROWS, rq_vk_candidates_a_row(vk) * sizeof *host->candidates),
         .guesses = new_floats(1, rq_vk_guess_floats(network)),
     };
     if (!vk->layers || !vk->layout || !vk->tails || !host->ngrams || !host->logits ||
-        !host->draws || !host->guesses)
+        !host->draws || !host->candidates || !host->guesses)
         return rq_fail_memory(err);
     vk->pages = vk->tails + vk->options.tails;
     vk->sizes = rq_cache_layout(vk->layout, network, vk->options.exact);
@@ -129,6 +131,7 @@ void rq_vk_close(rq_vk *vk)
     free(vk->host.ngrams);
     free(vk->host.logits);
     free(vk->host.draws);
+    free(vk->host.candidates);
     free(vk->host.guesses);
     free(vk->tails);
     free(vk->layout);

@@ -1,5 +1,5 @@
-/* From logits to tokens and guesses. The host reads the logits back, and draws with the CPU back
- * end's sampler. */
+/* From logits to tokens and guesses. The device draws where nothing is filtered or adjusted.
+ * Otherwise the host reads the logits back, and draws with the CPU back end's sampler. */
 #include <stdatomic.h>
 
 #include "backend/cpu/rows.h"
@@ -19,6 +19,40 @@ static void download_floats(rq_vk *vk, float *to, rq_vk_address from, size_t row
     rq_vk_download(&vk->queue, to, from, sizeof(float) * rows * width);
 }
 
+static bool is_unfiltered(const rq_draw *draw)
+{
+    return !draw->adjustment_count && !draw->allowed &&
+           (draw->temperature == 0 || (!draw->top_k && draw->top_p == 1 && draw->min_p == 0));
+}
+
+/* Enqueues what the host needs to finish the draw from that row. */
+static void start_draw(rq_vk *vk, size_t row, const rq_draw *draw)
+{
+    const size_t vocab = vk->shape.vocab, count = rq_vk_candidates_a_row(vk);
+    const rq_vk_address logits = vk->scratch.logits + sizeof(float) * row * vocab;
+    if (!is_unfiltered(draw)) {
+        download_floats(vk, vk->host.logits + row * vocab, logits, 1, vocab);
+        return;
+    }
+    const rq_vk_draw_row args = {logits,
+                                 vk->scratch.candidates + sizeof(rq_vk_candidate) * row * count,
+                                 rq_vk_alarm(&vk->queue),
+                                 rq_draw_key(draw->seed, draw->position),
+                                 (int)vocab,
+                                 draw->temperature};
+    RQ_VK_RUN(vk, draw, RQ_VK_THREADS, ((rq_vk_grid){(int)count, 1, 1}), args);
+}
+
+/* The lowest id on a tie. */
+static int32_t best_candidate(const rq_vk *vk, size_t row)
+{
+    const int count = rq_vk_candidates_a_row(vk);
+    const rq_vk_candidate *all = vk->host.candidates + row * count, *best = all;
+    for (int i = 1; i < count; i++)
+        best = all[i].key > best->key ? &all[i] : best;
+    return best->token;
+}
+
 typedef struct {
     const rq_vk *vk;
     int32_t *tokens;
@@ -29,6 +63,10 @@ typedef struct {
 static void draw_row(void *context, size_t row, int worker)
 {
     host_draw *d = context;
+    if (is_unfiltered(&d->draws[row])) {
+        d->tokens[row] = best_candidate(d->vk, row);
+        return;
+    }
     const int vocab = d->vk->shape.vocab;
     if (!isfinite(rq_largest_magnitude(d->vk->host.logits + row * vocab, vocab)))
         d->finite = false;
@@ -37,7 +75,10 @@ static void draw_row(void *context, size_t row, int worker)
 
 bool rq_vk_draw(rq_vk *vk, int32_t *tokens, const rq_draw *draws, int count)
 {
-    download_floats(vk, vk->host.logits, vk->scratch.logits, count, vk->shape.vocab);
+    for (int row = 0; row < count; row++)
+        start_draw(vk, row, &draws[row]);
+    rq_vk_download(&vk->queue, vk->host.candidates, vk->scratch.candidates,
+                   sizeof(rq_vk_candidate) * count * rq_vk_candidates_a_row(vk));
     rq_vk_wait(&vk->queue);
     const double start = rq_seconds();
     host_draw d = {vk, tokens, draws, true};

@@ -32,6 +32,7 @@ static bool begin(rq_backend *be, const rq_batch *batch, int replay_key)
 static void end(rq_backend *be)
 {
     rq_vk *vk = vk_of(be);
+    rq_vk_run_held_sum(vk);
     if (!vk->recording_key) {
         rq_vk_submit(&vk->queue);
         return;
@@ -136,6 +137,7 @@ static size_t activation_bytes(const rq_vk *vk, int layer, rq_activation which)
 static rq_status get(rq_backend *be, void *out, int layer, rq_activation which, rq_error *err)
 {
     rq_vk *vk = vk_of(be);
+    rq_vk_run_held_sum(vk);
     rq_vk_download(&vk->queue, out, rq_vk_activation(vk, which),
                    activation_bytes(vk, layer, which));
     return finish(be, err);
@@ -144,6 +146,7 @@ static rq_status get(rq_backend *be, void *out, int layer, rq_activation which, 
 static rq_status put(rq_backend *be, const void *in, int layer, rq_activation which, rq_error *err)
 {
     rq_vk *vk = vk_of(be);
+    rq_vk_run_held_sum(vk);
     rq_vk_upload(&vk->queue, rq_vk_activation(vk, which), in, activation_bytes(vk, layer, which));
     return err ? finish(be, err) : RQ_OK; /* a failure must not be taken where nobody hears it */
 }

@@ -199,12 +199,21 @@ void rq_vk_run_route(rq_vk *vk, const rq_route_args *args)
     rq_vk_end_stage(vk);
 }
 
+void rq_vk_run_held_sum(rq_vk *vk)
+{
+    if (!vk->held_sum.outputs)
+        return;
+    RQ_VK_RUN(vk, sum, RQ_VK_ROW_THREADS, rq_vk_width_grid(vk), vk->held_sum);
+    rq_vk_end_stage(vk);
+    vk->held_sum.outputs = 0;
+}
+
 void rq_vk_run_sum_experts(rq_vk *vk)
 {
-    const rq_vk_sum sum = {rq_vk_activation(vk, RQ_ACT_EXPERT_OUTPUTS),
-                           rq_vk_activation(vk, RQ_ACT_PICK_WEIGHTS),
-                           rq_vk_activation(vk, RQ_ACT_OUTPUT), vk->shape.width,
-                           rq_experts_used_of(&vk->shape, vk->routed)};
-    RQ_VK_RUN(vk, sum, RQ_VK_ROW_THREADS, rq_vk_width_grid(vk), sum);
-    rq_vk_end_stage(vk);
+    vk->held_sum =
+        (rq_vk_sum){rq_vk_activation(vk, RQ_ACT_EXPERT_OUTPUTS),
+                    rq_vk_activation(vk, RQ_ACT_PICK_WEIGHTS), rq_vk_activation(vk, RQ_ACT_OUTPUT),
+                    vk->shape.width, rq_experts_used_of(&vk->shape, vk->routed)};
+    if (!vk->decoding)
+        rq_vk_run_held_sum(vk);
 }

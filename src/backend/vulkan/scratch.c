@@ -68,7 +68,8 @@ void rq_vk_take_scratch(rq_vk *vk)
                                sizeof(rq_vk_address));
     s->places = rq_vk_take(&vk->arena, rows, sizeof(rq_vk_place));
     s->embedded = take_floats(vk, rows, shape->width);
-    s->mixer_products = take_floats(vk, rows, RQ_CONTROLS);
+    const size_t terms = (size_t)shape->width / RQ_VK_MIX_COLUMNS * RQ_VK_MIX_TERMS;
+    s->mixer_products = take_floats(vk, 1, RQ_MAX(rows * RQ_CONTROLS, RQ_DECODE_ROWS * terms));
     take_attention(vk, rows);
     s->sorted_slots = rq_vk_take(&vk->arena, slots, sizeof(int32_t));
     s->tiles =
@@ -77,5 +78,7 @@ void rq_vk_take_scratch(rq_vk *vk)
     take_drafter(vk, rows);
     s->head_input = take_floats(vk, RQ_MAX_LOGIT_ROWS, shape->width);
     s->logits = take_floats(vk, RQ_MAX_LOGIT_ROWS, shape->vocab);
+    s->candidates = rq_vk_take(&vk->arena, RQ_MAX_LOGIT_ROWS,
+                               rq_vk_candidates_a_row(vk) * sizeof(rq_vk_candidate));
     s->unheard = take_floats(vk, 1, 1);
 }

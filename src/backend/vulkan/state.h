@@ -7,12 +7,12 @@
 #include "backend/vulkan/shaders/interface.h"
 #include "base/pool.h"
 
-extern const rq_vk_shader rq_vk_attend_shader, rq_vk_blend_shader, rq_vk_integer_matvec_shader,
-    rq_vk_keep_shader, rq_vk_matmul_shader, rq_vk_matvec_shader, rq_vk_mean_shader,
-    rq_vk_merge_shader, rq_vk_normalise_shader, rq_vk_queries_shader, rq_vk_recall_shader,
-    rq_vk_route_shader, rq_vk_score_shader, rq_vk_sort_shader, rq_vk_spread_shader,
-    rq_vk_store_shader, rq_vk_stream_shader, rq_vk_sum_shader, rq_vk_top_k_shader,
-    rq_vk_write_back_shader;
+extern const rq_vk_shader rq_vk_attend_shader, rq_vk_blend_shader, rq_vk_draw_shader,
+    rq_vk_mix_shader, rq_vk_integer_matvec_shader, rq_vk_keep_shader, rq_vk_matmul_shader,
+    rq_vk_matvec_shader, rq_vk_mean_shader, rq_vk_merge_shader, rq_vk_normalise_shader,
+    rq_vk_queries_shader, rq_vk_recall_shader, rq_vk_route_shader, rq_vk_score_shader,
+    rq_vk_sort_shader, rq_vk_spread_shader, rq_vk_store_shader, rq_vk_stream_shader,
+    rq_vk_sum_shader, rq_vk_top_k_shader, rq_vk_write_back_shader;
 /* These are empty in a build without RQ_VK_COOPERATIVE, where no GPU has a `matrix_side`. */
 extern const rq_vk_shader rq_vk_block_attend_shader, rq_vk_block_matmul_shader,
     rq_vk_block_score_shader, rq_vk_narrow_shader;
@@ -38,7 +38,7 @@ typedef struct {
     rq_vk_address activations[RQ_ACT_COUNT]; /* [rows][rq_activation_width()] */
     rq_vk_address places, page_lists;
     rq_vk_address embedded;                /* [rows][width] */
-    rq_vk_address mixer_products;          /* [rows][24] */
+    rq_vk_address mixer_products;          /* [rows][24], or in decode rq_vk_mix's terms */
     rq_vk_address fresh_rows;              /* the batch's window rows, until they join the rings */
     rq_vk_address rounded_queries, scores; /* of a wave of the indexer */
     size_t score_count;
@@ -47,15 +47,17 @@ typedef struct {
     rq_vk_address narrowed, units; /* one input of the products, as rq_vk_narrow leaves it */
     rq_vk_address features, token_features; /* a drafter's */
     rq_vk_address head_input, logits, markov_terms;
-    rq_vk_address unheard; /* in place of the alarm */
+    rq_vk_address candidates; /* of draws: [RQ_MAX_LOGIT_ROWS][rq_vk_candidates_a_row()] */
+    rq_vk_address unheard;    /* in place of the alarm */
 } rq_vk_scratch;
 
 /* And on the host. */
 typedef struct {
-    float *ngrams;  /* [rows][the widest NGRAMS] */
-    float *logits;  /* [RQ_MAX_LOGIT_ROWS][vocab] */
-    float *draws;   /* [threads][2 vocab] */
-    float *guesses; /* what rq_vk_guess() reads back */
+    float *ngrams;               /* [rows][the widest NGRAMS] */
+    float *logits;               /* [RQ_MAX_LOGIT_ROWS][vocab] */
+    float *draws;                /* [threads][2 vocab] */
+    rq_vk_candidate *candidates; /* as on the device */
+    float *guesses;              /* what rq_vk_guess() reads back */
 } rq_vk_host_scratch;
 
 typedef struct {
@@ -84,6 +86,7 @@ typedef struct {
     int recording_key; /* 0 if the step is not a recorded one */
     int last_position;
     rq_vk_address narrowed_from; /* within a stage, the input that is in `narrowed` */
+    rq_vk_sum held_sum; /* of the experts, for the next `mix`; none if it has no `outputs` */
     const rq_layer_plan *routed; /* the layer that the picks are for */
 } rq_vk;
 
@@ -161,6 +164,8 @@ void rq_vk_run_select(rq_vk *vk, const rq_select_args *args);
 void rq_vk_run_attend(rq_vk *vk, const rq_attend_args *args);
 void rq_vk_run_route(rq_vk *vk, const rq_route_args *args);
 void rq_vk_run_sum_experts(rq_vk *vk);
+/* For what needs OUTPUT, if no `mix` has taken the sum that decode holds back. */
+void rq_vk_run_held_sum(rq_vk *vk);
 void rq_vk_run_look_up(rq_vk *vk, const rq_look_up_args *args);
 void rq_vk_run_recall(rq_vk *vk, const rq_recall_args *args);
 void rq_vk_run_tap(rq_vk *vk, const rq_tap_args *args);
@@ -170,6 +175,11 @@ void rq_vk_run_head(rq_vk *vk, const int32_t *rows, int count);
 /* These two wait. The first returns whether the logits were finite. */
 bool rq_vk_draw(rq_vk *vk, int32_t *tokens, const rq_draw *draws, int count);
 void rq_vk_guess(rq_vk *vk, rq_guess *out, const rq_guess_args *args, const rq_draw *draws);
+static inline int rq_vk_candidates_a_row(const rq_vk *vk)
+{
+    return RQ_CEIL_DIV(vk->shape.vocab, RQ_VK_THREADS);
+}
+
 /* The floats of `host.guesses`. */
 size_t rq_vk_guess_floats(const rq_network *network);
 

@@ -20,37 +20,64 @@ void rq_vk_run_embed(rq_vk *vk)
     rq_vk_end_stage(vk);
 }
 
-void rq_vk_run_mix(rq_vk *vk, const rq_mix_args *args)
+static rq_vk_write_back write_back_of(const rq_vk *vk, const rq_mix_args *args)
 {
-    const rq_shape *shape = &vk->shape;
-    const rq_vk_address streams = rq_vk_activation(vk, RQ_ACT_STREAMS);
-    const rq_vk_address controls = rq_vk_activation(vk, RQ_ACT_CONTROLS);
-    if (args->write_back) {
-        const rq_vk_write_back back = {streams,
-                                       controls,
-                                       rq_vk_activation(vk, RQ_ACT_OUTPUT),
-                                       shape->width,
-                                       shape->sinkhorn_iterations,
-                                       shape->mix_eps};
+    return (rq_vk_write_back){rq_vk_activation(vk, RQ_ACT_STREAMS),
+                              rq_vk_activation(vk, RQ_ACT_CONTROLS),
+                              args->write_back ? rq_vk_activation(vk, RQ_ACT_OUTPUT) : 0,
+                              vk->shape.width,
+                              vk->shape.sinkhorn_iterations,
+                              vk->shape.mix_eps};
+}
+
+/* All that comes before the blend. Decode pays for each stage, so it has one. */
+static void prepare_blend_at_once(rq_vk *vk, rq_vk_write_back back, const rq_vk_weight *fn,
+                                  int parts)
+{
+    const rq_vk_mix mix = {vk->held_sum, back, fn->at, vk->books, vk->scratch.mixer_products,
+                           fn->rows};
+    const rq_vk_kernel kernel = {&rq_vk_mix_shader, RQ_VK_THREADS, {fn->type}};
+    rq_vk_dispatch(&vk->queue, kernel, (rq_vk_grid){parts, vk->batch.rows, 1}, &mix, sizeof mix);
+    rq_vk_end_stage(vk);
+    vk->held_sum.outputs = 0;
+}
+
+static void prepare_blend(rq_vk *vk, rq_vk_write_back back, const rq_vk_weight *fn)
+{
+    rq_vk_run_held_sum(vk);
+    if (back.from) {
         RQ_VK_RUN(vk, write_back, RQ_VK_ROW_THREADS, rq_vk_width_grid(vk), back);
         rq_vk_end_stage(vk);
     }
+    if (fn->rows) {
+        rq_vk_add_product(vk, vk->scratch.mixer_products, RQ_CONTROLS, fn, back.streams,
+                          vk->batch.rows);
+        rq_vk_end_stage(vk);
+    }
+}
+
+void rq_vk_run_mix(rq_vk *vk, const rq_mix_args *args)
+{
+    const rq_shape *shape = &vk->shape;
+    const rq_vk_write_back back = write_back_of(vk, args);
+    const rq_vk_weight *fn = rq_vk_weight_of(vk, args->plan, args->mixer.fn);
+    const int parts = vk->decoding && fn->rows ? shape->width / RQ_VK_MIX_COLUMNS : 0;
+    if (parts)
+        prepare_blend_at_once(vk, back, fn, parts);
+    else
+        prepare_blend(vk, back, fn);
     if (args->mixer.norm == RQ_W_NONE)
         return;
 
-    const rq_vk_weight *fn = rq_vk_weight_of(vk, args->plan, args->mixer.fn);
-    if (fn->rows) {
-        rq_vk_add_product(vk, vk->scratch.mixer_products, RQ_CONTROLS, fn, streams, vk->batch.rows);
-        rq_vk_end_stage(vk);
-    }
     const rq_vk_blend blend = {
-        .streams = streams,
-        .controls = controls,
+        .streams = back.streams,
+        .controls = back.controls,
         .products = fn->rows ? vk->scratch.mixer_products : 0,
         .base = rq_vk_values(vk, args->plan, args->mixer.base),
         .scale = rq_vk_values(vk, args->plan, args->mixer.scale),
         .norm = rq_vk_values(vk, args->plan, args->mixer.norm),
         .to = rq_vk_activation(vk, args->to),
+        .parts = parts,
         .width = shape->width,
         .control_count = fn->rows,
         .blend = args->blend,

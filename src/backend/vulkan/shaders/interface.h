@@ -99,6 +99,8 @@ RQ_VK_BOOK(iq1_s, IQ1_BOOK, 17424);
 #define RQ_VK_MATVEC_ROWS 4  /* of a matrix, that one workgroup takes */
 #define RQ_VK_MATVEC_TOKENS 4
 #define RQ_VK_INTEGER_ROWS 8 /* the same, with integer dots */
+#define RQ_VK_MIX_COLUMNS 64 /* of each stream, in a part of a mixer's product */
+#define RQ_VK_MIX_TERMS 32   /* of a part: one for each control, then its sum of squares */
 #define RQ_VK_TILE_ROWS 128  /* with SwiGLU, half are the gate's and half the up matrix's */
 #define RQ_VK_TILE_TOKENS 64
 #define RQ_VK_SPLITS 16          /* the most parts that a decoded token's attention is cut into */
@@ -196,11 +198,21 @@ RQ_VK_STRUCT(rq_vk_write_back)
     float eps;
 };
 
+RQ_VK_STRUCT(rq_vk_mix)
+{
+    rq_vk_sum sum;         /* left out if it has no `outputs` */
+    rq_vk_write_back back; /* and this, if it has no `from` */
+    rq_vk_matrix weights;
+    uint64_t books, terms;
+    int rows;
+};
+
 RQ_VK_STRUCT(rq_vk_blend)
 {
     uint64_t streams, controls;
     uint64_t products, base, scale; /* the mixer's matrix times the streams, and its vectors */
     uint64_t norm, to;
+    int parts; /* if not 0, `products` is so many parts of rq_vk_mix's terms */
     int width, control_count, blend;
     float norm_eps, mix_eps;
 };
@@ -269,6 +281,22 @@ RQ_VK_STRUCT(rq_vk_attend)
     int first_row, heads, splits, normalises;
     float eps;
     float row_factor; /* that brings the rows into F16's range */
+};
+
+/* ---- The rest ---- */
+
+/* What a workgroup of a draw leaves. A larger key is better. */
+RQ_VK_STRUCT(rq_vk_candidate)
+{
+    int key, token;
+};
+
+RQ_VK_STRUCT(rq_vk_draw_row)
+{
+    uint64_t logits, to, alarm;
+    uint64_t key; /* of the noise */
+    int vocab;
+    float temperature;
 };
 
 RQ_VK_STRUCT(rq_vk_stream)

@@ -7,15 +7,6 @@ ARGUMENTS(rq_vk_route);
 
 shared uint keys[RQ_MAX_EXPERTS]; /* each is read only by the lane that wrote it */
 
-/* log(1 + x). Near 1, Vulkan's logarithm has too large an error. */
-float log_one_plus(float x)
-{
-    const float s = x / (2 + x), y = s * s;
-    const float series =
-        1 + y * (1.0 / 3 + y * (1.0 / 5 + y * (1.0 / 7 + y * (1.0 / 9 + y * (1.0 / 11 + y / 13)))));
-    return x < 1 ? 2 * s * series : log(1 + x);
-}
-
 float score_of(uint expert)
 {
     const float logit = Floats(row_of(args.logits, gl_WorkGroupID.x, args.experts)).at[expert];

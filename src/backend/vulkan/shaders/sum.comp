@@ -1,6 +1,7 @@
 #version 460
 /* Adds a token's routed experts' outputs, each times its weight, to the shared expert's. */
 #include "lib/common.glsl"
+#include "lib/streams.glsl"
 
 ARGUMENTS(rq_vk_sum);
 
@@ -9,9 +10,6 @@ void main()
     const uint row = gl_WorkGroupID.y, first = 8 * gl_GlobalInvocationID.x;
     if (first >= args.width)
         return;
-    eight sum = ZEROS;
-    for (uint slot = row * args.used; slot < (row + 1) * args.used; slot++)
-        sum += load(row_of(args.outputs, slot, args.width), first) * Floats(args.weights).at[slot];
     const address to = row_of(args.to, row, args.width);
-    store(to, first, sum + load(to, first));
+    store(to, first, sum_of_experts(args, row, first) + load(to, first));
 }

@@ -30,7 +30,6 @@ shared address listed[LISTED];
 
 rq_vk_place place;
 left_block queries[OWN_BLOCKS];
-sums_block sums[OWN_BLOCKS];
 float largest, total; /* of OWN_HEAD; the total is of the thread's own rows */
 
 /* Spare ones repeat the last. */
@@ -128,22 +127,6 @@ void weigh_rows(uint count)
     }
 }
 
-/* A row is both key and value. */
-void add_rows()
-{
-    left_block weighting;
-    sums_block shrinking;
-    LOAD_ROWS(weighting, weights, HEAD_BLOCK * BLOCK * BLOCK, BLOCK, 1);
-    LOAD_ROWS(shrinking, shrinks, HEAD_BLOCK * BLOCK * BLOCK, BLOCK, 1);
-    UNROLLED (uint b = 0; b < OWN_BLOCKS; b++) {
-        right_block values;
-        LOAD_ROWS(values, rows, FIRST_EIGHT + 2 * b, STRIDE, 8);
-        EACH_PART (p)
-            sums[b][p] *= shrinking[p];
-        ADD_PRODUCT(sums[b], weighting, values);
-    }
-}
-
 address result_of(uint h)
 {
     return args.splits == 1 ? head_of(args.to, ROW, head_at(h)) : part_of(ROW, head_at(h), SPLIT);
@@ -163,7 +146,8 @@ void put_sums(uint b)
     }
 }
 
-void put_results()
+/* Also leaves each head's factor for put_sums(). */
+void end_softmax()
 {
     UNROLLED (uint bit = 1; bit < SHARERS; bit *= 2)
         total += subgroupShuffleXor(total, bit);
@@ -172,14 +156,6 @@ void put_results()
             1 / (args.splits == 1 ? total : 1) / args.row_factor / WEIGHT_FACTOR;
         if (args.splits != 1 && gl_WorkGroupID.x * HEADS + OWN_HEAD < args.heads)
             Vectors(result_of(OWN_HEAD)).at[RQ_HEAD_DIM / 4] = vec4(largest, total, 0, 0);
-    }
-    for (uint turn = 0; turn < OWN_BLOCKS; turn++) {
-        barrier();
-        UNROLLED (uint b = 0; b < OWN_BLOCKS; b++) /* registers cannot be indexed */
-            if (b == turn)
-                STAGE(sums[b]);
-        barrier();
-        put_sums(turn);
     }
 }
 
@@ -191,6 +167,7 @@ void main()
     if (start >= end)
         return;
     take_queries();
+    sums_block sums[OWN_BLOCKS];
     UNROLLED (uint b = 0; b < OWN_BLOCKS; b++)
         CLEAR(sums[b]);
     /* The sink is a logit with no value. The first split counts its weight. */
@@ -208,7 +185,27 @@ void main()
         barrier();
         weigh_rows(end - first);
         barrier();
-        add_rows();
+
+        /* A row is both key and value. */
+        left_block weighting;
+        sums_block shrinking;
+        LOAD_ROWS(weighting, weights, HEAD_BLOCK * BLOCK * BLOCK, BLOCK, 1);
+        LOAD_ROWS(shrinking, shrinks, HEAD_BLOCK * BLOCK * BLOCK, BLOCK, 1);
+        UNROLLED (uint b = 0; b < OWN_BLOCKS; b++) {
+            right_block values;
+            LOAD_ROWS(values, rows, FIRST_EIGHT + 2 * b, STRIDE, 8);
+            EACH_PART (p)
+                sums[b][p] *= shrinking[p];
+            ADD_PRODUCT(sums[b], weighting, values);
+        }
     }
-    put_results();
+
+    end_softmax();
+    for (uint b = 0; b < OWN_BLOCKS; b++) {
+        barrier();
+        STAGE(sums[0]);
+        barrier();
+        put_sums(b);
+        DROP_FIRST(sums, OWN_BLOCKS);
+    }
 }

@@ -26,7 +26,7 @@ shared uvec4 tile_weights[RQ_VK_TILE_ROWS * STRIDE], tile_inputs[TOKENS * STRIDE
 #define ROW_BLOCK (gl_SubgroupID % ROW_BLOCKS)
 
 uint first_row;
-sums_block low_sums[4], high_sums[4];
+address own_inputs[MOST_TURNS];
 
 uint first_slot_of(uint own)
 {
@@ -46,19 +46,22 @@ uvec4 fetch_weights(uint turn, uint col)
     return to_f16(weights_at(false, first_row + line_of(turn), col) * args.factor);
 }
 
-void multiply_step()
+/* To the tiles. */
+void fetch_step(uint step)
 {
-    UNROLLED (uint k = 0; k < EIGHTS; k += BLOCK / 8) {
-        right_block low, high;
-        LOAD_COLUMNS(low, tile_weights, ROW_BLOCK * BLOCK * STRIDE + k, STRIDE, 8);
-        LOAD_COLUMNS(high, tile_weights, (HALF + ROW_BLOCK * BLOCK) * STRIDE + k, STRIDE, 8);
-        UNROLLED (uint own = 0; own < OWN_BLOCKS; own++) {
-            left_block inputs;
-            LOAD_ROWS(inputs, tile_inputs, first_slot_of(own) * STRIDE + k, STRIDE, 8);
-            ADD_PRODUCT(low_sums[own], inputs, low);
-            ADD_PRODUCT(high_sums[own], inputs, high);
-        }
-    }
+    const uint part = THREAD % EIGHTS, col = step + 8 * part;
+    uvec4 x[MOST_TURNS], w[MOST_TURNS];
+    UNROLLED (uint turn = 0; turn < INPUT_TURNS; turn++)
+        x[turn] = quad_at(own_inputs[turn], 2 * col);
+    UNROLLED (uint turn = 0; turn < WEIGHT_TURNS; turn++)
+        w[turn] = fetch_weights(turn, col);
+    barrier(); /* all have multiplied the last step's */
+    UNROLLED (uint turn = 0; turn < INPUT_TURNS; turn++)
+        if (LINES <= TOKENS || line_of(turn) < TOKENS)
+            tile_inputs[line_of(turn) * STRIDE + part] = x[turn];
+    UNROLLED (uint turn = 0; turn < WEIGHT_TURNS; turn++)
+        tile_weights[line_of(turn) * STRIDE + part] = w[turn];
+    barrier();
 }
 
 /* Through the weights' tile, which is free by now, so that both of a result's sums are at hand. */
@@ -84,36 +87,36 @@ void main()
     if (!take_tile(TOKENS))
         return;
     first_row = first_row_of_tile();
-    const uint part = THREAD % EIGHTS;
-    address inputs[MOST_TURNS];
     UNROLLED (uint turn = 0; turn < INPUT_TURNS; turn++)
-        inputs[turn] = input_of(slot_at(min(line_of(turn), tile.count - 1)), first_row, 2);
+        own_inputs[turn] = input_of(slot_at(min(line_of(turn), tile.count - 1)), first_row, 2);
+    sums_block low_sums[OWN_BLOCKS], high_sums[OWN_BLOCKS];
     UNROLLED (uint own = 0; own < OWN_BLOCKS; own++) {
         CLEAR(low_sums[own]);
         CLEAR(high_sums[own]);
     }
 
     for (uint step = 0; step < args.cols; step += STEP) {
-        uvec4 x[MOST_TURNS], w[MOST_TURNS];
-        UNROLLED (uint turn = 0; turn < INPUT_TURNS; turn++)
-            x[turn] = quad_at(inputs[turn], 2 * (step + 8 * part));
-        UNROLLED (uint turn = 0; turn < WEIGHT_TURNS; turn++)
-            w[turn] = fetch_weights(turn, step + 8 * part);
-        barrier(); /* all have multiplied the last step's */
-        UNROLLED (uint turn = 0; turn < INPUT_TURNS; turn++)
-            if (LINES <= TOKENS || line_of(turn) < TOKENS)
-                tile_inputs[line_of(turn) * STRIDE + part] = x[turn];
-        UNROLLED (uint turn = 0; turn < WEIGHT_TURNS; turn++)
-            tile_weights[line_of(turn) * STRIDE + part] = w[turn];
-        barrier();
-        multiply_step();
+        fetch_step(step);
+        UNROLLED (uint k = 0; k < EIGHTS; k += BLOCK / 8) {
+            right_block low, high;
+            LOAD_COLUMNS(low, tile_weights, ROW_BLOCK * BLOCK * STRIDE + k, STRIDE, 8);
+            LOAD_COLUMNS(high, tile_weights, (HALF + ROW_BLOCK * BLOCK) * STRIDE + k, STRIDE, 8);
+            UNROLLED (uint own = 0; own < OWN_BLOCKS; own++) {
+                left_block inputs;
+                LOAD_ROWS(inputs, tile_inputs, first_slot_of(own) * STRIDE + k, STRIDE, 8);
+                ADD_PRODUCT(low_sums[own], inputs, low);
+                ADD_PRODUCT(high_sums[own], inputs, high);
+            }
+        }
     }
 
-    UNROLLED (uint own = 0; own < OWN_BLOCKS; own++) {
+    for (uint own = 0; own < OWN_BLOCKS; own++) {
         barrier();
-        STORE_ROWS(low_sums[own], tile_weights, staged_at(gl_SubgroupID, 0, 0) / 4, BLOCK / 4, 4);
-        STAGE(high_sums[own]);
+        STORE_ROWS(low_sums[0], tile_weights, staged_at(gl_SubgroupID, 0, 0) / 4, BLOCK / 4, 4);
+        STAGE(high_sums[0]);
         barrier();
         put_results(first_slot_of(own));
+        DROP_FIRST(low_sums, OWN_BLOCKS);
+        DROP_FIRST(high_sums, OWN_BLOCKS);
     }
 }

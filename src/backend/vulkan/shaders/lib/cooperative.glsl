@@ -53,6 +53,13 @@ uint part_offset(uint p, uint stride, uint each)
         UNROLLED (uint j = 0; j < ACROSS; j++) \
             sums[p] = coopMatMulAdd(left[p / ACROSS * ACROSS + j], \
                                     right[j * ACROSS + p % ACROSS], sums[p])
+
+/* Blocks stay in registers only while each index is a constant, which a loop with barriers does not
+ * promise. So such a loop takes the first block, and then moves the others up. */
+#define DROP_FIRST(blocks, count) \
+    UNROLLED (uint j = 0; j < (count) - 1; j++) \
+        EACH_PART (p) \
+            blocks[j][p] = blocks[j + 1][p]
 // clang-format on
 
 /* Which lane holds which of a block's sums is the driver's secret, so they are read through here:

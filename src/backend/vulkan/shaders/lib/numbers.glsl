@@ -32,6 +32,15 @@ uint key_of(float value)
     return floatBitsToUint(value) >= SIGN ? SIGN - magnitude : SIGN + magnitude;
 }
 
+/* log(1 + x). Near 1, Vulkan's logarithm has too large an error. */
+float log_one_plus(float x)
+{
+    const float s = x / (2 + x), y = s * s;
+    const float series =
+        1 + y * (1.0 / 3 + y * (1.0 / 5 + y * (1.0 / 7 + y * (1.0 / 9 + y * (1.0 / 11 + y / 13)))));
+    return x < 1 ? 2 * s * series : log(1 + x);
+}
+
 /* ---- Widening ---- */
 
 float from_e8m0(uint code)
