@@ -63,17 +63,30 @@ uvec2 spread_bits(uint bits)
     return uvec2(bits & 15, bits >> 4) * 0x00204081u & 0x01010101u;
 }
 
-/* Each byte less `centre`. As the low bits of 2^23, a byte needs no conversion, which is slow. */
-vec4 centred(uint codes, float centre)
+/* Each byte plus 1024. As the low bits of that F16, a byte needs no conversion from an integer,
+ * which is slow. */
+vec4 raised(uint codes)
 {
-    const uvec4 bytes = uvec4(codes) >> uvec4(0, 8, 16, 24) & 255;
-    precise const vec4 values = uintBitsToFloat(bytes | 0x4B000000u) - (8388608 + centre);
-    return values;
+    const vec2 even = unpackHalf2x16(codes & 0x00FF00FFu | 0x64006400u);
+    const vec2 odd = unpackHalf2x16(codes >> 8 & 0x00FF00FFu | 0x64006400u);
+    return vec4(even.x, odd.x, even.y, odd.y);
 }
 
+/* Each byte less `centre`. */
 eight centred(uvec2 codes, float centre)
 {
-    return eight(centred(codes.x, centre), centred(codes.y, centre));
+    precise const vec4 low = raised(codes.x) - (1024 + centre);
+    precise const vec4 high = raised(codes.y) - (1024 + centre);
+    return eight(low, high);
+}
+
+/* The same times `scale`, which must have so few bits that (1024 + centre) scale is exact. */
+eight scaled(uvec2 codes, float centre, float scale)
+{
+    precise const vec4 offset = vec4(-(1024 + centre) * scale);
+    precise const vec4 low = fma(raised(codes.x), vec4(scale), offset);
+    precise const vec4 high = fma(raised(codes.y), vec4(scale), offset);
+    return eight(low, high);
 }
 
 eight with_offset(uvec2 codes, float scale, float offset)
@@ -91,7 +104,7 @@ vec4 with_signs(vec4 x, uint signs)
 
 eight with_signs(uvec2 magnitudes, float scale, uint signs)
 {
-    const eight x = centred(magnitudes, 0) * scale;
+    const eight x = scaled(magnitudes, 0, scale);
     return eight(with_signs(x[0], signs), with_signs(x[1], signs >> 4));
 }
 
@@ -131,15 +144,15 @@ eight from_k_run(uvec2 codes, uvec4 header, uint run)
     const uvec3 bytes = header.yzw >> 8 * (run & 3) & 255;
     const uvec2 both =
         run < 4 ? bytes.xy & 63 : uvec2(bytes.z & 15, bytes.z >> 4) | bytes.xy >> 6 << 4;
-    const vec2 scaled = unpackHalf2x16(header.x) * vec2(both);
-    return with_offset(codes, scaled.x, -scaled.y);
+    const vec2 factors = unpackHalf2x16(header.x) * vec2(both);
+    return with_offset(codes, factors.x, -factors.y);
 }
 
 /* The types of 32 values. `b` numbers the block, and `g` the eight values in it. */
 eight decode_short_block(int type, address c, address s, uint b, uint g, address books)
 {
     if (type == RQ_Q8_0)
-        return centred(pair_at(c, 32 * b + 8 * g) ^ 0x80808080u, 128) * f16_at(s, 2 * b);
+        return scaled(pair_at(c, 32 * b + 8 * g) ^ 0x80808080u, 128, f16_at(s, 2 * b));
     if (type == RQ_Q5_1) {
         const vec2 factors = unpackHalf2x16(word_at(c, 24 * b));
         const uvec2 fifths = spread_bits(byte_at(c, 24 * b + 4 + g));
@@ -161,8 +174,8 @@ eight decode_k_block(int type, address c, address s, uint b, uint g)
 {
     if (type == RQ_Q2_K) {
         const uint both = byte_at(c, 80 * b + g / 2);
-        const vec2 scaled = unpackHalf2x16(word_at(s, 4 * b)) * vec2(both & 15, both >> 4);
-        return with_offset(bit_pairs(c, 80 * b + 16, g), scaled.x, -scaled.y);
+        const vec2 factors = unpackHalf2x16(word_at(s, 4 * b)) * vec2(both & 15, both >> 4);
+        return with_offset(bit_pairs(c, 80 * b + 16, g), factors.x, -factors.y);
     }
     if (type == RQ_Q3_K) {
         const uint u = g / 2;
