@@ -14,6 +14,12 @@ typedef struct {
     rq_device_info info;
 } machine;
 
+/* `auto` never takes it, and it cannot leave experts on the host. */
+static bool is_vulkan(const char *device)
+{
+    return device && strncmp(device, "vulkan", strlen("vulkan")) == 0;
+}
+
 static bool probe(machine *out, const char *device)
 {
     if (device && strcmp(device, "auto") != 0)
@@ -51,7 +57,7 @@ static void suggest_file(const machine *m, const char *command)
         [RQ_FITS_NOWHERE] =
             "Even that is too large for this memory, and would run slowly, from the disk"};
     const rq_suggestion s = rq_suggest_file(m->device, &m->info);
-    const bool by_name = m->info.number || strcmp(m->device->name, "vulkan") == 0;
+    const bool by_name = is_vulkan(m->device->name) ? s.fit == RQ_FITS_GPU : m->info.number > 0;
     const rq_path card = by_name
                              ? rq_path_format(" --device %s:%d", m->device->name, m->info.number)
                              : (rq_path){""};
@@ -72,9 +78,21 @@ static void note_latest(void *user, const hub_pulled *model)
         *latest = *model;
 }
 
+static const char *command_for(const rq_plan_request *request)
+{
+    return request->pool == RQ_POOL_LARGE ? "serve" : "chat";
+}
+
+void cli_advise_smaller(const rq_plan_request *request)
+{
+    machine m;
+    if (is_vulkan(request->device) && !request->gpu_memory && probe(&m, request->device))
+        suggest_file(&m, command_for(request));
+}
+
 void cli_advise(const rq_plan_request *request, const rq_plan *plan)
 {
-    const char *command = request->pool == RQ_POOL_LARGE ? "serve" : "chat";
+    const char *command = command_for(request);
     hub_pulled latest = {0};
     cli_list_pulled(note_latest, &latest, NULL);
     if (latest.name.text[0]) {

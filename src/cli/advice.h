@@ -1,4 +1,4 @@
-/* What a user who has named no model is told. */
+/* What a user who has named no model, or too large a one, is told. */
 #ifndef RQ_CLI_ADVICE_H
 #define RQ_CLI_ADVICE_H
 
@@ -8,5 +8,8 @@
  * this machine. With a `plan` it goes by that plan's device, and so touches no other GPU; with
  * NULL, by the request's device or else the roomiest card. */
 void cli_advise(const rq_plan_request *request, const rq_plan *plan);
+/* After a refusal for want of memory, on a GPU that must hold a model whole: the file that suits.
+ */
+void cli_advise_smaller(const rq_plan_request *request);
 
 #endif

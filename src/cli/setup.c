@@ -328,7 +328,10 @@ rq_status cli_start_engine(rq_engine **out, const cli_model_options *options,
     RQ_TRY(cli_model_path(path, options->path, err));
 
     rq_startup startup;
-    RQ_TRY(tell_plan(rq_startup_prepare(&startup, path, &settings, err), &startup.plan));
+    const rq_status prepared = rq_startup_prepare(&startup, path, &settings, err);
+    if (prepared == RQ_ERR_MEMORY)
+        cli_advise_smaller(&options->plan);
+    RQ_TRY(tell_plan(prepared, &startup.plan));
     tell_left_out(&startup.left_out);
     tell_drafter(startup.model);
     if (!options->path)

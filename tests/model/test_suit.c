@@ -30,10 +30,11 @@ static void each_machine_gets_a_file_that_suits_it(void **state)
     };
     for (size_t i = 0; i < RQ_COUNT(MACHINES); i++) {
         const size_t gpu = MACHINES[i].gpu << 30, host = MACHINES[i].host << 30;
-        const rq_suggestion got = rq_suggest_file(
-            &(rq_device){.is_host = !gpu}, &(rq_device_info){.free_bytes = gpu ? gpu : host,
-                                                             .host_bytes = gpu ? host : 0,
-                                                             .unified = MACHINES[i].unified});
+        const rq_suggestion got =
+            rq_suggest_file(&(rq_device){.is_host = !gpu, .shares_experts = gpu},
+                            &(rq_device_info){.free_bytes = gpu ? gpu : host,
+                                              .host_bytes = gpu ? host : 0,
+                                              .unified = MACHINES[i].unified});
         const char *larger = MACHINES[i].larger;
         if (got.fit != MACHINES[i].fit || !strstr(got.file->name, MACHINES[i].file) ||
             !got.larger != !larger || (larger && !strstr(got.larger->name, larger)))
@@ -41,8 +42,22 @@ static void each_machine_gets_a_file_that_suits_it(void **state)
     }
 }
 
+static void a_gpu_that_holds_all_or_nothing_is_offered_no_split(void **state)
+{
+    (void)state;
+    const rq_device device = {.shares_experts = false};
+    rq_device_info info = {.free_bytes = (size_t)139 << 30, .host_bytes = (size_t)500 << 30};
+    const rq_suggestion roomy = rq_suggest_file(&device, &info);
+    assert_int_equal(roomy.fit, RQ_FITS_GPU);
+    assert_null(roomy.larger);
+    info.free_bytes = (size_t)23 << 30;
+    assert_int_equal(rq_suggest_file(&device, &info).fit, RQ_FITS_CPU);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(each_machine_gets_a_file_that_suits_it)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_machine_gets_a_file_that_suits_it),
+        cmocka_unit_test(a_gpu_that_holds_all_or_nothing_is_offered_no_split)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

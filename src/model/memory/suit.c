@@ -35,7 +35,7 @@ static rq_fit fit_of(const rq_published_file *file, const rq_device *device,
                  host = info->unified ? 0 : (double)info->host_bytes;
     if (device->is_host)
         return own >= needed ? RQ_FITS_CPU : RQ_FITS_NOWHERE;
-    if (own < 0x1p30 * LEAST_GPU_GIB)
+    if (own < (device->shares_experts ? 0x1p30 * LEAST_GPU_GIB : needed))
         return host >= needed ? RQ_FITS_CPU : RQ_FITS_NOWHERE;
     if (own >= needed)
         return RQ_FITS_GPU;
@@ -51,7 +51,7 @@ rq_suggestion rq_suggest_file(const rq_device *device, const rq_device_info *inf
         const rq_fit fit = fit_of(file, device, info);
         if (fit == RQ_FITS_GPU)
             best.file = file;
-        else if (fit != RQ_FITS_NOWHERE)
+        else if (fit == RQ_FITS_GPU_AND_HOST || (fit == RQ_FITS_CPU && best.fit == fit))
             best.larger = file;
     }
     return best;

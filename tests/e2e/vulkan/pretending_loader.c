@@ -11,6 +11,7 @@
 
 static PFN_vkGetPhysicalDeviceFeatures2 real_features;
 static PFN_vkGetPhysicalDeviceProperties2 real_properties;
+static PFN_vkGetPhysicalDeviceMemoryProperties2 real_memory;
 static PFN_vkCreateShaderModule real_module;
 static PFN_vkWaitForFences real_wait;
 
@@ -63,6 +64,14 @@ static void hide_addresses(VkPhysicalDevice device, VkPhysicalDeviceFeatures2 *f
             ((VkPhysicalDeviceVulkan12Features *)part)->bufferDeviceAddress = VK_FALSE;
 }
 
+static void shrink_budgets(VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties2 *memory)
+{
+    real_memory(device, memory);
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT *budget = memory->pNext;
+    for (uint32_t i = 0; i < memory->memoryProperties.memoryHeapCount; i++)
+        budget->heapBudget[i] = budget->heapUsage[i] + (1 << 20);
+}
+
 static VkResult refuse_memory(VkDevice device, const VkMemoryAllocateInfo *info,
                               const VkAllocationCallbacks *allocator, VkDeviceMemory *out)
 {
@@ -94,6 +103,10 @@ EXPORTED PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const cha
     if (pretends("no addresses") && strcmp(name, "vkGetPhysicalDeviceFeatures2") == 0) {
         real_features = (PFN_vkGetPhysicalDeviceFeatures2)found;
         return (PFN_vkVoidFunction)hide_addresses;
+    }
+    if (pretends("small") && strcmp(name, "vkGetPhysicalDeviceMemoryProperties2") == 0) {
+        real_memory = (PFN_vkGetPhysicalDeviceMemoryProperties2)found;
+        return (PFN_vkVoidFunction)shrink_budgets;
     }
     if (pretends("no memory") && strcmp(name, "vkAllocateMemory") == 0)
         return (PFN_vkVoidFunction)refuse_memory;

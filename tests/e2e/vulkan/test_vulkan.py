@@ -102,6 +102,7 @@ def test_only_its_name_picks_it(validated):
         ("lost", "Vulkan could not run the model: the device was lost"),
         ("no addresses", "lacks buffer addresses (bufferDeviceAddress)"),
         ("no memory", "the GPU is out of memory"),
+        ("small", "the best choice is DeepSeek-V4-Flash"),
     ],
 )
 def test_a_drivers_fault_is_named(validated, fault, words):
