@@ -4,8 +4,9 @@
 #include "backend/vulkan/state.h"
 
 enum {
-    COLUMNS_A_THREAD = 32, /* in decode: enough to repay its share of the sum over threads */
-    LEAST_TILED_ROWS = 64, /* a matrix with fewer, such as a mixer's, would waste most of a tile */
+    COLUMNS_A_THREAD = 32,  /* in decode: enough to repay its share of the sum over threads */
+    SMALL_MATRIX = 8 << 20, /* weights: too few to fill a GPU, so a thread takes half as many */
+    LEAST_TILED_ROWS = 64,  /* a matrix with fewer, such as a mixer's, would waste most of a tile */
 };
 
 static rq_vk_product dense_product(const rq_vk *vk, const rq_vk_weight *weights, rq_vk_address to,
@@ -28,8 +29,9 @@ static rq_vk_product dense_product(const rq_vk *vk, const rq_vk_weight *weights,
 static void add_matvec(rq_vk *vk, const rq_vk_product *p, int type, int up_type)
 {
     const int tokens = p->picks || p->slots == 1 ? 1 : RQ_VK_MATVEC_TOKENS;
+    const bool small = !p->picks && (int64_t)p->rows * p->cols <= SMALL_MATRIX;
     const rq_vk_kernel kernel = {&rq_vk_matvec_shader,
-                                 rq_vk_threads_for(vk, p->cols, COLUMNS_A_THREAD),
+                                 rq_vk_threads_for(vk, p->cols, COLUMNS_A_THREAD >> small),
                                  {type, up_type, tokens}};
     const rq_vk_grid grid = {RQ_CEIL_DIV(p->rows, RQ_VK_MATVEC_ROWS), RQ_CEIL_DIV(p->slots, tokens),
                              1};

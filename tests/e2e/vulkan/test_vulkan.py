@@ -39,10 +39,20 @@ def validated(rorqual, root):
     return run
 
 
+def run_in_c(rorqual, validated, name, *arguments, **variables):
+    done = validated(*arguments, program=Program(rorqual.path.parent / "tests" / name), **variables)
+    assert "[       OK ]" in done.stdout and "SKIPPED" not in done.stdout
+
+
+def test_each_weight_type_in_the_plain_shaders(rorqual, validated):
+    """The others have the same decoders, and take three times as long to compile."""
+    arguments = ("--device", "vulkan", "test_block_types")
+    run_in_c(rorqual, validated, "test_operations", *arguments, PRETEND="nothing")
+
+
 @pytest.mark.parametrize(
     "command",
     [
-        ("test_operations", "--device", "vulkan", "test_block_types"),
         ("test_operations", "--device", "vulkan", "test_v41"),
         ("test_operations", "--device", "vulkan", "test_ragged*"),
         ("test_operations", "--device", "vulkan", "test_drafters"),
@@ -53,8 +63,7 @@ def validated(rorqual, root):
     ids=" ".join,
 )
 def test_in_c(rorqual, validated, command):
-    done = validated(*command[1:], program=Program(rorqual.path.parent / "tests" / command[0]))
-    assert "[       OK ]" in done.stdout and "SKIPPED" not in done.stdout
+    run_in_c(rorqual, validated, *command)
 
 
 def test_the_layer_and_the_fast_paths_are_in_use(validated):

@@ -43,17 +43,20 @@ uint head_at(uint h)
 void narrow_query(uint h, eight rotation)
 {
     const address query = head_of(args.queries, ROW, head_at(h));
+    const uint EIGHTS = HEAD_EIGHTS / LANES;
+    eight values[EIGHTS];
     float squares = 0;
     uint bits = 0;
-    for (uint i = gl_SubgroupInvocationID; i < HEAD_EIGHTS; i += LANES) {
-        const eight x = load(query, 8 * i);
-        squares = add_dot(squares, x, x);
-        bits = max(bits, largest_bits(x));
+    UNROLLED (uint i = 0; i < EIGHTS; i++) {
+        values[i] = load(query, 8 * (i * LANES + gl_SubgroupInvocationID));
+        squares = add_dot(squares, values[i], values[i]);
+        bits = max(bits, largest_bits(values[i]));
     }
     const uint unit = unit_for(subgroupMax(bits));
-    for (uint i = gl_SubgroupInvocationID; i < HEAD_EIGHTS; i += LANES) {
-        const eight x = load(query, 8 * i) * inverse_e8m0(unit);
-        rows[h % BLOCK * STRIDE + i] = to_f16(i + LANES < HEAD_EIGHTS ? x : rotate(x, rotation, 1));
+    UNROLLED (uint i = 0; i < EIGHTS; i++) {
+        const eight x = values[i] * inverse_e8m0(unit);
+        rows[h % BLOCK * STRIDE + i * LANES + gl_SubgroupInvocationID] =
+            to_f16(i == EIGHTS - 1 ? rotate(x, rotation, 1) : x);
     }
     const float norm =
         args.normalises != 0 ? inversesqrt(subgroupAdd(squares) / RQ_HEAD_DIM + args.eps) : 1;
@@ -80,13 +83,17 @@ void take_queries()
 /* Past the end the last row is read again, and given no weight. */
 void fetch_rows(uint first, uint start, uint end)
 {
-    const uint group = THREAD % HEAD_EIGHTS;
-    UNROLLED (uint turn = 0; turn < BLOCK * HEAD_EIGHTS / THREADS; turn++) {
-        const uint line = (turn * THREADS + THREAD) / HEAD_EIGHTS, at = min(first + line, end - 1);
-        const eight x =
-            read_attended(listed[(at - start) % LISTED], 8 * group, at >= place.window_count);
-        rows[line * STRIDE + group] = to_f16(x * args.row_factor);
+    const uint TURNS = BLOCK * HEAD_EIGHTS / THREADS, LINES = THREADS / HEAD_EIGHTS;
+    const uint group = THREAD % HEAD_EIGHTS, line = THREAD / HEAD_EIGHTS;
+    uvec4 fetched[TURNS]; /* all first, so that no read waits for a write to shared memory */
+    UNROLLED (uint turn = 0; turn < TURNS; turn++) {
+        const uint at = min(first + turn * LINES + line, end - 1);
+        const address row = listed[(at - start) % LISTED];
+        fetched[turn] =
+            to_f16(read_attended(row, 8 * group, at >= place.window_count) * args.row_factor);
     }
+    UNROLLED (uint turn = 0; turn < TURNS; turn++)
+        rows[(turn * LINES + line) * STRIDE + group] = fetched[turn];
 }
 
 void stage_logits()

@@ -27,6 +27,7 @@ shared uvec4 tile_weights[RQ_VK_TILE_ROWS * STRIDE], tile_inputs[TOKENS * STRIDE
 
 uint first_row;
 address own_inputs[MOST_TURNS];
+uvec4 fetched_inputs[MOST_TURNS], fetched_weights[MOST_TURNS];
 
 uint first_slot_of(uint own)
 {
@@ -46,21 +47,24 @@ uvec4 fetch_weights(uint turn, uint col)
     return to_f16(weights_at(false, first_row + line_of(turn), col) * args.factor);
 }
 
-/* To the tiles. */
 void fetch_step(uint step)
 {
-    const uint part = THREAD % EIGHTS, col = step + 8 * part;
-    uvec4 x[MOST_TURNS], w[MOST_TURNS];
+    const uint col = step + 8 * (THREAD % EIGHTS);
     UNROLLED (uint turn = 0; turn < INPUT_TURNS; turn++)
-        x[turn] = quad_at(own_inputs[turn], 2 * col);
+        fetched_inputs[turn] = quad_at(own_inputs[turn], 2 * col);
     UNROLLED (uint turn = 0; turn < WEIGHT_TURNS; turn++)
-        w[turn] = fetch_weights(turn, col);
+        fetched_weights[turn] = fetch_weights(turn, col);
+}
+
+void fill_tiles()
+{
+    const uint part = THREAD % EIGHTS;
     barrier(); /* all have multiplied the last step's */
     UNROLLED (uint turn = 0; turn < INPUT_TURNS; turn++)
         if (LINES <= TOKENS || line_of(turn) < TOKENS)
-            tile_inputs[line_of(turn) * STRIDE + part] = x[turn];
+            tile_inputs[line_of(turn) * STRIDE + part] = fetched_inputs[turn];
     UNROLLED (uint turn = 0; turn < WEIGHT_TURNS; turn++)
-        tile_weights[line_of(turn) * STRIDE + part] = w[turn];
+        tile_weights[line_of(turn) * STRIDE + part] = fetched_weights[turn];
     barrier();
 }
 
@@ -95,8 +99,10 @@ void main()
         CLEAR(high_sums[own]);
     }
 
+    fetch_step(0);
     for (uint step = 0; step < args.cols; step += STEP) {
-        fetch_step(step);
+        fill_tiles();
+        fetch_step(min(step + STEP, args.cols - STEP)); /* the next arrives during the products */
         UNROLLED (uint k = 0; k < EIGHTS; k += BLOCK / 8) {
             right_block low, high;
             LOAD_COLUMNS(low, tile_weights, ROW_BLOCK * BLOCK * STRIDE + k, STRIDE, 8);

@@ -63,12 +63,19 @@ eight read_row(address row, uint first, int format)
         return from_e2m1(
             Words(row).at[first / 8],
             from_e4m3(scale_code(row, RQ_FP4_ROW_SCALES_AT + first / RQ_FP4_ROW_BLOCK)));
-    if (format == RQ_ROW_FP8 || first < RQ_ROW_CODES) {
-        const uint scale = format == RQ_ROW_FP8 ? RQ_FP8_ROW_SCALES_AT + first / RQ_FP8_ROW_BLOCK
-                                                : RQ_ROW_SCALES_AT + first / RQ_ROW_BLOCK;
-        return from_e4m3(Pairs(row).at[first / 8], from_e8m0(scale_code(row, scale)));
-    }
-    if (format == RQ_ROW_FP8_F32)
-        return load(row + RQ_ROW_ROPE_AT, first - RQ_ROW_CODES);
-    return from_bf16(Quads(row + RQ_ROW_ROPE_AT).at[(first - RQ_ROW_CODES) / 8]);
+    if (format == RQ_ROW_FP8)
+        return from_e4m3(
+            Pairs(row).at[first / 8],
+            from_e8m0(scale_code(row, RQ_FP8_ROW_SCALES_AT + first / RQ_FP8_ROW_BLOCK)));
+
+    /* Both parts are read, since a read behind a branch would wait for the one before it. */
+    const uint code = min(first, RQ_ROW_CODES - 8), rope = first % RQ_ROPE_DIM;
+    const eight coded =
+        from_e4m3(Pairs(row).at[code / 8],
+                  from_e8m0(scale_code(row, RQ_ROW_SCALES_AT + code / RQ_ROW_BLOCK)));
+    const eight rotary = format == RQ_ROW_FP8_F32
+                             ? load(row + RQ_ROW_ROPE_AT, rope)
+                             : from_bf16(Quads(row + RQ_ROW_ROPE_AT).at[rope / 8]);
+    const bvec4 rotates = bvec4(first >= RQ_ROW_CODES);
+    return eight(mix(coded[0], rotary[0], rotates), mix(coded[1], rotary[1], rotates));
 }
