@@ -46,7 +46,7 @@ typedef struct rq_engine rq_engine;
 /* Zero, or NULL, takes the default. */
 typedef struct {
     size_t size;
-    const char *device;          /* "auto" (the default), "cpu", "cuda", "vulkan"; ":N" names a GPU */
+    const char *device;          /* "auto" (the default), "cpu", "cuda[:N]" or "vulkan[:N]" */
     int threads;                 /* on the host */
     int context;                 /* the most tokens in a prompt and its reply together */
     int streams;                 /* calls that generate together, up to 64; more wait. Default 1 */
