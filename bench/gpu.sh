@@ -13,6 +13,7 @@
 #     v41         V4.1 in Q2: with half its experts, whole, and with 20 GB of tables on a cold disk
 #     drafts      the cost of a round with MTP and with DSpark
 #     host        experts on the host, as beside a card of 24 GiB
+#     home        a file like unsloth's UD-IQ2_XXS, as on an RTX 3090; 91 GB in $SCRATCH
 #     reference   the full-width check; needs tools/requirements.txt, and 20 GB in $SCRATCH
 #     candidates  the same for V4.1, on 25,088 tokens
 #     file        the full-depth check, loading, and `run` beside `bench`; 87 GB in $SCRATCH
@@ -238,6 +239,17 @@ part_host() {
     small_card "V4.1 with half its experts" v41:q2 --experts 192
     measure "Q2 with skewed routing, as experts move" synthetic flash:q2 --gpu-memory 24G \
         --skewed --depth 8k,8k,8k,8k --prefill 0 --decode 128
+}
+
+part_home() {
+    local model=$SCRATCH/flash-mixed-iq2.gguf program=$BUILD/form-80/rorqual
+    local card=(-m "$model" --gpu-memory 24G --processors 82 --shared-memory "$SMALL_SHARED")
+    build_forms
+    measure "The file" "$RORQUAL" synth flash:mixed-iq2 -o "$model"
+    measure "A reply" "$program" run "${card[@]}" --draft none --ignore-eos -n 256 -p Hello
+    tail -1 "$LOGS/notices.log"
+    measure "By bench" "$program" bench "${card[@]}" --depth 2k --prefill 8k
+    rm -f "$model"
 }
 
 part_reference() {
