@@ -1,6 +1,7 @@
 /* The host's experts in each of their tiers, against their values in the file. */
 #include <fcntl.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -228,6 +229,40 @@ static void test_threads_read_matrices_of_every_tier(void **state)
         rq_pool_for(f.pool, RQ_COUNT(r.same), read_one, &r);
         for (size_t m = 0; m < RQ_COUNT(r.same); m++)
             assert_true(r.same[m]);
+        close_model(&f);
+    }
+}
+
+typedef struct {
+    const fixture *f;
+    atomic_int calls, wrong;
+} staging;
+
+static void stage_one(void *context)
+{
+    _Alignas(4096) uint8_t buffer[READ_BYTES];
+    staging *s = context;
+    const int item = s->calls++;
+    s->wrong += !reads_as_filed(buffer, s->f, LAYER, RESIDENT + item % HOST_SLOTS,
+                                RQ_W_EXPERT_GATE + item % RQ_EXPERT_MATRICES);
+}
+
+static void test_a_chore_reads_every_tier_while_experts_are_computed(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < RQ_COUNT(TIERS); i++) {
+        fixture f;
+        open_model(&f, DEMO_MODEL, TIERS[i], true);
+        staging s = {.f = &f};
+        rq_host_experts_set_chore(f.host, stage_one, &s);
+        check_outputs(&f, MANY);
+        const int calls = s.calls;
+        assert_true(calls >= HOST_SLOTS);
+        assert_int_equal(s.wrong, 0);
+
+        rq_host_experts_set_chore(f.host, NULL, NULL);
+        check_outputs(&f, FEW);
+        assert_int_equal(s.calls, calls);
         close_model(&f);
     }
 }
@@ -500,6 +535,7 @@ int main(void)
         cmocka_unit_test(test_tiers_change_no_bit),
         cmocka_unit_test(test_copies_lie_in_whole_pages_layer_after_layer),
         cmocka_unit_test(test_threads_read_matrices_of_every_tier),
+        cmocka_unit_test(test_a_chore_reads_every_tier_while_experts_are_computed),
         cmocka_unit_test(test_only_what_is_picked_is_read_and_only_once),
         cmocka_unit_test(test_busy_experts_move_from_disk_into_ram),
         cmocka_unit_test(test_any_shares_keep_their_bytes_as_experts_move),

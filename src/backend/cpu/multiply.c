@@ -128,6 +128,8 @@ static void run_tile(void *context, size_t item, int worker)
                           count,
                           rq_team_scratch(j->team, worker)};
     kernel_of(j->team, product)->multiply(&tile);
+    if (j->team->chore.run)
+        j->team->chore.run(j->team->chore.context);
 }
 
 static void run_job(product_job *j)

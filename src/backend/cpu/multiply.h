@@ -9,6 +9,12 @@
 
 enum { RQ_MAX_CPU_PRODUCTS = 2 * RQ_MAX_EXPERTS };
 
+/* Other work, of which a thread may do a little after each tile. */
+typedef struct {
+    void (*run)(void *context); /* NULL for none */
+    void *context;
+} rq_chore;
+
 /* The threads, the kernels and their working memory. */
 typedef struct {
     rq_pool *pool;
@@ -20,6 +26,7 @@ typedef struct {
     uint8_t *scratch;    /* [threads][RQ_KERNEL_SCRATCH] */
     uint8_t *packed;     /* the input of the products in progress */
     double bytes, flops; /* of all the work so far */
+    rq_chore chore;
 } rq_team;
 
 /* Gives a team whose `threads` is set its memory. An input may take up to `packed_bytes`. */

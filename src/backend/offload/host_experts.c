@@ -67,28 +67,24 @@ size_t rq_host_matrix_read_bytes(const rq_network *network)
 
 /* ---- Copying ---- */
 
+/* rq_file_copy, unless the pages are in the process already: asking for them then only takes time.
+ */
+typedef void (*copier)(uint8_t *to, const uint8_t *from, size_t size);
+
 typedef struct {
     uint8_t *to;
     const uint8_t *from;
     size_t size;
     rq_pool *pool; /* NULL for the calling thread */
-    bool at_hand;  /* its pages are in the process already, and asking for them only takes time */
+    copier copy;
 } copying;
-
-static void copy_stretch(const copying *c, size_t at, size_t size)
-{
-    if (c->at_hand)
-        rq_copy_past_caches(c->to + at, c->from + at, size);
-    else
-        rq_file_copy(c->to + at, c->from + at, size);
-}
 
 static void copy_piece(void *context, size_t piece, int worker)
 {
     (void)worker;
     const copying *c = context;
     const size_t at = piece * COPY_PIECE_BYTES;
-    copy_stretch(c, at, RQ_MIN(c->size - at, (size_t)COPY_PIECE_BYTES));
+    c->copy(c->to + at, c->from + at, RQ_MIN(c->size - at, (size_t)COPY_PIECE_BYTES));
 }
 
 static const uint8_t *copy_bytes(copying c)
@@ -96,23 +92,22 @@ static const uint8_t *copy_bytes(copying c)
     if (c.pool)
         rq_pool_for(c.pool, RQ_CEIL_DIV(c.size, COPY_PIECE_BYTES), copy_piece, &c);
     else if (c.size)
-        copy_stretch(&c, 0, c.size);
+        c.copy(c.to, c.from, c.size);
     return c.size ? c.to : NULL;
 }
 
-static rq_tensor copy_matrix(uint8_t *to, const rq_tensor *matrix, rq_pool *pool, bool at_hand)
+static rq_tensor copy_matrix(uint8_t *to, const rq_tensor *matrix, rq_pool *pool, copier how)
 {
     rq_tensor copy = *matrix;
-    copy.data = copy_bytes((copying){to, matrix->data, code_bytes(matrix), pool, at_hand});
-    copy.scales =
-        copy_bytes((copying){to + RQ_ROUND_UP(code_bytes(matrix), RQ_LINE), matrix->scales,
-                             rq_tensor_scale_bytes(matrix), pool, at_hand});
+    copy.data = copy_bytes((copying){to, matrix->data, code_bytes(matrix), pool, how});
+    copy.scales = copy_bytes((copying){to + RQ_ROUND_UP(code_bytes(matrix), RQ_LINE),
+                                       matrix->scales, rq_tensor_scale_bytes(matrix), pool, how});
     return copy;
 }
 
 rq_tensor rq_copy_matrix(uint8_t *to, const rq_tensor *matrix, rq_pool *pool)
 {
-    return copy_matrix(to, matrix, pool, false);
+    return copy_matrix(to, matrix, pool, rq_file_copy);
 }
 
 /* ---- Filling slots ---- */
@@ -126,7 +121,8 @@ static void copy_expert(rq_host_experts *host, int layer, int id, const rq_exper
                   (map->slot_of[id] - map->resident) * slot_bytes(host->network, layer);
     rq_tensor copies[RQ_EXPERT_MATRICES];
     for (int i = 0; i < RQ_EXPERT_MATRICES; to += rq_copied_bytes(&copies[i++]))
-        copies[i] = copy_matrix(to, rq_expert_matrix(source, i), pool, host->cache);
+        copies[i] = copy_matrix(to, rq_expert_matrix(source, i), pool,
+                                host->cache ? rq_copy_past_caches : rq_file_copy);
     host->layers[layer].experts[id] = rq_expert_of(copies);
 }
 
@@ -380,7 +376,7 @@ static rq_status read_from_disk(rq_tensor *out, uint8_t *to, rq_host_experts *ho
         return rq_expert_files_read(out, to, host->files, rq_expert_matrix(&expert, matrix), err);
     const rq_status status = rq_expert_cache_wait(&expert, host->cache, held, err);
     if (status == RQ_OK)
-        *out = copy_matrix(to, rq_expert_matrix(&expert, matrix), NULL, true);
+        *out = copy_matrix(to, rq_expert_matrix(&expert, matrix), NULL, rq_copy_to_ring);
     rq_expert_cache_release(host->cache, held, true);
     return status;
 }
@@ -392,8 +388,8 @@ rq_status rq_host_matrix_read(rq_tensor *out, uint8_t *to, rq_host_experts *host
     const int matrix = (int)(role - RQ_W_EXPERT_GATE);
     rq_error why;
     if (!rq_is_on_disk(host, layer, id))
-        *out =
-            copy_matrix(to, rq_expert_matrix(&host->layers[layer].experts[id], matrix), NULL, true);
+        *out = copy_matrix(to, rq_expert_matrix(&host->layers[layer].experts[id], matrix), NULL,
+                           rq_copy_to_ring);
     else if (read_from_disk(out, to, host, layer, id, matrix, &why) != RQ_OK)
         return rq_host_outcome(host, &why, err);
     return rq_host_outcome(host, NULL, err);

@@ -64,6 +64,9 @@ rq_status rq_host_experts_run(rq_host_experts *host, float *out, const float *in
                               const int32_t *picks, int rows, int layer, bool decoding,
                               rq_error *err);
 
+/* In later runs, each thread calls `chore` between its tiles. NULL ends that. */
+void rq_host_experts_set_chore(rq_host_experts *host, void (*chore)(void *), void *context);
+
 /* For a slot that the placement has given to another expert. Nothing may be reading the slot. */
 rq_status rq_host_experts_refill(rq_host_experts *host, int layer, int slot, rq_error *err);
 /* Between steps: for about `seconds`, has busy experts in the file swap slots with idle copies.

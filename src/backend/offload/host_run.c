@@ -100,6 +100,11 @@ rq_status rq_host_experts_run(rq_host_experts *host, float *out, const float *in
                                  err);
 }
 
+void rq_host_experts_set_chore(rq_host_experts *host, void (*chore)(void *), void *context)
+{
+    host->team.chore = (rq_chore){chore, context};
+}
+
 uint64_t rq_host_moves(const rq_host_experts *host)
 {
     return host->moves;

@@ -109,6 +109,7 @@ private:
     /* The last layer that was shared out. How long its experts took to cross is known only later.
      */
     rq_pick_split split_{};
+    bool computed_ = false; /* the CPU did its share while staging */
     rq_way_rates rates_[BATCH_SIZES];
     rq_way_rates *crossing_rates_ = nullptr; /* which are to learn it at the next question */
     cudaEvent_t crossing_[2] = {};           /* outside a recorded step, its start and its end */

@@ -144,7 +144,8 @@ void HostExperts::launch_fetch(int layer)
           &relay_.exchange().mailbox->fetch_nanoseconds);
 }
 
-/* For a step that is not recorded. The device is idle. */
+/* For a step that is not recorded. The device is idle. Staging has to keep pace with the bus, so if
+ * there is any, the CPU computes its own share in the gaps. */
 void HostExperts::send_split(const Question &question)
 {
     const FetchList &list = relay_.exchange().mailbox->fetches;
@@ -153,17 +154,21 @@ void HostExperts::send_split(const Question &question)
         queue_.copy(scratch_.fetch.list, &list, sizeof list);
         launch_fetch(question.layer);
     }
-    if (split_.count > list.count) {
-        const double start = rq_seconds();
-        for (const Half half : {UP, DOWN})
-            for (const int16_t *slot = split_.slots + list.count;
-                 slot < split_.slots + split_.count; slot++)
+    const double staged_before = uploader_.staging_seconds();
+    computed_ = split_.count > list.count;
+    if (computed_) {
+        for (const int16_t *slot = split_.slots + list.count; slot < split_.slots + split_.count;
+             slot++)
+            for (const Half half : {UP, DOWN})
                 add(question.layer, *slot, weights_.origin(question.layer, *slot), half);
+        const auto stage = [](void *self) { static_cast<Uploader *>(self)->stage_if_room(); };
+        rq_host_experts_set_chore(experts_.get(), stage, &uploader_);
+        compute(question);
+        rq_host_experts_set_chore(experts_.get(), nullptr, nullptr);
         uploader_.deliver();
-        learn(rates(), RQ_WAY_STAGED, split_.work[RQ_WAY_STAGED], rq_seconds() - start);
-    } else {
-        learn(rates(), RQ_WAY_STAGED, 0, 0);
     }
+    learn(rates(), RQ_WAY_STAGED, split_.work[RQ_WAY_STAGED],
+          uploader_.staging_seconds() - staged_before);
     queue_.check(cudaEventRecord(crossing_[1], queue_.stream()));
 }
 
@@ -180,11 +185,12 @@ void HostExperts::time_crossing()
 void HostExperts::compute(const Question &question)
 {
     const Exchange &x = relay_.exchange();
-    const double start = rq_seconds();
+    const auto own_clock = [&] { return rq_seconds() - uploader_.staging_seconds(); };
+    const double start = own_clock();
     if (split_.cpu_picks && status_ == RQ_OK)
         status_ = rq_host_experts_run(experts_.get(), x.outputs, x.inputs, x.mailbox->picks,
                                       question.rows, question.layer, decoding_, &error_);
-    learn(rates(), RQ_WAY_CPU, split_.work[RQ_WAY_CPU], rq_seconds() - start);
+    learn(rates(), RQ_WAY_CPU, split_.work[RQ_WAY_CPU], own_clock() - start);
     traffic_.host_picks += split_.cpu_picks;
 }
 
@@ -245,7 +251,8 @@ void HostExperts::after_down(int layer, const Routing &routing, Operand outputs)
     if (!recorded_) {
         queue_.check(cudaEventRecord(staging_free_[UP], queue_.stream()));
         queue_.note_start();
-        compute(asked);
+        if (!computed_)
+            compute(asked);
         time_crossing();
         keep_failure(status_, error_);
     }

@@ -1,11 +1,19 @@
 #include "backend/cuda/experts/uploader.cuh"
 
+extern "C" {
+#include "base/clock.h"
+}
+
 namespace rq::cuda
 {
 namespace
 {
 
-constexpr size_t RING_BYTES = 512 << 20;
+/* With half as many, the bus runs dry. With more, they no longer stay in a cache. */
+constexpr size_t RING_BUFFERS = 12;
+
+/* Asking the driver takes a lock that the senders need. */
+constexpr double ASK_SECONDS = 15e-6;
 
 const rq_tensor &matrix_of(const rq_expert &expert, rq_weight_role role)
 {
@@ -44,7 +52,7 @@ bool Uploader::pin(rq_host_experts *experts, const rq_placement &placement, bool
 /* If that much cannot be pinned either, a shorter ring does. */
 void Uploader::open_ring(size_t buffer_bytes, size_t unpinned_matrices)
 {
-    size_t buffers = std::clamp<size_t>(RING_BYTES / buffer_bytes, 1, unpinned_matrices);
+    size_t buffers = std::min(RING_BUFFERS, unpinned_matrices);
     cudaError_t result;
     while ((result = allocate(ring_memory_, buffers * buffer_bytes)) != cudaSuccess &&
            buffers > 1) {
@@ -116,12 +124,21 @@ void Uploader::send(const Parcel &parcel, const rq_tensor &matrix, cudaEvent_t s
         check(cudaEventRecord(sent, lane.stream));
 }
 
-void Uploader::stage(const Parcel &parcel)
+void Uploader::add(int layer, int slot, rq_weight_role role, size_t origin)
 {
-    Buffer &buffer = ring_[next_buffer_++ % ring_.size()];
-    const std::lock_guard lock(buffer.mutex);
-    check(cudaSetDevice(device_));
-    check(cudaEventSynchronize(buffer.sent));
+    const Parcel parcel = {layer, slot, role, origin};
+    if (slot < pinned_end(layer))
+        send(parcel, matrix_of(*rq_host_expert(experts_, layer, slot), role), nullptr);
+    else
+        parcels_.push_back(parcel);
+}
+
+/* The caller holds its buffer, which is free. */
+void Uploader::stage(size_t index)
+{
+    const double start = rq_seconds();
+    const Parcel &parcel = parcels_[index];
+    Buffer &buffer = buffer_for(index);
     rq_tensor matrix;
     rq_error why;
     const rq_status status = rq_host_matrix_read(&matrix, buffer.memory, experts_, parcel.layer,
@@ -130,6 +147,32 @@ void Uploader::stage(const Parcel &parcel)
         send(parcel, matrix, buffer.sent);
     else if (rq_status none = RQ_OK; read_status_.compare_exchange_strong(none, status))
         read_error_ = why;
+    staging_nanoseconds_ += static_cast<uint64_t>((rq_seconds() - start) * 1e9);
+}
+
+void Uploader::stage_if_room()
+{
+    size_t index = next_parcel_;
+    if (index >= parcels_.size())
+        return;
+    Buffer &buffer = buffer_for(index);
+    const std::unique_lock lock(buffer.mutex, std::try_to_lock);
+    if (!lock || rq_seconds() - buffer.asked_at < ASK_SECONDS)
+        return;
+    buffer.asked_at = rq_seconds();
+    check(cudaSetDevice(device_));
+    if (cudaEventQuery(buffer.sent) == cudaSuccess &&
+        next_parcel_.compare_exchange_strong(index, index + 1))
+        stage(index);
+}
+
+void Uploader::await_room_and_stage()
+{
+    const size_t index = next_parcel_++;
+    const std::lock_guard lock(buffer_for(index).mutex);
+    check(cudaSetDevice(device_));
+    check(cudaEventSynchronize(buffer_for(index).sent));
+    stage(index);
 }
 
 void Uploader::report_failure()
@@ -140,17 +183,11 @@ void Uploader::report_failure()
 
 void Uploader::deliver()
 {
-    const auto pinned = std::partition(parcels_.begin(), parcels_.end(), [&](const Parcel &p) {
-        return p.slot >= pinned_end(p.layer);
-    });
-    std::for_each(pinned, parcels_.end(), [&](const Parcel &p) {
-        send(p, matrix_of(*rq_host_expert(experts_, p.layer, p.slot), p.role), nullptr);
-    });
-    const rq_task stage_one = [](void *context, size_t item, int) {
-        Uploader &self = *static_cast<Uploader *>(context);
-        self.stage(self.parcels_[item]);
+    const rq_task stage_next = [](void *self, size_t, int) {
+        static_cast<Uploader *>(self)->await_room_and_stage();
     };
-    rq_pool_for(pool_, pinned - parcels_.begin(), stage_one, this);
+    rq_pool_for(pool_, parcels_.size() - next_parcel_, stage_next, this);
+    next_parcel_ = 0;
     parcels_.clear();
 
     queue_.check(failure_);

@@ -12,8 +12,9 @@ namespace rq::cuda
 
 /* A matrix crosses the bus in the file's layout and is then rearranged, so several *lanes* take
  * turns to keep the bus busy. One that is not in pinned memory is first copied, or read from disk,
- * into a *ring* that is. All the pool's threads do that, and the ring is long enough for them to
- * get well ahead of the bus and turn to other work. */
+ * into a *ring* that is: it is *staged*. The ring is short enough to stay in a large processor's
+ * cache, so that a staged byte leaves the host's memory only once. Threads keep it full between
+ * their other work. */
 class Uploader
 {
 public:
@@ -36,12 +37,14 @@ public:
 
     /* What is sent from now on starts after the event. */
     void wait_for(cudaEvent_t event);
-    void add(int layer, int slot, rq_weight_role role, size_t origin)
-    {
-        parcels_.push_back({layer, slot, role, origin});
-    }
+    /* A pinned matrix is sent at once. */
+    void add(int layer, int slot, rq_weight_role role, size_t origin);
+    /* Any thread may call it until `deliver`. It stages a matrix, if the ring has room. */
+    void stage_if_room();
     /* Sends what was added. The queue's later kernels start after it has arrived. */
     void deliver();
+    /* The share of the pool's time that has gone into staging, so far. */
+    double staging_seconds() const { return staging_nanoseconds_ * 1e-9 / rq_pool_threads(pool_); }
     /* Once a matrix could not be read, a slot may be half written, and every step must fail. */
     void report_failure();
 
@@ -65,12 +68,15 @@ private:
     struct Buffer {
         uint8_t *memory = nullptr;
         cudaEvent_t sent = nullptr;
+        double asked_at = 0; /* whether it was */
         std::mutex mutex;
     };
 
     void open_ring(size_t buffer_bytes, size_t unpinned_matrices);
     void send(const Parcel &parcel, const rq_tensor &matrix, cudaEvent_t sent);
-    void stage(const Parcel &parcel);
+    Buffer &buffer_for(size_t parcel) { return ring_[parcel % ring_.size()]; }
+    void stage(size_t parcel);
+    void await_room_and_stage();
     void check(cudaError_t result);
 
     Queue &queue_;
@@ -83,10 +89,11 @@ private:
     Lane lanes_[LANES];
     PinnedMemory ring_memory_;
     std::deque<Buffer> ring_;
-    std::vector<Parcel> parcels_;
+    std::vector<Parcel> parcels_; /* that are to be staged */
 
     /* The pool's threads share these. */
-    std::atomic<size_t> next_lane_{0}, next_buffer_{0};
+    std::atomic<size_t> next_lane_{0}, next_parcel_{0};
+    std::atomic<uint64_t> staging_nanoseconds_{0};
     std::atomic<cudaError_t> failure_{cudaSuccess};
     std::atomic<rq_status> read_status_{RQ_OK};
     rq_error read_error_{}; /* of the thread that set the status */
