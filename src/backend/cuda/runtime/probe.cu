@@ -168,6 +168,7 @@ rq_status describe_card(Card *out, const rq_backend_options &options, rq_error *
                        "the %s has %d multiprocessors and %zu bytes of shared memory, and can only "
                        "behave as a smaller card",
                        card.name, card.multiProcessorCount, card.sharedMemPerBlockOptin);
+    out->shared_percent = static_cast<int>(100 * out->shared_bytes / card.sharedMemPerBlockOptin);
     if (out->shared_bytes < LEAST_SHARED_BYTES)
         return rq_fail(err, RQ_ERR_ARGUMENT, "the kernels need %zu bytes of shared memory or more",
                        LEAST_SHARED_BYTES);

@@ -15,6 +15,7 @@ struct Card {
     size_t shared_bytes; /* that one block may ask for */
     bool hopper;         /* the kernels have ASYNC_PRODUCTS */
     bool overlaps;       /* the kernels have griddepcontrol */
+    int shared_percent;  /* of the most that an SM can have; under 100 only as a smaller card */
 };
 
 /* As in rq_device. */

@@ -81,8 +81,10 @@ void Queue::copy(void *to, const void *from, size_t bytes)
 
 void Queue::prepare(const void *kernel)
 {
-    /* Kernels share an SM only if they agree on how its memory is split. */
-    const int share = overlap_ ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault;
+    /* Kernels share an SM only if they agree on how its memory is split. As a smaller card, an SM
+     * must not hold more blocks than that card's would. */
+    const bool splits = overlap_ || card_.shared_percent < 100;
+    const int share = splits ? card_.shared_percent : cudaSharedmemCarveoutDefault;
     if (std::find(prepared_.begin(), prepared_.end(), kernel) != prepared_.end())
         return;
     prepared_.push_back(kernel);
