@@ -21,12 +21,14 @@ namespace
 constexpr int WARPS = 8;
 constexpr int THREADS = WARPS * WARP;
 
-/* How many tiles a warp takes, against how many rows. */
+/* How many tiles a warp takes, against how many rows; and how many of a step's groups ahead of
+ * their use it loads the inputs. */
 struct Narrow {
-    static constexpr int TILES = 1, ROWS = MMA_COLS, BLOCKS = 3;
+    static constexpr int TILES = 1, ROWS = MMA_COLS, BLOCKS = 3, GROUPS_AHEAD = 1;
 };
+template <int COUNT>
 struct Wide {
-    static constexpr int TILES = 2, ROWS = 32, BLOCKS = 1;
+    static constexpr int TILES = 2, ROWS = COUNT, BLOCKS = 1, GROUPS_AHEAD = COUNT > 32 ? 2 : 4;
 };
 
 struct Job {
@@ -50,8 +52,9 @@ struct Task {
     using Sums = float[S::TILES][ROW_TILES][4];
 
     struct Shared {
-        /* [warp][tile][row of the bundle][pair of weight rows] */
-        float2 sums[WARPS][S::TILES][S::ROWS][TILE_ROWS / 2];
+        /* [warp][tile][row of the bundle][pair of weight rows], padded to spread the rows over the
+         * banks */
+        float2 sums[WARPS][S::TILES][S::ROWS][TILE_ROWS / 2 + 2];
         int output_rows[S::ROWS];
         float factors[S::ROWS];
     };
@@ -68,7 +71,7 @@ struct Task {
     RQ_DEVICE int slot(int i) const { return first_slot + warp_id() / job.split * S::TILES + i; }
     RQ_DEVICE int tile(int slot) const { return job.product.gated() ? slot / 2 : slot; }
 
-    /* Sets inputs[i] to the lane's first chunk of the bundle's row 8i + g, or to null. */
+    /* Sets inputs[i] to the lane's first chunk of the bundle's row 8i + g, or of its last. */
     RQ_DEVICE void find_inputs(const uint4 *(&inputs)[ROW_TILES]) const
     {
         const Product &p = job.product;
@@ -77,10 +80,7 @@ struct Task {
 #pragma unroll
         for (int i = 0; i < ROW_TILES; i++) {
             const int member = i * MMA_COLS + g;
-            inputs[i] = nullptr;
-            if (member >= bundle.count)
-                continue;
-            const int row = p.output_row(bundle, member);
+            const int row = p.output_row(bundle, min(member, bundle.count - 1));
             inputs[i] = input.row<uint4>(p.input_row(row)) + t;
             if (warp_id() == 0 && t == 0) {
                 shared.output_rows[member] = row;
@@ -90,25 +90,18 @@ struct Task {
     }
 
     template <class C>
-    static RQ_DEVICE void multiply_step(Sums &sums, const typename C::Raw (&raw)[S::TILES],
-                                        const uint4 *const (&inputs)[ROW_TILES], int step)
+    static RQ_DEVICE void multiply_group(Sums &sums, const typename C::Raw (&raw)[S::TILES],
+                                         const uint4 (&x)[ROW_TILES], int group)
     {
 #pragma unroll
-        for (int group = 0; group < LANE_GROUPS; group++) {
-            Group weights[S::TILES];
+        for (int i = 0; i < S::TILES; i++) {
+            const Group weights = C::expand(raw[i], group, 0);
 #pragma unroll
-            for (int i = 0; i < S::TILES; i++)
-                weights[i] = C::expand(raw[i], group, 0);
+            for (int r = 0; r < ROW_TILES; r++)
+                mma(sums[i][r], weights.fragments[0], x[r].x, x[r].y);
 #pragma unroll
-            for (int r = 0; r < ROW_TILES; r++) {
-                const uint4 x =
-                    inputs[r] ? inputs[r][(step * LANE_GROUPS + group) * QUAD] : uint4{};
-#pragma unroll
-                for (int i = 0; i < S::TILES; i++) {
-                    mma(sums[i][r], weights[i].fragments[0], x.x, x.y);
-                    mma(sums[i][r], weights[i].fragments[1], x.z, x.w);
-                }
-            }
+            for (int r = 0; r < ROW_TILES; r++)
+                mma(sums[i][r], weights.fragments[1], x[r].z, x[r].w);
         }
     }
 
@@ -116,7 +109,10 @@ struct Task {
     template <class C, class Await>
     RQ_DEVICE void multiply(Sums &sums, Await await_inputs) const
     {
-        constexpr int UNROLL = RQ_MAX(C::AHEAD, PANEL_STEPS);
+        static_assert(PANEL_STEPS % C::AHEAD == 0);
+        constexpr bool ANY_BLOCKS = std::is_same_v<C, AnyBlockCodec>;
+        constexpr int PANEL_GROUPS = PANEL_STEPS * LANE_GROUPS;
+        constexpr int GROUPS_AHEAD = ANY_BLOCKS ? 1 : S::GROUPS_AHEAD;
         const Product &p = job.product;
         const int panels = p.weights.cols / PANEL_COLS, part = warp_id() % job.split;
         const int first = panels * part / job.split, last = panels * (part + 1) / job.split;
@@ -138,8 +134,7 @@ struct Task {
 #pragma unroll
         for (int offset = 0; offset < C::AHEAD; offset++)
             load(first, offset);
-        /* This codec's loads are small, and wait for one another. */
-        if constexpr (std::is_same_v<C, AnyBlockCodec>)
+        if constexpr (ANY_BLOCKS) /* its loads are small, and wait for one another */
 #pragma unroll
             for (int i = 0; i < S::TILES; i++)
                 readers[i].prefetch(first, last);
@@ -147,15 +142,25 @@ struct Task {
         await_inputs();
         const uint4 *inputs[ROW_TILES];
         find_inputs(inputs);
-#pragma unroll 1
-        for (int panel = first; panel < last; panel += UNROLL / PANEL_STEPS) {
+        uint4 x[GROUPS_AHEAD][ROW_TILES] = {};
+        const auto load_inputs = [&](int panel, int offset) {
+            if (offset < PANEL_GROUPS || panel + 1 < last)
 #pragma unroll
-            for (int offset = 0; offset < UNROLL; offset++) {
-                if (offset >= PANEL_STEPS && panel + offset / PANEL_STEPS >= last)
-                    break;
-                multiply_step<C>(sums, raw[offset % C::AHEAD], inputs,
-                                 panel * PANEL_STEPS + offset);
-                load(panel, offset + C::AHEAD);
+                for (int r = 0; r < ROW_TILES; r++)
+                    x[offset % GROUPS_AHEAD][r] = inputs[r][(panel * PANEL_GROUPS + offset) * QUAD];
+        };
+#pragma unroll
+        for (int offset = 0; offset < GROUPS_AHEAD; offset++)
+            load_inputs(first, offset);
+#pragma unroll 1
+        for (int panel = first; panel < last; panel++) {
+#pragma unroll
+            for (int offset = 0; offset < PANEL_GROUPS; offset++) {
+                const int step = offset / LANE_GROUPS, group = offset % LANE_GROUPS;
+                multiply_group<C>(sums, raw[step % C::AHEAD], x[offset % GROUPS_AHEAD], group);
+                load_inputs(panel, offset + GROUPS_AHEAD);
+                if (group == LANE_GROUPS - 1)
+                    load(panel, step + C::AHEAD);
             }
         }
     }
@@ -187,16 +192,15 @@ struct Task {
         __syncthreads(); /* every warp's sums are there */
 
         const int matrices = p.gated() ? 2 : 1, pair = threadIdx.x % PAIRS;
-        const int member = threadIdx.x / PAIRS % S::ROWS;
-        if (member >= bundle.count)
-            return;
-        for (int local = threadIdx.x / (PAIRS * S::ROWS) * matrices; local < slots();
-             local += THREADS / (PAIRS * S::ROWS) * matrices) {
+        const int lines = slots() / matrices * S::ROWS;
+#pragma unroll 2
+        for (unsigned line = threadIdx.x / PAIRS; line < lines; line += THREADS / PAIRS) {
+            const int member = line % S::ROWS, local = line / S::ROWS * matrices;
             const int out_pair = tile(first_slot + local) * PAIRS + pair;
             float2 v = total(local, member, pair);
             v = p.gated() ? p.swiglu()(v, total(local + 1, member, pair))
                           : scaled(v, shared.factors[member]);
-            if (2 * out_pair < p.weights.rows)
+            if (member < bundle.count && 2 * out_pair < p.weights.rows)
                 p.output.store(shared.output_rows[member], out_pair, v);
         }
     }
@@ -206,7 +210,8 @@ template <class S, bool BLOCKS>
 __global__ void __launch_bounds__(THREADS, S::BLOCKS)
     matvec_kernel(Turn turn, const __grid_constant__ Launch launch)
 {
-    __shared__ typename Task<S>::Shared shared;
+    extern __shared__ __align__(16) uint8_t memory[];
+    auto &shared = *reinterpret_cast<typename Task<S>::Shared *>(memory);
 
     int which = 0;
 #pragma unroll
@@ -273,7 +278,8 @@ void launch_some(Queue &queue, const Products &products, int rows, const rq_code
     if (!launch.count)
         return;
     std::fill(launch.last_blocks + launch.count, std::end(launch.last_blocks), blocks);
-    queue.launch(matvec_kernel<S, BLOCKS>, {blocks, THREADS}, launch);
+    queue.launch(matvec_kernel<S, BLOCKS>, {blocks, THREADS, sizeof(typename Task<S>::Shared)},
+                 launch);
 }
 
 } // namespace
@@ -285,8 +291,13 @@ void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks
     const auto wide = [&](const Product &p) { return !narrow(p); };
     launch_some<Narrow, false>(queue, products, rows, books, follows, narrow);
     launch_some<Narrow, true>(queue, products, rows, books, follows, narrow);
-    launch_some<Wide, false>(queue, products, rows, books, follows, wide);
-    launch_some<Wide, true>(queue, products, rows, books, follows, wide);
+    if (rows <= 16)
+        launch_some<Wide<16>, false>(queue, products, rows, books, follows, wide);
+    else if (rows <= 32)
+        launch_some<Wide<32>, false>(queue, products, rows, books, follows, wide);
+    else
+        launch_some<Wide<64>, false>(queue, products, rows, books, follows, wide);
+    launch_some<Wide<32>, true>(queue, products, rows, books, follows, wide);
 }
 
 } // namespace rq::cuda
