@@ -223,46 +223,75 @@ RQ_DECODER(rq_decode_q2_k)
 }
 
 /* 0: third bits; 32: bit pairs; 96: a 6-bit scale for each 16; 108: F16 factor. */
+RQ_READS uint64_t rq_q3_k_codes(const rq_byte *block, int group)
+{
+    return rq_bit_pairs(block + 32, group) | rq_single_bits(block, group) << 2;
+}
+
+RQ_READS int rq_q3_k_scale(const rq_byte *block, int u)
+{
+    return (rq_field(block[96 + (u & 7)], 4 * (u >> 3), 4) |
+            rq_field(block[104 + (u & 3)], 2 * (u >> 2), 2) << 4) -
+           32;
+}
+
 RQ_DECODER(rq_decode_q3_k)
 {
-    const int u = group >> 1;
-    const int scale = rq_field(block[96 + (u & 7)], 4 * (u >> 3), 4) |
-                      rq_field(block[104 + (u & 3)], 2 * (u >> 2), 2) << 4;
-    rq_scale_centred(out, rq_bit_pairs(block + 32, group) | rq_single_bits(block, group) << 2,
-                     rq_load_f16(block + 108) * (float)(scale - 32), 4);
+    rq_scale_centred(out, rq_q3_k_codes(block, group),
+                     rq_load_f16(block + 108) * (float)rq_q3_k_scale(block, group >> 1), 4);
 }
 
 /* What Q4_K and Q5_K share. 0, 2: F16 factors; 4: a 6-bit scale and minimum for each run. */
-RQ_DECODES void rq_scale_k_run(rq_eight out, uint64_t codes, const rq_byte *block, int run)
+RQ_READS int rq_k_run_scale(const rq_byte *block, int run)
 {
     const int scales = block[4 + (run & 3)];
+    return run < 4 ? scales & 63 : (block[12 + (run & 3)] & 15) | scales >> 6 << 4;
+}
+
+RQ_READS int rq_k_run_minimum(const rq_byte *block, int run)
+{
     const int minimums = block[8 + (run & 3)];
-    const int nibbles = block[12 + (run & 3)];
-    const int scale = run < 4 ? scales & 63 : (nibbles & 15) | scales >> 6 << 4;
-    const int minimum = run < 4 ? minimums & 63 : nibbles >> 4 | minimums >> 6 << 4;
-    rq_scale_offset(out, codes, rq_load_f16(block) * (float)scale,
-                    -(rq_load_f16(block + 2) * (float)minimum));
+    return run < 4 ? minimums & 63 : block[12 + (run & 3)] >> 4 | minimums >> 6 << 4;
+}
+
+RQ_DECODES void rq_scale_k_run(rq_eight out, uint64_t codes, const rq_byte *block, int run)
+{
+    rq_scale_offset(out, codes, rq_load_f16(block) * (float)rq_k_run_scale(block, run),
+                    -(rq_load_f16(block + 2) * (float)rq_k_run_minimum(block, run)));
 }
 
 /* 16: nibbles, 64 together. */
+RQ_READS uint64_t rq_q4_k_codes(const rq_byte *block, int group)
+{
+    return rq_nibbles(&block[16 + 32 * (group >> 3)], group, 8);
+}
+
 RQ_DECODER(rq_decode_q4_k)
 {
-    rq_scale_k_run(out, rq_nibbles(&block[16 + 32 * (group >> 3)], group, 8), block, group >> 2);
+    rq_scale_k_run(out, rq_q4_k_codes(block, group), block, group >> 2);
 }
 
 /* 16: fifth bits; 48: nibbles, 64 together. */
+RQ_READS uint64_t rq_q5_k_codes(const rq_byte *block, int group)
+{
+    return rq_q4_k_codes(block + 32, group) | rq_single_bits(block + 16, group) << 4;
+}
+
 RQ_DECODER(rq_decode_q5_k)
 {
-    const uint64_t low = rq_nibbles(&block[48 + 32 * (group >> 3)], group, 8);
-    rq_scale_k_run(out, low | rq_single_bits(block + 16, group) << 4, block, group >> 2);
+    rq_scale_k_run(out, rq_q5_k_codes(block, group), block, group >> 2);
 }
 
 /* 0: nibbles, 128 together; 128: high bit pairs; 192: a signed scale for each 16; 208: F16 factor.
  */
+RQ_READS uint64_t rq_q6_k_codes(const rq_byte *block, int group)
+{
+    return rq_nibbles(&block[64 * (group >> 4)], group, 16) | rq_bit_pairs(block + 128, group) << 4;
+}
+
 RQ_DECODER(rq_decode_q6_k)
 {
-    const uint64_t low = rq_nibbles(&block[64 * (group >> 4)], group, 16);
-    rq_scale_centred(out, low | rq_bit_pairs(block + 128, group) << 4,
+    rq_scale_centred(out, rq_q6_k_codes(block, group),
                      rq_load_f16(block + 208) * (float)(int8_t)block[192 + (group >> 1)], 32);
 }
 
@@ -352,10 +381,15 @@ RQ_DECODER(rq_decode_iq1_s)
 
 /* 0: low index bytes; 32: high index bits and a shift for each group; 48: four words, each of four
  * 3-bit scales and a nibble of the F16 factor. */
+RQ_READS uint16_t rq_iq1_m_factor(const rq_byte *block)
+{
+    return (uint16_t)(block[49] >> 4 | (block[51] & 0xF0) | (block[53] & 0xF0) << 4 |
+                      (block[55] & 0xF0) << 8);
+}
+
 RQ_DECODER(rq_decode_iq1_m)
 {
-    const uint16_t factor = (uint16_t)(block[49] >> 4 | (block[51] & 0xF0) |
-                                       (block[53] & 0xF0) << 4 | (block[55] & 0xF0) << 8);
+    const uint16_t factor = rq_iq1_m_factor(block);
     const int nibble = rq_field(block[32 + (group >> 1)], 4 * (group & 1), 4);
     const int scale = rq_field(rq_load16(&block[48 + 2 * (group >> 3)]), 3 * (group >> 1 & 3), 3);
     rq_scale_iq1(out, books->iq1_s[block[group] | (nibble & 7) << 8],

@@ -32,16 +32,24 @@ static bool is_decoding(const twins *t)
     return decoding;
 }
 
+/* Whether a GPU rounds the input of a product with that type to 8 bits. */
+static bool takes_integers(const twins *t, rq_type type)
+{
+    const bool two_bits = type == RQ_IQ2_XXS || type == RQ_Q2_K;
+    if (strcmp(t->device->name, "cuda") != 0)
+        return two_bits && is_decoding(t);
+    return t->batch->rows <= RQ_DECODE_ROWS && (two_bits || type == RQ_IQ1_S || type == RQ_IQ1_M ||
+                                                type == RQ_IQ2_XS || type == RQ_IQ3_XXS);
+}
+
 /* Of a product with weights of that type, or with none. The CPU's table of kernels says which pack
  * their input into integers, and which have a BF16 form for prefill. */
 static double rounding_of(const twins *t, const rq_tensor *weights, bool attends)
 {
     if (t->options.exact)
         return IN_F32;
-    if (!t->device->is_host) {
-        const bool two_bits = weights && (weights->type == RQ_IQ2_XXS || weights->type == RQ_Q2_K);
-        return two_bits && is_decoding(t) ? IN_8_BITS : IN_F16;
-    }
+    if (!t->device->is_host)
+        return weights && takes_integers(t, weights->type) ? IN_8_BITS : IN_F16;
     rq_kernels kernels;
     rq_kernels_init(&kernels, rq_best_target(), false);
     if (weights && kernels.products[weights->type].pack)

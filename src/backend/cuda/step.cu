@@ -76,7 +76,7 @@ bool Backend::begin(const rq_batch *batch, int replay_key)
     batch_ = batch;
     rows_ = batch->rows;
     decoding_ = is_decode_step(*batch);
-    path_ = options_.exact ? Path::EXACT : decoding_ ? Path::DECODE : Path::PREFILL;
+    path_ = options_.exact ? Path::EXACT : rows_ <= RQ_DECODE_ROWS ? Path::DECODE : Path::PREFILL;
     queue_.stages().clear();
     queue_.set_overlap(path_ == Path::DECODE);
 

@@ -205,8 +205,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_EACH<C, BUNDLE>)
         members.output_rows[threadIdx.x] = row;
         members.factors[threadIdx.x] = p.factor(row);
     }
-    if constexpr (std::is_same_v<C, Iq2Codec>)
-        Iq2Codec::fill_table<THREADS>(table, books);
+    C::template fill_table<THREADS>(table, books);
     __syncthreads(); /* both are whole */
 
     const int tile = first_row / TILE_ROWS + warp_id();
@@ -220,7 +219,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_EACH<C, BUNDLE>)
         multiply<C, BUNDLE, rounded_count.value>(
             sums, readers, p.weights.cols / PANEL_COLS,
             p.input.from_col(p.input_col(first_row)).row<uint4>(0), members,
-            Ring<BUNDLE>{shared_address(memory)}, Iq2Codec::lane_table(table));
+            Ring<BUNDLE>{shared_address(memory)}, C::lane_table(table));
     };
     /* Short bundles are the rule only for routed experts, whose types are narrow. */
     constexpr bool NARROW = C::PANEL_BYTES < TILE_ROWS * PANEL_COLS;
@@ -245,16 +244,14 @@ void launch_bundles(Queue &queue, const Product &p, int rows, const rq_codebooks
     constexpr int FULL_ROWS = WARPS * WARP_TILES * TILE_ROWS;
     const int block_rows = p.gated() || p.group_rows % FULL_ROWS ? FULL_ROWS / 2 : FULL_ROWS;
     const int blocks = RQ_CEIL_DIV(p.weights.rows, block_rows);
-    const size_t table_bytes = p.weights.codec == Codec::IQ2 ? Iq2Codec::TABLE_BYTES : 0;
     const size_t result_bytes = BUNDLE * RESULT_PITCH * sizeof(uint32_t);
-    const Grid grid = {
-        dim3(std::min(blocks, BAND_BLOCKS), p.max_bundles(rows, BUNDLE),
-             RQ_CEIL_DIV(blocks, BAND_BLOCKS)),
-        THREADS,
-        SLAB_ALIGNMENT +
-            std::max<size_t>(Ring<BUNDLE>::bytes(queue.card().hopper) + table_bytes, result_bytes)};
     const auto launch = [&](auto codec) {
-        queue.launch(matmul_kernel<decltype(codec), BUNDLE>, grid, p, rows, block_rows, books);
+        using C = decltype(codec);
+        const size_t bytes = Ring<BUNDLE>::bytes(queue.card().hopper) + C::TABLE_BYTES;
+        const Grid grid = {dim3(std::min(blocks, BAND_BLOCKS), p.max_bundles(rows, BUNDLE),
+                                RQ_CEIL_DIV(blocks, BAND_BLOCKS)),
+                           THREADS, SLAB_ALIGNMENT + std::max(bytes, result_bytes)};
+        queue.launch(matmul_kernel<C, BUNDLE>, grid, p, rows, block_rows, books);
     };
     if (p.weights.codec == Codec::BLOCKS)
         launch(AnyBlockCodec{});

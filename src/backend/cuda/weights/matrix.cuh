@@ -23,7 +23,13 @@ static_assert(PANEL_COLS == RQ_WIDTH_STEP);
 
 constexpr int MAX_SPLIT = 8; /* see Product::split */
 
-enum class Codec : uint8_t { AS_FILED, BLOCKS, HALVES, Q8, FP8, FP4, IQ2, Q2K, Q3K };
+/* Those from IQ2 on take integers in decode. */
+// clang-format off
+enum class Codec : uint8_t {
+    AS_FILED, BLOCKS, HALVES, Q8, FP8, FP4, Q3K, Q4K, Q5K, Q6K,
+    IQ2, Q2K, IQ1S, IQ1M, IQ2XS, IQ3XXS
+};
+// clang-format on
 
 __host__ __device__ constexpr Codec codec_for(rq_type type)
 {
@@ -45,24 +51,37 @@ __host__ __device__ constexpr Codec codec_for(rq_type type)
         return Codec::Q2K;
     case RQ_Q3_K:
         return Codec::Q3K;
+    case RQ_Q4_K:
+        return Codec::Q4K;
+    case RQ_Q5_K:
+        return Codec::Q5K;
+    case RQ_Q6_K:
+        return Codec::Q6K;
+    case RQ_IQ1_S:
+        return Codec::IQ1S;
+    case RQ_IQ1_M:
+        return Codec::IQ1M;
+    case RQ_IQ2_XS:
+        return Codec::IQ2XS;
+    case RQ_IQ3_XXS:
+        return Codec::IQ3XXS;
     default:
         return Codec::BLOCKS;
     }
 }
 
-constexpr bool takes_integers(Codec codec)
+__host__ __device__ constexpr bool takes_integers(Codec codec)
 {
-    return codec == Codec::IQ2 || codec == Codec::Q2K;
+    return codec >= Codec::IQ2;
 }
 
-/* Only the streaming kernel takes integers, and past this width it has no room for their inputs on
+/* Only the streaming kernel takes integers, and past some width it has no room for their inputs on
  * a small card. */
-constexpr int MOST_INTEGER_COLS = 16384;
-
 constexpr Codec codec_for(rq_type type, int cols)
 {
     const Codec own = codec_for(type);
-    return takes_integers(own) && cols > MOST_INTEGER_COLS ? Codec::BLOCKS : own;
+    const int most_cols = own == Codec::IQ3XXS ? 12288 : 16384;
+    return takes_integers(own) && cols > most_cols ? Codec::BLOCKS : own;
 }
 
 /* One kernel reads a gate and its `up` together, so if their codecs differ both keep their blocks.

@@ -105,17 +105,25 @@ struct IntegerDots {
     RQ_DEVICE void add(const typename C::Raw &raw, const uint8_t *step, int row_bytes, int,
                        uint32_t table)
     {
-        const typename C::Integers w = C::integers(raw, table + lane_id() * sizeof(uint32_t));
+        constexpr int RUN_WORDS = LANE_COLS / 4 / C::RUNS;
+        const typename C::Integers w = C::integers(raw, table);
 #pragma unroll
         for (int row = 0; row < ROWS; row++, step += row_bytes) {
             const uint4 a = reinterpret_cast<const uint4 *>(step)[lane_id() % QUAD];
             const uint4 b = reinterpret_cast<const uint4 *>(step)[lane_id() % QUAD + QUAD];
             const uint2 rest = reinterpret_cast<const uint2 *>(step + STEP_COLS)[lane_id() % QUAD];
-            const InputBytes x = {
-                {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, __uint_as_float(rest.x), rest.y};
+            const uint32_t x[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
-            for (int i = 0; i < 2; i++)
-                sums[row][i] = fmaf(C::dot(w, i, x), x.scale, sums[row][i]);
+            for (int i = 0; i < 2; i++) {
+                int dots[C::RUNS] = {};
+#pragma unroll
+                for (int word = 0; word < LANE_COLS / 4; word++)
+                    dots[word / RUN_WORDS] =
+                        __dp4a(static_cast<int>(w.words[i][word]), static_cast<int>(x[word]),
+                               dots[word / RUN_WORDS]);
+                sums[row][i] =
+                    fmaf(C::weigh(w, i, dots, rest.y), __uint_as_float(rest.x), sums[row][i]);
+            }
         }
     }
 

@@ -118,6 +118,7 @@ struct Task {
     }
 
     /* The whole block copies an input into shared memory, as the bundle's row i. */
+    template <bool RARE>
     RQ_DEVICE void stage(const uint4 *from, int i, const Layout &layout, uint8_t *memory) const
     {
         const Matrix &m = job->product.weights;
@@ -129,10 +130,24 @@ struct Task {
                 IntegerDots<Iq2Codec, 1>::stage(to, chunk, __ldcg(from + chunk));
             else if (m.codec == Codec::Q2K)
                 IntegerDots<Q2kCodec, 1>::stage(to, chunk, __ldcg(from + chunk));
+            else if (RARE && takes_integers(m.codec)) /* all grids keep the columns in order */
+                IntegerDots<GridCodec<Iq1SGrid>, 1>::stage(to, chunk, __ldcg(from + chunk));
             else
                 copy_async(shared_address(to) + chunk * sizeof(uint4), from + chunk);
         }
         commit_copies();
+    }
+
+    /* No warp may still be using the last one, and a block-wide barrier must follow. */
+    template <bool RARE>
+    RQ_DEVICE void fill_table(const Layout &layout, uint8_t *memory) const
+    {
+        with_codec<RARE>(job->product.weights.codec, [&](auto codec) {
+            using C = decltype(codec);
+            if constexpr (C::TABLE_BYTES > 0)
+                C::template fill_integer_table<THREADS>(reinterpret_cast<uint4 *>(memory),
+                                                        layout.books);
+        });
     }
 
     template <class C, int COUNT, class Table>
@@ -162,8 +177,7 @@ struct Task {
         }
     }
 
-    /* Codec::BLOCKS is left out unless BLOCKS, as its many loops cost the others registers. */
-    template <bool BLOCKS>
+    template <bool RARE>
     RQ_DEVICE void multiply(Ring &ring, const Runs &runs, const Layout &layout,
                             uint8_t *memory) const
     {
@@ -171,22 +185,23 @@ struct Task {
         await_copies<0>();
         __syncthreads(); /* the input and the code books are whole, and the last sums are read */
         const Matrix &m = job->product.weights;
-        if (BLOCKS && m.codec == Codec::BLOCKS)
+        if (RARE && m.codec == Codec::BLOCKS)
             return with_type(m.type, [&](auto type) {
-                if constexpr (codec_for(type.value) == Codec::BLOCKS)
+                if constexpr (RARE && ROWS != FEW_ROWS && codec_for(type.value) == Codec::BLOCKS)
                     multiply_as<BlockCodec<BlockFormat<type.value>>, ROWS>(
                         ring, runs, layout, memory,
                         reinterpret_cast<const rq_codebooks *>(memory + layout.books_at));
             });
-        with_codec(m.codec, [&](auto codec) {
+        with_codec<RARE>(m.codec, [&](auto codec) {
             using C = decltype(codec);
+            const uint32_t table = C::lane_integer_table(reinterpret_cast<uint4 *>(memory));
             /* Only on the tensor cores are further rows free. The others take two when there are
              * many. */
             if constexpr (!C::INTEGERS || ROWS == DECODE_BUNDLE)
                 if (!C::INTEGERS || count > 1)
-                    return multiply_as<C, ROWS>(ring, runs, layout, memory, shared_address(memory));
+                    return multiply_as<C, ROWS>(ring, runs, layout, memory, table);
             if constexpr (C::INTEGERS)
-                multiply_as<C, 1>(ring, runs, layout, memory, shared_address(memory));
+                multiply_as<C, 1>(ring, runs, layout, memory, table);
         });
     }
 
@@ -217,15 +232,13 @@ struct Task {
 };
 
 /* Readies the barriers and the code books. A block-wide barrier must follow. */
-template <bool BLOCKS>
+template <bool RARE>
 RQ_DEVICE Ring prepare(const Layout &layout, uint8_t *memory, int warp)
 {
     __shared__ uint64_t arrivals[WARPS][MAX_SLOTS];
     if (threadIdx.x < WARPS * MAX_SLOTS)
         Arrival{shared_address(&arrivals[0][0] + threadIdx.x)}.init();
-    if (layout.has_table)
-        Iq2Codec::fill_integer_table<THREADS>(reinterpret_cast<uint4 *>(memory), layout.books);
-    if constexpr (BLOCKS) {
+    if constexpr (RARE) {
 #pragma unroll 1
         for (int at = layout.book_range.first + threadIdx.x * sizeof(uint4);
              at < layout.book_range.end; at += THREADS * sizeof(uint4))
@@ -278,7 +291,7 @@ RQ_DEVICE Task<ROWS> few_rows_task(const FewRowsLaunch &launch, int stage)
     return task;
 }
 
-template <int ROWS, bool BLOCKS>
+template <int ROWS, bool RARE>
 __global__ void __launch_bounds__(THREADS, 2)
     few_rows_kernel(Turn turn, const __grid_constant__ FewRowsLaunch launch)
 {
@@ -286,7 +299,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     __shared__ Results<ROWS> results[2];
     const int warp = uniform_warp_id();
     const Layout &layout = launch.layout;
-    Ring ring = prepare<BLOCKS>(layout, memory, warp);
+    Ring ring = prepare<RARE>(layout, memory, warp);
     __syncthreads(); /* the barriers are ready */
 
     const int stages = launch.barrier ? 2 : 1;
@@ -301,8 +314,10 @@ __global__ void __launch_bounds__(THREADS, 2)
         /* If the picks are still being made, it is the input that is known beforehand, and not the
          * weights. */
         const bool routed = task.tiles && p.routed(), blind = stage == 0 && routed && !p.settled;
+        if (stage == 0)
+            task.template fill_table<RARE>(layout, memory);
         if (blind) {
-            task.stage(input, 0, layout, memory);
+            task.template stage<RARE>(input, 0, layout, memory);
             turn.await();
         }
         task.start(ring, runs, routed ? p.routing.bundles[task.bundle].origin : 0, job.eager);
@@ -318,20 +333,22 @@ __global__ void __launch_bounds__(THREADS, 2)
             await_grid(launch.barrier, [&] {
                 ring.fill();
                 task.describe(results[1], output_row);
+                task.template fill_table<RARE>(layout, memory);
             });
             launch.second_turn.note_start();
         }
         if (task.tiles && !blind) {
 #pragma unroll 1
             for (int i = 0; i < task.count; i++)
-                task.stage(input + i * (p.input.stride / GROUP_COLS), i, layout, memory);
+                task.template stage<RARE>(input + i * (p.input.stride / GROUP_COLS), i, layout,
+                                          memory);
         }
-        task.template multiply<BLOCKS>(ring, runs, layout, memory);
+        task.template multiply<RARE>(ring, runs, layout, memory);
     }
     results[stages - 1].write(layout, memory);
 }
 
-template <bool BLOCKS>
+template <bool RARE>
 __global__ void __launch_bounds__(THREADS, 2)
     many_rows_kernel(Turn turn, const __grid_constant__ ManyRowsLaunch launch)
 {
@@ -340,7 +357,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     const Job &job = launch.job;
     const Product &p = job.product;
     const int warp = uniform_warp_id();
-    Ring ring = prepare<BLOCKS>(launch.layout, memory, warp);
+    Ring ring = prepare<RARE>(launch.layout, memory, warp);
+    Task<DECODE_BUNDLE>{&job}.fill_table<RARE>(launch.layout, memory);
     __syncthreads(); /* the barriers are ready */
     turn.await();
     turn.admit_next();
@@ -358,8 +376,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     task.describe(results, [&](int i) { return rows[i]; });
 #pragma unroll 1
     for (int i = 0; i < task.count; i++)
-        task.stage(task.input(i ? rows[1] : rows[0]), i, launch.layout, memory);
-    task.multiply<BLOCKS>(ring, runs, launch.layout, memory);
+        task.template stage<RARE>(task.input(i ? rows[1] : rows[0]), i, launch.layout, memory);
+    task.multiply<RARE>(ring, runs, launch.layout, memory);
     results.write(launch.layout, memory);
 }
 
@@ -367,15 +385,16 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 void launch_few_rows(Queue &queue, Turn turn, const FewRowsPlan &plan)
 {
-    const auto kernel = plan.launch.rows > 1            ? few_rows_kernel<FEW_ROWS, false>
-                        : plan.launch.layout.has_blocks ? few_rows_kernel<1, true>
-                                                        : few_rows_kernel<1, false>;
+    const bool rare = plan.launch.layout.has_rare;
+    const auto one = rare ? few_rows_kernel<1, true> : few_rows_kernel<1, false>;
+    const auto several = rare ? few_rows_kernel<FEW_ROWS, true> : few_rows_kernel<FEW_ROWS, false>;
+    const auto kernel = plan.launch.rows > 1 ? several : one;
     queue.launch_as(turn, kernel, {plan.blocks, THREADS, plan.shared_bytes}, plan.launch);
 }
 
 void launch_many_rows(Queue &queue, const ManyRowsPlan &plan)
 {
-    queue.launch(plan.launch.layout.has_blocks ? many_rows_kernel<true> : many_rows_kernel<false>,
+    queue.launch(plan.launch.layout.has_rare ? many_rows_kernel<true> : many_rows_kernel<false>,
                  {plan.blocks, THREADS, plan.shared_bytes}, plan.launch);
 }
 

@@ -28,9 +28,9 @@ struct Job {
         eager; /* of a ring, and how many of them are in flight while it waits for its input */
 };
 
-/* Where things are in a block's shared memory. IQ2_XXS's table, if there is one, comes first. */
+/* Where things are in a block's shared memory. The task's table, if it has one, comes first. */
 struct Layout {
-    bool has_table, has_blocks;
+    bool has_rare;           /* codecs */
     BookRange book_range;    /* of the code books that are copied */
     int books_at;            /* where all of them would start */
     int input_at, row_bytes; /* [rows of a bundle] */

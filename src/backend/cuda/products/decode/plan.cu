@@ -69,7 +69,10 @@ int tasks(const Job &job)
 /* How long a task takes, in bytes. Unpacking a narrow type costs what this many would. */
 int64_t task_cost(const Job &job)
 {
-    const int least_panel_cost = job.product.weights.codec == Codec::BLOCKS ? 6000 : 2400;
+    const Codec codec = job.product.weights.codec;
+    const int least_panel_cost = codec == Codec::BLOCKS                      ? 6000
+                                 : is_common(codec) || takes_integers(codec) ? 2400
+                                                                             : 3600;
     const int64_t panels =
         job.task_tiles * (job.product.gated() ? 2 : 1) * (job.product.weights.cols / PANEL_COLS);
     return panels * std::max(job.panel_bytes, least_panel_cost);
@@ -101,7 +104,7 @@ void deal_blocks(Job *jobs, int count, int processors)
 /* One layout for all the jobs, up to the rings. */
 Layout lay_out(const Job *jobs, int count, const rq_codebooks *books)
 {
-    int sums_bytes = 0, bundle_rows = 0;
+    int table_bytes = 0, sums_bytes = 0, bundle_rows = 0;
     Layout layout = {};
     layout.books = books;
     BookRange &range = layout.book_range = book_range(RQ_F32);
@@ -110,9 +113,9 @@ Layout lay_out(const Job *jobs, int count, const rq_codebooks *books)
         with_codec(m.codec == Codec::BLOCKS ? Codec::HALVES : m.codec, [&](auto codec) {
             layout.row_bytes =
                 std::max(layout.row_bytes, m.steps() * Dots<decltype(codec), 1>::STEP_BYTES);
+            table_bytes = std::max(table_bytes, decltype(codec)::TABLE_BYTES);
         });
-        layout.has_table |= m.codec == Codec::IQ2;
-        layout.has_blocks |= m.codec == Codec::BLOCKS;
+        layout.has_rare |= !is_common(m.codec);
         const BookRange needed = book_range(m.type);
         range = {std::min(range.first, needed.first), std::max(range.end, needed.end)};
         sums_bytes = std::max<int>(sums_bytes, job->task_tiles * tile_runs(*job) *
@@ -122,7 +125,6 @@ Layout lay_out(const Job *jobs, int count, const rq_codebooks *books)
     }
     if (bundle_rows > 1) /* two quads load together, each half a line of its own row */
         layout.row_bytes = RQ_ROUND_UP(layout.row_bytes, CACHE_LINE) + CACHE_LINE / 2;
-    const int table_bytes = layout.has_table ? Iq2Codec::TABLE_BYTES : 0;
     layout.books_at = table_bytes - range.first;
     layout.input_at = table_bytes + std::max(range.end - range.first, 0);
     layout.sums_at = layout.input_at + bundle_rows * layout.row_bytes;

@@ -202,7 +202,7 @@ RQ_DEVICE void with_type(int type, Visit visit)
 #undef RQ_VISIT
 }
 
-/* The bytes of rq_codebooks that a type reads. */
+/* The bytes of rq_codebooks that a type reads, if it has no codec of its own. */
 struct BookRange {
     int first, end;
 };
@@ -215,17 +215,10 @@ inline BookRange book_range(int type)
         offsetof(rq_codebooks, book), offsetof(rq_codebooks, book) + sizeof(rq_codebooks::book)    \
     }
     switch (type) {
-    case RQ_IQ2_XS:
-        return RQ_RANGE_OF(iq2_xs);
     case RQ_IQ2_S:
         return RQ_RANGE_OF(iq2_s);
-    case RQ_IQ3_XXS:
-        return RQ_RANGE_OF(iq3_xxs);
     case RQ_IQ3_S:
         return RQ_RANGE_OF(iq3_s);
-    case RQ_IQ1_S:
-    case RQ_IQ1_M:
-        return RQ_RANGE_OF(iq1_s);
     case RQ_IQ4_NL:
     case RQ_IQ4_XS:
         return RQ_RANGE_OF(iq4_nl);

@@ -9,13 +9,19 @@
  *     pack(panel, half, source)      writes the lane's share
  *     load(panel, half) -> Raw       from a pointer, or from an address in shared memory
  *     expand(raw, group, table) -> Group
+ *     TABLE_BYTES    of a table in shared memory
+ *     fill_table(table, books)       by a whole block; a barrier must follow
+ *     lane_table(table)              what `expand` wants for `table`
  *
- * The 2-bit types are bound by unpacking and not by memory, so for decode they also have a cheaper
- * product with inputs rounded to 8 bits. They set INTEGERS, and add
+ * The narrowest types are bound by unpacking and not by memory, so for decode they also have a
+ * cheaper product with inputs rounded to 8 bits. They set INTEGERS, and add
  *
  *     byte_of(col)                   where a lane's input keeps each of its 32 columns
+ *     fill_integer_table, lane_integer_table
  *     integers(raw, table) -> Integers
- *     dot(integers, row, input)      the lane's 32 columns of its row 0 or 1
+ *     RUNS                           1, or 2 if each 16 of those columns have a scale of their own
+ *     weigh(integers, row, dots, sums)   scales the runs' products for the lane's row 0 or 1, given
+ *                                    the input's sums over each 16 columns as two 16-bit numbers
  *
  * `half` is the step within the panel. The product kernels are generic over this, so a format is
  * tuned once for decode and prefill.
@@ -46,20 +52,15 @@ constexpr int LANE_PAIRS = LANE_COLS / 2;
 constexpr int WARP_CHUNK = WARP * sizeof(uint4); /* 16 bytes for each lane */
 constexpr float F16_LARGEST = 65504, F16_SMALLEST = 0x1p-24F;
 
-/* A lane's 32 columns of an input, as signed bytes. */
-struct InputBytes {
-    uint32_t words[LANE_COLS / 4];
-    float scale;
-    uint32_t sums; /* of the bytes of each 16 columns, as two 16-bit numbers */
+struct WithoutTable {
+    static constexpr int TABLE_BYTES = 0;
 
-    RQ_DEVICE int dot(const uint32_t *weights, int first, int count) const
+    template <int THREADS>
+    static RQ_DEVICE void fill_table(uint4 *, const rq_codebooks *)
     {
-        int sum = 0;
-#pragma unroll
-        for (int i = first; i < first + count; i++)
-            sum = __dp4a(static_cast<int>(weights[i]), static_cast<int>(words[i]), sum);
-        return sum;
     }
+    static RQ_DEVICE uint32_t lane_table(const uint4 *) { return 0; }
+    static RQ_DEVICE uint32_t lane_integer_table(const uint4 *) { return 0; }
 };
 
 /* The 32 columns of two rows that a lane packs, in the file's layout. */
@@ -136,10 +137,12 @@ RQ_DEVICE __half2 bytes_plus_1024(uint32_t word, int pair)
     return as_halves(__byte_perm(word, F16_1024 >> 8, pair ? 0x4342 : 0x4140));
 }
 
-/* The same bytes, less `bias`. */
-RQ_DEVICE __half2 biased_bytes(uint32_t word, int pair, int bias = 128)
+/* The same bytes, less `bias` and over 2^shift. */
+RQ_DEVICE __half2 biased_bytes(uint32_t word, int pair, int bias = 128, int shift = 0)
 {
-    return __hsub2(bytes_plus_1024(word, pair), as_halves((F16_1024 + bias) * BOTH_HALVES));
+    const uint32_t power = F16_1024 - (shift << 10);
+    return __hsub2(as_halves(__byte_perm(word, power >> 8, pair ? 0x4342 : 0x4140)),
+                   as_halves((power + bias) * BOTH_HALVES));
 }
 
 /* One of a word's two F16 values, twice. */

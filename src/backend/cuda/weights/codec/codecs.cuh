@@ -3,16 +3,19 @@
 
 #include "backend/cuda/weights/codec/blocks.cuh"
 #include "backend/cuda/weights/codec/fp4.cuh"
+#include "backend/cuda/weights/codec/grids.cuh"
 #include "backend/cuda/weights/codec/iq2.cuh"
 #include "backend/cuda/weights/codec/k_quants.cuh"
+#include "backend/cuda/weights/codec/q2_k.cuh"
 #include "backend/cuda/weights/codec/wide.cuh"
 
 namespace rq::cuda
 {
 
-/* Calls visit(C{}) with the codec of that name, which is neither AS_FILED nor BLOCKS. */
+/* Calls visit(C{}) with the codec of that name, and does nothing for AS_FILED or BLOCKS. A kernel
+ * that is short of time or registers has a faster version without the RARE ones. */
 #pragma nv_exec_check_disable
-template <class Visit>
+template <bool RARE = true, class Visit>
 __host__ __device__ __forceinline__ void with_codec(Codec codec, Visit visit)
 {
     switch (codec) {
@@ -29,8 +32,36 @@ __host__ __device__ __forceinline__ void with_codec(Codec codec, Visit visit)
     case Codec::Q2K:
         return visit(Q2kCodec{});
     default:
-        return visit(Q3kCodec{});
+        break;
     }
+    if constexpr (RARE) {
+        switch (codec) {
+        case Codec::IQ1S:
+            return visit(GridCodec<Iq1SGrid>{});
+        case Codec::IQ1M:
+            return visit(GridCodec<Iq1MGrid>{});
+        case Codec::IQ2XS:
+            return visit(GridCodec<Iq2XsGrid>{});
+        case Codec::IQ3XXS:
+            return visit(GridCodec<Iq3XxsGrid>{});
+        case Codec::Q3K:
+            return visit(KCodec<3>{});
+        case Codec::Q4K:
+            return visit(KCodec<4>{});
+        case Codec::Q5K:
+            return visit(KCodec<5>{});
+        case Codec::Q6K:
+            return visit(KCodec<6>{});
+        default:
+            break;
+        }
+    }
+}
+
+constexpr bool is_common(Codec codec)
+{
+    return codec == Codec::HALVES || codec == Codec::Q8 || codec == Codec::FP8 ||
+           codec == Codec::FP4 || codec == Codec::IQ2 || codec == Codec::Q2K;
 }
 
 /* Codec::BLOCKS of any type, for the kernels that are too large to have a copy for each. It expands

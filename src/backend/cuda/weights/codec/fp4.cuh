@@ -12,7 +12,7 @@ namespace rq::cuda
  * An E2M1 code with its sign at bit 7 of a byte and the rest at bits 3 to 1 is the upper half of
  * the F16 of its value times 2^-14. Each byte of a word holds one code that way, and another in the
  * bits left over: its sign at bit 0 and the rest at bits 6 to 4. */
-struct Fp4Codec {
+struct Fp4Codec : WithoutTable {
     static constexpr int SCALES_AT = 2 * WARP_CHUNK;
     static constexpr int STEP_BYTES = SCALES_AT + 2 * WARP;
     static constexpr int PANEL_BYTES = PANEL_STEPS * STEP_BYTES;

@@ -1,7 +1,7 @@
 /* The codec of IQ2_XXS. */
 #pragma once
 
-#include "backend/cuda/weights/codec/codec.cuh"
+#include "backend/cuda/weights/codec/signs.cuh"
 
 namespace rq::cuda
 {
@@ -10,14 +10,13 @@ namespace rq::cuda
  * A lane's 16 bytes are each row's four grid indices, then each row's word of signs.
  *
  * The signs of pair p of group q are bits 15 - j and 31 - j with j = 4p + q, so one shift brings
- * both to an F16 pair's sign bits. That fills the word and leaves no room for the 4-bit scale. But
- * a group's signs have even parity, and each group has its own bit of every nibble: with the scale
- * XORed into the lowest nibble, the XOR of all eight nibbles gives it back. */
+ * both to an F16 pair's sign bits. They hide the scale. */
 struct Iq2Codec {
     static constexpr int FACTORS_AT = PANEL_STEPS * WARP_CHUNK;
     static constexpr int PANEL_BYTES = FACTORS_AT + TILE_ROWS * sizeof(__half);
     static constexpr bool WHOLE_STEPS = false;
     static constexpr bool INTEGERS = true;
+    static constexpr int RUNS = 1;
     static constexpr int AHEAD = 2;
 
     /* The grid in shared memory, as F16 quarters. A 16-byte load is served eight lanes at a time,
@@ -30,7 +29,6 @@ struct Iq2Codec {
         uint32_t factors;
     };
 
-    /* All THREADS threads of the block fill it; a barrier must follow. */
     template <int THREADS>
     static RQ_DEVICE void fill_table(uint4 *table, const rq_codebooks *books)
     {
@@ -49,7 +47,6 @@ struct Iq2Codec {
         }
     }
 
-    /* What `expand` wants for `table`. */
     static RQ_DEVICE uint32_t lane_table(const uint4 *table)
     {
         return shared_address(table + lane_id() % COPIES);
@@ -91,22 +88,14 @@ struct Iq2Codec {
         return __dp4a(indices, static_cast<uint32_t>(COPIES * sizeof(uint4)) << 8 * group, table);
     }
 
-    /* Both rows' scales, four times too large, and their words of signs without them. */
-    struct Untangled {
+    /* With both rows' scales, four times too large. */
+    struct Untangled : Signs {
         __half2 scales;
-        uint32_t signs[2];
 
         RQ_DEVICE explicit Untangled(const Raw &raw)
+            : Signs(raw.words.z, raw.words.w),
+              scales(__hmul2(plus_half(hidden), as_halves(raw.factors)))
         {
-            uint32_t folded = __byte_perm(raw.words.z, raw.words.w, 0x5410) ^
-                              __byte_perm(raw.words.z, raw.words.w, 0x7632);
-            folded ^= folded >> 8;
-            const uint32_t codes = (folded ^ folded >> 4) & 15 * BOTH_HALVES;
-            const __half2 steps =
-                __hadd2(as_halves(codes | F16_1024 * BOTH_HALVES), __float2half2_rn(0.5F - 1024));
-            scales = __hmul2(steps, as_halves(raw.factors));
-            signs[0] = masked_xor(codes, 15, raw.words.z);
-            signs[1] = raw.words.w ^ codes >> 16;
         }
     };
 
@@ -156,13 +145,13 @@ struct Iq2Codec {
         float scales[2];
     };
 
-    /* `table` is the address of the lane's word of entry 0. */
+    static RQ_DEVICE uint32_t lane_integer_table(const uint4 *table)
+    {
+        return shared_address(table) + lane_id() * sizeof(uint32_t);
+    }
+
     static RQ_DEVICE Integers integers(const Raw &raw, uint32_t table)
     {
-        constexpr uint32_t POSITIVE = 0x2B1908, NEGATIVE = 0xD5E7F8, PICKS_NEGATIVE = 0x44444444;
-        /* Its last byte is never picked. With a variable there the compiler keeps it in a register,
-         * where it would make a constant anew for each permute. */
-        const uint32_t positive = POSITIVE | table << 24;
         const Untangled u(raw);
         const float2 scales = __half22float2(__hmul2(u.scales, __float2half2_rn(0.25F)));
         Integers out = {{}, {scales.x, scales.y}};
@@ -171,20 +160,18 @@ struct Iq2Codec {
             const int row = i / LANE_GROUPS, group = i % LANE_GROUPS;
             const uint32_t signs = group ? u.signs[row] << (group - 1) : u.signs[row] >> 1;
             const uint32_t picks =
-                masked_or(signs, PICKS_NEGATIVE,
+                masked_or(signs, PICKS_SECOND,
                           load_weights4(entry_address(table, word_of(raw.words, row), group)));
-#pragma unroll
-            for (int half = 0; half < 2; half++)
-                asm("prmt.b32 %0, %1, %2, %3;"
-                    : "=r"(out.words[row][2 * group + half])
-                    : "r"(positive), "r"(NEGATIVE), "r"(picks >> 16 * half));
+            const uint2 bytes = pick_of_six(picks, IQ2_POSITIVE, IQ2_NEGATIVE, table);
+            out.words[row][2 * group] = bytes.x;
+            out.words[row][2 * group + 1] = bytes.y;
         }
         return out;
     }
 
-    static RQ_DEVICE float dot(const Integers &w, int row, const InputBytes &x)
+    static RQ_DEVICE float weigh(const Integers &w, int row, const int (&dots)[RUNS], uint32_t)
     {
-        return w.scales[row] * x.dot(w.words[row], 0, LANE_COLS / 4);
+        return w.scales[row] * dots[0];
     }
 };
 

@@ -8,7 +8,7 @@ namespace rq::cuda
 
 /* F16, BF16 and F32, kept as the F16 operands that the products would round them to.
  * A step is [8 fragments][32 lanes] of 16 bytes. */
-struct HalvesCodec {
+struct HalvesCodec : WithoutTable {
     static constexpr int FRAGMENTS = 2 * LANE_GROUPS;
     static constexpr int STEP_BYTES = FRAGMENTS * WARP_CHUNK;
     static constexpr int PANEL_BYTES = PANEL_STEPS * STEP_BYTES;
@@ -66,7 +66,7 @@ struct HalvesCodec {
 /* A byte a weight. A step is [4 groups][32 lanes] of 16 bytes, eight codes of each row, followed by
  * SCALE_BYTES of scales. */
 template <int SCALE_BYTES>
-struct ByteLayout {
+struct ByteLayout : WithoutTable {
     static constexpr int SCALES_AT = LANE_GROUPS * WARP_CHUNK;
     static constexpr int STEP_BYTES = SCALES_AT + SCALE_BYTES;
     static constexpr int PANEL_BYTES = PANEL_STEPS * STEP_BYTES;
