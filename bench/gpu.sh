@@ -7,6 +7,7 @@
 #     kernels     the goldens, also with experts on the host; the drafters; reuse; each operation
 #                 against its twin; and models with their values far from the usual range
 #     cards       the kernels of Ampere and of Blackwell, as cards of 28 to 128 SMs. On Hopper only
+#     ranks       2 and 4 NCCL ranks on one card, and the speed of one rank's share
 #     suspend     a run with experts on the host, stopped for $SUSPEND_SECONDS (600)
 #     sanitizer   compute-sanitizer's memcheck and racecheck
 #     speed       Flash in Q2, and the other weights; also with those cards' kernels
@@ -24,6 +25,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
+export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0} # or a large model would take every card
 BUILD=${BUILD:-build}
 SCRATCH=${SCRATCH:-/dev/shm}
 LOGS=${LOGS:-$BUILD/gpu-logs}
@@ -130,6 +132,17 @@ part_cards() {
             --shared-memory $SMALL_SHARED
     done
     wait
+}
+
+part_ranks() {
+    local ranks
+    check ranks "$BUILD/tests/test_ranks" --cuda
+    check ranks-in-use "$PYTEST" --rorqual="$RORQUAL" --device cuda -k cuda tests/e2e/test_ranks.py
+    wait
+    for ranks in "" 2 4; do
+        measure "One of ${ranks:-1} ranks" synthetic flash:q2 --depth 2k --prefill 32k --decode 128 \
+            ${ranks:+--share "$ranks"}
+    done
 }
 
 # The reply must be that of a run that was left alone.

@@ -60,16 +60,18 @@ typedef struct {
     const char *engram;          /* V4.1's tables, if not the model's own: a GGUF or a checkpoint */
     bool no_pin;                 /* pin no experts in RAM for a GPU */
     uint64_t host_memory;        /* the most bytes to have resident; more experts stay on disk */
-    const char *hosts;           /* more ranks, on CPUs: "localhost" or SSH names, with commas */
-    const char *split;           /* all ranks' proportions, such as "2,1,1"; default: equal */
+    const char *hosts;           /* more ranks: "localhost" or SSH names, with commas */
+    const char *split;           /* all ranks' proportions, such as "2,1,1"; default: chosen */
     const char *program;         /* `rorqual`, which those ranks run; default: from the PATH */
     const char *remote_program;  /* the same on other machines; default: at the same path */
+    const char *gpus;            /* CUDA's cards, such as "0,2"; default: one if it fits, or all */
+    const char *interface_name;  /* of the network between machines; default: the one SSH used */
 } rq_engine_options;
 
 #define RQ_ENGINE_OPTIONS_INIT                                                                     \
     {                                                                                              \
         sizeof(rq_engine_options), NULL, 0, 0, 0, false, 0, NULL, NULL, NULL, 0, 0, NULL, false,   \
-            0, NULL, NULL, NULL, NULL                                                              \
+            0, NULL, NULL, NULL, NULL, NULL, NULL                                                  \
     }
 
 /* `path` is a GGUF file, its first part, or a checkpoint folder. `options` may be NULL. On failure

@@ -163,9 +163,10 @@ typedef struct {
     /* With the option `peers`: OUTPUT = the sum of every rank's OUTPUT. */
     void (*sum)(rq_backend *be);
     /* Before `begin`, on the first of several ranks: starts the same pass on the others. Returns
-     * this rank's shard of `network`, which the pass then runs. */
+     * this rank's shard of `network`, which the pass then runs. All ranks must agree on whether it
+     * `replays`, which is to have a `replay_key`. */
     const rq_network *(*lead)(rq_backend *be, const rq_network *network, const rq_batch *batch,
-                              bool skips);
+                              bool skips, bool replays);
 } rq_backend_ops;
 
 /* Each back end's own state begins with this. */
@@ -190,13 +191,23 @@ typedef struct {
     rq_path counts;
 } rq_expert_options;
 
-/* The other ranks, for a back end that holds only a shard of a network: see model/shard.h. */
+/* The other ranks, for a back end that holds only a shard of a network: see model/shard.h. All make
+ * the same calls in the same order. Whoever made the peers reports a failure, which leaves the
+ * values undefined. */
 typedef struct rq_peers rq_peers;
 struct rq_peers {
-    /* Replaces [rows][width] in the back end's memory by their sum over all ranks, with the same
-     * bits on each. Outside `prefill`, a row's bits do not depend on the others. Whoever made the
-     * peers reports a failure, which leaves the values undefined. */
+    int rank, count;
+
+    /* For the CPU. Replaces [rows][width] by their sum over all ranks, with the same bits on each.
+     * Outside `prefill`, a row's bits do not depend on the others. */
     void (*sum)(rq_peers *peers, float *values, int rows, bool prefill);
+
+    /* For CUDA: collectives on device memory, which are enqueued on `stream`. Part r of `in` gets
+     * `count` values from rank r: all of its `out`, or the part of that which is for this rank. */
+    void (*all_gather)(rq_peers *peers, float *in, const float *out, size_t count, void *stream);
+    void (*all_to_all)(rq_peers *peers, float *in, const float *out, size_t count, void *stream);
+    /* Of RQ_F32 or RQ_BF16, in place. The order of the sum may depend on `count`. */
+    void (*all_reduce)(rq_peers *peers, void *values, rq_type type, size_t count, void *stream);
 };
 
 typedef struct {
@@ -229,6 +240,8 @@ typedef struct {
     char details[160];  /* for a bug report: the hardware, the driver, and the form of the code */
     char notice[400];   /* what the user should know, such as why a GPU was passed over; or empty */
     double bandwidth;   /* of a GPU's memory at its peak, in bytes a second */
+    int count;          /* CUDA: of the machine's cards, usable or not */
+    uint64_t identity;  /* CUDA: tells the card from all others, on any machine */
 } rq_device_info;
 
 /* The device memory that `open` takes, beside tails and pages. */
@@ -239,7 +252,7 @@ typedef struct {
 
 typedef struct {
     const char *name; /* as --device spells it */
-    /* Fails, saying why, if the device cannot be used. */
+    /* Fails, saying why, if the device cannot be used. A CUDA card becomes the thread's own. */
     rq_status (*probe)(rq_device_info *out, int number, rq_error *err);
     rq_footprint (*footprint)(const rq_network *network, const rq_backend_options *options);
     /* Takes all the memory it will ever need. `network` must outlive the back end. */

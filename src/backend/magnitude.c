@@ -9,10 +9,11 @@ enum {
 
 static double mean_square(const rq_tensor *tensor, int row)
 {
+    const rq_tensor wide = rq_tensor_widened(tensor);
     float squares[8] = {0};
     for (int col = 0; col + 8 <= tensor->cols; col += 8) {
         float values[8];
-        rq_tensor_decode8(values, tensor, row, col, &rq_codebook_tables);
+        rq_tensor_decode8(values, &wide, row, col, &rq_codebook_tables);
         for (int i = 0; i < 8; i++)
             squares[i] += values[i] * values[i];
     }

@@ -50,6 +50,9 @@ void rq_wakeup_clear(int wakeup);
 int rq_stream_socket_open(int family);
 /* Unlike the others, these block. False on failure. */
 bool rq_socket_pair_open(int ends[2]);
+/* Has a TCP connection fail once the other machine has not answered for about that long. Data that
+ * waits to be taken counts only if `with_data`. Any other descriptor is left as it is. */
+void rq_socket_limit_silence(int fd, int seconds, bool with_data);
 /* The event of poll() that says that a socket's peer will send no more. */
 extern const short RQ_POLL_PEER_DONE;
 

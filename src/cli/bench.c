@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/units.h"
 #include "cli/commands.h"
 #include "cli/describe_ranks.h"
 #include "cli/setup.h"
@@ -9,6 +10,7 @@
 #include "measure/benchmark.h"
 #include "measure/cold_tables.h"
 #include "model/drafter/guess.h"
+#include "ranks/planning.h"
 
 enum { DEFAULT_PREFILL = 512, DEFAULT_DECODE = 64 };
 static const double LEAST_DISK_SECONDS = 10e-6;
@@ -17,7 +19,7 @@ typedef struct {
     cli_model_options model;
     rq_draft_options draft;
     cli_integers depths, sequences, prompts;
-    int decode;
+    int decode, share;
     bool json, profile, cold;
 } bench_options;
 
@@ -54,6 +56,9 @@ static void parse(bench_options *o, int argc, char **argv)
         {"cold", 0, NULL,
          "Measure again with V4.1's Engram tables out of the file cache, and time their disk",
          .on = &o->cold},
+        {"share", 0, "N",
+         "Time only what the first of N equal ranks computes, alone and with no exchanges",
+         .integer = &o->share, .min = 2, .max = RQ_MAX_RANKS},
         {"json", 0, NULL, "Print the results as JSON", .on = &o->json},
         {"profile", 0, NULL, "Time each stage, which slows the whole", .on = &o->profile},
     };
@@ -247,6 +252,36 @@ static rq_status bench_network(const bench_options *o, const rq_network *network
     return status;
 }
 
+static rq_status bench_shard(const bench_options *o, rq_shard *shard,
+                             const rq_plan_request *request, rq_error *err)
+{
+    rq_plan plan;
+    RQ_TRY(rq_plan_make(&plan, &shard->network, request, err));
+    cli_notice("the first of %d ranks on %s (%s): weights %s, and %d experts on the host", o->share,
+               plan.device->name, plan.info.name, rq_size(plan.footprint.weights).text,
+               plan.options.experts.on_host);
+    RQ_TRY(rq_shard_fill(shard, rq_columns_to_copy(plan.device, &plan.options), request->threads,
+                         err));
+    plan.options.profile = o->profile;
+    return bench_network(o, &shard->network, &plan, err);
+}
+
+static rq_status bench_share(const bench_options *o, const rq_network *whole,
+                             const rq_plan_request *request, rq_error *err)
+{
+    int proportions[RQ_MAX_RANKS];
+    rq_shard_range ranges[RQ_MAX_RANKS];
+    for (int rank = 0; rank < o->share; rank++)
+        proportions[rank] = 1;
+    rq_divide_units(ranges, &whole->shape, proportions, o->share);
+    rq_shard shard;
+    rq_status status = rq_shard_lay_out(&shard, whole, ranges[0], true, err);
+    if (status == RQ_OK)
+        status = bench_shard(o, &shard, request, err);
+    rq_shard_close(&shard);
+    return status;
+}
+
 static rq_status bench_model(bench_options *o, rq_model *model, rq_error *err)
 {
     rq_plan_request request = o->model.plan;
@@ -256,6 +291,8 @@ static rq_status bench_model(bench_options *o, rq_model *model, rq_error *err)
         return rq_fail(err, RQ_ERR_CONTEXT, "these runs need -c %d or more", needed);
     request.context = RQ_MAX(request.context, needed);
     request.sequences = largest(&o->sequences);
+    if (o->share)
+        return bench_share(o, rq_model_network_alone(model), &request, err);
 
     rq_plan plan;
     RQ_TRY(cli_plan_with_drafts(&plan, model, &request, &o->draft, err));
@@ -279,7 +316,7 @@ static rq_status settle_device(cli_model_options *model, rq_error *err)
 {
     const rq_device *device;
     rq_device_info info;
-    RQ_TRY(rq_device_find(&device, &info, model->plan.device ? model->plan.device : "auto", err));
+    RQ_TRY(rq_ranks_find_device(&device, &info, &model->plan, err));
     if (!model->plan.device || strcmp(model->plan.device, "auto") == 0)
         model->plan.device = device->name;
     if (device->is_host && info.notice[0])
@@ -295,6 +332,12 @@ rq_status cli_bench(int argc, char **argv, rq_error *err)
     if (!largest(&o.prompts) && !o.decode)
         return rq_fail(err, RQ_ERR_ARGUMENT, "--prefill 0 with --decode 0 leaves nothing to time");
     RQ_TRY(rq_draft_parse(&o.draft, o.model.draft, err));
+    const rq_plan_request *plan = &o.model.plan;
+    if (o.share &&
+        (plan->ranks.hosts || plan->ranks.gpus || o.cold || o.draft.mode != RQ_DRAFT_NONE ||
+         (plan->device && strstr(plan->device, "vulkan"))))
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "--share cannot go with --hosts, --gpus, --cold, --draft or Vulkan");
     if (o.model.synthetic.name)
         RQ_TRY(settle_device(&o.model, err));
 

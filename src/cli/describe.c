@@ -121,10 +121,14 @@ static void print_plan(const rq_plan *plan)
 
 static void print_verdict(const rq_plan *plan, const rq_network *network)
 {
+    static const char *const WITH_RANKS[] = {
+        [RQ_FITS_GPU] = "\nIt fits these ranks, and runs wholly on their GPUs.",
+        [RQ_FITS_GPU_AND_HOST] = "\nIt fits these ranks, with some experts on their hosts.",
+        [RQ_FITS_CPU] = "\nIt fits these ranks, and runs on their CPUs.",
+        [RQ_FITS_NOWHERE] = "\nIt does not fit these ranks. It would run slowly, from disk."};
     const rq_fit fit = rq_plan_fit(plan);
     if (plan->ranks.count)
-        puts(fit == RQ_FITS_CPU ? "\nIt fits these ranks, and runs on their CPUs."
-                                : "\nIt does not fit these ranks. It would run slowly, from disk.");
+        puts(WITH_RANKS[fit]);
     else if (fit == RQ_FITS_NOWHERE && plan->host_cap)
         puts("\nIt does not fit in --host-memory. It would run slowly, from the disk.");
     else if (fit == RQ_FITS_NOWHERE)
@@ -161,8 +165,10 @@ static rq_status describe(rq_model *model, const hub_outline *outline,
         return cli_print_description(model, outline, &plan, err);
     print_drafter(model, outline ? outline->root.text : NULL);
     print_plan(&plan);
-    cli_describe_ranks(&plan);
-    RQ_TRY(cli_describe_experts(&plan, rq_model_network(model), !outline, err));
+    if (plan.ranks.count)
+        cli_describe_ranks(&plan);
+    else
+        RQ_TRY(cli_describe_experts(&plan, rq_model_network(model), !outline, err));
     print_verdict(&plan, rq_model_network(model));
     return RQ_OK;
 }

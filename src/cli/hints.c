@@ -43,7 +43,7 @@ static const cli_foreign_flag FOREIGN_FLAGS[] = {
      "--cpu-moe -ncmoe --n-cpu-moe -fit --fit -nkvo --no-kv-offload", NULL,
      "the GPU is filled by itself, and experts that do not fit stay in RAM (--gpu-memory limits it)"},
     {"-ts --tensor-split -sm --split-mode -tp --tensor-parallel-size", NULL,
-     "one GPU is used (--device cuda:N picks it)"},
+     "a model that is too large for one GPU is shared among all (--gpus and --split choose)"},
     {"-fa --flash-attn", NULL, "attention is always fused"},
     {"-ctk --cache-type-k -ctv --cache-type-v --kv-cache-dtype", NULL,
      "the model fixes the KV cache's types"},

@@ -127,7 +127,7 @@ static rq_status load(rq_scored_model *out, rq_score_job *job, const rq_model *m
     request.synthetic = o->model.synthetic.name != NULL;
     request.device = device ? device : request.device;
     if (device) /* the comparison is with one device */
-        request.ranks = (rq_rank_options){0};
+        request.ranks = (rq_rank_options){.alone = true};
     request.model_context = rq_model_context(model);
     request.context = job->window ? job->window : job->count;
     if (o->chunk)

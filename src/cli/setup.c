@@ -7,6 +7,7 @@
 #include "base/os.h"
 #include "base/units.h"
 #include "cli/advice.h"
+#include "cli/describe_ranks.h"
 #include "cli/download.h"
 #include "cli/environment.h"
 #include "cli/terminal.h"
@@ -31,13 +32,19 @@ static void add_rank_options(cli_parser *parser, rq_rank_options *ranks)
     static char program[PATH_MAX];
     ranks->program = rq_program_path(program) ? program : NULL;
     const cli_option table[] = {
+        {"gpus", 0, "LIST",
+         "The CUDA cards that share the model, such as 0,2 (default: one if it fits, or else all)",
+         .text = &ranks->gpus},
         {"hosts", 0, "LIST",
-         "Share the model with a further process for each name, on CPUs: localhost, or a machine "
-         "that ssh can reach",
+         "Share the model with more machines, which ssh can reach; localhost adds a process here",
          .text = &ranks->hosts},
         {"split", 0, "LIST",
-         "The proportions of this process and of each of those, such as 2,1,1 (default: equal)",
+         "The proportions of those cards and machines, such as 2,1,1 (default: by speed and "
+         "memory)",
          .text = &ranks->split},
+        {"interface", 0, "NAME",
+         "The network interface that carries tensors between machines (default: the one ssh used)",
+         .text = &ranks->interface_name},
         {"remote-program", 0, "FILE",
          "Where rorqual is on the other machines (default: where it is here)",
          .text = &ranks->remote_program},
@@ -247,7 +254,9 @@ static rq_status tell_plan(rq_status status, const rq_plan *plan)
     cli_notice("device %s (%s): context %d, cache %s, scratch %s", plan->device->name,
                plan->info.name, plan->options.context, rq_size(rq_plan_cache_bytes(plan)).text,
                rq_size(plan->footprint.scratch).text);
-    if (plan->options.experts.on_host)
+    if (plan->ranks.count)
+        cli_tell_ranks(plan);
+    else if (plan->options.experts.on_host)
         cli_notice("%d experts (%s) stay on the host", plan->options.experts.on_host,
                    rq_size(plan->footprint.host_experts).text);
     return RQ_OK;
@@ -270,10 +279,7 @@ rq_status cli_make_plan(rq_plan *out, const rq_model *model, const rq_plan_reque
                         rq_error *err)
 {
     *out = (rq_plan){0};
-    rq_status status = rq_plan_make(out, rq_model_network(model), request, err);
-    if (status == RQ_OK)
-        status = rq_ranks_plan(out, model, rq_model_network(model), request, err);
-    return tell_plan(status, out);
+    return tell_plan(rq_ranks_plan(out, model, rq_model_network(model), request, err), out);
 }
 
 rq_status cli_plan_quietly(rq_plan *out, rq_model *model, const rq_plan_request *request,
@@ -281,10 +287,10 @@ rq_status cli_plan_quietly(rq_plan *out, rq_model *model, const rq_plan_request 
 {
     rq_error left_out;
     *out = (rq_plan){0};
-    RQ_TRY(rq_plan_make(out, rq_model_network_alone(model), request, err));
+    RQ_TRY(rq_ranks_plan(out, model, rq_model_network_alone(model), request, err));
     RQ_TRY(rq_draft_plan(out, &left_out, model, request, options, err));
     tell_left_out(&left_out);
-    return rq_ranks_plan(out, model, rq_model_network(model), request, err);
+    return RQ_OK;
 }
 
 rq_status cli_plan_with_drafts(rq_plan *out, rq_model *model, const rq_plan_request *request,

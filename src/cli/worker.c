@@ -24,8 +24,8 @@ rq_status cli_worker(int argc, char **argv, rq_error *err)
     const cli_option option = {"remote", 0, NULL, "The leader has come through SSH", .on = &remote};
     cli_parser parser = {
         .usage = "[OPTIONS]",
-        .about = "Runs one rank of a model, as its standard input commands. A command with --hosts "
-                 "starts its workers itself.",
+        .about = "Runs one rank of a model, as its standard input commands. A command with several "
+                 "ranks starts its workers itself.",
     };
     cli_add_options(&parser, &option, 1);
     cli_parse(&parser, argc, argv);

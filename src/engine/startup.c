@@ -17,11 +17,10 @@ rq_status rq_startup_prepare(rq_startup *out, const char *path, const rq_engine_
     rq_plan_request request = settings->plan;
     request.model_context = rq_model_context(out->model);
     request.cache_ram = settings->spill.ram_bytes == RQ_DEFAULT_RAM ? 0 : settings->spill.ram_bytes;
-    rq_status status = rq_plan_make(&out->plan, rq_model_network(out->model), &request, err);
+    rq_status status =
+        rq_ranks_plan(&out->plan, out->model, rq_model_network(out->model), &request, err);
     if (status == RQ_OK)
         status = rq_draft_plan(&out->plan, &out->left_out, out->model, &request, &draft, err);
-    if (status == RQ_OK)
-        status = rq_ranks_plan(&out->plan, out->model, rq_model_network(out->model), &request, err);
     if (status != RQ_OK) {
         rq_model_close(out->model);
         out->model = NULL;

@@ -58,13 +58,59 @@ size_t rq_tensor_bytes(const rq_tensor *tensor)
 
 rq_tensor rq_tensor_rows(const rq_tensor *tensor, int first, int count)
 {
-    rq_tensor view = *tensor;
-    view.rows = first;
-    view.data += first * rq_tensor_row_bytes(tensor);
+    rq_tensor view = *tensor, before = rq_tensor_widened(tensor);
+    before.rows = first;
+    view.data += first * rq_tensor_row_bytes(&before);
     if (view.scales)
-        view.scales += rq_tensor_scale_bytes(&view);
+        view.scales += rq_tensor_scale_bytes(&before);
     view.rows = count;
     return view;
+}
+
+static size_t scale_row_bytes(rq_tensor tensor)
+{
+    tensor.rows = 1;
+    return rq_tensor_scale_bytes(&tensor);
+}
+
+rq_tensor rq_tensor_columns(const rq_tensor *tensor, int first, int count)
+{
+    rq_tensor view = *tensor, before = *tensor;
+    before.cols = first;
+    view.data += rq_tensor_row_bytes(&before);
+    if (view.scales)
+        view.scales += scale_row_bytes(before);
+    view.cols = count;
+    view.whole_cols = tensor->cols;
+    return view;
+}
+
+rq_tensor rq_tensor_widened(const rq_tensor *view)
+{
+    rq_tensor wide = *view;
+    wide.cols = RQ_MAX(view->cols, view->whole_cols);
+    wide.whole_cols = 0;
+    return wide;
+}
+
+static const uint8_t *gather_rows(uint8_t *to, const uint8_t *from, size_t bytes, size_t each,
+                                  size_t pitch)
+{
+    for (size_t at = 0, row = 0; at < bytes; at += each, row++)
+        memcpy(to + at, from + row * pitch, each);
+    return bytes ? to : NULL;
+}
+
+rq_tensor rq_tensor_gather(uint8_t *codes, uint8_t *scales, const rq_tensor *view)
+{
+    const rq_tensor wide = rq_tensor_widened(view);
+    const size_t row = rq_tensor_row_bytes(view);
+    rq_tensor copy = *view;
+    copy.whole_cols = 0;
+    copy.data = gather_rows(codes, view->data, view->rows * row, row, rq_tensor_row_bytes(&wide));
+    copy.scales = gather_rows(scales, view->scales, rq_tensor_scale_bytes(view),
+                              scale_row_bytes(*view), scale_row_bytes(wide));
+    return copy;
 }
 
 /* One function a type, so that its decoder is inlined into the loop. */

@@ -64,6 +64,7 @@ typedef struct {
     bool float_scales;     /* each scale is an F32, not an E8M0 byte */
     uint8_t scale_tile;    /* the side of RQ_FP8's squares: 32, 64, or 0 for the usual 128 */
     bool row_scales;       /* those "squares" are one row high. Only rq_tensor_row() decodes it */
+    int whole_cols;        /* not 0 in a view of some columns: see rq_tensor_columns() */
 } rq_tensor;
 
 /* The values under one scale of a checkpoint: a square of RQ_FP8, or part of a row of RQ_FP4. */
@@ -81,6 +82,13 @@ size_t rq_tensor_bytes(const rq_tensor *tensor);
 
 /* A view of `count` rows. For RQ_FP8, `first` must start a square. */
 rq_tensor rq_tensor_rows(const rq_tensor *tensor, int first, int count);
+/* A view of `count` columns, which start and end with a block and a square. Its rows lie apart, so
+ * only the next two and rq_tensor_rows() can find its values. */
+rq_tensor rq_tensor_columns(const rq_tensor *tensor, int first, int count);
+/* The same start, with rows that are as long as they lie apart. The last may overrun the data. */
+rq_tensor rq_tensor_widened(const rq_tensor *view);
+/* Copies a view's codes and scales, each into one piece, and returns that tensor. */
+rq_tensor rq_tensor_gather(uint8_t *codes, uint8_t *scales, const rq_tensor *view);
 
 /* The exact values of one row. Not for the integer types. */
 void rq_tensor_row(float *out, const rq_tensor *tensor, int row);

@@ -108,7 +108,7 @@ rq_status rq_check_plan(rq_plan *out, const rq_check_job *job, const rq_plan_req
     const rq_network *network = rq_model_network_alone(job->model);
     const rq_device *device;
     rq_device_info info;
-    RQ_TRY(rq_device_find(&device, &info, request->device ? request->device : "auto", err));
+    RQ_TRY(rq_ranks_find_device(&device, &info, request, err));
 
     rq_plan_request needs = *request;
     needs.context = RQ_MAX(request->context, prompt.depth + prompt.count);
@@ -118,7 +118,8 @@ rq_status rq_check_plan(rq_plan *out, const rq_check_job *job, const rq_plan_req
     /* A full batch would take the CPU minutes. */
     if (!needs.batch_rows && strcmp(device->name, "cpu") == 0)
         needs.batch_rows = prompt.count;
-    RQ_TRY(rq_plan_for_device(out, device, &info, network, &needs, err));
+    if (!device->is_host && (!needs.device || strcmp(needs.device, "auto") == 0))
+        needs.device = device->name; /* or a GPU with too little room would pass for the CPU */
     return rq_ranks_plan(out, job->model, network, &needs, err);
 }
 

@@ -370,7 +370,7 @@ void rq_forward(rq_backend *be, const rq_network *network, const rq_batch *batch
         p.options.end_layer = network->layer_count;
     if (be->ops->lead) {
         assert(!p.options.first_layer && p.options.end_layer == network->layer_count);
-        p.network = be->ops->lead(be, network, batch, p.options.skips);
+        p.network = be->ops->lead(be, network, batch, p.options.skips, !options);
     }
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++)
         p.last_position = RQ_MAX(p.last_position, span->position + span->rows - 1);
@@ -413,7 +413,9 @@ static void run_stages(pass *p)
 rq_status rq_forward_drafter(rq_guess *out, rq_backend *be, const rq_network *network,
                              const rq_batch *batch, const rq_draw *draws, rq_error *err)
 {
-    pass p = {be, .network = be->ops->lead ? be->ops->lead(be, network, batch, false) : network};
+    pass p = {be, .network = network};
+    if (be->ops->lead)
+        p.network = be->ops->lead(be, network, batch, false, true);
     if (!be->ops->begin(be, batch, REPLAY_DRAFTER))
         run_stages(&p);
     be->ops->end(be);

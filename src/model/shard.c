@@ -88,27 +88,18 @@ static int held(int length, cut c)
     return length / c.slices * c.count;
 }
 
-/* Columns get only their size: their data is still the whole matrix's. */
 static rq_tensor view_of(const rq_tensor *whole, cut c)
 {
     if (c.direction == BY_ROWS)
         return rq_tensor_rows(whole, whole->rows / c.slices * c.first, held(whole->rows, c));
-    rq_tensor view = *whole;
     if (c.direction == BY_COLUMNS)
-        view.cols = held(whole->cols, c);
-    return view;
+        return rq_tensor_columns(whole, whole->cols / c.slices * c.first, held(whole->cols, c));
+    return *whole;
 }
 
 static size_t code_bytes(const rq_tensor *tensor)
 {
     return tensor->rows * rq_tensor_row_bytes(tensor);
-}
-
-static size_t room_for_copy(const rq_tensor *view, cut c)
-{
-    if (c.direction == BY_COLUMNS)
-        return RQ_ROUND_UP(rq_tensor_bytes(view), ALIGNMENT);
-    return c.zeroes ? RQ_ROUND_UP(code_bytes(view), ALIGNMENT) : 0;
 }
 
 /* ---- Laying out ---- */
@@ -125,11 +116,9 @@ static void lay_out_layer(rq_shard *shard, int layer)
     shard->network.layers[layer].experts = shard->experts + rq_experts_before(whole, layer);
     for (rq_weight_role role = RQ_FIRST_LAYER_ROLE; role < RQ_FIRST_MODEL_ROLE; role++) {
         const cut c = cut_of(shard, role);
-        for (int expert = 0; expert < rq_matrices_in_role(whole, layer, role); expert++) {
-            rq_tensor *view = own_tensor(shard, layer, role, expert);
-            *view = view_of(rq_network_weight(whole, layer, role, expert), c);
-            shard->copied_bytes += room_for_copy(view, c);
-        }
+        for (int expert = 0; expert < rq_matrices_in_role(whole, layer, role); expert++)
+            *own_tensor(shard, layer, role, expert) =
+                view_of(rq_network_weight(whole, layer, role, expert), c);
     }
 }
 
@@ -170,13 +159,26 @@ typedef struct {
     size_t each;
 } shard_copy;
 
-/* Takes the same part of each row, be it of codes or of scales. */
-static void copy_columns(uint8_t *to, const uint8_t *from, size_t bytes, size_t rows, cut c)
+/* For each matrix of that role; 0 if they are not copied. */
+static size_t room_for_copy(const rq_shard *shard, int layer, rq_weight_role role,
+                            rq_column_copies which)
 {
-    const size_t slice = bytes / rows / c.slices;
-    for (size_t row = 0; row < rows; row++)
-        memcpy(to + row * c.count * slice, from + (row * c.slices + c.first) * slice,
-               c.count * slice);
+    const rq_tensor *view = rq_network_weight(&shard->network, layer, role, 0);
+    const cut c = cut_of(shard, role);
+    if (c.direction != BY_COLUMNS)
+        return c.zeroes ? RQ_ROUND_UP(code_bytes(view), ALIGNMENT) : 0;
+    const bool wanted = which >= (rq_is_routed(role) ? RQ_COPY_ALL_COLUMNS : RQ_COPY_DENSE_COLUMNS);
+    return wanted ? RQ_ROUND_UP(rq_tensor_bytes(view), ALIGNMENT) : 0;
+}
+
+size_t rq_shard_copy_bytes(const rq_shard *shard, rq_column_copies which)
+{
+    size_t bytes = 0;
+    for (int layer = 0; layer < rq_layers_and_stages(shard->whole); layer++)
+        for (rq_weight_role role = RQ_FIRST_LAYER_ROLE; role < RQ_FIRST_MODEL_ROLE; role++)
+            bytes += rq_matrices_in_role(shard->whole, layer, role) *
+                     room_for_copy(shard, layer, role, which);
+    return bytes;
 }
 
 /* The copies start as bytes of zero, which are values of zero in every type. */
@@ -185,40 +187,34 @@ static void copy_matrix(void *context, size_t expert, int worker)
     (void)worker;
     const shard_copy *job = context;
     const cut c = job->cut;
-    const rq_tensor *whole = rq_network_weight(job->shard->whole, job->layer, job->role, expert);
     rq_tensor *view = own_tensor(job->shard, job->layer, job->role, expert);
     uint8_t *to = job->to + expert * job->each;
     if (c.zeroes) {
         const size_t row = rq_tensor_row_bytes(view), start = c.own_first * row;
         memcpy(to + start, view->data + start, c.own_end * row - start);
+        view->data = to;
     } else {
-        copy_columns(to, whole->data, code_bytes(whole), whole->rows, c);
+        *view = rq_tensor_gather(to, to + code_bytes(view), view);
     }
-    view->data = to;
-    if (c.zeroes || !whole->scales)
-        return;
-    const int tile = whole->type == RQ_FP8 ? rq_fp8_tile(whole) : 1;
-    copy_columns(to + code_bytes(view), whole->scales, rq_tensor_scale_bytes(whole),
-                 RQ_CEIL_DIV(whole->rows, tile), c);
-    view->scales = to + code_bytes(view);
 }
 
-static void copy_all(rq_shard *shard, rq_pool *pool)
+static void copy_all(rq_shard *shard, rq_column_copies which, rq_pool *pool)
 {
     shard_copy job = {shard, .to = shard->copies};
     for (job.layer = 0; job.layer < rq_layers_and_stages(shard->whole); job.layer++) {
         for (job.role = RQ_FIRST_LAYER_ROLE; job.role < RQ_FIRST_MODEL_ROLE; job.role++) {
             const int count = rq_matrices_in_role(shard->whole, job.layer, job.role);
             job.cut = cut_of(shard, job.role);
-            job.each = room_for_copy(own_tensor(shard, job.layer, job.role, 0), job.cut);
+            job.each = room_for_copy(shard, job.layer, job.role, which);
             rq_pool_for(pool, job.each ? count : 0, copy_matrix, &job);
             job.to += count * job.each;
         }
     }
 }
 
-rq_status rq_shard_fill(rq_shard *shard, int threads, rq_error *err)
+rq_status rq_shard_fill(rq_shard *shard, rq_column_copies which, int threads, rq_error *err)
 {
+    shard->copied_bytes = rq_shard_copy_bytes(shard, which);
     if (!shard->copied_bytes)
         return RQ_OK;
     void *copies =
@@ -230,7 +226,7 @@ rq_status rq_shard_fill(rq_shard *shard, int threads, rq_error *err)
     rq_memory_advise(copies, shard->copied_bytes, RQ_ADVISE_HUGE_PAGES);
     rq_pool *pool;
     RQ_TRY(rq_pool_open(&pool, threads, err));
-    copy_all(shard, pool);
+    copy_all(shard, which, pool);
     rq_pool_close(pool);
     return RQ_OK;
 }

@@ -32,20 +32,26 @@ void rq_divide_units(rq_shard_range *out, const rq_shape *shape, const int *prop
 /* It borrows from the whole network. */
 typedef struct {
     rq_network network;
-    size_t copied_bytes; /* columns, and rows beside zeros, which cannot be read where they are */
 
     rq_shard_range range;
     const rq_network *whole;
     rq_expert *experts;
     uint8_t *copies;
+    size_t copied_bytes;
 } rq_shard;
 
 /* Reads no weights, so its network is fit only for planning. Only the first rank has the matrices
  * that make logits. Close `out` even if this fails. */
 rq_status rq_shard_lay_out(rq_shard *out, const rq_network *whole, rq_shard_range range,
                            bool is_first, rq_error *err);
+
+/* Columns start as views of the whole matrices. A GPU and the host's tiers of experts gather those
+ * as they load them, but the CPU's kernels need copies. Rows beside zeros are always copied. */
+typedef enum { RQ_COPY_NO_COLUMNS, RQ_COPY_DENSE_COLUMNS, RQ_COPY_ALL_COLUMNS } rq_column_copies;
+
+size_t rq_shard_copy_bytes(const rq_shard *shard, rq_column_copies which);
 /* Makes the copies, after which its network can run. */
-rq_status rq_shard_fill(rq_shard *shard, int threads, rq_error *err);
+rq_status rq_shard_fill(rq_shard *shard, rq_column_copies which, int threads, rq_error *err);
 void rq_shard_close(rq_shard *shard);
 
 #endif

@@ -10,7 +10,7 @@
 #include "base/error.h"
 
 /* The number rises with every change to the messages. */
-#define RQ_GREETING "rorqual " RQ_VERSION " protocol 1"
+#define RQ_GREETING "rorqual " RQ_VERSION " protocol 2"
 
 enum { RQ_MAX_MESSAGE_BYTES = 8 << 20 };
 

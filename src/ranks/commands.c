@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/host.h"
+#include "format/catalog.h"
 #include "model/skipping.h"
 
 enum { MOST_ROWS = 1 << 16, MOST_SLOTS = 1 << 24 };
@@ -37,6 +38,44 @@ void rq_take_machine(rq_machine *out, rq_fields *in)
     out->free_bytes = rq_take_number(in, "free memory", 0, INT64_MAX);
     rq_take_address(&out->own, in);
     rq_take_address(&out->leader, in);
+}
+
+void rq_put_cards(rq_buffer *out, const rq_cards *cards)
+{
+    rq_put_number(out, cards->count);
+    for (const rq_device_info *card = cards->of; card < cards->of + cards->count; card++) {
+        rq_put_text(out, card->name);
+        rq_put_number(out, card->number);
+        rq_put_number(out, (int64_t)card->identity);
+        rq_put_number(out, (int64_t)card->free_bytes);
+        rq_put_number(out, (int64_t)card->bandwidth);
+        rq_put_number(out, card->preferred_rows);
+        rq_put_number(out, card->unified);
+    }
+    rq_put_text(out, cards->refusal);
+}
+
+static void take_printable(char *out, size_t capacity, rq_fields *in, const char *name)
+{
+    size_t size;
+    const char *text = rq_take_bytes(&size, in, name, capacity - 1);
+    rq_copy_printable(out, capacity, text, size);
+}
+
+void rq_take_cards(rq_cards *out, rq_fields *in)
+{
+    static const int64_t LARGEST = INT64_C(1) << 50; /* of bytes, and of bytes a second */
+    *out = (rq_cards){.count = rq_take_number(in, "cards", 0, RQ_MAX_RANKS)};
+    for (rq_device_info *card = out->of; card < out->of + out->count; card++) {
+        take_printable(card->name, sizeof card->name, in, "card's name");
+        card->number = rq_take_number(in, "card", 0, RQ_MAX_CARDS - 1);
+        card->identity = rq_take_number(in, "card's identity", INT64_MIN, INT64_MAX);
+        card->free_bytes = rq_take_number(in, "free memory", 0, LARGEST);
+        card->bandwidth = (double)rq_take_number(in, "bandwidth", 0, LARGEST);
+        card->preferred_rows = rq_take_number(in, "batch size", RQ_DECODE_ROWS, MOST_ROWS);
+        card->unified = rq_take_flag(in, "kind of memory");
+    }
+    take_printable(out->refusal, sizeof out->refusal, in, "refusal");
 }
 
 void rq_put_open(rq_buffer *out, const rq_open_command *command)
@@ -71,6 +110,28 @@ void rq_take_open(rq_open_command *out, rq_fields *in)
     rq_take_text(out->drafter_path.text, sizeof out->drafter_path.text, in, "drafter's path");
 }
 
+static void put_experts(rq_buffer *out, const rq_expert_options *experts)
+{
+    rq_put_number(out, experts->on_host);
+    rq_put_number(out, experts->copied);
+    rq_put_number(out, experts->fixed);
+    rq_put_number(out, experts->on_disk);
+    rq_put_number(out, experts->unpinned);
+    rq_put_number(out, (int64_t)experts->cache_bytes);
+    rq_put_text(out, experts->counts.text);
+}
+
+static void take_experts(rq_expert_options *out, rq_fields *in, int all, bool on_gpu)
+{
+    out->on_host = rq_take_number(in, "experts on the host", 0, on_gpu ? all : 0);
+    out->copied = rq_take_number(in, "copied experts", 0, on_gpu ? out->on_host : all);
+    out->fixed = rq_take_flag(in, "placement");
+    out->on_disk = rq_take_flag(in, "tier");
+    out->unpinned = rq_take_flag(in, "pinning");
+    out->cache_bytes = rq_take_number(in, "experts' cache", 0, INT64_MAX);
+    rq_take_text(out->counts.text, sizeof out->counts.text, in, "counts' path");
+}
+
 void rq_put_load(rq_buffer *out, const rq_load_command *command)
 {
     const rq_backend_options *options = &command->options;
@@ -87,14 +148,20 @@ void rq_put_load(rq_buffer *out, const rq_load_command *command)
     rq_put_number(out, options->tails);
     rq_put_number(out, options->pages);
     rq_put_number(out, (int64_t)options->engram_cache);
+    rq_put_number(out, command->on_gpu);
+    rq_put_number(out, command->shared_cards);
+    rq_put_number(out, options->device_number);
+    rq_put_number(out, options->processors);
+    rq_put_number(out, options->shared_memory);
+    put_experts(out, &options->experts);
 }
 
-void rq_take_load(rq_load_command *out, rq_fields *in, const rq_shape *shape)
+void rq_take_load(rq_load_command *out, rq_fields *in, const rq_network *network)
 {
     *out = (rq_load_command){.count = rq_take_number(in, "ranks", 2, RQ_MAX_RANKS)};
     out->rank = rq_take_number(in, "rank", 1, out->count - 1);
     for (rq_unit_kind kind = 0; kind < RQ_UNIT_KINDS; kind++) {
-        const int units = rq_all_units(shape, kind);
+        const int units = rq_all_units(&network->shape, kind);
         out->range.first[kind] = rq_take_number(in, "shard", 0, units - 1);
         out->range.end[kind] = rq_take_number(in, "shard", out->range.first[kind] + 1, units);
     }
@@ -106,6 +173,12 @@ void rq_take_load(rq_load_command *out, rq_fields *in, const rq_shape *shape)
     options->tails = rq_take_number(in, "tails", 1, MOST_SLOTS);
     options->pages = rq_take_number(in, "pages", 1, MOST_SLOTS);
     options->engram_cache = rq_take_number(in, "Engram's cache", 0, INT64_MAX);
+    out->on_gpu = rq_take_flag(in, "device");
+    out->shared_cards = rq_take_flag(in, "sharing of cards");
+    options->device_number = rq_take_number(in, "card", 0, RQ_MAX_CARDS - 1);
+    options->processors = rq_take_number(in, "processors", 0, INT_MAX);
+    options->shared_memory = rq_take_number(in, "shared memory", 0, INT_MAX);
+    take_experts(&options->experts, in, rq_all_experts(network), out->on_gpu);
 }
 
 void rq_put_endpoints(rq_buffer *out, const rq_endpoint *endpoints, int count)
@@ -193,6 +266,7 @@ void rq_put_pass(rq_buffer *out, rq_pass_command command, const rq_network *netw
 {
     rq_put_number(out, command.kind);
     rq_put_number(out, command.with_drafter);
+    rq_put_number(out, command.replays);
     rq_put_number(out, batch->span_count);
     const int32_t *tokens = batch->tokens;
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
@@ -229,6 +303,7 @@ rq_pass_command rq_take_pass(rq_command_room *room, rq_fields *in)
     rq_fields_expect(in, "pass", command.kind != RQ_PASS_SKIPS || rq_reach(room->network));
     command.with_drafter = rq_take_number(in, "drafter", command.kind == RQ_PASS_DRAFTER,
                                           room->network->draft.kind != RQ_DRAFTER_NONE);
+    command.replays = rq_take_number(in, "replay", 0, command.kind != RQ_PASS_SKIPS);
     const int spans = rq_take_number(in, "spans", 1, RQ_DECODE_ROWS);
     room->batch = (rq_batch){.tokens = room->tokens, .spans = room->spans};
     while (room->batch.span_count < spans)

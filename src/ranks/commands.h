@@ -8,6 +8,7 @@
 #include "model/shard.h"
 #include "ranks/carrier.h"
 #include "ranks/fields.h"
+#include "ranks/interfaces.h"
 
 /* The kinds of message, and what a worker answers to each. Its first answer comes unasked, and
  * describes its machine. A worker that cannot go on says why on its standard error, and exits. */
@@ -27,14 +28,10 @@ typedef enum {
     RQ_COMMAND_CACHE_COPY,
 
     RQ_COMMAND_BANDWIDTH, /* in bytes a second */
+
+    /* Only before RQ_COMMAND_OPEN. It has a bit for each card that is asked about. */
+    RQ_COMMAND_SURVEY, /* those that can be used */
 } rq_message_kind;
-
-#define RQ_LOOPBACK "127.0.0.1"
-
-/* A numeric IPv4 or IPv6 address. */
-typedef struct {
-    char text[64];
-} rq_address;
 
 /* Refuses one that stands for all interfaces. */
 void rq_take_address(rq_address *out, rq_fields *in);
@@ -48,6 +45,17 @@ typedef struct {
 void rq_put_machine(rq_buffer *out, const rq_machine *machine);
 void rq_take_machine(rq_machine *out, rq_fields *in);
 
+enum { RQ_MAX_CARDS = 64 };
+
+typedef struct {
+    int count;
+    rq_device_info of[RQ_MAX_RANKS]; /* only what a plan needs */
+    char refusal[400];               /* why the first of the others cannot be used, or empty */
+} rq_cards;
+
+void rq_put_cards(rq_buffer *out, const rq_cards *cards);
+void rq_take_cards(rq_cards *out, rq_fields *in);
+
 typedef struct {
     rq_origin origin;
     rq_drafter_kind drafter;
@@ -60,11 +68,12 @@ void rq_take_open(rq_open_command *out, rq_fields *in);
 typedef struct {
     int rank, count;
     rq_shard_range range;
-    rq_backend_options options; /* only those that all ranks must agree on, and the threads */
+    rq_backend_options options; /* without those for the eyes of the leader's user */
+    bool on_gpu, shared_cards;  /* the second as in rq_nccl_options */
 } rq_load_command;
 
 void rq_put_load(rq_buffer *out, const rq_load_command *command);
-void rq_take_load(rq_load_command *out, rq_fields *in, const rq_shape *shape);
+void rq_take_load(rq_load_command *out, rq_fields *in, const rq_network *network);
 
 void rq_put_endpoints(rq_buffer *out, const rq_endpoint *endpoints, int count);
 void rq_take_endpoints(rq_endpoint *out, int count, rq_fields *in);
@@ -96,6 +105,7 @@ typedef enum {
 typedef struct {
     rq_pass_kind kind;
     bool with_drafter; /* which `bench` leaves out of some passes */
+    bool replays;      /* as in the back end's `lead` */
 } rq_pass_command;
 
 void rq_put_pass(rq_buffer *out, rq_pass_command command, const rq_network *network,

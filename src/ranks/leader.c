@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "format/catalog.h"
 #include "ranks/channel.h"
+#include "ranks/division.h"
 #include "ranks/fingerprint.h"
 #include "ranks/member.h"
 #include "ranks/workers.h"
@@ -18,6 +19,7 @@ static const double VERDICT_SECONDS = 3;
 typedef struct {
     rq_backend_ops ops; /* first, since it is all that the back end points to */
     const rq_backend_ops *own;
+    const rq_device *device;
     rq_rank_plans plans;
     rq_backend_options options;
     rq_workers *workers;
@@ -61,17 +63,23 @@ static void command_all(leader *l, rq_message_kind kind)
 }
 
 static const rq_network *lead(rq_backend *be, const rq_network *network, const rq_batch *batch,
-                              bool skips)
+                              bool skips, bool replays)
 {
     leader *l = leader_of(be);
-    rq_pass_command pass = {skips ? RQ_PASS_SKIPS : RQ_PASS_MODEL, network->draft.kind};
+    rq_pass_command pass = {skips ? RQ_PASS_SKIPS : RQ_PASS_MODEL, network->draft.kind, replays};
     if (rq_is_for_drafter(batch))
         pass.kind = RQ_PASS_DRAFTER;
     rq_put_pass(&l->command, pass, network, batch);
     command_all(l, RQ_COMMAND_PASS);
     l->in_pass = true;
-    rq_sums_count_pass(l->member.sums);
+    l->member.link->uncounted_rows = batch->rows;
     return rq_member_network(&l->member, pass.with_drafter);
+}
+
+/* A step that is on record would still use the link. */
+static bool begin(rq_backend *be, const rq_batch *batch, int replay_key)
+{
+    return leader_of(be)->own->begin(be, batch, has_failed(leader_of(be)) ? 0 : replay_key);
 }
 
 static void end(rq_backend *be)
@@ -114,7 +122,8 @@ static void cache_copy(rq_backend *be, rq_cache_part part, int to, int from)
     l->own->cache_copy(be, part, to, from);
 }
 
-/* A large batch can take minutes, so the rest of one that has failed leaves out what takes long. */
+/* A CPU can take minutes over a batch, so the rest of one that has failed leaves out what takes
+ * long. */
 #define UNLESS_FAILED(name)                                                                        \
     static void name##_unless_failed(rq_backend *be, const rq_##name##_args *args)                 \
     {                                                                                              \
@@ -143,9 +152,17 @@ static void take_answer(leader *l, int rank)
                  shown);
 }
 
+/* The workers would wait for ever for the sums of a device that has stopped. */
+static void check_own_device(leader *l, rq_status status, const rq_error *err)
+{
+    if (status == RQ_ERR_DEVICE || status == RQ_ERR_MEMORY)
+        rq_workers_fail(l->workers, 0, "failed: %s", err ? err->message : "its device has stopped");
+}
+
 /* No result is good until every worker has vouched for its part. `status` is the leader's own. */
 static rq_status settle(leader *l, rq_status status, rq_error *err)
 {
+    check_own_device(l, status, err);
     for (; l->unanswered; l->unanswered--)
         for (int rank = 1; rank < l->plans.count; rank++)
             take_answer(l, rank);
@@ -204,8 +221,9 @@ static rq_status bandwidth(rq_backend *be, double *out, rq_error *err)
 
 static void free_leader(leader *l)
 {
-    rq_workers_close(l->workers);
+    rq_workers_dismiss(l->workers);
     rq_member_close(&l->member);
+    rq_workers_close(l->workers);
     rq_buffer_free(&l->command);
     free(l);
 }
@@ -225,22 +243,25 @@ static void replace_operations(leader *l)
     *ops = *l->own;
     ops->close = close_ranks;
     ops->lead = lead;
+    ops->begin = begin;
     ops->end = end;
     ops->expect = expect;
     ops->cache_write = cache_write;
     ops->cache_copy = cache_copy;
-    ops->mix = mix_unless_failed;
-    ops->multiply = multiply_unless_failed;
-    ops->store = store_unless_failed;
-    ops->select = select_unless_failed;
-    ops->attend = attend_unless_failed;
-    ops->look_up = look_up_unless_failed;
     ops->draw = draw;
     ops->logits = logits;
     ops->finish = finish;
     ops->guess = guess;
     ops->put = put;
     ops->bandwidth = bandwidth;
+    if (!l->device->is_host)
+        return;
+    ops->mix = mix_unless_failed;
+    ops->multiply = multiply_unless_failed;
+    ops->store = store_unless_failed;
+    ops->select = select_unless_failed;
+    ops->attend = attend_unless_failed;
+    ops->look_up = look_up_unless_failed;
 }
 
 static void note_lost_peer(void *user, int peer, const char *reason)
@@ -249,7 +270,10 @@ static void note_lost_peer(void *user, int peer, const char *reason)
     leader *l = user;
     for (const double end = rq_seconds() + VERDICT_SECONDS; !has_failed(l) && rq_seconds() < end;)
         nanosleep(&PAUSE, NULL);
-    rq_workers_fail(l->workers, peer, "cannot be reached: %s", reason);
+    if (peer == RQ_UNKNOWN_RANK)
+        rq_workers_fail(l->workers, 0, "cannot reach the other ranks: %s", reason);
+    else
+        rq_workers_fail(l->workers, peer, "cannot be reached: %s", reason);
 }
 
 /* A worker may start in another folder. Links stay, since a model's other parts lie beside them. */
@@ -287,8 +311,20 @@ static rq_status open_models(leader *l, const rq_network *network, rq_error *err
 
 static rq_load_command load_command(const leader *l, int rank)
 {
-    rq_load_command load = {rank, l->plans.count, l->plans.of[rank].range, l->options};
-    load.options.threads = l->plans.of[rank].threads;
+    const rq_rank_share *share = &l->plans.of[rank].share;
+    rq_load_command load = {rank,       l->plans.count,      share->range,
+                            l->options, !l->device->is_host, rq_ranks_share_cards(&l->plans)};
+    rq_expert_options *experts = &load.options.experts;
+    load.options.device_number = l->plans.of[rank].info.number;
+    load.options.threads = share->threads;
+    load.options.engram_cache = share->engram_cache;
+    experts->on_host = share->on_host;
+    experts->copied = share->copied;
+    experts->on_disk = share->on_disk;
+    experts->cache_bytes = share->cache_bytes;
+    experts->counts = from_root(experts->counts.text);
+    if (rank && experts->counts.text[0] && !experts->fixed) /* each keeps its own up to date */
+        experts->counts = rq_path_format("%s.rank-%d", experts->counts.text, rank);
     return load;
 }
 
@@ -301,12 +337,11 @@ static rq_status wait_for_all(leader *l, rq_error *err)
     return rq_workers_failure(l->workers, err);
 }
 
-static rq_status load_shards(leader *l, const rq_device *device, const rq_network *network,
-                             rq_error *err)
+static rq_status load_shards(leader *l, const rq_network *network, rq_error *err)
 {
-    rq_member_options own = {device,         NULL, l->plans.model, network, load_command(l, 0),
-                             note_lost_peer, l};
-    RQ_TRY(rq_carrier_find(&own.carrier, rq_workers_program(l->workers), err));
+    const rq_member_options own = {l->device,          rq_workers_program(l->workers),
+                                   l->plans.model,     network,
+                                   load_command(l, 0), {note_lost_peer, l}};
     for (int rank = 1; rank < l->plans.count; rank++) {
         const rq_load_command load = load_command(l, rank);
         rq_put_load(&l->command, &load);
@@ -321,25 +356,33 @@ static bool is_local(const leader *l, int rank)
     return strcmp(l->plans.of[rank].host, RQ_LOCAL_HOST) == 0;
 }
 
-/* Loopback, unless another machine must reach this one: then where its SSH connection came from. */
-static const char *local_address(const leader *l, const rq_machine *machines)
+/* Loopback, unless another machine must reach this one: then on the interface that the user named,
+ * or where the SSH connection came from. */
+static rq_status find_local_address(rq_address *out, const leader *l, const rq_machine *machines,
+                                    rq_error *err)
 {
-    for (int rank = 1; rank < l->plans.count; rank++)
+    if (l->plans.options.interface_name)
+        return rq_interface_address(out, l->plans.options.interface_name, err);
+    *out = (rq_address){RQ_LOOPBACK};
+    for (int rank = l->plans.count - 1; rank > 0; rank--)
         if (!is_local(l, rank))
-            return machines[rank].leader.text;
-    return RQ_LOOPBACK;
+            *out = machines[rank].leader;
+    return RQ_OK;
 }
 
 /* Each rank has an endpoint for each other. The leader gathers them all, and deals them out. */
-static rq_status connect_ranks(leader *l, const rq_machine *machines, rq_error *err)
+static rq_status connect_ranks(leader *l, const rq_machine *machines, const char *local,
+                               rq_error *err)
 {
     const int count = l->plans.count;
-    const char *local = local_address(l, machines);
+    const char *named = l->plans.options.interface_name;
+    rq_link *link = l->member.link;
     rq_endpoint waiting[RQ_MAX_RANKS][RQ_MAX_RANKS] = {{{0}}}, theirs[RQ_MAX_RANKS];
-    RQ_TRY(rq_sums_listen(l->member.sums, waiting[0], local, err));
-    rq_workers_guard(l->workers, l->member.sums);
+    RQ_TRY(link->ops->listen(link, waiting[0], local, err));
+    rq_workers_guard(l->workers, link);
     for (int rank = 1; rank < count; rank++) {
         rq_put_text(&l->command, is_local(l, rank) ? local : machines[rank].own.text);
+        rq_put_text(&l->command, named ? named : "");
         send_to(l, rank, RQ_COMMAND_LISTEN);
         rq_fields answer = rq_workers_receive(l->workers, rank);
         rq_take_endpoints(waiting[rank], count, &answer);
@@ -354,13 +397,16 @@ static rq_status connect_ranks(leader *l, const rq_machine *machines, rq_error *
             send_to(l, rank, RQ_COMMAND_CONNECT);
         }
     }
-    rq_sums_connect(l->member.sums, theirs);
-    return RQ_OK;
+    link->ops->connect(link, theirs);
+    return rq_workers_failure(l->workers, err);
 }
 
 static rq_status time_link(leader *l, rq_error *err)
 {
-    const rq_sum_times times = rq_sums_time(l->member.sums);
+    rq_sum_times times;
+    const rq_status status = rq_link_time(&times, l->member.link, l->member.be, &l->options, err);
+    RQ_TRY(rq_workers_failure(l->workers, err));
+    RQ_TRY(status);
     RQ_TRY(wait_for_all(l, err));
     const double sums = 2.0 * l->member.alone.layer_count;
     char message[200];
@@ -374,17 +420,19 @@ static rq_status time_link(leader *l, rq_error *err)
     return RQ_OK;
 }
 
-static rq_status start(leader *l, const rq_device *device, const rq_network *network, rq_error *err)
+static rq_status start(leader *l, const rq_network *network, rq_error *err)
 {
     rq_machine machines[RQ_MAX_RANKS];
+    rq_address local;
     RQ_TRY(rq_workers_open(&l->workers, &l->plans, err));
     for (int rank = 1; rank < l->plans.count; rank++)
         rq_workers_start(l->workers, rank);
     for (int rank = 1; rank < l->plans.count; rank++)
         machines[rank] = rq_workers_greet(l->workers, rank);
+    RQ_TRY(find_local_address(&local, l, machines, err));
     RQ_TRY(open_models(l, network, err));
-    RQ_TRY(load_shards(l, device, network, err));
-    RQ_TRY(connect_ranks(l, machines, err));
+    RQ_TRY(load_shards(l, network, err));
+    RQ_TRY(connect_ranks(l, machines, local.text, err));
     return time_link(l, err);
 }
 
@@ -397,12 +445,16 @@ rq_status rq_ranks_open(rq_backend **out, const rq_network *network, const rq_pl
     leader *l = calloc(1, sizeof *l);
     if (!l)
         return rq_fail_memory(err);
+    l->device = plan->device;
     l->plans = plan->ranks;
     l->options = plan->options;
-    const rq_status status = start(l, plan->device, network, err);
+    rq_error why;
+    const rq_status status = start(l, network, &why);
     if (status != RQ_OK) {
+        const bool unasked = !plan->ranks.options.gpus && !plan->ranks.options.hosts;
         free_leader(l);
-        return status;
+        return rq_fail(err, status, "%s%s", why.message,
+                       unasked ? "; --gpus 0 keeps to one card" : "");
     }
     replace_operations(l);
     *out = l->member.be;
@@ -416,6 +468,5 @@ rq_status rq_ranks_failure(const rq_backend *be, rq_error *err)
 
 rq_sum_counts rq_ranks_counts(const rq_backend *be, bool prefill)
 {
-    return be->ops->lead == lead ? rq_sums_counts(leader_of(be)->member.sums, prefill)
-                                 : (rq_sum_counts){0};
+    return be->ops->lead == lead ? leader_of(be)->member.link->counts[prefill] : (rq_sum_counts){0};
 }

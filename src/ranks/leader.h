@@ -8,7 +8,7 @@
 #define RQ_RANKS_LEADER_H
 
 #include "model/memory/plan.h"
-#include "ranks/sums.h"
+#include "ranks/link.h"
 
 /* Opens the plan's device for the whole `network`: on all its ranks, if it has several. */
 rq_status rq_ranks_open(rq_backend **out, const rq_network *network, const rq_plan *plan,

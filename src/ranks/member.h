@@ -1,25 +1,24 @@
-/* What every rank holds, be it the leader or a worker: its shard, its sums and its back end. */
+/* What every rank holds, be it the leader or a worker: its shard, its link and its back end. */
 #ifndef RQ_RANKS_MEMBER_H
 #define RQ_RANKS_MEMBER_H
 
 #include "ranks/commands.h"
-#include "ranks/sums.h"
+#include "ranks/link.h"
 
 typedef struct {
     const rq_device *device;
-    const rq_carrier *carrier;
+    const char *program; /* `rorqual`, on this machine */
     const rq_model *model;
     const rq_network *whole; /* the model's, with or without its drafter */
     rq_load_command load;
-    void (*lost)(void *user, int peer, const char *reason); /* as in rq_sums_options */
-    void *user;
+    rq_link_listener listener;
 } rq_member_options;
 
 /* It must not move. */
 typedef struct {
     rq_shard shard;
     rq_network alone; /* the shard without its drafter */
-    rq_sums *sums;
+    rq_link *link;
     rq_backend *be;
 } rq_member;
 

@@ -1,11 +1,9 @@
 #include "ranks/sums.h"
 
 #include <dlfcn.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "base/process.h"
 #include "format/numbers.h"
 #include "model/shard.h"
@@ -15,15 +13,15 @@ enum {
     BLOCK = 1024,      /* values that are added up at a time */
 };
 
-struct rq_sums {
-    rq_peers peers;
+typedef struct {
+    rq_link link;
     rq_sums_options options;
+    const rq_carrier *carrier;
     rq_mesh *mesh;
-    bool failed, starts_pass;
-    uint8_t *received;       /* the same stretch of each rank's part, one after another */
-    uint16_t *rounded;       /* [max_rows][width] this rank's part as BF16 */
-    rq_sum_counts counts[2]; /* of decode, then of prefill */
-};
+    bool failed;
+    uint8_t *received; /* the same stretch of each rank's part, one after another */
+    uint16_t *rounded; /* [max_rows][width] this rank's part as BF16 */
+} rq_sums;
 
 rq_status rq_carrier_find(const rq_carrier **out, const char *program, rq_error *err)
 {
@@ -53,14 +51,14 @@ rq_status rq_carrier_find(const rq_carrier **out, const char *program, rq_error 
 static void give_up(rq_sums *s, int peer, const rq_error *why)
 {
     s->failed = true;
-    s->options.lost(s->options.user, peer, why->message);
+    s->link.listener.lost(s->link.listener.user, peer, why->message);
 }
 
 /* ---- One sum ---- */
 
 typedef struct {
     rq_sums *sums;
-    rq_sum_counts *counts;
+    bool prefill;
     uint8_t *own; /* this rank's part, which becomes the sum */
     size_t values, value_bytes;
 } summing;
@@ -68,15 +66,16 @@ typedef struct {
 static bool exchange(const summing *job, const rq_transfer *transfers)
 {
     rq_sums *s = job->sums;
-    job->counts->exchanges++;
+    size_t bytes = 0;
     for (int rank = 0; rank < s->options.count; rank++)
-        job->counts->bytes_sent += rank == s->options.rank ? 0 : transfers[rank].out_size;
+        bytes += rank == s->options.rank ? 0 : transfers[rank].out_size;
+    rq_link_count_exchange(&s->link, job->prefill, bytes);
 
     sigset_t signals;
     rq_error why;
     int peer = 0;
     rq_hold_pipe_signal(&signals);
-    const rq_status status = s->options.carrier->exchange(s->mesh, transfers, &peer, &why);
+    const rq_status status = s->carrier->exchange(s->mesh, transfers, &peer, &why);
     rq_drop_pipe_signal(&signals);
     if (status != RQ_OK)
         give_up(s, peer, &why);
@@ -164,12 +163,9 @@ static void sum(rq_peers *peers, float *values, int rows, bool prefill)
     if (s->failed)
         return;
     const bool rounds = prefill && !s->options.exact;
-    const summing job = {s, &s->counts[prefill], rounds ? (uint8_t *)s->rounded : (uint8_t *)values,
+    const summing job = {s, prefill, rounds ? (uint8_t *)s->rounded : (uint8_t *)values,
                          (size_t)rows * s->options.width,
                          rounds ? sizeof(uint16_t) : sizeof(float)};
-    job.counts->passes += s->starts_pass;
-    job.counts->tokens += s->starts_pass ? rows : 0;
-    s->starts_pass = false;
     if (rounds)
         round_values(s->rounded, values, job.values);
     (gathers(&s->options, rows) ? gather_and_add : scatter_add_and_gather)(&job);
@@ -179,9 +175,52 @@ static void sum(rq_peers *peers, float *values, int rows, bool prefill)
 
 /* ---- Opening ---- */
 
-rq_status rq_sums_open(rq_sums **out, const rq_sums_options *options, rq_error *err)
+/* The carrier starts a thread here, which writes to sockets too. */
+static rq_status listen_on(rq_link *link, rq_endpoint *own, const char *address, rq_error *err)
 {
-    rq_sums *s = *out = calloc(1, sizeof *s);
+    rq_sums *s = (rq_sums *)link;
+    sigset_t signals;
+    rq_error why;
+    rq_hold_pipe_signal(&signals);
+    const rq_status status =
+        s->carrier->listen(&s->mesh, own, address, s->options.rank, s->options.count, &why);
+    rq_drop_pipe_signal(&signals);
+    return status == RQ_OK ? RQ_OK
+                           : rq_fail(err, status, "cannot listen on %s: %s", address, why.message);
+}
+
+static void connect_all(rq_link *link, const rq_endpoint *theirs)
+{
+    rq_sums *s = (rq_sums *)link;
+    rq_error why;
+    int peer = 0;
+    if (s->carrier->connect(s->mesh, theirs, &peer, &why) != RQ_OK)
+        give_up(s, peer, &why);
+}
+
+static void abort_link(rq_link *link)
+{
+    const rq_sums *s = (rq_sums *)link;
+    s->carrier->abort(s->mesh);
+}
+
+static void close_link(rq_link *link)
+{
+    rq_sums *s = (rq_sums *)link;
+    if (s->mesh)
+        s->carrier->close(s->mesh);
+    free(s->rounded);
+    free(s->received);
+    free(s);
+}
+
+rq_status rq_sums_open(rq_link **out, const rq_sums_options *options, rq_error *err)
+{
+    static const rq_link_ops OPS = {listen_on, connect_all, abort_link, close_link};
+    const rq_carrier *carrier;
+    *out = NULL;
+    RQ_TRY(rq_carrier_find(&carrier, options->program, err));
+    rq_sums *s = calloc(1, sizeof *s);
     if (!s)
         return rq_fail_memory(err);
     const size_t width = options->width, values = options->max_rows * width;
@@ -189,93 +228,16 @@ rq_status rq_sums_open(rq_sums **out, const rq_sums_options *options, rq_error *
         gathers(options, options->max_rows)
             ? values
             : RQ_MAX(RQ_CEIL_DIV(values, options->count), GATHERED_ROWS * width);
-    *s = (rq_sums){.peers = {sum},
-                   .options = *options,
-                   .received = calloc(options->count * from_each, sizeof(float)),
-                   .rounded = calloc(values, sizeof(uint16_t))};
-    if (s->received && s->rounded)
-        return RQ_OK;
-    rq_sums_close(s);
-    *out = NULL;
-    return rq_fail_memory(err);
-}
-
-void rq_sums_close(rq_sums *sums)
-{
-    if (!sums)
-        return;
-    if (sums->mesh)
-        sums->options.carrier->close(sums->mesh);
-    free(sums->rounded);
-    free(sums->received);
-    free(sums);
-}
-
-rq_peers *rq_sums_peers(rq_sums *sums)
-{
-    return &sums->peers;
-}
-
-/* The carrier starts a thread here, which writes to sockets too. */
-rq_status rq_sums_listen(rq_sums *sums, rq_endpoint *own, const char *address, rq_error *err)
-{
-    const rq_sums_options *o = &sums->options;
-    sigset_t signals;
-    rq_error why;
-    rq_hold_pipe_signal(&signals);
-    const rq_status status = o->carrier->listen(&sums->mesh, own, address, o->rank, o->count, &why);
-    rq_drop_pipe_signal(&signals);
-    return status == RQ_OK ? RQ_OK
-                           : rq_fail(err, status, "cannot listen on %s: %s", address, why.message);
-}
-
-void rq_sums_connect(rq_sums *sums, const rq_endpoint *theirs)
-{
-    rq_error why;
-    int peer = 0;
-    if (sums->options.carrier->connect(sums->mesh, theirs, &peer, &why) != RQ_OK)
-        give_up(sums, peer, &why);
-}
-
-void rq_sums_abort(rq_sums *sums)
-{
-    sums->options.carrier->abort(sums->mesh);
-}
-
-/* ---- Measuring ---- */
-
-/* The best time, since the first waits for the other ranks to come. */
-static double time_sum(rq_sums *s, int rows, int tries)
-{
-    float *zeros = calloc((size_t)rows * s->options.width, sizeof(float));
-    double best = INFINITY;
-    if (!zeros)
-        give_up(s, s->options.rank, &(rq_error){RQ_ERR_MEMORY, "out of memory"});
-    for (int i = 0; zeros && i < tries; i++) {
-        const double start = rq_seconds();
-        sum(&s->peers, zeros, rows, rows > 1);
-        best = fmin(best, rq_seconds() - start);
+    *s = (rq_sums){
+        .link = {{options->rank, options->count, .sum = sum}, &OPS, .listener = options->listener},
+        .options = *options,
+        .carrier = carrier,
+        .received = calloc(options->count * from_each, sizeof(float)),
+        .rounded = calloc(values, sizeof(uint16_t))};
+    if (!s->received || !s->rounded) {
+        close_link(&s->link);
+        return rq_fail_memory(err);
     }
-    free(zeros);
-    return best / rows;
-}
-
-rq_sum_times rq_sums_time(rq_sums *sums)
-{
-    enum { DECODE_TRIES = 16, PREFILL_TRIES = 3, PREFILL_ROWS = 256 };
-    rq_sum_times times;
-    times.decode = time_sum(sums, 1, DECODE_TRIES);
-    times.prefill = time_sum(sums, RQ_MIN(PREFILL_ROWS, sums->options.max_rows), PREFILL_TRIES);
-    memset(sums->counts, 0, sizeof sums->counts);
-    return times;
-}
-
-void rq_sums_count_pass(rq_sums *sums)
-{
-    sums->starts_pass = true;
-}
-
-rq_sum_counts rq_sums_counts(const rq_sums *sums, bool prefill)
-{
-    return sums->counts[prefill];
+    *out = &s->link;
+    return RQ_OK;
 }

@@ -33,7 +33,7 @@ struct rq_workers {
 
     pthread_mutex_t lock; /* over the processes, and changes to what follows */
     worker_handle of[RQ_MAX_RANKS];
-    rq_sums *sums;
+    rq_link *link;
     bool closing;
     rq_error failure; /* set once, before `failed` */
     atomic_bool failed;
@@ -44,6 +44,9 @@ struct rq_workers {
 /* Shutting a socket down ends its channel here, and the worker at its other end. */
 static void hang_up(rq_workers *w)
 {
+    if (w->link)
+        w->link->ops->abort(w->link);
+    w->link = NULL;
     for (int rank = 0; rank < RQ_MAX_RANKS; rank++)
         if (w->of[rank].started)
             shutdown(w->of[rank].process.socket, SHUT_RDWR);
@@ -56,8 +59,6 @@ static void fail_locked(rq_workers *w, int rank, const char *what)
     rq_error_set(&w->failure, RQ_ERR_DEVICE, "rank %d (%s) %s", rank, w->plans->of[rank].host,
                  what);
     w->failed = true;
-    if (w->sums)
-        rq_sums_abort(w->sums);
     hang_up(w);
     for (int each = 0; each < RQ_MAX_RANKS; each++)
         rq_process_kill(&w->of[each].process);
@@ -123,12 +124,12 @@ rq_status rq_workers_failure(const rq_workers *workers, rq_error *err)
     return workers->failed ? rq_fail(err, RQ_ERR_DEVICE, "%s", workers->failure.message) : RQ_OK;
 }
 
-void rq_workers_guard(rq_workers *workers, rq_sums *sums)
+void rq_workers_guard(rq_workers *workers, rq_link *link)
 {
     pthread_mutex_lock(&workers->lock);
-    workers->sums = sums;
+    workers->link = link;
     if (workers->failed)
-        rq_sums_abort(sums);
+        hang_up(workers);
     pthread_mutex_unlock(&workers->lock);
 }
 
@@ -195,7 +196,7 @@ void rq_workers_start(rq_workers *workers, int rank)
         rq_workers_fail(workers, rank, "failed: %s", why.message);
 }
 
-void rq_workers_close(rq_workers *workers)
+void rq_workers_dismiss(rq_workers *workers)
 {
     if (!workers)
         return;
@@ -203,7 +204,13 @@ void rq_workers_close(rq_workers *workers)
     workers->closing = true;
     hang_up(workers);
     pthread_mutex_unlock(&workers->lock);
+}
 
+void rq_workers_close(rq_workers *workers)
+{
+    if (!workers)
+        return;
+    rq_workers_dismiss(workers);
     const double end = rq_seconds() + EXIT_SECONDS;
     for (worker_handle *worker = workers->of; worker < workers->of + RQ_MAX_RANKS; worker++) {
         rq_channel_close(worker->channel);

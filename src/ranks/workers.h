@@ -5,7 +5,7 @@
 
 #include "model/memory/plan.h"
 #include "ranks/commands.h"
-#include "ranks/sums.h"
+#include "ranks/link.h"
 
 #define RQ_LOCAL_HOST "localhost"
 
@@ -13,6 +13,8 @@ typedef struct rq_workers rq_workers;
 
 /* Starts none yet. `plans` must outlast them. */
 rq_status rq_workers_open(rq_workers **out, const rq_rank_plans *plans, rq_error *err);
+/* Tells them to end, and aborts the guarded link. No failure counts after it. Accepts NULL. */
+void rq_workers_dismiss(rq_workers *workers);
 /* Accepts NULL. No process is left. */
 void rq_workers_close(rq_workers *workers);
 /* The program that they run on this machine. */
@@ -34,7 +36,7 @@ void rq_workers_fail(rq_workers *workers, int rank, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 /* Any thread may call. */
 rq_status rq_workers_failure(const rq_workers *workers, rq_error *err);
-/* Has a failure abort these sums, which must outlast the workers. */
-void rq_workers_guard(rq_workers *workers, rq_sums *sums);
+/* Has a failure abort this link, which must last until the workers are dismissed. */
+void rq_workers_guard(rq_workers *workers, rq_link *link);
 
 #endif

@@ -11,6 +11,7 @@ import pytest
 from serving import events
 
 LISTENING = "0A"
+STARTED = 19  # the field of status_of() that has the time
 # What the manual promises. The product's own limits set these times, and not its speed.
 NOTICED_WITHIN = 10  # seconds
 
@@ -24,16 +25,22 @@ def local_hosts(ranks):
     return "--hosts", ",".join(["localhost"] * (ranks - 1))
 
 
+def status_of(pid):
+    """The fields of /proc/PID/stat from the state on, or none if the process has gone."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return []
+
+
 def children(pid):
-    """Oldest first, by the kernel's list for each thread."""
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for path in lists for child in path.read_text().split()]
+    """Oldest first."""
+    every = ((status_of(path.name), int(path.name)) for path in Path("/proc").glob("[0-9]*"))
+    own = [(int(status[STARTED]), child) for status, child in every if status[1:2] == [str(pid)]]
+    return [child for _, child in sorted(own)]
 
 
 def is_running(pid):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
+    return status_of(pid)[:1] not in ([], ["Z"])
 
 
 def sockets(pid):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rank_processes import local_hosts, require_gloo
 from serving import PATIENCE, Server, events
 
 EXPERTS = 256
@@ -47,6 +48,14 @@ def test_the_reply_is_the_same_as_from_memory(rorqual, model, cap, own_cache):
         done = rorqual.run(*run, *capped(cap), "--draft", draft, **own_cache)
         assert done.stdout == whole
         assert "read from disk" in done.stderr
+
+
+def test_the_ranks_of_a_machine_divide_the_cap(rorqual, model, cap, own_cache):
+    require_gloo(rorqual)
+    run = ("run", "-m", model, *PLAN, *REPLY, "--draft", "none", *local_hosts(2))
+    done = rorqual.run(*run, *capped(2 * cap), **own_cache)
+    assert done.stdout == rorqual(*run)
+    assert re.search(r"on rank 1 \(localhost\), .* read from disk", done.stderr), done.stderr
 
 
 def test_info_gives_the_tiers_and_a_speed_from_the_counts(rorqual, model, cap, own_cache):

@@ -1,4 +1,7 @@
-"""Several ranks on one machine, as users meet them. tests/ranks holds them to the goldens."""
+"""Several ranks on one machine, as users meet them. tests/ranks holds them to the goldens.
+
+With `--device cuda`, all ranks have the first GPU, and NCCL carries their sums.
+"""
 
 import os
 import re
@@ -48,8 +51,9 @@ while True:
 
 
 @pytest.fixture(autouse=True)
-def needs_gloo(rorqual):
-    require_gloo(rorqual)
+def needs_gloo(rorqual, request):
+    if "device" not in request.fixturenames or request.getfixturevalue("device") == "cpu":
+        require_gloo(rorqual)
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +69,11 @@ def test_one_rank_needs_no_carrier(rorqual, demo_model, tmp_path):
     assert "need Gloo" in alone.refusal("run", "-m", demo_model, *SUM, *local_hosts(2))
 
 
-@pytest.mark.parametrize("kind", ["mtp", "dspark"])
-def test_drafts_change_no_token(rorqual, demo_model, demo_dspark, kind):
+@pytest.mark.parametrize(("kind", "split"), [("mtp", "1,2,4,1"), ("dspark", "1,2")])
+def test_drafts_change_no_token(rorqual, demo_model, demo_dspark, device, kind, split):
     model = demo_model if kind == "mtp" else demo_dspark
-    run = ("run", "-m", model.name, *PROSE, *local_hosts(3), "--split", "1,2,4")
+    run = ("run", "-m", model.name, *PROSE, "--device", device)
+    run += (*local_hosts(split.count(",") + 1), "--split", split)
     drafted = rorqual.run(*run, "--draft", kind, cwd=model.parent)
     assert drafted.stdout == rorqual(*run, "--draft", "none", cwd=model.parent)
     assert re.search(r"[1-9]\d* of \d+ drafts accepted", drafted.stderr), drafted.stderr
@@ -84,8 +89,11 @@ def test_a_prompt_that_skips_layers_scores_as_on_one_rank(rorqual, root, long_pr
     assert logprobs[1] == pytest.approx(logprobs[0], abs=2e-3)
 
 
-def test_requests_share_steps_and_only_loopback_is_used(rorqual):
-    with Server(rorqual, *local_hosts(3)) as server, ThreadPoolExecutor() as pool:
+def test_requests_share_steps_and_only_loopback_is_used(rorqual, device):
+    with (
+        Server(rorqual, "--device", device, *local_hosts(3)) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         replies = pool.map(server.chat, [f"What is {n} + 38?" for n in (47, 21, 10)])
         answers = [reply["choices"][0]["message"]["content"] for reply in replies]
         assert answers == ["47 + 38 = 85.", "21 + 38 = 59.", "10 + 38 = 48."]
@@ -93,21 +101,23 @@ def test_requests_share_steps_and_only_loopback_is_used(rorqual):
         found = [each for pid in (server.process.pid, *workers) for each in sockets(pid)]
         assert len(workers) == 2 and len(found) >= 1 + 3 * 2
         assert {address for address, _, _ in found} == {"127.0.0.1"}
-        assert [port for _, port, state in found if state == LISTENING] == [server.port]
+        listening = [port for _, port, state in found if state == LISTENING]
+        assert listening == [server.port] or device == "cuda"  # NCCL keeps its ports open
     assert not any(map(is_running, workers))
 
 
-def test_the_caches_files_suit_any_number_of_ranks(rorqual, long_prompt, tmp_path):
+def test_the_caches_files_suit_any_number_of_ranks(rorqual, device, long_prompt, tmp_path_factory):
     def complete(server, ending):
         body = {"prompt": long_prompt + ending, "max_tokens": 2, "temperature": 0, "logprobs": 1}
         reply = server.call("/v1/completions", body)
         cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         return cached, reply["choices"][0]["logprobs"]["token_logprobs"]
 
-    with Server(rorqual, "--exact") as server:
+    with Server(rorqual, "--device", device, "--exact") as server:
         _, wanted = complete(server, " It was")
-    for writers, readers in (((), local_hosts(3)), (local_hosts(2), ())):
-        options = ("--exact", "--cache-dir", tmp_path / str(len(writers)))
+    for writers, readers in (((), local_hosts(2)), ((), local_hosts(4)), (local_hosts(2), ())):
+        folder = tmp_path_factory.mktemp("cache")
+        options = ("--device", device, "--exact", "--cache-dir", folder)
         with Server(rorqual, *options, *writers) as server:
             assert complete(server, "")[0] == 0
         with Server(rorqual, *options, *readers) as server:
@@ -116,11 +126,13 @@ def test_the_caches_files_suit_any_number_of_ranks(rorqual, long_prompt, tmp_pat
 
 
 @pytest.mark.parametrize(("ranks", "prefill_exchanges"), [(2, 1), (4, 2)])
-def test_exchanges_and_bytes_are_counted(rorqual, ranks, prefill_exchanges):
+def test_exchanges_and_bytes_are_counted(rorqual, device, ranks, prefill_exchanges):
     """A layer has two sums. Decode gathers F32 rows, and prefill all-reduces BF16 ones."""
     layers, width = 3, 256
-    model = ("--synthetic", "tiny:q2", "--layers", layers, "--device", "cpu", *local_hosts(ranks))
-    done = rorqual.run("bench", *model, "--prefill", 128, "--decode", 2)
+    model = ("--synthetic", "tiny:q2", "--layers", layers, "--device", device, *local_hosts(ranks))
+    if device == "cuda":  # NCCL's all-reduce is one call
+        prefill_exchanges = 1
+    done = rorqual.run("bench", *model, "--prefill", 128, "--decode", 2, "--skewed")
     counts = re.findall(
         r"in (\w+), rank 0 made (\d+) exchanges a pass, and sent (\d+)", done.stderr
     )
@@ -143,9 +155,15 @@ def test_info_gives_each_ranks_plan(rorqual):
     assert re.search(r"\n +1 +1 +25.0% +25.0% .* localhost\n", table)
 
 
+def test_bench_times_one_ranks_share(rorqual):
+    model = ("--synthetic", "tiny:q2", "--device", "cpu", "--prefill", 0, "--decode", 2)
+    assert rorqual.json("bench", *model, "--share", 2, "--json")[0]["decode_tps"] > 0
+    assert "cannot go with" in rorqual.refusal("bench", "--share", 2, *local_hosts(2), status=2)
+
+
 @pytest.mark.slow
-def test_check_passes(rorqual, demo_model):
-    report = rorqual("check", "-m", demo_model, "--device", "cpu", "-t", 1, *local_hosts(2))
+def test_check_passes(rorqual, demo_model, device):
+    report = rorqual("check", "-m", demo_model, "--device", device, "-t", 1, *local_hosts(2))
     assert re.search(r"ranks +2\n", report) and "PASSED" in report
 
 
@@ -156,13 +174,18 @@ def test_check_passes(rorqual, demo_model):
         (("--hosts", "localhost,"), 2, "'' is not one"),
         (("--hosts=-V",), 2, "'-V' is not one"),
         (("--hosts", "a b"), 2, "'a b' is not one"),
-        (local_hosts(17), 2, "at most 15 ranks"),
-        (("--split", "1,1"), 2, "need --hosts"),
+        (local_hosts(17), 2, "at most 16 ranks"),
+        (("--split", "1,1"), 2, "needs --hosts"),
         ((*local_hosts(2), "--split", "1"), 2, "takes 2 whole numbers"),
         ((*local_hosts(2), "--split", "1,1,1"), 2, "takes 2 whole numbers"),
         ((*local_hosts(2), "--split", "1,0"), 2, "takes 2 whole numbers"),
-        ((*local_hosts(2), "--host-memory", "1G"), 2, "not both"),
-        ((*local_hosts(2), "--device", "cuda"), 1, "only on CPUs"),
+        ((*local_hosts(2), "--gpus", "0,1", "--split", "1,1"), 2, "takes 3 whole numbers"),
+        (("--gpus", "0,"), 2, "--gpus takes up to 16 numbers"),
+        (("--gpus", "64"), 2, "--gpus takes up to 16 numbers"),
+        (("--gpus", "0,1", "--device", "cpu"), 2, "cannot go with --device cpu"),
+        (("--gpus", "63,62"), 1, "no usable GPU"),
+        ((*local_hosts(2), "--interface", "lo"), 2, "needs another machine"),
+        ((*local_hosts(2), "--device", "vulkan"), 1, "not on Vulkan"),
     ],
 )
 def test_wrong_options_are_refused(rorqual, arguments, status, message):
@@ -174,8 +197,10 @@ def test_wrong_options_are_refused(rorqual, arguments, status, message):
     [(signal.SIGKILL, "was ended by signal 9"), (signal.SIGSTOP, "has been silent")],
     ids=["killed", "stopped"],
 )
-def test_a_lost_rank_is_named_and_a_restart_resumes(rorqual, long_prompt, tmp_path, number, cause):
-    options = (*local_hosts(3), "--cache-dir", tmp_path)
+def test_a_lost_rank_is_named_and_a_restart_resumes(
+    rorqual, device, long_prompt, tmp_path, number, cause
+):
+    options = ("--device", device, *local_hosts(3), "--cache-dir", tmp_path)
     with Server(rorqual, *options) as server:
         first = server.chat(long_prompt, max_tokens=2, logprobs=True)
     with Server(rorqual, *options, exit_status=1) as server:
@@ -190,15 +215,16 @@ def test_a_lost_rank_is_named_and_a_restart_resumes(rorqual, long_prompt, tmp_pa
     assert again["choices"] == first["choices"]
 
 
-def test_an_idle_server_notices_too(rorqual):
-    with Server(rorqual, *local_hosts(2), exit_status=1) as server:
+def test_an_idle_server_notices_too(rorqual, device):
+    with Server(rorqual, "--device", device, *local_hosts(2), exit_status=1) as server:
         os.kill(children(server.process.pid)[0], signal.SIGTERM)
         server.expect(r"rank 1 \(localhost\) was ended by signal 15")
         assert server.process.wait(PATIENCE) == 1
 
 
-def test_workers_end_with_their_leader(rorqual):
-    with Server(rorqual, *local_hosts(3), exit_status=-signal.SIGKILL) as server:
+def test_workers_end_with_their_leader(rorqual, device):
+    options = ("--device", device, *local_hosts(3))
+    with Server(rorqual, *options, exit_status=-signal.SIGKILL) as server:
         workers = children(server.process.pid)
         with server.endless():
             server.process.kill()
@@ -222,6 +248,13 @@ def elsewhere(rorqual, tmp_path):
     return lambda *arguments: rorqual.run(
         *arguments, "--hosts", "other.invalid", cwd=tmp_path / "here", env=environment
     )
+
+
+def test_the_link_can_take_a_named_interface(elsewhere, device):
+    done = elsewhere("run", *SUM, "--device", device, "--interface", "lo")
+    assert done.stdout == "47 + 38 = 85.\n", done.stderr
+    done = elsewhere("run", *SUM, "--device", device, "--interface", "absent0")
+    assert done.returncode == 1 and "no network interface 'absent0'" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -271,6 +304,8 @@ def test_other_weights_are_refused_by_name(elsewhere, demo_model, tmp_path):
     ("command", "message"),
     [
         (struct.pack("<II", 6, 0), "kind 6 is unknown, or out of turn"),
+        (struct.pack("<II", 11, 0), "wrong in its length"),
+        (struct.pack("<II", 12, 0), "kind 12 is unknown, or out of turn"),
         (struct.pack("<II", 2, 0), "wrong in its length"),
         (struct.pack("<IIq", 2, 8, -1), "wrong in its model's path"),
         (struct.pack("<II", 2, 1 << 30), "impossible size"),

@@ -85,7 +85,7 @@ static void test_a_shard_has_the_values_of_its_part(void **state)
         rq_shard shard;
         rq_error err;
         assert_ok(rq_shard_lay_out(&shard, rq_model_network(model), range, false, &err), err);
-        assert_ok(rq_shard_fill(&shard, 2, &err), err);
+        assert_ok(rq_shard_fill(&shard, RQ_COPY_ALL_COLUMNS, 2, &err), err);
         assert_int_equal(shard.network.shape.heads, 16);
         assert_int_equal(shard.network.shape.expert_width, 768);
         assert_row(&shard, RQ_W_SINKS, 0, 0, 16);
@@ -103,6 +103,34 @@ static void test_a_shard_has_the_values_of_its_part(void **state)
         rq_shard_close(&shard);
         rq_model_close(model);
     }
+}
+
+/* As a GPU loads them: some rows at a time. FP8's scales are for squares, and FP4's for one row. */
+static void test_columns_that_are_not_copied_can_be_gathered(void **state)
+{
+    (void)state;
+    enum { FIRST_ROW = 256, ROWS = 128, FIRST_UNIT = 512, UNITS = 768 };
+    static const rq_weight_role ROLES[] = {RQ_W_SHARED_DOWN, RQ_W_EXPERT_DOWN};
+    static uint8_t codes[ROWS * UNITS], scales[ROWS * UNITS];
+    static float got[UNITS], wanted[2048];
+    const rq_shard_range range = {{0, FIRST_UNIT}, {1024, FIRST_UNIT + UNITS}};
+    rq_model *model = make_model("flash:official");
+    rq_shard shard;
+    rq_error err;
+    assert_ok(rq_shard_lay_out(&shard, rq_model_network(model), range, false, &err), err);
+    assert_int_equal(rq_shard_copy_bytes(&shard, RQ_COPY_NO_COLUMNS), 0);
+    for (size_t i = 0; i < RQ_COUNT(ROLES); i++) {
+        const rq_tensor piece =
+            rq_tensor_rows(rq_network_weight(&shard.network, 1, ROLES[i], 5), FIRST_ROW, ROWS);
+        const rq_tensor gathered = rq_tensor_gather(codes, scales, &piece);
+        for (int row = 0; row < ROWS; row++) {
+            rq_tensor_row(got, &gathered, row);
+            rq_tensor_row(wanted, rq_network_weight(shard.whole, 1, ROLES[i], 5), FIRST_ROW + row);
+            assert_memory_equal(got, wanted + FIRST_UNIT, sizeof got);
+        }
+    }
+    rq_shard_close(&shard);
+    rq_model_close(model);
 }
 
 static void test_a_quarter_of_the_units_is_a_quarter_of_the_experts(void **state)
@@ -127,6 +155,7 @@ int main(void)
         cmocka_unit_test(test_whole_slices_follow_the_proportions),
         cmocka_unit_test(test_every_unit_has_one_rank_and_every_rank_some),
         cmocka_unit_test(test_a_shard_has_the_values_of_its_part),
+        cmocka_unit_test(test_columns_that_are_not_copied_can_be_gathered),
         cmocka_unit_test(test_a_quarter_of_the_units_is_a_quarter_of_the_experts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

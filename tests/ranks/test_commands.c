@@ -89,7 +89,7 @@ static void test_a_batch_stays_within_what_the_worker_holds(void **state)
     try_span((rq_span){1, 0, 1, OWN_PAGES, TEXT}, BAD_TEXT, "tokens");
 
     const rq_batch batch = {TEXT, 2, &SOUND, 1};
-    rq_put_pass(fresh(), (rq_pass_command){RQ_PASS_DRAFTER, true}, room.network, &batch);
+    rq_put_pass(fresh(), (rq_pass_command){RQ_PASS_DRAFTER, true, true}, room.network, &batch);
     read_pass("drafter");
 }
 
@@ -139,14 +139,60 @@ static void test_changes_stay_within_the_cache(void **state)
     try_copy((rq_copy_command){RQ_PAGES + 1, 0, 0}, "part of the cache");
 }
 
-static void try_load(int rank, rq_shard_range range, const char *wrong)
+static void read_load(rq_load_command load, const char *wrong)
 {
-    rq_load_command load = {rank, 2, range, room.options};
     load.options.threads = 1;
     rq_put_load(fresh(), &load);
     rq_fields in = rq_fields_of(&message);
-    rq_take_load(&load, &in, &room.network->shape);
+    rq_take_load(&load, &in, room.network);
     assert_verdict(&in, wrong);
+}
+
+static void try_load(int rank, rq_shard_range range, const char *wrong)
+{
+    read_load((rq_load_command){rank, 2, range, .options = room.options}, wrong);
+}
+
+static void try_experts(bool on_gpu, int on_host, int copied, const char *wrong)
+{
+    rq_load_command load = {1, 2, {{0, 0}, {256, 256}}, room.options, .on_gpu = on_gpu};
+    load.options.experts = (rq_expert_options){on_host, .copied = copied};
+    read_load(load, wrong);
+}
+
+static void test_the_experts_on_the_host_are_the_models(void **state)
+{
+    (void)state;
+    const int all = rq_all_experts(room.network);
+    try_experts(true, all, all, NULL);
+    try_experts(true, all + 1, 0, "experts on the host");
+    try_experts(true, 2, 3, "copied experts");
+    try_experts(false, 0, all, NULL);
+    try_experts(false, 1, 0, "experts on the host");
+}
+
+static void test_a_machines_cards_arrive_whole(void **state)
+{
+    (void)state;
+    rq_cards got, sent = {1,
+                          {{"A\033card", 5, 4096, .unified = true, .number = 3, .bandwidth = 1e12,
+                            .identity = UINT64_MAX}},
+                          "GPU 0 is too old"};
+    rq_put_cards(fresh(), &sent);
+    rq_fields in = rq_fields_of(&message);
+    rq_take_cards(&got, &in);
+    assert_verdict(&in, NULL);
+    const rq_device_info *card = got.of;
+    assert_true(got.count == 1 && card->free_bytes == 5 && card->preferred_rows == 4096);
+    assert_true(card->unified && card->number == 3 && card->bandwidth == 1e12);
+    assert_true(card->identity == UINT64_MAX && !strchr(card->name, '\033'));
+    assert_string_equal(got.refusal, sent.refusal);
+
+    sent.of[0].number = RQ_MAX_CARDS;
+    rq_put_cards(fresh(), &sent);
+    in = rq_fields_of(&message);
+    rq_take_cards(&got, &in);
+    assert_verdict(&in, "card");
 }
 
 static void test_a_shard_lies_within_the_model(void **state)
@@ -177,6 +223,8 @@ int main(void)
         cmocka_unit_test(test_a_batch_stays_within_what_the_worker_holds),
         cmocka_unit_test(test_a_message_must_have_its_own_length),
         cmocka_unit_test(test_changes_stay_within_the_cache),
+        cmocka_unit_test(test_the_experts_on_the_host_are_the_models),
+        cmocka_unit_test(test_a_machines_cards_arrive_whole),
         cmocka_unit_test(test_a_shard_lies_within_the_model),
         cmocka_unit_test(test_an_address_names_one_interface),
     };

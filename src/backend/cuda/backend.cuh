@@ -9,6 +9,7 @@
 
 #include "backend/cuda/ngram_rows.cuh"
 #include "backend/cuda/products/products.cuh"
+#include "backend/cuda/rank_sums.cuh"
 #include "backend/cuda/runtime/recordings.cuh"
 #include "backend/cuda/scratch.cuh"
 #include "backend/cuda/weights/weights.cuh"
@@ -39,6 +40,9 @@ public:
     bool repeat_if_abandoned();
     void head(const int32_t *rows, int count);
     rq_status draw(int32_t *tokens, const rq_draw *draws, int count, rq_error *err);
+
+    /* sum.cu */
+    void sum();
 
     /* guess.cu */
     rq_status guess(rq_guess *out, const rq_guess_args *args, const rq_draw *draws, rq_error *err);
@@ -79,6 +83,12 @@ private:
     void launch(const rq_remember_args &args);
     /* Or, if they can share a launch, two. */
     bool launch_together(const rq_multiply_args &first, const rq_multiply_args &second);
+
+    /* sum.cu */
+    void launch(SumRanks);
+    size_t launch_around_sum(size_t first);
+    void launch_rows(const Operation &operation, int first, int count);
+    RankOutput take_output();
 
     /* multiply.cu */
     Product resolve(const rq_layer_plan &plan, const rq_product &product, bool settled);
@@ -130,6 +140,7 @@ private:
     rq_cache_sizes cache_sizes_{};
     std::optional<HostExperts> host_;
     NgramRows ngrams_{queue_};
+    std::optional<RankSums> ranks_;
 
     /* What the host writes for the device to read. */
     PinnedMemory pinned_memory_;

@@ -41,6 +41,7 @@ constexpr rq_backend_ops make_ops()
     ops.close = [](rq_backend *be) { delete static_cast<Backend *>(be); };
     ops.embed = [](rq_backend *be) { static_cast<Backend *>(be)->collect(Embed{}); };
     ops.sum_experts = [](rq_backend *be) { static_cast<Backend *>(be)->collect(SumExperts{}); };
+    ops.sum = [](rq_backend *be) { static_cast<Backend *>(be)->sum(); };
     ops.expect = [](rq_backend *be, const rq_batch *batch) {
         static_cast<Backend *>(be)->expect(batch);
     };
@@ -156,6 +157,8 @@ rq_status Backend::open(rq_error *err)
     queue_.check(cudaEventCreateWithFlags(&inputs_read_, cudaEventDisableTiming));
     if (options_.experts.on_host)
         RQ_TRY(host_.emplace(queue_, network_, options_, weights_).assign_slots(err));
+    if (options_.peers)
+        ranks_.emplace(queue_, *options_.peers, shape_.width);
     RQ_TRY(take_memory(err));
     RQ_TRY(ngrams_.open(network_, options_, err));
     return load_weights(err);

@@ -106,7 +106,9 @@ void Backend::lower()
         const auto *first = std::get_if<rq_multiply_args>(&collected_[i]);
         const auto *second =
             i + 1 < collected_.size() ? std::get_if<rq_multiply_args>(&collected_[i + 1]) : nullptr;
-        if (first && second && launch_together(*first, *second))
+        if (const size_t taken = ranks_ ? launch_around_sum(i) : 0)
+            i += taken - 1;
+        else if (first && second && launch_together(*first, *second))
             i++;
         else
             std::visit([&](const auto &args) { launch(args); }, collected_[i]);

@@ -126,10 +126,28 @@ static rq_status read_part(const uint8_t **data, uint8_t *to, rq_expert_files *f
                    strerror(failure));
 }
 
+/* A shard's columns are far shorter than a disk's block, so their whole matrix is read, by way of
+ * the mapping. */
+static rq_status read_columns(rq_tensor *out, uint8_t *codes, uint8_t *scales,
+                              rq_expert_files *files, const rq_tensor *view, rq_error *err)
+{
+    const rq_tensor wide = rq_tensor_widened(view);
+    const size_t code_bytes = wide.rows * rq_tensor_row_bytes(&wide);
+    const size_t offset = (uintptr_t)wide.data % getpagesize();
+    rq_memory_advise(wide.data - offset, offset + code_bytes, RQ_ADVISE_READ_AHEAD);
+    *out = rq_tensor_gather(codes, scales, view);
+    rq_file_evict(wide.data, code_bytes);
+    rq_file_evict(wide.scales, rq_tensor_scale_bytes(&wide));
+    files->bytes += rq_tensor_bytes(&wide);
+    return rq_watch_check(wide.data, err);
+}
+
 rq_status rq_expert_files_read(rq_tensor *out, uint8_t *to, rq_expert_files *files,
                                const rq_tensor *matrix, rq_error *err)
 {
     const size_t code_bytes = matrix->rows * rq_tensor_row_bytes(matrix);
+    if (matrix->whole_cols)
+        return read_columns(out, to, to + room_for(code_bytes), files, matrix, err);
     *out = *matrix;
     RQ_TRY(read_part(&out->data, to, files, code_bytes, err));
     return read_part(&out->scales, to + room_for(code_bytes), files, rq_tensor_scale_bytes(matrix),

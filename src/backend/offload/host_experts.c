@@ -98,10 +98,13 @@ static const uint8_t *copy_bytes(copying c)
 
 static rq_tensor copy_matrix(uint8_t *to, const rq_tensor *matrix, rq_pool *pool, copier how)
 {
+    uint8_t *scales = to + RQ_ROUND_UP(code_bytes(matrix), RQ_LINE);
+    if (matrix->whole_cols)
+        return rq_tensor_gather(to, scales, matrix);
     rq_tensor copy = *matrix;
     copy.data = copy_bytes((copying){to, matrix->data, code_bytes(matrix), pool, how});
-    copy.scales = copy_bytes((copying){to + RQ_ROUND_UP(code_bytes(matrix), RQ_LINE),
-                                       matrix->scales, rq_tensor_scale_bytes(matrix), pool, how});
+    copy.scales =
+        copy_bytes((copying){scales, matrix->scales, rq_tensor_scale_bytes(matrix), pool, how});
     return copy;
 }
 
@@ -292,6 +295,10 @@ size_t rq_host_scratch_bytes(const rq_network *network, const rq_backend_options
 static rq_status start(rq_host_experts *host, const rq_backend_options *options, rq_error *err)
 {
     const rq_expert_options *o = &options->experts;
+    if (rq_network_experts(host->network, 0)->down.whole_cols && !o->on_disk &&
+        o->copied < o->on_host)
+        return rq_fail(err, RQ_ERR_ARGUMENT,
+                       "a shard's experts cannot be read where they are mapped");
     rq_kernels_init(&host->team.kernels, rq_best_target(), options->exact);
     RQ_TRY(rq_arena_reserve(&host->scratch, true, err));
     take_scratch(host);

@@ -3,6 +3,8 @@
 #include <assert.h>
 #include <fcntl.h>
 #include <linux/mempolicy.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sched.h>
 #include <semaphore.h>
@@ -85,6 +87,18 @@ int rq_stream_socket_open(int family)
 bool rq_socket_pair_open(int ends[2])
 {
     return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0;
+}
+
+void rq_socket_limit_silence(int fd, int seconds, bool with_data)
+{
+    const int one = 1, half = seconds / 2, milliseconds = 1000 * seconds;
+    if (setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &half, sizeof half) != 0)
+        return;
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &one, sizeof one);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &half, sizeof half);
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &one, sizeof one);
+    if (with_data)
+        setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
 }
 
 const short RQ_POLL_PEER_DONE = POLLRDHUP;

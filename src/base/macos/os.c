@@ -7,6 +7,8 @@
 #include <limits.h>
 #include <mach-o/dyld.h>
 #include <mach/mach.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -109,6 +111,18 @@ bool rq_socket_pair_open(int ends[2])
     for (int i = 0; i < 2; i++)
         fcntl(ends[i], F_SETFD, FD_CLOEXEC);
     return true;
+}
+
+void rq_socket_limit_silence(int fd, int seconds, bool with_data)
+{
+    const int one = 1, half = seconds / 2;
+    if (setsockopt(fd, IPPROTO_TCP, TCP_KEEPALIVE, &half, sizeof half) != 0)
+        return;
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &one, sizeof one);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &half, sizeof half);
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &one, sizeof one);
+    if (with_data)
+        setsockopt(fd, IPPROTO_TCP, TCP_RXT_CONNDROPTIME, &seconds, sizeof seconds);
 }
 
 const short RQ_POLL_PEER_DONE = POLLHUP;

@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "model/memory/costs.h"
 #include "model/memory/pace.h"
+#include "ranks/planning.h"
 
 rq_status rq_draft_parse(rq_draft_options *out, const char *text, rq_error *err)
 {
@@ -65,8 +66,7 @@ static rq_status plan_drafter(rq_plan *plan, rq_model *model, const rq_plan_requ
 
     rq_plan with;
     rq_error why;
-    const rq_status status =
-        rq_plan_for_device(&with, plan->device, &plan->info, network, request, &why);
+    const rq_status status = rq_ranks_plan_again(&with, plan, network, request, &why);
     const rq_size_text size = rq_size(rq_drafter_bytes(network));
     if (status != RQ_OK ||
         (!insists && with.options.context < RQ_MIN(plan->options.context, RQ_USEFUL_CONTEXT)))

@@ -20,10 +20,13 @@ typedef enum {
 
 /* For tensor parallelism: see ranks/planning.h. The strings must outlast the plan's opening. */
 typedef struct {
-    const char *hosts; /* of the ranks after the first, separated by commas; NULL for none */
-    const char *split; /* all ranks' proportions, separated by commas; by default they are equal */
+    const char *hosts;          /* that add ranks, separated by commas; NULL for none */
+    const char *split;          /* all ranks' proportions, separated by commas; NULL chooses them */
     const char *program;        /* `rorqual`, for workers; by default the one on the PATH */
     const char *remote_program; /* the same on other machines; by default at the same path */
+    const char *gpus;           /* this machine's cards, separated by commas; NULL chooses them */
+    const char *interface_name; /* of the link between machines; by default the one that SSH used */
+    bool alone;                 /* no cards are added unasked */
 } rq_rank_options;
 
 /* Zero takes the default for everything. */
@@ -51,18 +54,33 @@ typedef struct {
     rq_rank_options ranks;
 } rq_plan_request;
 
+/* What differs between the plans of several ranks. */
 typedef struct {
-    char host[256];
     rq_shard_range range;
     int threads;
-    size_t weight_bytes; /* of its shard */
-    size_t copied_bytes; /* of those, what cannot be read where the files are mapped */
+    int on_host, copied; /* these four as in rq_expert_options */
+    bool on_disk;
+    size_t cache_bytes;
+    size_t engram_cache;
+    size_t weight_bytes; /* on its device */
+    size_t copied_bytes; /* into the host's memory, of weights that are not read where mapped */
     size_t scratch_bytes;
-    size_t free_bytes; /* its part of its machine's */
+    size_t host_expert_bytes, disk_bytes; /* that its GPU has no room for; that RAM has none for */
+    size_t budget;
+} rq_rank_share;
+
+enum { RQ_ANY_CARD = -1 };
+
+typedef struct {
+    char host[256];
+    int proportion;      /* as the user gave it, or 0 */
+    rq_device_info info; /* with all the memory of its device and its machine */
+    int machine_threads;
+    rq_rank_share share;
 } rq_rank_plan;
 
 typedef struct {
-    int count; /* 0 unless there are several */
+    int count; /* in a plan, 0 unless there are several */
     rq_rank_plan of[RQ_MAX_RANKS];
     rq_rank_options options;
     const struct rq_model *model; /* which the workers open too */
@@ -100,10 +118,10 @@ int rq_plan_least_rows(const rq_plan *plan, const rq_network *network);
 /* The bytes of all tails and pages. */
 size_t rq_plan_cache_bytes(const rq_plan *plan);
 /* What the plan takes of the host's memory: copies of experts and their cache, and all that a GPU
- * with unified memory holds. */
+ * with unified memory holds. The other ranks of the machine count too. */
 size_t rq_plan_host_bytes(const rq_plan *plan);
-/* Whether a rank has too little memory to keep its weights there. */
-bool rq_plan_overfills(const rq_plan *plan, const rq_rank_plan *rank);
+/* What a shard must copy for a back end that is opened so. */
+rq_column_copies rq_columns_to_copy(const rq_device *device, const rq_backend_options *options);
 /* Adds to the plan's notice. */
 void rq_plan_note(rq_plan *plan, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

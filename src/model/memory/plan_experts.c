@@ -161,8 +161,7 @@ static void plan_for_cpu(rq_plan *plan, const rq_network *network, const rq_plan
     const size_t allowed = plan->host_cap
                                ? less(plan->host_cap, fixed_bytes(plan, network, request) + working)
                                : SIZE_MAX;
-    const bool in_memory =
-        request->synthetic || request->ranks.hosts || rq_expert_file_is_in_memory(network);
+    const bool in_memory = request->synthetic || rq_expert_file_is_in_memory(network);
     if (s.bytes > allowed ||
         (!in_memory && s.bytes + others + plan->footprint.scratch > plan->info.free_bytes))
         read_from_disk(&s, network,
@@ -180,6 +179,8 @@ static rq_status plan_beside_gpu(rq_plan *plan, const rq_network *network,
     const bool fit = s.bytes + RQ_MIN(HOST_RESERVE, s.bytes) <= free_bytes;
     const size_t spare = less(free_bytes, reserve_of(plan->info.host_bytes));
     const size_t room = fit ? s.bytes : spare;
+    /* The CPU's kernels cannot read a shard's columns where they lie in the file. */
+    const bool mappable = !request->synthetic && !rq_network_experts(network, 0)->down.whole_cols;
     if (request->synthetic && !fit)
         return rq_fail(
             err, RQ_ERR_MEMORY,
@@ -192,9 +193,9 @@ static rq_status plan_beside_gpu(rq_plan *plan, const rq_network *network,
         read_from_disk(&s, network, RQ_MIN(less(allowed, prefixes), spare));
         plan->host_spare = request->cache_ram +
                            less(allowed, plan->copied_bytes + plan->options.experts.cache_bytes);
-    } else if (fit || rq_expert_file_is_in_memory(network)) {
+    } else if (fit || (mappable && rq_expert_file_is_in_memory(network))) {
         /* A copy that cannot be pinned is no better than the file. */
-        copy_as_many_as_fit(&s, request->unpinned && !request->synthetic ? 0 : room);
+        copy_as_many_as_fit(&s, request->unpinned && mappable ? 0 : room);
     } else {
         read_from_disk(&s, network, room);
     }

@@ -15,13 +15,20 @@ size_t rq_plan_host_bytes(const rq_plan *plan)
 {
     const size_t on_device =
         plan->footprint.weights + plan->footprint.scratch + rq_plan_cache_bytes(plan);
-    return (plan->info.unified ? on_device : 0) + plan->copied_bytes +
-           plan->options.experts.cache_bytes;
+    size_t bytes = (plan->info.unified ? on_device : 0) + plan->copied_bytes +
+                   plan->options.experts.cache_bytes;
+    for (const rq_rank_plan *rank = plan->ranks.of + 1; rank < plan->ranks.of + plan->ranks.count;
+         rank++)
+        if (strcmp(rank->host, plan->ranks.of[0].host) == 0)
+            bytes += rank->share.copied_bytes + rank->share.cache_bytes;
+    return bytes;
 }
 
-bool rq_plan_overfills(const rq_plan *plan, const rq_rank_plan *rank)
+rq_column_copies rq_columns_to_copy(const rq_device *device, const rq_backend_options *options)
 {
-    return rank->weight_bytes + rank->scratch_bytes + rq_plan_cache_bytes(plan) > rank->free_bytes;
+    if (!device->is_host)
+        return RQ_COPY_NO_COLUMNS;
+    return options->experts.on_disk ? RQ_COPY_DENSE_COLUMNS : RQ_COPY_ALL_COLUMNS;
 }
 
 void rq_plan_note(rq_plan *plan, const char *format, ...)

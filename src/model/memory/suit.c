@@ -2,14 +2,16 @@
 
 rq_fit rq_plan_fit(const rq_plan *plan)
 {
-    for (int i = 0; i < plan->ranks.count; i++)
-        if (rq_plan_overfills(plan, &plan->ranks.of[i]))
-            return RQ_FITS_NOWHERE;
-    if (plan->disk_bytes)
+    bool on_disk = plan->disk_bytes, on_host = plan->options.experts.on_host;
+    for (int i = 0; i < plan->ranks.count; i++) {
+        on_disk |= plan->ranks.of[i].share.disk_bytes > 0;
+        on_host |= plan->ranks.of[i].share.on_host > 0;
+    }
+    if (on_disk)
         return RQ_FITS_NOWHERE;
     if (plan->on_host)
         return RQ_FITS_CPU;
-    return plan->options.experts.on_host ? RQ_FITS_GPU_AND_HOST : RQ_FITS_GPU;
+    return on_host ? RQ_FITS_GPU_AND_HOST : RQ_FITS_GPU;
 }
 
 /* Those whose types have the fastest kernels, smallest first. */

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,9 @@ from serving import PATIENCE, WEATHER, Server, wait_until
 from two_hosts import FAR, NEAR
 
 SUM = ("-p", "What is 47 + 38?", "--temp", 0, "--no-think", "--device", "cpu", "-t", 1, "-c", 512)
+ENDLESS = ("--raw", "-p", "It was", "--temp", 0, "--device", "cpu", "-t", 1, "-c", 100000)
+SECOND_LINK = ("10.78.0.1", "10.78.0.2")
+CUT_NOTICED_WITHIN = 60  # seconds
 
 # It runs on the first host, since the server listens on that host's loopback.
 TOOL_LOOP = """
@@ -76,6 +80,29 @@ def test_other_settings_are_told_by_name(hosts, near, demo_model, tmp_path):
     wait_until(lambda: not hosts.far_workers())
 
 
+def test_a_named_interface_carries_the_tensors(hosts, near):
+    hosts.add_link("fast", *SECOND_LINK)
+    with Server(near, "--hosts", "far", "--interface", "fast"):
+        assert [each[0] for each in sockets(hosts.far_workers()[0])] == [SECOND_LINK[1]]
+    wait_until(lambda: not hosts.far_workers())
+
+
+def test_a_cut_between_two_workers_is_noticed(hosts, near):
+    """Their traffic passes over the far host's loopback, and all that of the leader does not."""
+    command = map(str, [near.path, "run", *ENDLESS, "--hosts", "far,far"])
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(list(command), text=True, **pipes) as leader:
+        assert leader.stdout.read(1)
+        hosts.run(hosts.far, "ip link set lo down")
+        try:
+            _, errors = leader.communicate(timeout=CUT_NOTICED_WITHIN)
+        finally:
+            leader.kill()
+    assert leader.returncode == 1
+    assert re.search(r"rank [12] \(far\)", errors.splitlines()[-1]), errors
+    wait_until(lambda: not hosts.far_workers())
+
+
 def strike(hosts, mishap):
     if mishap == "cut":
         hosts.run(hosts.near, "ip link set wire down")
@@ -85,8 +112,7 @@ def strike(hosts, mishap):
 
 @pytest.mark.parametrize("mishap", ["killed", "stopped", "cut"])
 def test_a_lost_rank_is_named_and_no_process_is_left(hosts, near, mishap):
-    endless = ("--raw", "-p", "It was", "--temp", 0, "--device", "cpu", "-t", 1, "-c", 100000)
-    command = map(str, [near.path, "run", *endless, "--hosts", "localhost,far"])
+    command = map(str, [near.path, "run", *ENDLESS, "--hosts", "localhost,far"])
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(list(command), text=True, **pipes) as leader:
         assert leader.stdout.read(1)

@@ -40,12 +40,15 @@ class TwoHosts(ExitStack):
     def start(self):
         self.near, _ = self.hold("unshare", "--map-root-user", "--net", "--mount")
         self.far, self.far_pid = self.hold(*self.near, "unshare", "--net", "--mount")
-        self.run(self.near, f"ip link add wire type veth peer name wire netns {self.far_pid}")
-        for host, address in ((self.near, NEAR), (self.far, FAR)):
-            self.run(host, f"ip address add {address}/24 dev wire")
-            self.run(host, "ip link set lo up && ip link set wire up")
+        self.add_link("wire", NEAR, FAR)
         self.start_sshd()
         self.configure_ssh()
+
+    def add_link(self, name, near_address, far_address):
+        self.run(self.near, f"ip link add {name} type veth peer name {name} netns {self.far_pid}")
+        for host, address in ((self.near, near_address), (self.far, far_address)):
+            self.run(host, f"ip address add {address}/24 dev {name}")
+            self.run(host, f"ip link set lo up && ip link set {name} up")
 
     def run(self, host, script):
         subprocess.run([*host, "sh", "-c", script], check=True)

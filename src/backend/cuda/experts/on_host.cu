@@ -89,9 +89,12 @@ rq_status HostExperts::open(HostScratch scratch, rq_pool *pool, rq_progress prog
     for (cudaEvent_t &event : staging_free_)
         queue_.check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     reviewed_at_ = remembered_at_ = rq_seconds();
-    return relay_.open(
+    RQ_TRY(relay_.open(
         queue_, network_.shape, std::min<int>(options_.max_rows, RQ_SHARED_ROWS), scratch.abandoned,
-        scratch.fetch.list, pool, [this] { answer(); }, err);
+        scratch.fetch.list, pool, [this] { answer(); }, err));
+    if (options_.peers)
+        relay_.never_abandon();
+    return RQ_OK;
 }
 
 void HostExperts::take_counts()

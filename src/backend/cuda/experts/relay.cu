@@ -27,7 +27,7 @@ RQ_DEVICE void await_mark(const Exchange &x, Mark wanted)
                      : "memory");
         if (mark <= wanted || *static_cast<volatile bool *>(x.abandoned))
             return;
-        if (deadline.has_passed(Deadline::SECOND / 4))
+        if (x.abandons && deadline.has_passed(Deadline::SECOND / 4))
             *x.abandoned = x.mailbox->abandoned = true;
     }
 }
@@ -135,7 +135,8 @@ rq_status Relay::open(Queue &queue, const rq_shape &shape, int rows, bool *aband
                      arena.take<float>(values * shape.experts_used),
                      abandoned,
                      fetches,
-                     shape.width};
+                     shape.width,
+                     true};
         return arena.size();
     };
     queue.check(allocate(pinned_, plan(Arena())));

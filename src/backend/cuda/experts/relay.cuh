@@ -10,7 +10,7 @@
  * in the mailbox, and the two kernels spin on it in turn. But the host may be reading a slow disk,
  * or be suspended, so after a quarter of a second a kernel *abandons* the step, whose later layers
  * then ask nothing. It is run again as a prompt is: the thread that launches the kernels does the
- * host's part between them. */
+ * host's part between them. One of several ranks never does this, since the others would not. */
 #pragma once
 
 #include <atomic>
@@ -59,6 +59,7 @@ struct Exchange {
     bool *abandoned;
     FetchList *fetches;
     int width;
+    bool abandons;
 };
 
 class Relay
@@ -70,6 +71,7 @@ public:
     rq_status open(Queue &queue, const rq_shape &shape, int rows, bool *abandoned,
                    FetchList *fetches, rq_pool *pool, std::function<void()> answer, rq_error *err);
 
+    void never_abandon() { exchange_.abandons = false; }
     const Exchange &exchange() const { return exchange_; }
     void mark(Mark mark) const
     {

@@ -150,6 +150,9 @@ rq_status probe(rq_device_info *out, int number, rq_error *err)
     out->number = number;
     out->unified = card.integrated;
     out->bandwidth = peak_bandwidth(number);
+    for (const char byte : card.uuid.bytes)
+        out->identity = rq_mix64(out->identity + static_cast<uint8_t>(byte));
+    cudaGetDeviceCount(&out->count);
     write_details(out, card, form);
     return RQ_OK;
 }

@@ -15,10 +15,12 @@ struct Embed {
 };
 struct SumExperts {
 };
+struct SumRanks {
+};
 using Operation =
     std::variant<Embed, rq_mix_args, rq_multiply_args, rq_store_args, rq_select_args,
                  rq_attend_args, rq_route_args, SumExperts, rq_tap_args, rq_join_args,
-                 rq_remember_args, rq_store_index_args, rq_look_up_args, rq_recall_args>;
+                 rq_remember_args, rq_store_index_args, rq_look_up_args, rq_recall_args, SumRanks>;
 
 /* The root mean square that each activation is expected to have, from the weights that last wrote
  * it. It gives the activation's scale: see operand.cuh. */

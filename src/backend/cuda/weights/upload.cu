@@ -170,8 +170,9 @@ private:
 
 void evict(const rq_tensor &tensor)
 {
-    rq_file_evict(tensor.data, tensor.rows * rq_tensor_row_bytes(&tensor));
-    rq_file_evict(tensor.scales, rq_tensor_scale_bytes(&tensor));
+    const rq_tensor wide = rq_tensor_widened(&tensor);
+    rq_file_evict(wide.data, wide.rows * rq_tensor_row_bytes(&wide));
+    rq_file_evict(wide.scales, rq_tensor_scale_bytes(&wide));
 }
 
 cudaError_t send_rows(cudaStream_t stream, uint8_t *landing, size_t origin, const Matrix &m,
