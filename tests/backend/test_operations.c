@@ -353,6 +353,29 @@ static void test_block_types(void **state)
     check_types("tiny:q2", 37, 2);
 }
 
+/* CUDA has a loop for each of several lengths. These prompts leave 6, 16 and 26 rows after whole
+ * bundles of 32, and each expert gets about six rows in seven. */
+static void test_block_types_in_bundles_of_every_length(void **state)
+{
+    (void)state;
+    if (strcmp(settings.device->name, "cuda") != 0)
+        skip();
+    const int rows[] = {70, 80, 106, 122, 145};
+    rq_model *model = synthetic("tiny:q2", 1, 7);
+    for (size_t i = 0; i < RQ_COUNT(TYPES); i++) {
+        retyped r;
+        retype_layer(&r, rq_model_network(model), TYPES[i]);
+        twins t;
+        open_twins(&t, &r.network, false, 256, 1);
+        for (size_t j = 0; j < RQ_COUNT(rows); j++)
+            CHECK(&t, (scope){0}, {0, rows[j]});
+        report(&t, rq_type_describe(TYPES[i])->name);
+        while (r.stored)
+            free(r.storage[--r.stored]);
+    }
+    rq_model_close(model);
+}
+
 static void test_block_types_at_real_size(void **state)
 {
     (void)state;
@@ -520,6 +543,7 @@ int main(int argc, char **argv)
         cmocka_unit_test_teardown(test_v41, count_faults),
         cmocka_unit_test_teardown(test_drafters, count_faults),
         cmocka_unit_test_teardown(test_block_types, count_faults),
+        cmocka_unit_test_teardown(test_block_types_in_bundles_of_every_length, count_faults),
         cmocka_unit_test_teardown(test_draws, count_faults),
         cmocka_unit_test_teardown(test_flash_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_pro_at_real_size, count_faults),

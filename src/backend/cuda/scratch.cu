@@ -119,8 +119,11 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
     mix_sums = arena.take<float>(rows * RQ_CEIL_DIV(shape.width, MIX_COLS) * MIX_SUMS);
     last_pre = arena.take<float>(rows * RQ_STREAMS);
     routing = {static_cast<int32_t *>(activations[RQ_ACT_PICKS]),
-               static_cast<float *>(activations[RQ_ACT_PICK_WEIGHTS]), arena.take<int>(picks),
-               arena.take<Bundle>(picks), arena.take<int>(1)};
+               static_cast<float *>(activations[RQ_ACT_PICK_WEIGHTS]),
+               arena.take<int>(picks),
+               arena.take<Bundle>(picks),
+               arena.take<int>(1),
+               arena.take<unsigned>(1)};
     barrier = arena.take<unsigned>(1);
     head_input = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * shape.width);
     logits = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * logit_pitch(shape.vocab));

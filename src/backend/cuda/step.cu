@@ -78,7 +78,7 @@ bool Backend::begin(const rq_batch *batch, int replay_key)
     decoding_ = is_decode_step(*batch);
     path_ = options_.exact ? Path::EXACT : rows_ <= RQ_DECODE_ROWS ? Path::DECODE : Path::PREFILL;
     queue_.stages().clear();
-    queue_.set_overlap(path_ == Path::DECODE);
+    queue_.set_overlap(path_ == Path::DECODE || (path_ == Path::PREFILL && !host_ && !ranks_));
 
     queue_.check(cudaEventSynchronize(inputs_read_));
     queue_.copy(scratch_.row_words, row_words_, describe_rows(*batch) * sizeof(int));

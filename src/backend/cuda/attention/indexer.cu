@@ -6,8 +6,14 @@
  * stays within a quad, and no head's score reaches memory. Scores only select, so their common
  * factor 1 / sqrt(128 heads) is left out.
  *
+ * Both operands are FP4 in four blocks, whose scales are powers of two. On Hopper they are
+ * multiplied as FP8, at twice F16's rate: a vector's largest scale is set aside, and FP8 then holds
+ * every block whose scale is within 2^14 of it.
+ *
  * Each token has its own candidates, so where only those are scored, a block takes a single token.
  */
+#include <cuda_fp8.h>
+
 #include <algorithm>
 
 #include "backend/cuda/primitives/slab_ring.cuh"
@@ -26,13 +32,21 @@ constexpr int ROUND_WARPS = 8;
 constexpr int WARPS = 4;
 constexpr int THREADS = WARPS * WARP;
 constexpr int PASS_ROWS = WARPS * MMA_ROWS;
-constexpr int DEPTHS = RQ_INDEX_DIM / MMA_DEPTH;
 
-/* A stage is one token: two slabs of queries, then the heads' weights. */
-template <int HEADS>
+constexpr __host__ __device__ int value_bytes(bool hopper)
+{
+    return hopper ? 1 : 2;
+}
+
+constexpr bool IN_FP8 = value_bytes(ASYNC_PRODUCTS) == 1;
+constexpr int HEAD_CHUNKS = RQ_INDEX_DIM * value_bytes(ASYNC_PRODUCTS) / sizeof(uint4);
+constexpr int DEPTHS = HEAD_CHUNKS / 2;
+constexpr float FP8_HEADROOM = 64; /* the most by which FP8 can multiply every FP4 value */
+
+/* A stage is one token: its queries, in one slab or two, and then the heads' weights. */
+template <int HEADS, bool HOPPER = ASYNC_PRODUCTS>
 struct Stage {
-    static constexpr int SLAB_BYTES = HEADS * SLAB_LINE;
-    static constexpr int WEIGHTS_AT = 2 * SLAB_BYTES;
+    static constexpr int WEIGHTS_AT = HEADS * RQ_INDEX_DIM * value_bytes(HOPPER);
     static constexpr int BYTES = WEIGHTS_AT + SLAB_ALIGNMENT;
     using Ring = SlabRing<BYTES>;
 };
@@ -40,55 +54,86 @@ struct Stage {
 constexpr int PREFILL_PASSES = 4, PREFILL_TOKENS = 64;
 
 /* Where a query keeps its value `col`. Lane t expands the word of eight codes q into the pairs
- * (0, 4), (1, 5), (2, 6) and (3, 7); as in F16_PAIRS, its pair i goes with the query's 4i + t. */
+ * (0, 4), (1, 5), (2, 6) and (3, 7); as in F16_PAIRS, its word i goes with the query's 4i + t. A
+ * word is a pair in F16, and two in FP8. */
 RQ_DEVICE int query_place(int col)
 {
-    const int t = col / LANE_COLS, i = col % LANE_COLS / GROUP_COLS * 4 + col % 4;
-    return 2 * (QUAD * i + t) + col / 4 % 2;
+    constexpr int WORD_VALUES = IN_FP8 ? 4 : 2;
+    const int t = col / LANE_COLS;
+    const int in_lane = col % LANE_COLS / GROUP_COLS * GROUP_COLS + col % 4 * 2 + col / 4 % 2;
+    return WORD_VALUES * (QUAD * (in_lane / WORD_VALUES) + t) + in_lane % WORD_VALUES;
 }
 
-/* A warp for each head of each row. */
-RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
+/* One of a row's heads, which a warp has. In FP8, its largest scale goes into its weight. */
+RQ_DEVICE void store_head(const IndexArgs &a, size_t row, int head, IndexCodes codes, float weight)
 {
-    turn.admit_next();
-    const size_t row = item.x;
-    const int head = item.y * ROUND_WARPS + warp_id();
-    const bool real = head < a.heads;
-    float2 turns[2], pairs[2];
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const int rope_pair = 2 * lane_id() + i - INDEX_FIRST_ROPE_PAIR;
-        turns[i] = rope_pair < 0 ? float2{1, 0} : a.state.turns[row * RQ_ROPE_PAIRS + rope_pair];
-    }
-    const float weight = real ? a.raw_weights.row<float>(row)[head] : 0;
-    turn.await();
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-        pairs[i] =
-            real ? a.raw_queries.load(row, head * RQ_INDEX_DIM / 2 + 2 * lane_id() + i) : float2{};
-    if (a.state.faults)
-        a.state.faults->expect_finite(weight + pairs[0].x + pairs[0].y + pairs[1].x + pairs[1].y);
-    const IndexCodes codes = round_for_index(rotated(pairs[0], turns[0]),
-                                             rotated(pairs[1], turns[1]), a.state.plan.hadamard);
-
     const size_t first = row * TOKEN_VALUES + head * RQ_INDEX_DIM;
+    const int col = INDEX_LANE_VALUES * lane_id();
+    if (a.state.exact) {
 #pragma unroll
-    for (int i = 0; i < INDEX_LANE_VALUES; i++) {
-        const int col = INDEX_LANE_VALUES * lane_id() + i;
-        if (a.state.exact)
-            static_cast<float *>(a.queries)[first + col] = codes.value(i);
-        else
-            static_cast<__half *>(a.queries)[first + query_place(col)] =
+        for (int i = 0; i < INDEX_LANE_VALUES; i++)
+            static_cast<float *>(a.queries)[first + col + i] = codes.value(i);
+    } else if constexpr (IN_FP8) {
+        const uint8_t largest = __reduce_max_sync(ALL_LANES, codes.scale);
+        const float factor = inverse_scale(largest);
+        weight *= rq_e8m0_to_float(largest);
+#pragma unroll
+        for (int i = 0; i < INDEX_LANE_VALUES; i++)
+            static_cast<__nv_fp8_e4m3 *>(a.queries)[first + query_place(col + i)] =
+                __nv_fp8_e4m3(codes.value(i) * factor * FP8_HEADROOM);
+    } else {
+#pragma unroll
+        for (int i = 0; i < INDEX_LANE_VALUES; i++)
+            static_cast<__half *>(a.queries)[first + query_place(col + i)] =
                 __float2half(codes.value(i));
     }
     if (lane_id() == 0)
         a.weights[row * MOST_HEADS + head] = weight;
 }
 
+/* Item x is a row, and each of its warps takes WARP_HEADS heads. */
+template <int WARP_HEADS>
+RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
+{
+    turn.admit_next();
+    const size_t row = item.x;
+    const int first_head = (item.y * ROUND_WARPS + warp_id()) * WARP_HEADS;
+    float2 turns[2], pairs[WARP_HEADS][2];
+    float weights[WARP_HEADS];
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const int rope_pair = 2 * lane_id() + i - INDEX_FIRST_ROPE_PAIR;
+        turns[i] = rope_pair < 0 ? float2{1, 0} : a.state.turns[row * RQ_ROPE_PAIRS + rope_pair];
+    }
+#pragma unroll
+    for (int h = 0; h < WARP_HEADS; h++)
+        weights[h] = first_head + h < a.heads ? a.raw_weights.row<float>(row)[first_head + h] : 0;
+    turn.await();
+#pragma unroll
+    for (int i = 0; i < 2 * WARP_HEADS; i++) {
+        const int head = first_head + i / 2;
+        pairs[i / 2][i % 2] =
+            head < a.heads
+                ? a.raw_queries.from_col(head * RQ_INDEX_DIM).load(row, 2 * lane_id() + i % 2)
+                : float2{};
+    }
+#pragma unroll
+    for (int h = 0; h < WARP_HEADS; h++) {
+        const float2 u = pairs[h][0], v = pairs[h][1];
+        if (a.state.faults)
+            a.state.faults->expect_finite(weights[h] + u.x + u.y + v.x + v.y);
+        store_head(
+            a, row, first_head + h,
+            round_for_index(rotated(u, turns[0]), rotated(v, turns[1]), a.state.plan.hadamard),
+            weights[h]);
+    }
+}
+
+template <int WARP_HEADS>
 __global__ void __launch_bounds__(ROUND_WARPS *WARP)
     round_kernel(Turn turn, const __grid_constant__ IndexArgs a)
 {
-    round_item(turn, Item::of_this_block(), a);
+    round_item<WARP_HEADS>(turn, Item::of_this_block(), a);
 }
 
 /* Which rows of the batch a launch scores. Block row y takes `block_tokens` of one sequence. */
@@ -96,61 +141,94 @@ struct Slice {
     int first_row, rows, block_tokens, pitch;
 };
 
-/* The warp's 16 cached rows: those with the places from `first` on among the scores of `row`.
- * Places past the last repeat it. */
-RQ_DEVICE void expand_rows(Fragment (&rows)[DEPTHS], const IndexArgs &a, size_t row,
-                           const RowInfo &info, int first)
+/* A warp's cached rows, in tiles of 16, one for each pass. Even lanes of quad g get the score of a
+ * tile's row g, and odd ones of g + 8. */
+template <int TILES>
+class CachedRows
 {
-    const LayerState &state = a.state;
-    const int visible = state.plan.visible(info.position), last = state.plan.scored(visible) - 1;
-    uint32_t pairs[2][LANE_COLS / 2];
+public:
+    /* Those with the places from `first` on among the scores of `row`. Places past the last repeat
+     * it. */
+    RQ_DEVICE void expand(int tile, const IndexArgs &a, size_t row, const RowInfo &info, int first)
+    {
+        const LayerState &state = a.state;
+        const int visible = state.plan.visible(info.position);
+        const int last = state.plan.scored(visible) - 1, t = lane_id() % QUAD;
+        uint32_t words[2][2 * DEPTHS];
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-        const int j = a.scored_row(row, visible, min(first + lane_id() / QUAD + 8 * i, last));
-        const int t = lane_id() % QUAD;
-        const uint4 codes = reinterpret_cast<const uint4 *>(state.index_codes(info, j))[t];
-        const __half2 scale =
-            __float2half2_rn(rq_e8m0_to_float(state.index_scales(info, j)[t]) * state.index_factor);
+        for (int i = 0; i < 2; i++) {
+            const int j = a.scored_row(row, visible, min(first + lane_id() / QUAD + 8 * i, last));
+            const uint4 codes = reinterpret_cast<const uint4 *>(state.index_codes(info, j))[t];
+            float scale = rq_e8m0_to_float(state.index_scales(info, j)[t]);
+            if constexpr (IN_FP8) {
+                const float largest = lanes_max<QUAD>(scale);
+                scale = scale / largest * FP8_HEADROOM;
+                if (i == lane_id() % 2)
+                    factors_[tile] = largest * state.index_factor;
+            } else {
+                scale *= state.index_factor;
+            }
+            const auto pair = [&](int n) {
+                return __hmul2(e2m1_pair(word_of(codes, n / 4), n % 4), __float2half2_rn(scale));
+            };
 #pragma unroll
-        for (int pair = 0; pair < LANE_COLS / 2; pair++)
-            pairs[i][pair] = as_word(__hmul2(e2m1_pair(word_of(codes, pair / 4), pair % 4), scale));
+            for (int n = 0; n < 2 * DEPTHS; n++)
+                words[i][n] =
+                    IN_FP8 ? __nv_fp8x4_e4m3(pair(2 * n), pair(2 * n + 1)).__x : as_word(pair(n));
+        }
+#pragma unroll
+        for (int d = 0; d < DEPTHS; d++)
+            rows_[d][tile] = {words[0][2 * d], words[1][2 * d], words[0][2 * d + 1],
+                              words[1][2 * d + 1]};
     }
-#pragma unroll
-    for (int d = 0; d < DEPTHS; d++)
-        rows[d] = {pairs[0][2 * d], pairs[1][2 * d], pairs[0][2 * d + 1], pairs[1][2 * d + 1]};
-}
 
-/* Lanes 0 and 1 of quad g get the scores of the warp's rows g and g + 8. */
-template <int HEADS>
-RQ_DEVICE float score_rows(const Fragment (&rows)[DEPTHS], uint32_t stage,
-                           const float2 (&weights)[HEADS / MMA_COLS])
-{
-    float dots[1][HEADS / 2] = {};
-    pin_sums(dots);
-    begin_products();
+    /* `out` is where this lane's score of the first tile goes. */
+    template <int HEADS>
+    RQ_DEVICE void score(float *out, uint32_t stage,
+                         const float2 (&weights)[HEADS / MMA_COLS]) const
+    {
+        float dots[TILES][HEADS / 2] = {};
+        pin_sums(dots);
+        begin_products();
 #pragma unroll
-    for (int d = 0; d < DEPTHS; d++)
-        slab_product<HEADS>(dots, {rows[d]}, stage + d / 4 * Stage<HEADS>::SLAB_BYTES, d % 4);
-    commit_products();
-    await_products<0>();
-    pin_sums(dots);
+        for (int d = 0; d < DEPTHS; d++)
+            if constexpr (IN_FP8)
+                slab_product_fp8<HEADS>(dots[0], rows_[d][0], stage, d);
+            else
+                slab_product<HEADS>(dots, rows_[d], stage + d / 4 * HEADS * SLAB_LINE, d % 4);
+        commit_products();
+        await_products<0>();
+        pin_sums(dots);
 
-    float sums[4] = {};
 #pragma unroll
-    for (int i = 0; i < HEADS / 2; i++)
-        sums[i % 4] =
-            fmaf(i % 2 ? weights[i / 4].y : weights[i / 4].x, fmaxf(dots[0][i], 0), sums[i % 4]);
-    const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-    const bool odd = lane_id() % 2;
-    const float half = (odd ? lower : upper) + __shfl_xor_sync(ALL_LANES, odd ? upper : lower, 1);
-    return half + __shfl_xor_sync(ALL_LANES, half, 2);
-}
+        for (int tile = 0; tile < TILES; tile++) {
+            float sums[4] = {};
+#pragma unroll
+            for (int i = 0; i < HEADS / 2; i++)
+                sums[i % 4] = fmaf(i % 2 ? weights[i / 4].y : weights[i / 4].x,
+                                   fmaxf(dots[tile][i], 0), sums[i % 4]);
+            const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
+            const bool odd = lane_id() % 2;
+            const float half =
+                (odd ? lower : upper) + __shfl_xor_sync(ALL_LANES, odd ? upper : lower, 1);
+            const float sum = half + __shfl_xor_sync(ALL_LANES, half, 2);
+            if (lane_id() % QUAD < 2)
+                out[tile * PASS_ROWS] = IN_FP8 ? sum * factors_[tile] : sum;
+        }
+    }
+
+private:
+    static_assert(TILES == 1 || !IN_FP8);
+
+    Fragment rows_[DEPTHS][TILES];
+    float factors_[TILES]; /* what FP8 set aside, of the row whose score this lane gets */
+};
 
 template <int PASSES, int HEADS>
 RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
 {
     using Ring = typename Stage<HEADS>::Ring;
-    constexpr int SLAB_BYTES = Stage<HEADS>::SLAB_BYTES, WEIGHTS_AT = Stage<HEADS>::WEIGHTS_AT;
+    constexpr int SLAB_BYTES = HEADS * SLAB_LINE, WEIGHTS_AT = Stage<HEADS>::WEIGHTS_AT;
     extern __shared__ uint8_t dynamic[];
     turn.admit_next();
 
@@ -166,27 +244,28 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
         return;
     }
 
-    Fragment rows[PASSES][DEPTHS];
+    /* Where a warp loads the queries itself, two passes share each load. */
+    constexpr int TOGETHER = ASYNC_PRODUCTS ? 1 : RQ_MIN(PASSES, 2);
+    CachedRows<TOGETHER> rows[PASSES / TOGETHER];
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
-        expand_rows(rows[pass], a, first_row, last,
-                    first_j + pass * PASS_ROWS + warp_id() * MMA_ROWS);
+        rows[pass / TOGETHER].expand(pass % TOGETHER, a, first_row, last,
+                                     first_j + pass * PASS_ROWS + warp_id() * MMA_ROWS);
     turn.await();
 
-    uint8_t *memory = Ring::align(dynamic);
+    uint8_t *memory = align_slabs(dynamic);
     const Ring ring = {shared_address(memory)};
     const auto fill = [&](int token) {
-        constexpr int LINE_CHUNKS = 2 * SLAB_CHUNKS;
         if (token >= tokens)
             return;
         const uint4 *from =
-            static_cast<const uint4 *>(a.queries) + (first_row + token) * MOST_HEADS * LINE_CHUNKS;
-        const int chunk = threadIdx.x % LINE_CHUNKS;
+            static_cast<const uint4 *>(a.queries) + (first_row + token) * MOST_HEADS * HEAD_CHUNKS;
+        const int chunk = threadIdx.x % HEAD_CHUNKS;
         const uint32_t to = ring.stage(token) + chunk / SLAB_CHUNKS * SLAB_BYTES +
-                            slab_offset(threadIdx.x / LINE_CHUNKS, chunk % SLAB_CHUNKS);
+                            slab_offset(threadIdx.x / HEAD_CHUNKS, chunk % SLAB_CHUNKS);
 #pragma unroll
-        for (int line = 0; line < HEADS; line += THREADS / LINE_CHUNKS)
-            copy_async(to + line * SLAB_LINE, from + line * LINE_CHUNKS + threadIdx.x);
+        for (int line = 0; line < HEADS; line += THREADS / HEAD_CHUNKS)
+            copy_async(to + line * SLAB_LINE, from + line * HEAD_CHUNKS + threadIdx.x);
         if (threadIdx.x < HEADS / 4)
             copy_async(ring.stage(token) + WEIGHTS_AT + 16 * threadIdx.x,
                        a.weights + (first_row + token) * MOST_HEADS + 4 * threadIdx.x);
@@ -204,16 +283,14 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
         float *out = a.scores + static_cast<size_t>(first_token + token) * slice.pitch + first_j +
                      warp_id() * MMA_ROWS + lane_id() / QUAD + lane_id() % 2 * 8;
 #pragma unroll
-        for (int pass = 0; pass < PASSES; pass++) {
-            const float score = score_rows<HEADS>(rows[pass], ring.stage(token), weights);
-            if (lane_id() % QUAD < 2)
-                out[pass * PASS_ROWS] = score;
-        }
+        for (int pass = 0; pass < PASSES; pass += TOGETHER)
+            rows[pass / TOGETHER].template score<HEADS>(out + pass * PASS_ROWS, ring.stage(token),
+                                                        weights);
     }
 }
 
 template <int PASSES, int HEADS>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, IN_FP8 ? 3 : 2)
     score_kernel(Turn turn, const __grid_constant__ IndexArgs a, Slice slice)
 {
     score_item<PASSES, HEADS>(turn, Item::of_this_block(), a, slice);
@@ -266,9 +343,10 @@ int most_scores(const Compression &plan, int position)
 template <int PASSES, int HEADS>
 void score(Queue &queue, const IndexArgs &args, Slice slice)
 {
-    const size_t ring_bytes = slice.block_tokens == 1
-                                  ? Stage<HEADS>::BYTES
-                                  : Stage<HEADS>::Ring::bytes(queue.card().hopper);
+    const bool hopper = queue.card().hopper;
+    const int stage_bytes = hopper ? Stage<HEADS, true>::BYTES : Stage<HEADS, false>::BYTES;
+    const size_t ring_bytes =
+        (slice.block_tokens == 1 ? 1 : Stage<HEADS>::Ring::stages(hopper)) * stage_bytes;
     const dim3 blocks(slice.pitch / (PASSES * PASS_ROWS),
                       RQ_CEIL_DIV(slice.rows, slice.block_tokens));
     queue.launch(score_kernel<PASSES, HEADS>, {blocks, THREADS, SLAB_ALIGNMENT + ring_bytes}, args,
@@ -325,7 +403,11 @@ void round_index_queries(Queue &queue, const IndexArgs &args, int rows)
     queue.stage("index queries",
                 2.0 * rows * args.heads * RQ_INDEX_DIM * args.raw_queries.value_bytes());
     const int heads = args.heads <= FEW_HEADS ? FEW_HEADS : MOST_HEADS;
-    queue.launch(round_kernel, {dim3(rows, heads / ROUND_WARPS), ROUND_WARPS * WARP}, args);
+    constexpr int SEVERAL = FEW_HEADS / ROUND_WARPS;
+    const bool few_rows = rows <= RQ_DECODE_ROWS;
+    queue.launch(few_rows ? round_kernel<1> : round_kernel<SEVERAL>,
+                 {dim3(rows, heads / ROUND_WARPS / (few_rows ? 1 : SEVERAL)), ROUND_WARPS * WARP},
+                 args);
 }
 
 void select_decode(Queue &queue, const IndexArgs &args, int rows, int reach, double mean_position)
@@ -342,7 +424,14 @@ void select_prefill(Queue &queue, const IndexArgs &args, Span span)
     };
     const int first_confined =
         plan.confined ? first_to_see_over(plan.candidate_blocks * RQ_CANDIDATE_ROWS) : span.rows;
-    select_rows(queue, args, span, first_to_see_over(plan.top_k), first_confined, PREFILL_TOKENS);
+    /* A short span is cut finer, so that every SM has a few rounds of blocks. */
+    constexpr int FEWEST_TOKENS = 16, WANTED_BLOCKS = 6;
+    const int across = score_pitch(most_scores(plan, span.position + span.rows - 1)) /
+                       (PREFILL_PASSES * PASS_ROWS);
+    const int block_tokens =
+        std::clamp(span.rows * across / (WANTED_BLOCKS * queue.card().processors), FEWEST_TOKENS,
+                   PREFILL_TOKENS);
+    select_rows(queue, args, span, first_to_see_over(plan.top_k), first_confined, block_tokens);
     select_rows(queue, args, span, first_confined, span.rows, 1);
 }
 

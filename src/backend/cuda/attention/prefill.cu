@@ -1,14 +1,23 @@
 /* Attention for a prefill batch.
  *
  * All heads share each key, and a key is its own value, so one token is a matrix problem whose rows
- * are 64 heads. A block takes one token, and gathers its keys 32 at a time into slabs that serve
- * both products. Unpacking a key costs more than multiplying it, so the keys that a span may need
+ * are 64 heads. Unpacking a key costs more than multiplying it, so the keys that a span may need
  * are unpacked to F16 once, beforehand.
  *
- * The queries and the output fill the registers, so each half of the block holds half of the 512
- * values of both. The halves swap their shares of the dot products, and each works out the softmax.
+ * A block stays on its SM and takes one token after another. A token's queries, and then its keys,
+ * pass through a ring in shared memory a *tile* at a time. The queries alone fill a team's
+ * registers, and the output those of two, so the three teams have different roles:
+ *
+ *   - the *scorers* hold the queries, and turn each tile of keys into softmax weights;
+ *   - each team of *summers* holds half of the output's 512 values. It adds the weighted keys, and
+ *     then refills its half of the tile's stage.
+ *
+ * So the tensor cores work for the summers while the scorers are busy with the softmax.
  */
-#include "backend/cuda/primitives/slab_ring.cuh"
+#include <algorithm>
+
+#include "backend/cuda/primitives/handover.cuh"
+#include "backend/cuda/primitives/tensor_core.cuh"
 #include "backend/cuda/stages.cuh"
 
 namespace rq::cuda
@@ -16,23 +25,12 @@ namespace rq::cuda
 namespace
 {
 
-constexpr int HEADS = 64;
-constexpr int HALF_WARPS = HEADS / MMA_ROWS;
-constexpr int THREADS = 2 * HALF_WARPS * WARP;
-constexpr int TILE_KEYS = 32;
+constexpr int HEADS = TEAM_WARPS * MMA_ROWS;
+constexpr int THREADS = 3 * TEAM, UNPACK_THREADS = 256;
 constexpr int SLABS = RQ_HEAD_DIM / SLAB_VALUES, HALF_SLABS = SLABS / 2;
-constexpr int KEY_CHUNKS = SLABS * SLAB_CHUNKS;
-constexpr int HALF_CHUNKS = KEY_CHUNKS / 2; /* a lane has one pair of each, for each of two heads */
-constexpr int FIRST_ROPE_CHUNK = HALF_CHUNKS - SLAB_CHUNKS;
-
-/* A stage is one tile: eight slabs, each with a line a key. */
-constexpr int SLAB_BYTES = TILE_KEYS * SLAB_LINE;
-using Ring = SlabRing<SLABS * SLAB_BYTES>;
-
-/* After the ring: [4][thread] of float4, what each thread passes to its partner in the other half.
- */
-constexpr int SWAP_QUADS = TILE_KEYS / 2 / 4;
-constexpr int SWAP_BYTES = SWAP_QUADS * THREADS * sizeof(float4);
+constexpr int KEY_CHUNKS = SLABS * SLAB_CHUNKS; /* a lane has one pair of each, for two heads */
+constexpr int HALF_CHUNKS = KEY_CHUNKS / 2;
+constexpr int FIRST_ROPE_CHUNK = KEY_CHUNKS - SLAB_CHUNKS;
 
 /* The unpacked keys are the window rows from 127 before the span to its end, then all the
  * compressed rows. */
@@ -41,11 +39,12 @@ __host__ __device__ int window_lines(Span span)
     return RQ_WINDOW - 1 + span.rows;
 }
 
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(UNPACK_THREADS)
     unpack_kernel(Turn turn, const __grid_constant__ AttendArgs a, Span span, int lines)
 {
     turn.await();
-    const int line = (blockIdx.x * THREADS + threadIdx.x) / KEY_CHUNKS,
+    turn.admit_next();
+    const int line = (blockIdx.x * UNPACK_THREADS + threadIdx.x) / KEY_CHUNKS,
               chunk = threadIdx.x % KEY_CHUNKS;
     const int position = span.position - (RQ_WINDOW - 1) + line;
     const bool in_window = line < window_lines(span);
@@ -60,236 +59,450 @@ __global__ void __launch_bounds__(THREADS)
         row.chunk(chunk, a.state.key_factor);
 }
 
-/* A lane's place: heads g and g + 8 of its warp's 16, and pair t of each chunk of its half. */
-struct Place {
+/* What the scorers say of a quad's two heads, along with a tile's weights. */
+struct alignas(16) Factors {
+    float before[2]; /* for the sums so far */
+    float after[2];  /* for the finished sums; only with a token's last tile */
+};
+
+/* A block's shared memory. */
+template <bool HOPPER>
+struct RingFor {
+    static constexpr int KEYS = HOPPER ? 32 : 16, STAGES = HOPPER ? 6 : 5;
+
+    uint8_t tiles[STAGES][SLABS][KEYS * SLAB_LINE]; /* a line for each key, or head */
+    Fragment weights[STAGES][KEYS / MMA_DEPTH][TEAM];
+    Factors factors[STAGES][TEAM / QUAD];
+    Signals<STAGES> filled; /* by the summers */
+    Signals<STAGES> scored; /* the weights are there, or the queries have been taken */
+};
+static_assert(SLAB_ALIGNMENT + sizeof(RingFor<false>) <= LEAST_SHARED_BYTES);
+
+using Ring = RingFor<ASYNC_PRODUCTS>;
+using Stage = Slot<Ring::STAGES>;
+constexpr int KEYS = Ring::KEYS, DEPTHS = KEYS / MMA_DEPTH, SLAB_BYTES = KEYS * SLAB_LINE;
+constexpr int QUERY_TILES = HEADS / KEYS;
+
+/* 64 heads of one token. A block takes every gridDim.x-th. */
+struct Task {
     const AttendArgs &a;
-    size_t row;
+    const Span &span;
+    int number = blockIdx.x;
 
-    static RQ_DEVICE int half() { return warp_id() / HALF_WARPS; }
+    RQ_DEVICE bool exists() const { return number < span.rows; }
+    RQ_DEVICE Task next() const { return {a, span, number + static_cast<int>(gridDim.x)}; }
+    RQ_DEVICE void advance() { number += gridDim.x; }
 
-    static RQ_DEVICE int head(int i)
+    RQ_DEVICE int row() const { return span.first_row + number; }
+    RQ_DEVICE Keys keys() const { return {span.position + number, a.state.plan}; }
+
+    /* Where one of the 64 starts in `queries`, in chunks. Heads that the model lacks are its last.
+     */
+    RQ_DEVICE uint32_t head_chunks(int head) const
     {
-        return blockIdx.y * HEADS + warp_id() % HALF_WARPS * MMA_ROWS + lane_id() / QUAD + 8 * i;
+        return row() * (a.queries.stride / GROUP_COLS) + real_head(head) * KEY_CHUNKS;
     }
+    RQ_DEVICE int real_head(int head) const { return min(blockIdx.y * HEADS + head, a.heads - 1); }
+    RQ_DEVICE bool has_head(int head) const { return blockIdx.y * HEADS + head < a.heads; }
 
-    /* In F16_PAIRS, the lane's pairs of chunks b, b + 4, b + 8 and b + 12 of a step lie together:
-     * piece 4 step + b. */
-    static constexpr int PIECES = HALF_CHUNKS / 4;
-    static RQ_DEVICE int chunk(int piece, int word)
-    {
-        return piece / 4 * 16 + piece % 4 + 4 * word;
-    }
-
-    RQ_DEVICE uint4 &piece(int i, int index) const
-    {
-        return a.queries.row<uint4>(row)[min(head(i), a.heads - 1) * KEY_CHUNKS +
-                                         half() * HALF_CHUNKS + index * QUAD + lane_id() % QUAD];
-    }
-
+    /* Of this lane's pair of a chunk that rotates. */
     RQ_DEVICE float2 turn(int chunk) const
     {
-        return half() ? a.state.turns[row * RQ_ROPE_PAIRS + (chunk - FIRST_ROPE_CHUNK) * QUAD +
-                                      lane_id() % QUAD]
-                      : float2{1, 0};
+        return a.state
+            .turns[row() * RQ_ROPE_PAIRS + (chunk - FIRST_ROPE_CHUNK) * QUAD + lane_id() % QUAD];
     }
 };
 
-/* Adds the partner's `values` to this thread's. A block-wide barrier must lie between two calls. */
-template <int QUADS>
-RQ_DEVICE void add_partner(float (&values)[4 * QUADS], float4 *swap)
+/* The head that is this lane's row g, or g + 8. Neighbouring quads are four lines apart, and so
+ * read their queries from different banks. */
+RQ_DEVICE int lane_head(int i)
 {
-#pragma unroll
-    for (int i = 0; i < QUADS; i++)
-        swap[i * THREADS + threadIdx.x] = {values[4 * i], values[4 * i + 1], values[4 * i + 2],
-                                           values[4 * i + 3]};
-    /* A barrier for just these two warps: both shares are there. */
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warp_id() % HALF_WARPS), "n"(2 * WARP) : "memory");
-#pragma unroll
-    for (int i = 0; i < QUADS; i++) {
-        const float4 v = swap[i * THREADS + (threadIdx.x ^ THREADS / 2)];
-        values[4 * i] += v.x, values[4 * i + 1] += v.y, values[4 * i + 2] += v.z,
-            values[4 * i + 3] += v.w;
-    }
+    const int g = lane_id() / QUAD;
+    return warp_id() % TEAM_WARPS * MMA_ROWS + 8 * i + g % 2 * 4 + g / 2;
 }
 
-struct Queries {
-    uint32_t words[2][HALF_CHUNKS]; /* rotated, but not normed */
-    float factors[2];
+/* In F16_PAIRS, a lane's pairs of chunks b, b + 4, b + 8 and b + 12 of a step lie together, as its
+ * *piece* 4 step + b. */
+RQ_DEVICE int chunk_of(int piece, int word)
+{
+    return piece / 4 * 16 + piece % 4 + 4 * word;
+}
 
-    RQ_DEVICE void load(const Place &place, float4 *swap)
+/* ---- The scorers ---- */
+
+struct Queries {
+    Fragment fragments[KEY_CHUNKS / 2]; /* rotated, but not normed */
+
+    RQ_DEVICE uint32_t &word(int i, int chunk)
     {
-        float squares[4] = {};
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-#pragma unroll
-            for (int index = 0; index < Place::PIECES; index++) {
-                const uint4 piece = place.piece(i, index);
-#pragma unroll
-                for (int word = 0; word < 4; word++)
-                    words[i][Place::chunk(index, word)] = word_of(piece, word);
-            }
-#pragma unroll
-        for (int chunk = 0; chunk < HALF_CHUNKS; chunk++)
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                float2 v = from_halves(words[i][chunk]);
-                squares[i] = fmaf(v.x, v.x, fmaf(v.y, v.y, squares[i]));
-                if (chunk >= FIRST_ROPE_CHUNK) {
-                    v = rotated(v, place.turn(chunk));
-                    words[i][chunk] = to_halves(v.x, v.y);
-                }
-            }
-        add_partner<1>(squares, swap);
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            factors[i] = place.a.logit_factor(lanes_sum<QUAD>(squares[i]));
+        Fragment &f = fragments[chunk / 2];
+        return chunk % 2 ? (i ? f.w : f.z) : (i ? f.y : f.x);
     }
 
-    RQ_DEVICE Fragment fragment(int d) const
+    RQ_DEVICE void load(const uint8_t (&tile)[SLABS][SLAB_BYTES])
     {
-        return {words[0][2 * d], words[1][2 * d], words[0][2 * d + 1], words[1][2 * d + 1]};
+        /* The compiler does not know its value, so each word is moved into its fragment here, and
+         * not again for every tile. */
+        const uint32_t zero = blockIdx.z;
+#pragma unroll
+        for (int piece = 0; piece < KEY_CHUNKS / 4; piece++)
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                const uint4 words = load_weights16(
+                    shared_address(tile[piece / 2]) +
+                    slab_offset(lane_head(i) % KEYS, piece % 2 * QUAD + lane_id() % QUAD));
+#pragma unroll
+                for (int w = 0; w < 4; w++)
+                    word(i, chunk_of(piece, w)) = word_of(words, w) ^ zero;
+            }
+    }
+
+    /* A head's sum of squares is on the diagonal of the queries' product with themselves. */
+    RQ_DEVICE float2 squares() const
+    {
+        constexpr int CHAINS = 2;
+        float upper[CHAINS][4] = {}, lower[CHAINS][4] = {};
+#pragma unroll
+        for (int d = 0; d < KEY_CHUNKS / 2; d++) {
+            const Fragment &f = fragments[d];
+            mma(upper[d % CHAINS], f, f.x, f.z);
+            mma(lower[d % CHAINS], f, f.y, f.w);
+        }
+        const int g = lane_id() / QUAD;
+        const auto diagonal = [&](const float(&sums)[CHAINS][4], int at) {
+            const float mine =
+                g % 2 ? sums[0][at + 1] + sums[1][at + 1] : sums[0][at] + sums[1][at];
+            return __shfl_sync(ALL_LANES, mine, g * QUAD + g / 2);
+        };
+        return {diagonal(upper, 0), diagonal(lower, 2)};
+    }
+
+    RQ_DEVICE void rotate(const float2 (&turns)[SLAB_CHUNKS])
+    {
+#pragma unroll
+        for (int n = 0; n < 2 * SLAB_CHUNKS; n++) {
+            uint32_t &pair = word(n % 2, FIRST_ROPE_CHUNK + n / 2);
+            const float2 v = rotated(from_halves(pair), turns[n / 2]);
+            pair = to_halves(v.x, v.y);
+        }
     }
 };
 
-struct Output {
-    float sums[HALF_SLABS][SLAB_VALUES / 2] = {};
+/* A running softmax for each of a lane's two heads, in base 2. */
+struct Softmax {
+    float logit_factors[2];
     float largest[2] = {-INFINITY, -INFINITY};
     float total[2] = {}; /* over this lane's keys */
 
-    /* Turns a tile's dot products into weights, and rescales the sums to match. */
-    RQ_DEVICE void weigh(Fragment (&weights)[TILE_KEYS / MMA_DEPTH], float (&dots)[TILE_KEYS / 2],
-                         const float (&factors)[2], int keys)
+    /* Turns the dot products of a tile, of which `keys` or more are real, into weights. Returns
+     * what the earlier sums must be multiplied by. */
+    RQ_DEVICE float2 weigh(Fragment (&weights)[DEPTHS][TEAM], float (&dots)[KEYS / 2], int keys)
     {
         /* Weights may reach 2^SLACK before the sums are rescaled, which makes that rare. */
         constexpr float SLACK = 8;
-        float peak[2] = {-INFINITY, -INFINITY};
 #pragma unroll
-        for (int n = 0; n < TILE_KEYS / 2; n++) {
-            const int key = n / 4 * MMA_COLS + lane_id() % QUAD * 2 + n % 2, i = n / 2 % 2;
-            dots[n] = key < keys ? dots[n] * factors[i] : -INFINITY;
-            peak[i] = fmaxf(peak[i], dots[n]);
-        }
-        if (__any_sync(ALL_LANES, peak[0] > largest[0] + SLACK || peak[1] > largest[1] + SLACK)) {
+        for (int n = 0; n < KEYS / 2; n++)
+            dots[n] *= logit_factors[n / 2 % 2];
+        if (keys < KEYS)
+#pragma unroll
+            for (int n = 0; n < KEYS / 2; n++)
+                if (n / 4 * MMA_COLS + n % 2 >= keys - lane_id() % QUAD * 2)
+                    dots[n] = -INFINITY;
+        float peak[2] = {-INFINITY, -INFINITY}, rescale[2] = {1, 1};
+#pragma unroll
+        for (int n = 0; n < KEYS / 2; n++)
+            peak[n / 2 % 2] = fmaxf(peak[n / 2 % 2], dots[n]);
+        if (__any_sync(ALL_LANES, peak[0] > largest[0] + SLACK || peak[1] > largest[1] + SLACK))
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 const float before = largest[i];
                 largest[i] = fmaxf(before, lanes_max<QUAD>(peak[i]));
-                const float rescale = exp2f(before - largest[i]);
-                total[i] *= rescale;
-#pragma unroll
-                for (int n = 0; n < 2 * HALF_CHUNKS; n++)
-                    value(i, n / 2, n % 2) *= rescale;
+                rescale[i] = fast_exp2(before - largest[i]);
+                total[i] *= rescale[i];
             }
-        }
-        uint32_t words[TILE_KEYS / 4];
 #pragma unroll
-        for (int n = 0; n < TILE_KEYS / 4; n++) {
-            const float2 w = {fast_exp2(dots[2 * n] - largest[n % 2]),
-                              fast_exp2(dots[2 * n + 1] - largest[n % 2])};
-            total[n % 2] += w.x + w.y;
-            words[n] = to_halves(w.x, w.y);
-        }
+        for (int d = 0; d < DEPTHS; d++) {
+            uint32_t words[4];
 #pragma unroll
-        for (int d = 0; d < TILE_KEYS / MMA_DEPTH; d++)
-            weights[d] = {words[4 * d], words[4 * d + 1], words[4 * d + 2], words[4 * d + 3]};
+            for (int n = 0; n < 4; n++) {
+                const float2 w = {fast_exp2(dots[8 * d + 2 * n] - largest[n % 2]),
+                                  fast_exp2(dots[8 * d + 2 * n + 1] - largest[n % 2])};
+                total[n % 2] += w.x + w.y;
+                words[n] = to_halves(w.x, w.y);
+            }
+            weights[d][threadIdx.x] = {words[0], words[1], words[2], words[3]};
+        }
+        return {rescale[0], rescale[1]};
     }
+
+    RQ_DEVICE float inverse_total(int i, float sink) const
+    {
+        return __fdividef(1, lanes_sum<QUAD>(total[i]) + fast_exp2(sink * LOG2_E - largest[i]));
+    }
+};
+
+/* Each warp finds its heads in one of the tiles of queries, and lets the others pass. */
+RQ_DEVICE void take_queries(Queries &queries, Ring &ring, Stage &slot)
+{
+    const auto pass = [&](int tiles) {
+#pragma unroll 1
+        for (int i = 0; i < tiles; i++, slot.advance()) {
+            ring.filled.await(slot);
+            ring.scored.arrive(slot);
+        }
+    };
+    const int mine = uniform_warp_id() * MMA_ROWS / KEYS;
+    pass(mine);
+    ring.filled.await(slot);
+    queries.load(ring.tiles[slot.index]);
+    ring.scored.arrive(slot);
+    slot.advance();
+    pass(QUERY_TILES - 1 - mine);
+}
+
+RQ_DEVICE void score(Ring &ring, Task task)
+{
+    const AttendArgs &a = task.a;
+    const float sinks[] = {a.sinks[task.real_head(lane_head(0))],
+                           a.sinks[task.real_head(lane_head(1))]};
+    for (Stage slot; task.exists(); task.advance()) {
+        if (const int head = warp_id() * MMA_ROWS; task.next().exists() && task.has_head(head))
+            prefetch_run(a.queries.row(0) + task.next().head_chunks(head) * sizeof(uint4),
+                         (task.real_head(head + MMA_ROWS - 1) - task.real_head(head) + 1) *
+                             KEY_CHUNKS * sizeof(uint4));
+        Queries queries;
+        take_queries(queries, ring, slot);
+        float2 turns[SLAB_CHUNKS];
+#pragma unroll
+        for (int i = 0; i < SLAB_CHUNKS; i++)
+            turns[i] = task.turn(FIRST_ROPE_CHUNK + i);
+        const float2 squares = a.normalises ? queries.squares() : float2{};
+        queries.rotate(turns);
+        Softmax softmax = {{a.logit_factor(squares.x), a.logit_factor(squares.y)}};
+
+        Stage last = slot;
+        bool first = true;
+#pragma unroll 1
+        for (int left = task.keys().count; left > 0; left -= KEYS, first = false) {
+            /* A warp's own products each wait for the last one with the same sums. */
+            constexpr int CHAINS = ASYNC_PRODUCTS ? 1 : 2;
+            float chains[CHAINS][1][KEYS / 2] = {};
+            auto &dots = chains[0];
+            ring.filled.await(slot);
+            pin_sums(dots);
+            begin_products();
+#pragma unroll
+            for (int d = 0; d < KEY_CHUNKS / 2; d++) {
+                slab_product<KEYS>(chains[d % CHAINS], {queries.fragments[d]},
+                                   shared_address(ring.tiles[slot.index][d / 4]), d % 4);
+            }
+            commit_products();
+            /* The summers get the last tile only now, so that their products queue behind these
+             * and run during the softmax. */
+            if (!first)
+                ring.scored.arrive(last);
+            await_products<0>();
+            pin_sums(dots);
+#pragma unroll
+            for (int i = KEYS / 2; i < CHAINS * KEYS / 2; i++)
+                dots[0][i % (KEYS / 2)] += chains[i / (KEYS / 2)][0][i % (KEYS / 2)];
+
+            const float2 rescale = softmax.weigh(ring.weights[slot.index], dots[0], left);
+            Factors factors = {{first ? 1 : rescale.x, first ? 1 : rescale.y}};
+            if (left <= KEYS)
+#pragma unroll
+                for (int i = 0; i < 2; i++)
+                    factors.after[i] = softmax.inverse_total(i, sinks[i]);
+            if (lane_id() % QUAD == 0)
+                ring.factors[slot.index][threadIdx.x / QUAD] = factors;
+            if (left <= KEYS)
+                ring.scored.arrive(slot);
+            last = slot;
+            slot.advance();
+        }
+    }
+}
+
+/* ---- The summers ---- */
+
+/* Copies one half of every tile of the block's tasks, in order. A warp has a quarter of the lines.
+ * Its lanes look up one each, a tile early. */
+class Gatherer
+{
+public:
+    RQ_DEVICE explicit Gatherer(Task task) : task_(task) { look_up(); }
+
+    RQ_DEVICE void fill(Ring &ring, Stage slot, int half)
+    {
+        if (!task_.exists())
+            return;
+        const uint4 *from = key_ < 0 ? task_.a.queries.row<uint4>(0)
+                                     : static_cast<const uint4 *>(task_.a.scratch) +
+                                           window_lines(task_.span) * KEY_CHUNKS;
+        from += half * HALF_CHUNKS + lane_id() % SLAB_CHUNKS;
+        const uint32_t slabs = shared_address(ring.tiles[slot.index][half * HALF_SLABS]);
+#pragma unroll
+        for (int i = 0; i < WARP_LINES; i += WARP / SLAB_CHUNKS) {
+            const int line = i + lane_id() / SLAB_CHUNKS;
+            const uint4 *source =
+                from + ptrdiff_t{__shfl_sync(ALL_LANES, line_, line)} * KEY_CHUNKS;
+            const uint32_t to = slabs + slab_offset(first_line() + line, lane_id() % SLAB_CHUNKS);
+#pragma unroll
+            for (int slab = 0; slab < HALF_SLABS; slab++)
+                copy_async(to + slab * SLAB_BYTES, source + slab * SLAB_CHUNKS);
+        }
+        ring.filled.arrive_after_copies(slot);
+        key_ += KEYS;
+        if (key_ >= task_.keys().count) {
+            task_.advance();
+            key_ = -HEADS;
+        }
+        look_up();
+    }
+
+private:
+    static constexpr int WARP_LINES = KEYS / TEAM_WARPS;
+
+    static RQ_DEVICE int first_line()
+    {
+        return warp_id() % TEAM_WARPS * WARP_LINES;
+    }
+
+    /* A short tile repeats its last key. */
+    RQ_DEVICE void look_up()
+    {
+        if (!task_.exists())
+            return;
+        const Keys keys = task_.keys();
+        const int key = min(key_ + first_line() + lane_id() % WARP_LINES, keys.count - 1);
+        if (key < 0)
+            line_ = task_.head_chunks(HEADS + key) / KEY_CHUNKS;
+        else if (key < keys.window)
+            line_ = task_.number + RQ_WINDOW - keys.window + key - window_lines(task_.span);
+        else
+            line_ = keys.compressed(task_.a.state, task_.row(), key);
+    }
+
+    Task task_;
+    int key_ = -HEADS; /* the next tile's first. The queries count as the keys before 0 */
+    int line_;         /* among all heads of the batch, or counted from the first compressed row */
+};
+
+struct Output {
+    float sums[HALF_SLABS / 2][SLAB_VALUES] = {};
 
     RQ_DEVICE float &value(int i, int chunk, int odd)
     {
-        return sums[chunk / SLAB_CHUNKS][chunk % SLAB_CHUNKS * 4 + 2 * i + odd];
+        return sums[chunk / (2 * SLAB_CHUNKS)][chunk % (2 * SLAB_CHUNKS) * 4 + 2 * i + odd];
     }
 
-    RQ_DEVICE void store(const Place &place)
+    RQ_DEVICE void scale(const float (&factors)[2])
+    {
+#pragma unroll
+        for (int n = 0; n < 4 * HALF_CHUNKS; n++)
+            value(n / 2 % 2, n / 4, n % 2) *= factors[n / 2 % 2];
+    }
+
+    RQ_DEVICE void add(const Fragment (&weights)[DEPTHS][TEAM], uint32_t slabs)
+    {
+#pragma unroll
+        for (int d = 0; d < DEPTHS; d++) { /* one at a time, for want of registers */
+            const Fragment left = weights[d][threadIdx.x % TEAM];
+            pin_sums(sums);
+            begin_products();
+#pragma unroll
+            for (int i = 0; i < HALF_SLABS / 2; i++)
+                slab_product_across<KEYS>(sums[i], left, slabs + 2 * i * SLAB_BYTES, d);
+            commit_products();
+            await_products<0>();
+            pin_sums(sums);
+        }
+    }
+
+    RQ_DEVICE void rotate_back(const Task &task)
+    {
+#pragma unroll
+        for (int chunk = FIRST_ROPE_CHUNK; chunk < KEY_CHUNKS; chunk++)
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                float &x = value(i, chunk - HALF_CHUNKS, 0), &y = value(i, chunk - HALF_CHUNKS, 1);
+                const float2 v = rotated_back({x, y}, task.turn(chunk));
+                x = v.x, y = v.y;
+            }
+    }
+
+    RQ_DEVICE void store(const Task &task, int half, const float (&factors)[2])
     {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            const float sink = place.a.sinks[min(Place::head(i), place.a.heads - 1)] * LOG2_E;
-            const float inverse = 1 / (lanes_sum<QUAD>(total[i]) + exp2f(sink - largest[i]));
+            uint4 *to = task.a.queries.row<uint4>(0) +
+                        (task.head_chunks(lane_head(i)) + half * HALF_CHUNKS + lane_id() % QUAD);
 #pragma unroll
-            for (int index = 0; index < Place::PIECES; index++) {
+            for (int piece = 0; piece < HALF_CHUNKS / 4; piece++) {
                 uint32_t words[4];
 #pragma unroll
-                for (int word = 0; word < 4; word++) {
-                    const int chunk = Place::chunk(index, word);
-                    float2 v = {value(i, chunk, 0) * inverse, value(i, chunk, 1) * inverse};
-                    if (chunk >= FIRST_ROPE_CHUNK)
-                        v = rotated_back(v, place.turn(chunk));
-                    words[word] = to_halves(v.x, v.y);
-                }
-                if (Place::head(i) < place.a.heads)
-                    place.piece(i, index) = {words[0], words[1], words[2], words[3]};
+                for (int w = 0; w < 4; w++)
+                    words[w] = to_halves(value(i, chunk_of(piece, w), 0) * factors[i],
+                                         value(i, chunk_of(piece, w), 1) * factors[i]);
+                if (task.has_head(lane_head(i)))
+                    to[piece * QUAD] = {words[0], words[1], words[2], words[3]};
             }
         }
     }
 };
 
+RQ_DEVICE void sum(Ring &ring, Task task, int half)
+{
+    Gatherer gatherer(task);
+#pragma unroll 1
+    for (Stage slot; !slot.lap; slot.advance())
+        gatherer.fill(ring, slot, half);
+
+    for (Stage slot; task.exists(); task.advance()) {
+#pragma unroll 1
+        for (int i = 0; i < QUERY_TILES; i++, slot.advance()) {
+            ring.scored.await(slot);
+            gatherer.fill(ring, slot, half);
+        }
+        Output output;
+        Factors factors;
+#pragma unroll 1
+        for (int left = task.keys().count; left > 0; left -= KEYS, slot.advance()) {
+            ring.scored.await(slot);
+            factors = ring.factors[slot.index][threadIdx.x % TEAM / QUAD];
+            if (__any_sync(ALL_LANES, factors.before[0] != 1 || factors.before[1] != 1))
+                output.scale(factors.before);
+            output.add(ring.weights[slot.index],
+                       shared_address(ring.tiles[slot.index][half * HALF_SLABS]));
+            sync_team(); /* no warp still reads this half of the tile */
+            gatherer.fill(ring, slot, half);
+        }
+        if (half)
+            output.rotate_back(task);
+        output.store(task, half, factors.after);
+    }
+}
+
 __global__ void __launch_bounds__(THREADS, 1)
-    attend_kernel(Turn turn, const __grid_constant__ AttendArgs a, Span span)
+    attend_kernel(Turn turn, const __grid_constant__ AttendArgs a,
+                  const __grid_constant__ Span span)
 {
     extern __shared__ uint8_t dynamic[];
-    turn.await();
-    uint8_t *memory = Ring::align(dynamic);
-    const Ring ring = {shared_address(memory)};
-    float4 *swap = reinterpret_cast<float4 *>(memory + Ring::bytes(ASYNC_PRODUCTS));
-
-    const Place place = {a, span.first_row + blockIdx.x};
-    const Keys keys(span.position + blockIdx.x, a.state.plan);
-
-    /* Eight threads copy a key. Each looks up its key a tile early; a short tile repeats its last.
-     */
-    const auto line_of = [&](int tile) {
-        const int key = min(tile * TILE_KEYS + threadIdx.x / SLAB_CHUNKS, keys.count - 1);
-        return key < keys.window ? blockIdx.x + RQ_WINDOW - keys.window + key
-                                 : window_lines(span) + keys.compressed(a.state, place.row, key);
-    };
-    unsigned line = line_of(0);
-    const auto gather = [&](int tile) {
-        if (tile * TILE_KEYS >= keys.count)
-            return;
-        const uint4 *from =
-            static_cast<const uint4 *>(a.scratch) + (line * KEY_CHUNKS + threadIdx.x % SLAB_CHUNKS);
-        const uint32_t to =
-            ring.stage(tile) + slab_offset(threadIdx.x / SLAB_CHUNKS, threadIdx.x % SLAB_CHUNKS);
-#pragma unroll
-        for (int slab = 0; slab < SLABS; slab++)
-            copy_async(to + slab * SLAB_BYTES, from + slab * SLAB_CHUNKS);
-        line = line_of(tile + 1);
-    };
-    ring.start(gather);
-
-    Queries queries;
-    queries.load(place, swap);
-    Output output;
-#pragma unroll 1
-    for (int tile = 0; tile * TILE_KEYS < keys.count; tile++) {
-        ring.advance(tile, gather);
-        const uint32_t slabs = ring.stage(tile) + Place::half() * HALF_SLABS * SLAB_BYTES;
-        float dots[1][TILE_KEYS / 2] = {};
-        pin_sums(dots);
-        begin_products();
-#pragma unroll
-        for (int d = 0; d < HALF_CHUNKS / 2; d++)
-            slab_product<TILE_KEYS>(dots, {queries.fragment(d)}, slabs + d / 4 * SLAB_BYTES, d % 4);
-        commit_products();
-        await_products<0>();
-        pin_sums(dots);
-        pin_sums(output.sums);
-
-        add_partner<SWAP_QUADS>(dots[0], swap);
-        Fragment weights[TILE_KEYS / MMA_DEPTH];
-        output.weigh(weights, dots[0], queries.factors, keys.count - tile * TILE_KEYS);
-        pin_sums(output.sums);
-        begin_products();
-#pragma unroll
-        for (int d = 0; d < TILE_KEYS / MMA_DEPTH; d++)
-#pragma unroll
-            for (int slab = 0; slab < HALF_SLABS; slab++)
-                slab_product_across(output.sums[slab], weights[d], slabs + slab * SLAB_BYTES, d);
-        commit_products();
+    Ring &ring = *reinterpret_cast<Ring *>(align_slabs(dynamic));
+    if (threadIdx.x == 0) {
+        ring.filled.init(2 * TEAM);
+        ring.scored.init(TEAM);
     }
-    await_products<0>();
-    pin_sums(output.sums);
-    output.store(place);
+    __syncthreads(); /* the signals are ready */
+    turn.await();
+    turn.admit_next();
+    if (const int team = team_id(); team == 0) {
+        set_team_registers<184>();
+        score(ring, {a, span});
+    } else {
+        set_team_registers<160>();
+        sum(ring, {a, span}, team - 1);
+    }
 }
 
 } // namespace
@@ -302,12 +515,13 @@ size_t attend_prefill_scratch(int max_rows, int most_visible)
 void attend_prefill(Queue &queue, const AttendArgs &args, Span span)
 {
     const int lines = window_lines(span) + args.state.plan.visible(span.position + span.rows - 1);
-    queue.launch(unpack_kernel, {RQ_CEIL_DIV(lines, THREADS / KEY_CHUNKS), THREADS}, args, span,
-                 lines);
-    const size_t shared_bytes = SLAB_ALIGNMENT + Ring::bytes(queue.card().hopper) + SWAP_BYTES;
-    queue.launch(attend_kernel,
-                 {dim3(span.rows, RQ_CEIL_DIV(args.heads, HEADS)), THREADS, shared_bytes}, args,
-                 span);
+    queue.launch(unpack_kernel, {RQ_CEIL_DIV(lines, UNPACK_THREADS / KEY_CHUNKS), UNPACK_THREADS},
+                 args, span, lines);
+    const Card &card = queue.card();
+    const int parts = RQ_CEIL_DIV(args.heads, HEADS);
+    const dim3 blocks(std::clamp(card.processors / parts, 1, span.rows), parts);
+    const size_t ring_bytes = card.hopper ? sizeof(RingFor<true>) : sizeof(RingFor<false>);
+    queue.launch(attend_kernel, {blocks, THREADS, SLAB_ALIGNMENT + ring_bytes}, args, span);
 }
 
 } // namespace rq::cuda

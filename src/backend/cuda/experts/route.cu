@@ -1,4 +1,5 @@
 /* Choosing each row's experts, and grouping the picks by expert. */
+#include "backend/cuda/products/products.cuh"
 #include "backend/cuda/stages.cuh"
 
 namespace rq::cuda
@@ -8,6 +9,7 @@ namespace
 
 constexpr int THREADS = RQ_MAX_EXPERTS;
 constexpr int BLOCK_ROWS = 4; /* at most */
+constexpr int GROUP_BLOCKS = 16;
 constexpr int LANE_EXPERTS = RQ_MAX_EXPERTS / WARP;
 
 RQ_DEVICE float affinity(float logit)
@@ -97,7 +99,8 @@ __global__ void __launch_bounds__(THREADS)
     pick_item(turn, Item::of_this_block(), a, rows, block_rows);
 }
 
-/* A counting sort, in one block. The order within an expert varies, but no result depends on it. */
+/* A counting sort. Every block counts all the picks, and places those of every gridDim.x-th expert,
+ * for a power of two. The order within an expert varies, but no result depends on it. */
 __global__ void __launch_bounds__(2 * THREADS)
     group_kernel(Turn turn, const __grid_constant__ RouteArgs a, int picks)
 {
@@ -108,25 +111,42 @@ __global__ void __launch_bounds__(2 * THREADS)
     __syncthreads(); /* the counts are clear */
     turn.await();
 
-#pragma unroll 4
-    for (int pick = threadIdx.x; pick < picks; pick += blockDim.x)
-        atomicAdd(&next[a.routing.picks[pick]], 1);
+    const auto for_each_pick = [&](auto visit) {
+        constexpr int IN_FLIGHT = 8;
+        for (int first = threadIdx.x; first < picks; first += IN_FLIGHT * blockDim.x) {
+            int experts[IN_FLIGHT];
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++)
+                experts[i] = a.routing.picks[min(first + i * blockDim.x, picks - 1)];
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++)
+                if (first + i * blockDim.x < picks)
+                    visit(first + i * blockDim.x, experts[i]);
+        }
+    };
+    for_each_pick([&](int, int expert) { atomicAdd(&next[expert], 1); });
     __syncthreads(); /* the counts are full */
 
     const int count = next[threadIdx.x];
     unsigned total, bundles;
     const int first = block_prefix_sum(count, &total, partial[0]);
     next[threadIdx.x] = first;
+    const int needed = RQ_CEIL_DIV(count, a.bundle_size);
     /* Its barrier also publishes each expert's first place. */
-    Bundle *out = a.routing.bundles +
-                  block_prefix_sum(RQ_CEIL_DIV(count, a.bundle_size), &bundles, partial[1]);
-    for (int done = 0; done < count; done += a.bundle_size)
-        *out++ = {origin, first + done, min(count - done, a.bundle_size)};
-    if (threadIdx.x == 0)
-        *a.routing.bundle_count = bundles;
-#pragma unroll 4
-    for (int pick = threadIdx.x; pick < picks; pick += blockDim.x)
-        a.routing.order[atomicAdd(&next[a.routing.picks[pick]], 1)] = pick;
+    Bundle *out = a.routing.bundles + block_prefix_sum(needed, &bundles, partial[1]);
+    /* Every bundle has its weights expanded, which only a long one can hide. So they are even. */
+    const int even = RQ_CEIL_DIV(count, max(needed, 1));
+    const int size = min(RQ_ROUND_UP(even, BUNDLE_STEP), a.bundle_size);
+    const auto is_mine = [](int expert) { return (expert & (gridDim.x - 1)) == blockIdx.x; };
+    if (is_mine(threadIdx.x))
+        for (int done = 0; done < count; done += size)
+            *out++ = {origin, first + done, min(count - done, size)};
+    if (threadIdx.x + blockIdx.x == 0)
+        *a.routing.bundle_count = bundles, *a.routing.claims = 0;
+    for_each_pick([&](int pick, int expert) {
+        if (is_mine(expert))
+            a.routing.order[atomicAdd(&next[expert], 1)] = pick;
+    });
 }
 
 } // namespace
@@ -136,7 +156,8 @@ void route(Queue &queue, const RouteArgs &args, int rows)
     const int block_rows = rows <= RQ_DECODE_ROWS ? 1 : BLOCK_ROWS;
     queue.launch(pick_kernel, {RQ_CEIL_DIV(rows, block_rows), THREADS}, args, rows, block_rows);
     if (args.bundle_size > 1)
-        queue.launch(group_kernel, {1, 2 * THREADS}, args, rows * args.used);
+        queue.launch(group_kernel, {rows <= RQ_DECODE_ROWS ? 1 : GROUP_BLOCKS, 2 * THREADS}, args,
+                     rows * args.used);
 }
 
 } // namespace rq::cuda

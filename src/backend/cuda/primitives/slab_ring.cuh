@@ -23,12 +23,6 @@ struct SlabRing {
         return stages(hopper) * STAGE_BYTES;
     }
 
-    /* The first place in `memory` where slabs can start. */
-    static RQ_DEVICE uint8_t *align(uint8_t *memory)
-    {
-        return memory + -shared_address(memory) % SLAB_ALIGNMENT;
-    }
-
     RQ_DEVICE uint32_t stage(unsigned i) const
     {
         return base + i % stages(ASYNC_PRODUCTS) * STAGE_BYTES;

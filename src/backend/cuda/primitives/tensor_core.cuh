@@ -1,4 +1,5 @@
-/* F16 products on tensor cores. Hopper's wgmma appears here and nowhere else.
+/* Products on tensor cores, in F16 unless they say otherwise. Hopper's wgmma appears here and
+ * nowhere else.
  *
  * A warp multiplies a 16 x 16 left operand, held in registers, by 16 x 8 pieces of a right one.
  * With g = lane / 4 and t = lane % 4, a lane holds
@@ -72,6 +73,12 @@ constexpr int SLAB_LINE = SLAB_VALUES * sizeof(__half);
 constexpr int SLAB_CHUNKS = SLAB_LINE / 16;
 constexpr int SLAB_ALIGNMENT = 8 * SLAB_LINE;
 
+/* The first place in `memory` where slabs can start. */
+RQ_DEVICE uint8_t *align_slabs(uint8_t *memory)
+{
+    return memory + -shared_address(memory) % SLAB_ALIGNMENT;
+}
+
 RQ_DEVICE uint32_t slab_offset(int line, int chunk)
 {
     return line * SLAB_LINE + (chunk ^ line % 8) * 16;
@@ -99,8 +106,7 @@ RQ_DEVICE void warp_slab_product(float (&sums)[TILES][SUMS], const Fragment (&le
 
 /* The slab the other way round: a line's 64 values are the columns, and `depth` picks which 16
  * lines are summed over. */
-RQ_DEVICE void warp_slab_product_across(float (&sums)[SLAB_VALUES / 2], const Fragment &left,
-                                        uint32_t slab, int depth)
+RQ_DEVICE void warp_slab_product_across(float *sums, const Fragment &left, uint32_t slab, int depth)
 {
     const uint32_t lines = slab + depth * MMA_DEPTH * SLAB_LINE;
 #pragma unroll
@@ -120,45 +126,59 @@ RQ_DEVICE void warp_slab_product_across(float (&sums)[SLAB_VALUES / 2], const Fr
  * and until the wait covers a product, its left operand and sums must be left alone. */
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-RQ_DEVICE uint64_t slab_descriptor(uint32_t address)
+/* `next_slab` is the distance to the slab that has a product's next 64 columns, if it is across. */
+RQ_DEVICE uint64_t slab_descriptor(uint32_t address, uint64_t next_slab = SLAB_ALIGNMENT)
 {
     constexpr uint64_t EIGHT_LINES = SLAB_ALIGNMENT / 16, SWIZZLE_128 = 1;
-    return address / 16 | EIGHT_LINES << 16 | EIGHT_LINES << 32 | SWIZZLE_128 << 62;
+    return address / 16 | next_slab / 16 << 16 | EIGHT_LINES << 32 | SWIZZLE_128 << 62;
 }
 
 // clang-format off
-#define RQ_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define RQ_SUMS_16(i) RQ_SUMS_4(i), RQ_SUMS_4((i) + 4), RQ_SUMS_4((i) + 8), RQ_SUMS_4((i) + 12)
-#define RQ_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define RQ_NAMES_32 RQ_NAMES_16 \
-    ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define RQ_NAMES_48 RQ_NAMES_32 \
-    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define RQ_NAMES_64 RQ_NAMES_48 \
-    ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define RQ_WGMMA(shape, sum_names, other_names, ...)                                     \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" sum_names "}, "  \
-                 other_names ";"                                                         \
-                 : __VA_ARGS__                                                           \
-                 : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(descriptor),  \
-                   "n"(TRANSPOSE ? 1 : 0))
+#define RQ_FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define RQ_EIGHT(i) RQ_FOUR(i), RQ_FOUR((i) + 4)
+#define RQ_SUMS_8 RQ_EIGHT(0)
+#define RQ_SUMS_16 RQ_SUMS_8, RQ_EIGHT(8)
+#define RQ_SUMS_24 RQ_SUMS_16, RQ_EIGHT(16)
+#define RQ_SUMS_32 RQ_SUMS_24, RQ_EIGHT(24)
+#define RQ_SUMS_40 RQ_SUMS_32, RQ_EIGHT(32)
+#define RQ_SUMS_48 RQ_SUMS_40, RQ_EIGHT(40)
+#define RQ_SUMS_56 RQ_SUMS_48, RQ_EIGHT(48)
+#define RQ_SUMS_64 RQ_SUMS_56, RQ_EIGHT(56)
+#define RQ_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define RQ_NAMES_16 RQ_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define RQ_NAMES_24 RQ_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define RQ_NAMES_32 RQ_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define RQ_NAMES_40 RQ_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define RQ_NAMES_48 RQ_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define RQ_NAMES_56 RQ_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define RQ_NAMES_64 RQ_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define RQ_WGMMA(cols, shape, count, other_names)                                            \
+    if constexpr (COLS == cols)                                                              \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #cols shape                         \
+                     " {" RQ_NAMES_##count "}, " other_names ";"                             \
+                     : RQ_SUMS_##count                                                       \
+                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(descriptor),  \
+                       "n"(TRANSPOSE ? 1 : 0))
 
 template <int COLS, bool TRANSPOSE>
 RQ_DEVICE void wgmma(float *sums, const Fragment &left, uint64_t descriptor)
 {
-    static_assert(COLS == 32 || COLS == 64 || COLS == 96 || COLS == 128);
-    if constexpr (COLS == 32)
-        RQ_WGMMA("m64n32k16", RQ_NAMES_16, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21",
-                 RQ_SUMS_16(0));
-    else if constexpr (COLS == 64)
-        RQ_WGMMA("m64n64k16", RQ_NAMES_32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37",
-                 RQ_SUMS_16(0), RQ_SUMS_16(16));
-    else if constexpr (COLS == 96)
-        RQ_WGMMA("m64n96k16", RQ_NAMES_48, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53",
-                 RQ_SUMS_16(0), RQ_SUMS_16(16), RQ_SUMS_16(32));
-    else
-        RQ_WGMMA("m64n128k16", RQ_NAMES_64, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69",
-                 RQ_SUMS_16(0), RQ_SUMS_16(16), RQ_SUMS_16(32), RQ_SUMS_16(48));
+    static_assert(COLS == 32 || (COLS >= 64 && COLS <= 128 && COLS % 16 == 0));
+    RQ_WGMMA(32, "k16.f32.f16.f16", 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21");
+    RQ_WGMMA(64, "k16.f32.f16.f16", 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37");
+    RQ_WGMMA(80, "k16.f32.f16.f16", 40, "{%40, %41, %42, %43}, %44, 1, 1, 1, %45");
+    RQ_WGMMA(96, "k16.f32.f16.f16", 48, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53");
+    RQ_WGMMA(112, "k16.f32.f16.f16", 56, "{%56, %57, %58, %59}, %60, 1, 1, 1, %61");
+    RQ_WGMMA(128, "k16.f32.f16.f16", 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69");
+}
+
+template <int COLS>
+RQ_DEVICE void wgmma_fp8(float *sums, const Fragment &left, uint64_t descriptor)
+{
+    static_assert(COLS == 32 || COLS == 64);
+    constexpr bool TRANSPOSE = false;
+    RQ_WGMMA(32, "k32.f32.e4m3.e4m3", 16, "{%16, %17, %18, %19}, %20, 1, 1, 1");
+    RQ_WGMMA(64, "k32.f32.e4m3.e4m3", 32, "{%32, %33, %34, %35}, %36, 1, 1, 1");
 }
 // clang-format on
 
@@ -177,13 +197,28 @@ RQ_DEVICE void slab_product(float (&sums)[TILES][SUMS], const Fragment (&left)[T
 #endif
 }
 
-RQ_DEVICE void slab_product_across(float (&sums)[SLAB_VALUES / 2], const Fragment &left,
-                                   uint32_t slab, int depth)
+/* For Hopper only: the same with E4M3, of which a word has four and a line 128. The sums keep about
+ * 14 bits. */
+template <int COLS>
+RQ_DEVICE void slab_product_fp8(float (&sums)[COLS / 2], const Fragment &left, uint32_t slab,
+                                int depth)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    wgmma<SLAB_VALUES, true>(sums, left, slab_descriptor(slab) + depth * MMA_DEPTH * SLAB_CHUNKS);
+    wgmma_fp8<COLS>(sums, left, slab_descriptor(slab) + 2 * depth);
+#endif
+}
+
+/* This one takes two slabs of LINES lines, one after the other. */
+template <int LINES>
+RQ_DEVICE void slab_product_across(float (&sums)[SLAB_VALUES], const Fragment &left, uint32_t slabs,
+                                   int depth)
+{
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    wgmma<2 * SLAB_VALUES, true>(
+        sums, left, slab_descriptor(slabs, LINES * SLAB_LINE) + depth * MMA_DEPTH * SLAB_CHUNKS);
 #else
-    warp_slab_product_across(sums, left, slab, depth);
+    warp_slab_product_across(sums, left, slabs, depth);
+    warp_slab_product_across(sums + SLAB_VALUES / 2, left, slabs + LINES * SLAB_LINE, depth);
 #endif
 }
 

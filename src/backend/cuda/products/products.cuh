@@ -13,6 +13,9 @@ constexpr int MATMUL_BUNDLE = 128;
 constexpr int SHORT_BUNDLE = 32;
 constexpr int EXACT_BUNDLE = 8;
 
+/* matmul pays for a bundle's picks in whole multiples of this. */
+constexpr int BUNDLE_STEP = 16;
+
 /* Up to this many rows can be streamed in one launch: they are the tensor cores' columns. */
 constexpr int FEW_ROWS = 8;
 

@@ -79,11 +79,11 @@ void Queue::copy(void *to, const void *from, size_t bytes)
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_));
 }
 
-void Queue::prepare(const void *kernel)
+void Queue::prepare(const void *kernel, bool needs_cache)
 {
     /* Kernels share an SM only if they agree on how its memory is split. As a smaller card, an SM
      * must not hold more blocks than that card's would. */
-    const bool splits = overlap_ || card_.shared_percent < 100;
+    const bool splits = (overlap_ && !needs_cache) || card_.shared_percent < 100;
     const int share = splits ? card_.shared_percent : cudaSharedmemCarveoutDefault;
     if (std::find(prepared_.begin(), prepared_.end(), kernel) != prepared_.end())
         return;
@@ -97,7 +97,7 @@ void Queue::prepare(const void *kernel)
 
 void Queue::launch_untyped(const void *kernel, Grid grid, void **arguments)
 {
-    prepare(kernel);
+    prepare(kernel, grid.needs_cache);
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -68,6 +68,7 @@ struct Grid {
     dim3 blocks;
     int threads;
     size_t shared_bytes = 0;
+    bool needs_cache = false; /* its loads in flight need more of L1 than overlapping leaves */
 };
 
 class Queue
@@ -140,7 +141,7 @@ public:
 
 private:
     void launch_untyped(const void *kernel, Grid grid, void **arguments);
-    void prepare(const void *kernel);
+    void prepare(const void *kernel, bool needs_cache);
     void fork(int sides);
     void join(int sides);
 

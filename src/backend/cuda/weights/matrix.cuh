@@ -149,6 +149,7 @@ struct Routing {
     int *order;     /* picks, by expert */
     Bundle *bundles;
     int *bundle_count;
+    unsigned *claims; /* counts the jobs that a running product has handed out */
 };
 
 /* Takes the sums of a gate and its `up`, which still lack their scales. */

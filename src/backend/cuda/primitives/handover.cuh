@@ -1,0 +1,137 @@
+/* For kernels whose warps have different roles, and hand stages of shared memory to one another.
+ *
+ * A *team* is four consecutive warps, which is what Hopper's products take: a warpgroup. */
+#pragma once
+
+#include "backend/cuda/primitives/memory.cuh"
+
+namespace rq::cuda
+{
+
+constexpr int TEAM_WARPS = 4;
+constexpr int TEAM = TEAM_WARPS * WARP;
+
+RQ_DEVICE int team_id()
+{
+    return uniform_warp_id() / TEAM_WARPS;
+}
+
+/* A barrier for this thread's team alone. */
+RQ_DEVICE void sync_team()
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.x / TEAM), "n"(TEAM) : "memory");
+}
+
+/* An SM's registers are shared evenly among its BLOCKS blocks of three teams. On Hopper a block's
+ * teams can then share them out unevenly. */
+template <int REGISTERS, int BLOCKS = 1>
+RQ_DEVICE void set_team_registers()
+{
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    constexpr int EVEN_REGISTERS = 65536 / (BLOCKS * 3 * TEAM) / 8 * 8;
+    if constexpr (REGISTERS > EVEN_REGISTERS)
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    else if constexpr (REGISTERS < EVEN_REGISTERS)
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+#endif
+}
+
+/* A place in a ring of SLOTS, and whether the ring has been gone round an odd number of times. */
+template <int SLOTS>
+struct Slot {
+    uint32_t index = 0, lap = 0;
+
+    RQ_DEVICE void advance()
+    {
+        const bool wraps = index == SLOTS - 1;
+        index = wraps ? 0 : index + 1;
+        lap ^= wraps;
+    }
+};
+
+/* A barrier in shared memory for each slot of a ring. It opens once a lap, when enough threads have
+ * arrived, and those that wait for it then see what the others wrote. */
+template <int SLOTS>
+class Signals
+{
+public:
+    /* One thread calls it, and a block-wide barrier must follow. */
+    RQ_DEVICE void init(int arrivals)
+    {
+        for (int i = 0; i < SLOTS; i++)
+            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address(i)), "r"(arrivals)
+                         : "memory");
+    }
+
+    RQ_DEVICE void arrive(Slot<SLOTS> slot, bool really = true)
+    {
+        asm volatile("{\n"
+                     ".reg .b64 state;\n"
+                     ".reg .pred really;\n"
+                     "setp.ne.u32 really, %1, 0;\n"
+                     "@really mbarrier.arrive.shared.b64 state, [%0];\n"
+                     "}" ::"r"(address(slot.index)),
+                     "r"(uint32_t{really})
+                     : "memory");
+    }
+
+    /* Has the copy engine bring a run of bytes, without which the barrier stays shut. The thread
+     * must not have arrived yet. For Hopper only. */
+    RQ_DEVICE void copy(Slot<SLOTS> slot, void *to, const void *from, int bytes)
+    {
+        asm volatile("mbarrier.expect_tx.shared.b64 [%3], %2;\n"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+                     "l"(from), "r"(bytes), "r"(address(slot.index))
+                     : "memory");
+    }
+
+    /* The thread goes on, and counts as arriving when the copies that it has started are done. */
+    RQ_DEVICE void arrive_after_copies(Slot<SLOTS> slot)
+    {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address(slot.index))
+                     : "memory");
+    }
+
+    /* A signal that never comes is a fault. */
+    RQ_DEVICE void await(Slot<SLOTS> slot)
+    {
+        if (is_open(slot))
+            return;
+        Deadline deadline;
+        while (!is_open(slot))
+            deadline.check();
+    }
+
+    /* For the same slot a lap earlier. In the first lap it returns at once. */
+    RQ_DEVICE void await_last_lap(Slot<SLOTS> slot) { await({slot.index, slot.lap ^ 1}); }
+
+private:
+    RQ_DEVICE uint32_t address(uint32_t index) const
+    {
+        return shared_address(barriers_) + index * sizeof(uint64_t);
+    }
+
+    RQ_DEVICE bool is_open(Slot<SLOTS> slot) const
+    {
+#if __CUDA_ARCH__ >= 900
+#define RQ_MBARRIER_WAIT "mbarrier.try_wait"
+#else
+#define RQ_MBARRIER_WAIT "mbarrier.test_wait"
+#endif
+        uint32_t open;
+        asm volatile("{\n"
+                     ".reg .pred open;\n" RQ_MBARRIER_WAIT ".parity.shared.b64 open, [%1], %2;\n"
+                     "selp.u32 %0, 1, 0, open;\n"
+                     "}"
+                     : "=r"(open)
+                     : "r"(address(slot.index)), "r"(slot.lap)
+                     : "memory");
+#undef RQ_MBARRIER_WAIT
+        return open;
+    }
+
+    uint64_t barriers_[SLOTS];
+};
+
+} // namespace rq::cuda

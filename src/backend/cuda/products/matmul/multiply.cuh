@@ -1,0 +1,162 @@
+/* A job's products, as one warp does them. A *feed* supplies both operands, a step at a time:
+ *
+ *     take(panel, half)    gives the step's slabs, once they are whole
+ *     raw(half, i)         is then the lane's share of the warp's tile i
+ *     release()            hears that the oldest step in use has been multiplied
+ */
+#pragma once
+
+#include "backend/cuda/products/matmul/job.cuh"
+
+namespace rq::cuda::prefill
+{
+
+template <int ROWS>
+using Sums = float[WARP_TILES][ROWS / 2];
+
+using Groups = Group[WARP_TILES];
+
+/* `table` is the lane's address in the codec's table. */
+template <class C, class Feed>
+RQ_DEVICE void expand(Groups &groups, const Feed &feed, int half, int group, uint32_t table)
+{
+#pragma unroll
+    for (int i = 0; i < WARP_TILES; i++)
+        groups[i] = C::expand(feed.raw(half, i), group, table);
+}
+
+/* A short bundle has too few rows to keep Hopper's background products busy, so there each warp
+ * does its own, as on other cards. */
+template <int BUNDLE>
+constexpr bool IN_BACKGROUND = ASYNC_PRODUCTS &&BUNDLE > SHORT_BUNDLE;
+
+/* sums += a step's group of that number, times the first ROWS lines of its slabs. */
+template <int BUNDLE, int ROWS>
+RQ_DEVICE void add_group(Sums<ROWS> &sums, const Groups &groups, int group, uint32_t slabs)
+{
+    const uint32_t slab = slabs + group / 2 * BUNDLE * SLAB_LINE;
+    const int depth = group % 2 * 2;
+    if constexpr (ROWS == MMA_COLS) { /* one load has both depths */
+        const uint4 right =
+            load_matrices(slab + slab_offset(lane_id() % 8, 2 * depth + lane_id() / 8));
+#pragma unroll
+        for (int i = 0; i < WARP_TILES; i++) {
+            mma(sums[i], groups[i].fragments[0], right.x, right.y);
+            mma(sums[i], groups[i].fragments[1], right.z, right.w);
+        }
+    } else {
+#pragma unroll
+        for (int d = 0; d < 2; d++) {
+            const Fragment left[] = {groups[0].fragments[d], groups[1].fragments[d]};
+            if constexpr (IN_BACKGROUND<BUNDLE>)
+                slab_product<ROWS>(sums, left, slab, depth + d);
+            else
+                warp_slab_product<ROWS>(sums, left, slab, depth + d);
+        }
+    }
+}
+
+/* Each step's products end before the next step is taken. */
+template <class C, int BUNDLE, int ROWS, class Feed>
+RQ_DEVICE void multiply_in_turn(Sums<ROWS> &sums, int panels, Feed &feed, uint32_t table)
+{
+#pragma unroll 1
+    for (int panel = 0; panel < panels; panel++) {
+#pragma unroll
+        for (int half = 0; half < PANEL_STEPS; half++) {
+            const uint32_t slabs = feed.take(panel, half);
+            if constexpr (IN_BACKGROUND<BUNDLE>)
+                begin_products();
+#pragma unroll
+            for (int group = 0; group < LANE_GROUPS; group++) {
+                Groups groups;
+                expand<C>(groups, feed, half, group, table);
+                add_group<BUNDLE, ROWS>(sums, groups, group, slabs);
+            }
+            if constexpr (IN_BACKGROUND<BUNDLE>) {
+                commit_products();
+                await_products<0>();
+            }
+            feed.release();
+        }
+    }
+}
+
+/* Each group is expanded while the two before it are multiplied.
+ *
+ * No product runs on from one round of the loop into the next. The compiler would keep its
+ * operands' registers for the whole kernel, and on running out it makes every product wait for the
+ * last. */
+template <class C, int BUNDLE, int ROWS, class Feed>
+RQ_DEVICE void multiply_ahead(Sums<ROWS> &sums, int panels, Feed &feed, uint32_t table)
+{
+    constexpr int PANEL_GROUPS = PANEL_STEPS * LANE_GROUPS;
+    Groups groups;
+    uint32_t slabs;
+    const auto prepare = [&](int panel, int n) {
+        if (n % LANE_GROUPS == 0)
+            slabs = feed.take(panel, n / LANE_GROUPS);
+        expand<C>(groups, feed, n / LANE_GROUPS, n % LANE_GROUPS, table);
+    };
+    const auto end_panel = [&] {
+        await_products<0>();
+        feed.release();
+    };
+    prepare(0, 0);
+#pragma unroll 1
+    for (int panel = 0;; end_panel()) {
+#pragma unroll
+        for (int n = 0; n < PANEL_GROUPS; n++) {
+            begin_products();
+            add_group<BUNDLE, ROWS>(sums, groups, n % LANE_GROUPS, slabs);
+            commit_products();
+            if (n + 1 < PANEL_GROUPS) {
+                prepare(panel, n + 1);
+                await_products<1>();
+            }
+            if (n == LANE_GROUPS)
+                feed.release();
+        }
+        if (++panel == panels)
+            break;
+        prepare(panel, 0);
+    }
+    end_panel();
+}
+
+/* The loop is compiled for a few numbers of rows. This is the next below `rows`, or 0. Bundles of
+ * every size are the rule only for routed experts, and their usual types get the most loops. */
+template <class C, int BUNDLE>
+constexpr __host__ __device__ int fewer_rows(int rows)
+{
+    constexpr bool USUAL =
+        std::is_same_v<C, Iq2Codec> || std::is_same_v<C, Q2kCodec> || std::is_same_v<C, Fp4Codec>;
+    constexpr int STEP = USUAL && ASYNC_PRODUCTS ? BUNDLE_STEP : 2 * BUNDLE_STEP;
+    if (BUNDLE == SHORT_BUNDLE)
+        return NARROW<C> && rows > (USUAL ? MMA_COLS : BUNDLE_STEP) ? rows / 2 : 0;
+    if (rows > MATMUL_BUNDLE / 2)
+        return NARROW<C> ? rows - STEP : rows / 2;
+    return rows > SHORT_BUNDLE ? SHORT_BUNDLE : 0;
+}
+
+/* For a bundle of `count`, with the least of those loops that covers it. */
+template <class C, int BUNDLE, int ROWS = BUNDLE, class Feed>
+RQ_DEVICE void multiply(Sums<BUNDLE> &out, int count, int panels, Feed &feed, uint32_t table)
+{
+    if constexpr (constexpr int FEWER = fewer_rows<C, BUNDLE>(ROWS); FEWER > 0)
+        if (count <= FEWER)
+            return multiply<C, BUNDLE, FEWER>(out, count, panels, feed, table);
+    Sums<ROWS> sums = {};
+    pin_sums(sums);
+    /* F16 weights are their own operands, so there is nothing to expand. */
+    if constexpr (IN_BACKGROUND<BUNDLE> && !std::is_base_of_v<HalvesCodec, C>)
+        multiply_ahead<C, BUNDLE, ROWS>(sums, panels, feed, table);
+    else
+        multiply_in_turn<C, BUNDLE, ROWS>(sums, panels, feed, table);
+    pin_sums(sums);
+#pragma unroll
+    for (int i = 0; i < BUNDLE; i++)
+        out[i % 2][i / 2] = i < ROWS ? sums[i % 2][i / 2] : 0;
+}
+
+} // namespace rq::cuda::prefill
