@@ -19,21 +19,34 @@ static double sum_over_batch(const rq_vk *vk, const rq_layer_plan *plan,
     return sum;
 }
 
+/* Prefill has tokens enough to fill the GPU, so its threads take more work each. */
+static void add_scores(rq_vk *vk, const rq_vk_select *select, int rows)
+{
+    const int lanes = vk->gpu.lanes, own_rows = vk->decoding ? 1 : 4;
+    const int threads = RQ_MIN(RQ_VK_THREADS, lanes * (vk->decoding ? 8 : 2));
+    const int chunk = vk->gpu.matrix_side ? RQ_VK_ROW_THREADS
+                                          : own_rows * lanes / (RQ_INDEX_DIM / RQ_INDEX_BLOCK);
+    const int groups =
+        RQ_MIN(select->score_width / chunk, RQ_MAX(SCORING_GROUPS / rows, LEAST_SCORING_GROUPS));
+    const rq_vk_kernel kernel =
+        vk->gpu.matrix_side
+            ? (rq_vk_kernel){&rq_vk_block_score_shader, rq_vk_matrix_threads(vk), {0}}
+            : (rq_vk_kernel){&rq_vk_score_shader, threads, {own_rows}};
+    rq_vk_dispatch(&vk->queue, kernel, (rq_vk_grid){groups, rows, 1}, select, sizeof *select);
+}
+
 static void run_wave(rq_vk *vk, const rq_vk_select *select, int rows)
 {
     const int query_groups = RQ_CEIL_DIV(select->heads * RQ_INDEX_DIM, 8 * RQ_VK_ROW_THREADS);
     RQ_VK_RUN(vk, queries, RQ_VK_ROW_THREADS, ((rq_vk_grid){query_groups, rows, 1}), *select);
     rq_vk_end_stage(vk);
-    const int groups = RQ_MIN(select->score_width / RQ_VK_ROW_THREADS,
-                              RQ_MAX(SCORING_GROUPS / rows, LEAST_SCORING_GROUPS));
-    const rq_vk_grid grid = {groups, rows, 1};
-    if (vk->gpu.matrix_side)
-        RQ_VK_RUN(vk, block_score, rq_vk_matrix_threads(vk), grid, *select);
-    else
-        RQ_VK_RUN(vk, score, RQ_VK_ROW_THREADS, grid, *select);
+    add_scores(vk, select, rows);
     rq_vk_end_stage(vk);
-    RQ_VK_RUN(vk, top_k, RQ_VK_THREADS, ((rq_vk_grid){1 + select->picks_candidates, rows, 1}),
-              *select);
+    for (int of_blocks = 0; of_blocks <= select->picks_candidates; of_blocks++) {
+        const rq_vk_kernel kernel = {&rq_vk_top_k_shader, RQ_VK_THREADS, {of_blocks}};
+        rq_vk_dispatch(&vk->queue, kernel, (rq_vk_grid){1, rows, 1}, select, sizeof *select);
+    }
+    rq_vk_add_held_queries(vk);
     rq_vk_end_stage(vk);
 }
 
@@ -71,6 +84,22 @@ static int window_rows(const rq_layer_plan *plan, int position)
     return RQ_MIN(position + 1, RQ_WINDOW);
 }
 
+/* Also gives the heads that a workgroup takes. Decode gains most from short code. */
+static rq_vk_kernel attention_kernel(int *heads, const rq_vk *vk, const rq_layer_plan *plan)
+{
+    const rq_layer_cache *at = &vk->layout[plan->layer];
+    const int window = at->format, compressed = plan->ratio ? at->compressed_format : at->format;
+    if (vk->gpu.matrix_side && !vk->decoding) {
+        *heads = RQ_VK_BLOCK_HEADS;
+        return (rq_vk_kernel){
+            &rq_vk_block_attend_shader, rq_vk_matrix_threads(vk), {window, compressed}};
+    }
+    const int own_heads = RQ_MAX(1, vk->gpu.lanes / (vk->decoding ? 32 : 8));
+    *heads = RQ_VK_THREADS / vk->gpu.lanes * own_heads;
+    return (rq_vk_kernel){
+        &rq_vk_attend_shader, RQ_VK_THREADS, {window, compressed, own_heads, vk->decoding ? 1 : 2}};
+}
+
 /* Prefill has tokens enough to fill the GPU. Decode splits each token's rows too. */
 void rq_vk_run_attend(rq_vk *vk, const rq_attend_args *args)
 {
@@ -92,23 +121,21 @@ void rq_vk_run_attend(rq_vk *vk, const rq_attend_args *args)
         .eps = vk->shape.norm_eps,
         .row_factor = vk->layers[plan->layer].row_factor,
     };
-    const bool blocks = vk->gpu.matrix_side;
-    const rq_vk_kernel kernel = {blocks ? &rq_vk_block_attend_shader : &rq_vk_attend_shader,
-                                 blocks ? rq_vk_matrix_threads(vk) : vk->gpu.lanes,
-                                 {at->format, plan->ratio ? at->compressed_format : at->format}};
-    const int head_groups =
-        RQ_CEIL_DIV(attend.heads, blocks ? RQ_VK_BLOCK_HEADS : vk->gpu.lanes / RQ_VK_LANES_A_HEAD);
+    int heads;
+    const rq_vk_kernel kernel = attention_kernel(&heads, vk, plan);
     const int wave = RQ_MAX(
         ATTENDED_A_STAGE / (RQ_WINDOW + rq_attended_rows(plan, vk->last_position)), RQ_DECODE_ROWS);
     for (; attend.first_row < vk->batch.rows; attend.first_row += wave) {
-        const rq_vk_grid grid = {head_groups, attend.splits,
+        const rq_vk_grid grid = {RQ_CEIL_DIV(attend.heads, heads), attend.splits,
                                  RQ_MIN(wave, vk->batch.rows - attend.first_row)};
         rq_vk_dispatch(&vk->queue, kernel, grid, &attend, sizeof attend);
         rq_vk_end_stage(vk);
     }
-    if (vk->decoding)
-        RQ_VK_RUN(vk, merge, RQ_HEAD_DIM / 8, ((rq_vk_grid){attend.heads, vk->batch.rows, 1}),
-                  attend);
+    if (vk->decoding) {
+        attend.first_row = 0;
+        const rq_vk_grid grid = {RQ_HEAD_DIM / RQ_VK_MERGED_VALUES, attend.heads, vk->batch.rows};
+        RQ_VK_RUN(vk, merge, RQ_VK_THREADS, grid, attend);
+    }
     rq_vk_add_tail_updates(vk, plan);
     rq_vk_end_stage(vk);
 

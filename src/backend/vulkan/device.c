@@ -59,10 +59,9 @@ static rq_status start_host(rq_vk *vk, rq_error *err)
         .draws = new_floats(rq_pool_threads(vk->pool), 2 * (size_t)vk->shape.vocab),
         .candidates =
             calloc(RQ_MAX_LOGIT_ROWS, rq_vk_candidates_a_row(vk) * sizeof *host->candidates),
-        .guesses = new_floats(1, rq_vk_guess_floats(network)),
     };
     if (!vk->layers || !vk->layout || !vk->tails || !host->ngrams || !host->logits ||
-        !host->draws || !host->candidates || !host->guesses)
+        !host->draws || !host->candidates)
         return rq_fail_memory(err);
     vk->pages = vk->tails + vk->options.tails;
     vk->sizes = rq_cache_layout(vk->layout, network, vk->options.exact);
@@ -101,6 +100,10 @@ static rq_status start(rq_vk *vk, rq_error *err)
     take_all(vk);
     RQ_TRY(rq_vk_arena_allocate(&vk->arena, &vk->gpu, err));
     take_all(vk);
+    if (vk->options.notify && rq_vk_loses_weights(vk))
+        vk->options.notify(
+            "some weights are so much smaller than the rest of their matrix that the "
+            "GPU rounds them to zero in prompts; 'rorqual check -m' shows whether that matters");
     return vk->base.ops->finish(&vk->base, err);
 }
 
@@ -132,7 +135,6 @@ void rq_vk_close(rq_vk *vk)
     free(vk->host.logits);
     free(vk->host.draws);
     free(vk->host.candidates);
-    free(vk->host.guesses);
     free(vk->tails);
     free(vk->layout);
     free(vk->layers);

@@ -1,23 +1,18 @@
 /* From logits to tokens and guesses. The device draws where nothing is filtered or adjusted.
  * Otherwise the host reads the logits back, and draws with the CPU back end's sampler. */
-#include <stdatomic.h>
-
-#include "backend/cpu/rows.h"
 #include "backend/cpu/sample.h"
 #include "backend/vulkan/state.h"
 #include "base/clock.h"
 
-static int32_t sample(const rq_vk *vk, size_t row, const rq_draw *draw, int worker)
-{
-    const size_t vocab = vk->shape.vocab;
-    return rq_sample(vk->host.logits + row * vocab, (int)vocab, draw,
-                     vk->host.draws + 2 * vocab * worker);
-}
-
-static void download_floats(rq_vk *vk, float *to, rq_vk_address from, size_t rows, size_t width)
-{
-    rq_vk_download(&vk->queue, to, from, sizeof(float) * rows * width);
-}
+/* Draw i is from logit row `first_row` + i `stride`. */
+typedef struct {
+    rq_vk *vk;
+    int32_t *tokens;
+    const rq_draw *draws;
+    int count, first_row, stride;
+    rq_vk_address terms; /* [count][vocab], that the logits gain first; or 0 */
+    rq_vk_address alarm;
+} draw_list;
 
 static bool is_unfiltered(const rq_draw *draw)
 {
@@ -25,187 +20,138 @@ static bool is_unfiltered(const rq_draw *draw)
            (draw->temperature == 0 || (!draw->top_k && draw->top_p == 1 && draw->min_p == 0));
 }
 
-/* Enqueues what the host needs to finish the draw from that row. */
-static void start_draw(rq_vk *vk, size_t row, const rq_draw *draw)
+static rq_vk_address logits_of(const draw_list *d, size_t i)
 {
-    const size_t vocab = vk->shape.vocab, count = rq_vk_candidates_a_row(vk);
-    const rq_vk_address logits = vk->scratch.logits + sizeof(float) * row * vocab;
-    if (!is_unfiltered(draw)) {
-        download_floats(vk, vk->host.logits + row * vocab, logits, 1, vocab);
-        return;
-    }
-    const rq_vk_draw_row args = {logits,
-                                 vk->scratch.candidates + sizeof(rq_vk_candidate) * row * count,
-                                 rq_vk_alarm(&vk->queue),
-                                 rq_draw_key(draw->seed, draw->position),
-                                 (int)vocab,
-                                 draw->temperature};
-    RQ_VK_RUN(vk, draw, RQ_VK_THREADS, ((rq_vk_grid){(int)count, 1, 1}), args);
+    return d->vk->scratch.logits +
+           sizeof(float) * (d->first_row + i * d->stride) * d->vk->shape.vocab;
+}
+
+/* A filtered draw has no use for the candidates, but needs the terms and the alarm too. */
+static void add_draw(const draw_list *d, size_t i)
+{
+    rq_vk *vk = d->vk;
+    const int count = rq_vk_candidates_a_row(vk);
+    const rq_vk_draw_row args = {
+        .logits = logits_of(d, i),
+        .terms = d->terms ? d->terms + sizeof(float) * i * vk->shape.vocab : 0,
+        .to = vk->scratch.candidates + sizeof(rq_vk_candidate) * i * count,
+        .alarm = d->alarm,
+        .key = rq_draw_key(d->draws[i].seed, d->draws[i].position),
+        .vocab = vk->shape.vocab,
+        .temperature = d->draws[i].temperature,
+    };
+    RQ_VK_RUN(vk, draw, RQ_VK_THREADS, ((rq_vk_grid){count, 1, 1}), args);
 }
 
 /* The lowest id on a tie. */
-static int32_t best_candidate(const rq_vk *vk, size_t row)
+static int32_t best_candidate(const rq_vk *vk, size_t i)
 {
     const int count = rq_vk_candidates_a_row(vk);
-    const rq_vk_candidate *all = vk->host.candidates + row * count, *best = all;
-    for (int i = 1; i < count; i++)
-        best = all[i].key > best->key ? &all[i] : best;
+    const rq_vk_candidate *all = vk->host.candidates + i * count, *best = all;
+    for (int j = 1; j < count; j++)
+        best = all[j].key > best->key ? &all[j] : best;
     return best->token;
 }
 
-typedef struct {
-    const rq_vk *vk;
-    int32_t *tokens;
-    const rq_draw *draws;
-    atomic_bool finite;
-} host_draw;
-
-static void draw_row(void *context, size_t row, int worker)
+static void finish_draw(void *context, size_t i, int worker)
 {
-    host_draw *d = context;
-    if (is_unfiltered(&d->draws[row])) {
-        d->tokens[row] = best_candidate(d->vk, row);
-        return;
-    }
-    const int vocab = d->vk->shape.vocab;
-    if (!isfinite(rq_largest_magnitude(d->vk->host.logits + row * vocab, vocab)))
-        d->finite = false;
-    d->tokens[row] = sample(d->vk, row, &d->draws[row], worker);
+    const draw_list *d = context;
+    const rq_vk_host_scratch *host = &d->vk->host;
+    const size_t vocab = d->vk->shape.vocab;
+    d->tokens[i] = is_unfiltered(&d->draws[i])
+                       ? best_candidate(d->vk, i)
+                       : rq_sample(host->logits + i * vocab, (int)vocab, &d->draws[i],
+                                   host->draws + 2 * vocab * worker);
 }
 
-bool rq_vk_draw(rq_vk *vk, int32_t *tokens, const rq_draw *draws, int count)
+static void draw_all(draw_list d)
 {
-    for (int row = 0; row < count; row++)
-        start_draw(vk, row, &draws[row]);
+    rq_vk *vk = d.vk;
+    const size_t vocab = vk->shape.vocab;
+    for (int i = 0; i < d.count; i++)
+        add_draw(&d, i);
     rq_vk_download(&vk->queue, vk->host.candidates, vk->scratch.candidates,
-                   sizeof(rq_vk_candidate) * count * rq_vk_candidates_a_row(vk));
+                   sizeof(rq_vk_candidate) * d.count * rq_vk_candidates_a_row(vk));
+    for (int i = 0; i < d.count; i++)
+        if (!is_unfiltered(&d.draws[i]))
+            rq_vk_download(&vk->queue, vk->host.logits + i * vocab, logits_of(&d, i),
+                           sizeof(float) * vocab);
     rq_vk_wait(&vk->queue);
     const double start = rq_seconds();
-    host_draw d = {vk, tokens, draws, true};
-    rq_pool_for(vk->pool, count, draw_row, &d);
+    rq_pool_for(vk->pool, d.count, finish_draw, &d);
     rq_vk_stopwatch_add(&vk->watch, "draw", rq_seconds() - start);
-    return d.finite;
+}
+
+void rq_vk_draw(rq_vk *vk, int32_t *tokens, const rq_draw *draws, int count)
+{
+    draw_all((draw_list){vk, tokens, draws, count, .stride = 1, .alarm = rq_vk_alarm(&vk->queue)});
 }
 
 /* ---- A drafter's guesses ---- */
 
-/* The same row of each span's block. */
-typedef struct {
-    rq_vk *vk;
-    const rq_guess_args *args;
-    rq_guess *out;
-    const rq_draw *draws;
-    int spans, slot;
-    float *streams, *controls;         /* of each row */
-    float *markov_rows, *markov_terms; /* of each span */
-    float *confidence;                 /* the weights */
-} host_guess;
-
-size_t rq_vk_guess_floats(const rq_network *network)
+static void multiply(rq_vk *vk, rq_vk_address to, rq_weight_role role, rq_vk_address from, int rows)
 {
-    const rq_shape *shape = &network->shape;
-    const size_t a_row = (RQ_STREAMS + 1) * shape->width + RQ_CONTROLS + shape->vocab;
-    return network->draft.markov_rank ? RQ_DECODE_ROWS * a_row + 2 * (size_t)shape->width : 0;
-}
-
-static void fetch_for_confidence(host_guess *g)
-{
-    rq_vk *vk = g->vk;
-    const size_t rows = vk->batch.rows, width = vk->shape.width;
-    g->streams = g->markov_terms + (size_t)g->spans * vk->shape.vocab;
-    g->controls = g->streams + rows * RQ_STREAMS * width;
-    g->confidence = g->controls + rows * RQ_CONTROLS;
-    download_floats(vk, g->streams, rq_vk_activation(vk, RQ_ACT_STREAMS), rows, RQ_STREAMS * width);
-    download_floats(vk, g->controls, rq_vk_activation(vk, RQ_ACT_CONTROLS), rows, RQ_CONTROLS);
-    rq_tensor_row(g->confidence, &vk->network->draft.weights[g->args->confidence], 0);
-}
-
-static void fetch_markov_terms(const host_guess *g)
-{
-    rq_vk *vk = g->vk;
-    const rq_draft_network *draft = &vk->network->draft;
-    for (int span = 0; span < g->spans; span++) {
-        const int row = span * draft->block_size + g->slot;
-        rq_tensor_row(g->markov_rows + span * draft->markov_rank,
-                      &draft->weights[g->args->markov_in],
-                      g->slot ? g->out[row - 1].token : vk->batch.tokens[row]);
-    }
-    rq_vk_upload(&vk->queue, vk->scratch.head_input, g->markov_rows,
-                 sizeof(float) * g->spans * draft->markov_rank);
     rq_vk_lap_begin(&vk->watch, "guess");
-    rq_vk_add_product(vk, vk->scratch.markov_terms, vk->shape.vocab,
-                      &vk->layers->weights[g->args->markov_out], vk->scratch.head_input, g->spans);
+    rq_vk_add_product(vk, to, vk->shape.vocab, &vk->layers->weights[role], from, rows);
     rq_vk_end_stage(vk);
     rq_vk_lap_end(&vk->watch);
-    download_floats(vk, g->markov_terms, vk->scratch.markov_terms, g->spans, vk->shape.vocab);
 }
 
-static float sigmoid(float z)
+/* The host looks up the Markov row of each token `before`, as it does an embedding. The rows stay
+ * in `head_input`, slot by slot, for the confidence. */
+static void find_markov_terms(rq_vk *vk, const rq_guess_args *args, const int32_t *before, int slot,
+                              int spans)
 {
-    return 1 / (1 + expf(-z));
+    const rq_draft_network *draft = &vk->network->draft;
+    const size_t bytes = sizeof(float) * spans * draft->markov_rank;
+    const rq_vk_address at = vk->scratch.head_input + slot * bytes;
+    float *rows = rq_vk_send(&vk->queue, at, bytes);
+    for (int span = 0; span < spans; span++)
+        rq_tensor_row(rows + span * draft->markov_rank, &draft->weights[args->markov_in],
+                      before[span]);
+    multiply(vk, vk->scratch.markov_terms, args->markov_out, at, spans);
 }
 
-static float dot(const float *a, const float *b, int count)
+static void find_confidences(rq_vk *vk, rq_guess *guesses, rq_weight_role weights)
 {
-    double sum = 0;
-    for (int i = 0; i < count; i++)
-        sum += a[i] * b[i];
-    return (float)sum;
+    const rq_vk_confidence args = {
+        .guesses = vk->scratch.guesses,
+        .logits = vk->scratch.logits,
+        .weights = vk->layers->weights[weights].at.codes,
+        .streams = rq_vk_activation(vk, RQ_ACT_STREAMS),
+        .controls = rq_vk_activation(vk, RQ_ACT_CONTROLS),
+        .markov_rows = vk->scratch.head_input,
+        .vocab = vk->shape.vocab,
+        .width = vk->shape.width,
+        .rank = vk->network->draft.markov_rank,
+        .mix_eps = vk->shape.mix_eps,
+    };
+    const int block = vk->network->draft.block_size, rows = vk->batch.rows;
+    rq_vk_upload(&vk->queue, args.guesses, guesses, rows * sizeof *guesses);
+    RQ_VK_RUN(vk, confidence, RQ_VK_THREADS, ((rq_vk_grid){block, rows / block, 1}), args);
+    rq_vk_download(&vk->queue, guesses, args.guesses, rows * sizeof *guesses);
 }
 
-/* It reads the blend of the row's streams, and the Markov row of the token before. */
-static float stated_confidence(const host_guess *g, size_t span, size_t row)
-{
-    const rq_shape *shape = &g->vk->shape;
-    const int rank = g->vk->network->draft.markov_rank;
-    float z = dot(g->markov_rows + span * rank, g->confidence + shape->width, rank);
-    for (int i = 0; i < RQ_STREAMS; i++)
-        z += (sigmoid(g->controls[row * RQ_CONTROLS + i]) + shape->mix_eps) *
-             dot(g->streams + (row * RQ_STREAMS + i) * shape->width, g->confidence, shape->width);
-    return sigmoid(z);
-}
-
-static void guess_row(void *context, size_t span, int worker)
-{
-    const host_guess *g = context;
-    const size_t row = span * g->vk->network->draft.block_size + g->slot,
-                 vocab = g->vk->shape.vocab;
-    float *logits = g->vk->host.logits + row * vocab;
-    for (size_t t = 0; g->markov_terms && t < vocab; t++)
-        logits[t] += g->markov_terms[span * vocab + t];
-
-    rq_draw draw = g->draws[span];
-    draw.position += g->slot;
-    const int32_t token = sample(g->vk, row, &draw, worker);
-    float odds = 0;
-    for (size_t t = 0; !g->confidence && t < vocab; t++)
-        odds += expf(logits[t] - logits[token]);
-    g->out[row] = (rq_guess){token, g->confidence ? stated_confidence(g, span, row) : 1 / odds};
-}
-
+/* A *slot* is the same row of each span's block. Each waits for the tokens of the one before. */
 void rq_vk_guess(rq_vk *vk, rq_guess *out, const rq_guess_args *args, const rq_draw *draws)
 {
-    const rq_draft_network *draft = &vk->network->draft;
-    const int rows = vk->batch.rows, vocab = vk->shape.vocab;
-    host_guess g = {vk, args, out, draws, .spans = rows / draft->block_size};
-    rq_vk_lap_begin(&vk->watch, "guess");
-    rq_vk_add_product(vk, vk->scratch.logits, vocab, &vk->layers->weights[RQ_W_HEAD],
-                      rq_vk_activation(vk, RQ_ACT_INPUT), rows);
-    rq_vk_end_stage(vk);
-    rq_vk_lap_end(&vk->watch);
-    download_floats(vk, vk->host.logits, vk->scratch.logits, rows, vocab);
-    if (args->markov_out != RQ_W_NONE) {
-        g.markov_rows = vk->host.guesses;
-        g.markov_terms = g.markov_rows + g.spans * draft->markov_rank;
+    const int block = vk->network->draft.block_size, spans = vk->batch.rows / block;
+    const rq_vk_address terms = args->markov_out != RQ_W_NONE ? vk->scratch.markov_terms : 0;
+    int32_t tokens[RQ_DECODE_ROWS];
+    rq_draw moved[RQ_DECODE_ROWS];
+    for (int span = 0; span < spans; span++) {
+        tokens[span] = vk->batch.tokens[span * block];
+        moved[span] = draws[span];
     }
-    if (args->confidence != RQ_W_NONE)
-        fetch_for_confidence(&g);
-    for (; g.slot < draft->block_size; g.slot++) {
-        if (g.markov_terms)
-            fetch_markov_terms(&g);
-        rq_vk_wait(&vk->queue);
-        rq_pool_for(vk->pool, g.spans, guess_row, &g);
+    multiply(vk, vk->scratch.logits, RQ_W_HEAD, rq_vk_activation(vk, RQ_ACT_INPUT), vk->batch.rows);
+    for (int slot = 0; slot < block; slot++) {
+        if (terms)
+            find_markov_terms(vk, args, tokens, slot, spans);
+        draw_all((draw_list){vk, tokens, moved, spans, slot, block, terms, vk->scratch.unheard});
+        for (int span = 0; span < spans; span++) {
+            out[span * block + slot] = (rq_guess){.token = tokens[span]};
+            moved[span].position++;
+        }
     }
-    if (g.markov_terms) /* for `logits` to find */
-        rq_vk_upload(&vk->queue, vk->scratch.logits, vk->host.logits, sizeof(float) * rows * vocab);
+    find_confidences(vk, out, args->confidence);
 }

@@ -18,6 +18,7 @@ static bool begin(rq_backend *be, const rq_batch *batch, int replay_key)
     vk->batch = *batch;
     vk->decoding = batch->rows <= RQ_DECODE_ROWS;
     vk->last_position = 0;
+    vk->has_stirring = false;
     for (const rq_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         vk->decoding &= span->rows <= RQ_DECODE_SPAN;
         vk->last_position = RQ_MAX(vk->last_position, span->position + span->rows - 1);
@@ -32,7 +33,7 @@ static bool begin(rq_backend *be, const rq_batch *batch, int replay_key)
 static void end(rq_backend *be)
 {
     rq_vk *vk = vk_of(be);
-    rq_vk_run_held_sum(vk);
+    rq_vk_run_held(vk);
     if (!vk->recording_key) {
         rq_vk_submit(&vk->queue);
         return;
@@ -108,9 +109,8 @@ static void head(rq_backend *be, const int32_t *rows, int count)
 static rq_status draw(rq_backend *be, int32_t *tokens, const rq_draw *draws, int count,
                       rq_error *err)
 {
-    const bool finite = rq_vk_draw(vk_of(be), tokens, draws, count);
-    RQ_TRY(finish(be, err));
-    return finite ? RQ_OK : rq_fail_not_finite(err);
+    rq_vk_draw(vk_of(be), tokens, draws, count);
+    return finish(be, err);
 }
 
 static rq_status guess(rq_backend *be, rq_guess *out, const rq_guess_args *args,
@@ -137,7 +137,7 @@ static size_t activation_bytes(const rq_vk *vk, int layer, rq_activation which)
 static rq_status get(rq_backend *be, void *out, int layer, rq_activation which, rq_error *err)
 {
     rq_vk *vk = vk_of(be);
-    rq_vk_run_held_sum(vk);
+    rq_vk_run_held(vk);
     rq_vk_download(&vk->queue, out, rq_vk_activation(vk, which),
                    activation_bytes(vk, layer, which));
     return finish(be, err);
@@ -146,7 +146,9 @@ static rq_status get(rq_backend *be, void *out, int layer, rq_activation which, 
 static rq_status put(rq_backend *be, const void *in, int layer, rq_activation which, rq_error *err)
 {
     rq_vk *vk = vk_of(be);
-    rq_vk_run_held_sum(vk);
+    rq_vk_run_held(vk);
+    vk->has_stirring = false;
+    vk->running_norm.to = 0;
     rq_vk_upload(&vk->queue, rq_vk_activation(vk, which), in, activation_bytes(vk, layer, which));
     return err ? finish(be, err) : RQ_OK; /* a failure must not be taken where nobody hears it */
 }

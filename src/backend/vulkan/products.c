@@ -4,9 +4,9 @@
 #include "backend/vulkan/state.h"
 
 enum {
-    COLUMNS_A_THREAD = 32,  /* in decode: enough to repay its share of the sum over threads */
-    SMALL_MATRIX = 8 << 20, /* weights: too few to fill a GPU, so a thread takes half as many */
-    LEAST_TILED_ROWS = 64,  /* a matrix with fewer, such as a mixer's, would waste most of a tile */
+    COLUMNS_A_THREAD = 32, /* in decode, as far as a workgroup has threads for a row */
+    FEW_ROWS = 1024,       /* too few to fill a GPU, so a team takes half as many */
+    LEAST_TILED_ROWS = 64, /* a matrix with fewer, such as a mixer's, would waste most of a tile */
 };
 
 static rq_vk_product dense_product(const rq_vk *vk, const rq_vk_weight *weights, rq_vk_address to,
@@ -26,15 +26,30 @@ static rq_vk_product dense_product(const rq_vk *vk, const rq_vk_weight *weights,
                            .to_width = to_width};
 }
 
+/* Rows of a team, of both matrices together. Their terms must fit in shared memory. */
+static int matvec_lines(const rq_vk *vk, const rq_vk_product *p, int tokens, int threads)
+{
+    enum { USUAL = 8 };
+    const int most_terms = vk->gpu.ample_shared ? 8192 : 4096;
+    const int best = p->picks ? 2 * USUAL : p->rows <= FEW_ROWS && tokens == 1 ? USUAL / 2 : USUAL;
+    return RQ_MIN(best, most_terms / (tokens * threads));
+}
+
 static void add_matvec(rq_vk *vk, const rq_vk_product *p, int type, int up_type)
 {
+    enum { LEAST_TEAM = 16, LEAST_THREADS = 128 };
     const int tokens = p->picks || p->slots == 1 ? 1 : RQ_VK_MATVEC_TOKENS;
-    const bool small = !p->picks && (int64_t)p->rows * p->cols <= SMALL_MATRIX;
-    const rq_vk_kernel kernel = {&rq_vk_matvec_shader,
-                                 rq_vk_threads_for(vk, p->cols, COLUMNS_A_THREAD >> small),
-                                 {type, up_type, tokens}};
-    const rq_vk_grid grid = {RQ_CEIL_DIV(p->rows, RQ_VK_MATVEC_ROWS), RQ_CEIL_DIV(p->slots, tokens),
-                             1};
+    const int matrices = p->up.codes ? 2 : 1;
+    int team = LEAST_TEAM;
+    while (team < RQ_VK_THREADS && team * COLUMNS_A_THREAD < p->cols)
+        team *= 2;
+    const int threads = RQ_MAX(team, LEAST_THREADS);
+    const int rows = matvec_lines(vk, p, tokens, threads) / matrices;
+    const int runs = tokens * matrices == 1 ? 2 : 1; /* that registers hold */
+    const rq_vk_kernel kernel = {
+        &rq_vk_matvec_shader, threads, {type, up_type, tokens, team, rows, runs, p->norm != 0}};
+    const rq_vk_grid grid = {RQ_CEIL_DIV(p->rows, threads / team * rows),
+                             RQ_CEIL_DIV(p->slots, tokens), 1};
     rq_vk_dispatch(&vk->queue, kernel, grid, p, sizeof *p);
 }
 
@@ -45,25 +60,28 @@ static bool has_two_bits(int type)
 
 static void add_integer_matvec(rq_vk *vk, const rq_vk_product *p, int type, int up_type)
 {
-    const rq_vk_kernel kernel = {&rq_vk_integer_matvec_shader,
-                                 rq_vk_threads_for(vk, p->cols, COLUMNS_A_THREAD),
-                                 {type, up_type}};
-    const rq_vk_grid grid = {p->rows / RQ_VK_INTEGER_ROWS, p->slots, 1};
+    const int rows = p->up.codes ? 2 : 8; /* of a subgroup */
+    const rq_vk_kernel kernel = {
+        &rq_vk_integer_matvec_shader, RQ_VK_THREADS, {type, up_type, p->cols, rows}};
+    const rq_vk_grid grid = {p->rows / (RQ_VK_THREADS / vk->gpu.lanes * rows), p->slots, 1};
     rq_vk_dispatch(&vk->queue, kernel, grid, p, sizeof *p);
 }
 
-static rq_vk_grid tile_grid(const rq_vk *vk, const rq_vk_product *p, int tokens)
+static rq_vk_grid tile_grid(const rq_vk *vk, const rq_vk_product *p)
 {
     const int rows = p->up.codes ? RQ_VK_TILE_ROWS / 2 : RQ_VK_TILE_ROWS;
     const int tiles = p->picks ? rq_vk_tile_count(p->slots, rq_experts_of(&vk->shape, vk->routed))
-                               : RQ_CEIL_DIV(p->slots, tokens);
+                               : RQ_CEIL_DIV(p->slots, RQ_VK_TILE_TOKENS);
     return (rq_vk_grid){RQ_CEIL_DIV(p->rows, rows), tiles, 1};
 }
 
+/* An expert's tile is often less than half full. Those have a form of their own. */
 static void add_matmul(rq_vk *vk, const rq_vk_product *p, int type, int up_type)
 {
-    const rq_vk_kernel kernel = {&rq_vk_matmul_shader, RQ_VK_THREADS, {type, up_type}};
-    rq_vk_dispatch(&vk->queue, kernel, tile_grid(vk, p, RQ_VK_TILE_TOKENS), p, sizeof *p);
+    for (int halves = 2; halves >= (p->picks ? 1 : 2); halves--) {
+        const rq_vk_kernel kernel = {&rq_vk_matmul_shader, RQ_VK_THREADS, {type, up_type, halves}};
+        rq_vk_dispatch(&vk->queue, kernel, tile_grid(vk, p), p, sizeof *p);
+    }
 }
 
 /* Products of one stage that follow one another share it if they have the same input. */
@@ -80,24 +98,24 @@ static void narrow_input(rq_vk *vk, const rq_vk_product *p)
     rq_vk_barrier(&vk->queue);
 }
 
-/* A dense matrix is decoded once for twice as many tokens as an expert usually has. */
 static void add_block_matmul(rq_vk *vk, const rq_vk_product *p, int type, int up_type)
 {
     narrow_input(vk, p);
     rq_vk_product narrowed = *p;
     narrowed.from = vk->scratch.narrowed;
     narrowed.units = vk->scratch.units;
-    const int tokens = p->picks ? RQ_VK_TILE_TOKENS : 2 * RQ_VK_TILE_TOKENS;
-    const rq_vk_kernel kernel = {
-        &rq_vk_block_matmul_shader, rq_vk_matrix_threads(vk), {type, up_type, tokens}};
-    rq_vk_dispatch(&vk->queue, kernel, tile_grid(vk, p, tokens), &narrowed, sizeof narrowed);
+    const int own_eights = vk->gpu.ample_shared ? 2 : 1;
+    const rq_vk_kernel kernel = {&rq_vk_block_matmul_shader,
+                                 rq_vk_matrix_threads(vk),
+                                 {type, up_type, p->picks != 0, own_eights}};
+    rq_vk_dispatch(&vk->queue, kernel, tile_grid(vk, p), &narrowed, sizeof narrowed);
 }
 
 static void add(rq_vk *vk, const rq_vk_product *p, const rq_vk_weight *weights,
                 const rq_vk_weight *up, bool tiled)
 {
     const int type = weights->type, up_type = up ? up->type : RQ_VK_NO_TYPE;
-    if (tiled && p->rows >= LEAST_TILED_ROWS)
+    if (tiled && p->rows >= LEAST_TILED_ROWS && p->rows % 4 == 0)
         (vk->gpu.matrix_side ? add_block_matmul : add_matmul)(vk, p, type, up_type);
     else if (vk->gpu.integer_dots && p->picks && has_two_bits(type) &&
              (!up || has_two_bits(up_type)))
@@ -120,7 +138,7 @@ void rq_vk_add_product(rq_vk *vk, rq_vk_address to, int to_width, const rq_vk_we
     add(vk, &p, weights, NULL, !vk->decoding);
 }
 
-static void add_listed(rq_vk *vk, const rq_layer_plan *plan, const rq_product *listed)
+static void add_listed(rq_vk *vk, const rq_layer_plan *plan, const rq_product *listed, bool holds)
 {
     const rq_vk_weight *weights = rq_vk_weight_of(vk, plan, listed->weights);
     const rq_vk_weight *up = listed->up != RQ_W_NONE ? rq_vk_weight_of(vk, plan, listed->up) : NULL;
@@ -132,7 +150,13 @@ static void add_listed(rq_vk *vk, const rq_layer_plan *plan, const rq_product *l
     if (up) {
         p.up = up->at;
         p.up_factor = up->factor;
-        p.limit = fminf(listed->limit, FLT_MAX); /* drivers may assume that nothing is infinite */
+        /* Drivers may assume that nothing is infinite. */
+        p.limit_or_eps = fminf(listed->limit, FLT_MAX);
+    }
+    if (p.from == vk->running_norm.to) {
+        p.from = vk->running_norm.from;
+        p.norm = vk->running_norm.norm;
+        p.limit_or_eps = vk->shape.norm_eps;
     }
     if (listed->groups) {
         p.group_rows /= listed->groups;
@@ -140,20 +164,32 @@ static void add_listed(rq_vk *vk, const rq_layer_plan *plan, const rq_product *l
     }
     if (rq_is_routed(listed->weights)) {
         const int used = rq_experts_used_of(&vk->shape, plan);
-        p.picks = rq_vk_activation(vk, RQ_ACT_PICKS);
-        p.sorted = vk->scratch.sorted_slots;
+        p.picks = vk->decoding ? rq_vk_activation(vk, RQ_ACT_PICKS) : vk->scratch.sorted_slots;
         p.tiles = vk->scratch.tiles;
         p.slots *= used;
         p.slots_an_input = from_width == p.cols ? used : 1;
         p.to_width /= used;
     }
-    add(vk, &p, weights, up, !vk->decoding);
+    if (holds)
+        vk->held_queries = (rq_vk_held_product){weights, p};
+    else
+        add(vk, &p, weights, up, !vk->decoding);
 }
 
+void rq_vk_add_held_queries(rq_vk *vk)
+{
+    if (vk->held_queries.weights)
+        add(vk, &vk->held_queries.product, vk->held_queries.weights, NULL, false);
+    vk->held_queries.weights = NULL;
+}
+
+/* In decode the indexer leaves most of the GPU idle, so attention's queries are made beside it. */
 void rq_vk_run_multiply(rq_vk *vk, const rq_multiply_args *args)
 {
+    const bool selects = vk->decoding && args->products->to == RQ_ACT_INDEX_QUERIES;
     for (int i = 0; i < rq_product_count(args); i++)
-        add_listed(vk, args->plan, &args->products[i]);
+        add_listed(vk, args->plan, &args->products[i],
+                   selects && args->products[i].to == RQ_ACT_QUERIES);
     rq_vk_end_stage(vk);
 }
 
@@ -191,7 +227,9 @@ void rq_vk_run_route(rq_vk *vk, const rq_route_args *args)
         .scale = vk->shape.route_scale,
         .least_sum = RQ_LEAST_SCORE_SUM,
     };
-    RQ_VK_RUN(vk, route, vk->gpu.lanes, rq_vk_row_grid(vk), route);
+    const rq_vk_kernel kernel = {
+        &rq_vk_route_shader, RQ_VK_THREADS, {RQ_CEIL_DIV(route.experts, vk->gpu.lanes)}};
+    rq_vk_dispatch(&vk->queue, kernel, rq_vk_row_grid(vk), &route, sizeof route);
     rq_vk_end_stage(vk);
     if (vk->decoding)
         return;
@@ -201,11 +239,13 @@ void rq_vk_run_route(rq_vk *vk, const rq_route_args *args)
     rq_vk_end_stage(vk);
 }
 
-void rq_vk_run_held_sum(rq_vk *vk)
+void rq_vk_run_held(rq_vk *vk)
 {
-    if (!vk->held_sum.outputs)
+    if (!vk->held_sum.outputs && !vk->held_queries.weights)
         return;
-    RQ_VK_RUN(vk, sum, RQ_VK_ROW_THREADS, rq_vk_width_grid(vk), vk->held_sum);
+    rq_vk_add_held_queries(vk);
+    if (vk->held_sum.outputs)
+        RQ_VK_RUN(vk, sum, RQ_VK_ROW_THREADS, rq_vk_width_grid(vk), vk->held_sum);
     rq_vk_end_stage(vk);
     vk->held_sum.outputs = 0;
 }
@@ -217,5 +257,5 @@ void rq_vk_run_sum_experts(rq_vk *vk)
                     rq_vk_activation(vk, RQ_ACT_PICK_WEIGHTS), rq_vk_activation(vk, RQ_ACT_OUTPUT),
                     vk->shape.width, rq_experts_used_of(&vk->shape, vk->routed)};
     if (!vk->decoding)
-        rq_vk_run_held_sum(vk);
+        rq_vk_run_held(vk);
 }

@@ -70,6 +70,7 @@ void rq_vk_take_scratch(rq_vk *vk)
     s->embedded = take_floats(vk, rows, shape->width);
     const size_t terms = (size_t)shape->width / RQ_VK_MIX_COLUMNS * RQ_VK_MIX_TERMS;
     s->mixer_products = take_floats(vk, 1, RQ_MAX(rows * RQ_CONTROLS, RQ_DECODE_ROWS * terms));
+    s->stirring = take_floats(vk, rows, RQ_VK_STIRRING);
     take_attention(vk, rows);
     s->sorted_slots = rq_vk_take(&vk->arena, slots, sizeof(int32_t));
     s->tiles =
@@ -80,5 +81,6 @@ void rq_vk_take_scratch(rq_vk *vk)
     s->logits = take_floats(vk, RQ_MAX_LOGIT_ROWS, shape->vocab);
     s->candidates = rq_vk_take(&vk->arena, RQ_MAX_LOGIT_ROWS,
                                rq_vk_candidates_a_row(vk) * sizeof(rq_vk_candidate));
+    s->guesses = rq_vk_take(&vk->arena, RQ_DECODE_ROWS, sizeof(rq_guess));
     s->unheard = take_floats(vk, 1, 1);
 }

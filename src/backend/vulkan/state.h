@@ -7,15 +7,16 @@
 #include "backend/vulkan/shaders/interface.h"
 #include "base/pool.h"
 
-extern const rq_vk_shader rq_vk_attend_shader, rq_vk_blend_shader, rq_vk_draw_shader,
-    rq_vk_mix_shader, rq_vk_integer_matvec_shader, rq_vk_keep_shader, rq_vk_matmul_shader,
-    rq_vk_matvec_shader, rq_vk_mean_shader, rq_vk_merge_shader, rq_vk_normalise_shader,
-    rq_vk_queries_shader, rq_vk_recall_shader, rq_vk_route_shader, rq_vk_score_shader,
-    rq_vk_sort_shader, rq_vk_spread_shader, rq_vk_store_shader, rq_vk_stream_shader,
-    rq_vk_sum_shader, rq_vk_top_k_shader, rq_vk_write_back_shader;
+extern const rq_vk_shader rq_vk_attend_shader, rq_vk_blend_shader, rq_vk_confidence_shader,
+    rq_vk_draw_shader, rq_vk_mix_shader, rq_vk_integer_matvec_shader, rq_vk_keep_shader,
+    rq_vk_matmul_shader, rq_vk_matvec_shader, rq_vk_mean_shader, rq_vk_merge_shader,
+    rq_vk_normalise_shader, rq_vk_queries_shader, rq_vk_recall_shader, rq_vk_route_shader,
+    rq_vk_score_shader, rq_vk_sinkhorn_shader, rq_vk_sort_shader, rq_vk_spread_shader,
+    rq_vk_store_shader, rq_vk_stream_shader, rq_vk_sum_shader, rq_vk_top_k_shader,
+    rq_vk_write_back_shader;
 /* These are empty in a build without RQ_VK_COOPERATIVE, where no GPU has a `matrix_side`. */
 extern const rq_vk_shader rq_vk_block_attend_shader, rq_vk_block_matmul_shader,
-    rq_vk_block_score_shader, rq_vk_narrow_shader;
+    rq_vk_block_score_shader, rq_vk_narrow_shader, rq_vk_survey_shader;
 
 /* The tensor in one role. Those that are RQ_USE_FLOATS are F32, and routes are I32. */
 typedef struct {
@@ -39,6 +40,7 @@ typedef struct {
     rq_vk_address places, page_lists;
     rq_vk_address embedded;                /* [rows][width] */
     rq_vk_address mixer_products;          /* [rows][24], or in decode rq_vk_mix's terms */
+    rq_vk_address stirring;                /* [rows][RQ_VK_STIRRING] */
     rq_vk_address fresh_rows;              /* the batch's window rows, until they join the rings */
     rq_vk_address rounded_queries, scores; /* of a wave of the indexer */
     size_t score_count;
@@ -48,6 +50,7 @@ typedef struct {
     rq_vk_address features, token_features; /* a drafter's */
     rq_vk_address head_input, logits, markov_terms;
     rq_vk_address candidates; /* of draws: [RQ_MAX_LOGIT_ROWS][rq_vk_candidates_a_row()] */
+    rq_vk_address guesses;    /* [RQ_DECODE_ROWS] rq_guess */
     rq_vk_address unheard;    /* in place of the alarm */
 } rq_vk_scratch;
 
@@ -57,8 +60,12 @@ typedef struct {
     float *logits;               /* [RQ_MAX_LOGIT_ROWS][vocab] */
     float *draws;                /* [threads][2 vocab] */
     rq_vk_candidate *candidates; /* as on the device */
-    float *guesses;              /* what rq_vk_guess() reads back */
 } rq_vk_host_scratch;
+
+typedef struct {
+    const rq_vk_weight *weights;
+    rq_vk_product product;
+} rq_vk_held_product;
 
 typedef struct {
     rq_backend base;
@@ -87,7 +94,10 @@ typedef struct {
     int last_position;
     rq_vk_address narrowed_from; /* within a stage, the input that is in `narrowed` */
     rq_vk_sum held_sum; /* of the experts, for the next `mix`; none if it has no `outputs` */
-    const rq_layer_plan *routed; /* the layer that the picks are for */
+    rq_vk_held_product held_queries; /* for `select` to run; none if it has no `weights` */
+    rq_vk_normalise running_norm;    /* in the stage in hand, whose products must not wait for it */
+    bool has_stirring;               /* for the present CONTROLS */
+    const rq_layer_plan *routed;     /* the layer that the picks are for */
 } rq_vk;
 
 static inline const rq_vk_weight *rq_vk_weight_of(const rq_vk *vk, const rq_layer_plan *plan,
@@ -150,6 +160,7 @@ static inline void rq_vk_end_stage(rq_vk *vk)
 {
     rq_vk_barrier(&vk->queue);
     vk->narrowed_from = 0;
+    vk->running_norm.to = 0;
     if (!vk->decoding)
         rq_vk_submit(&vk->queue);
 }
@@ -164,30 +175,28 @@ void rq_vk_run_select(rq_vk *vk, const rq_select_args *args);
 void rq_vk_run_attend(rq_vk *vk, const rq_attend_args *args);
 void rq_vk_run_route(rq_vk *vk, const rq_route_args *args);
 void rq_vk_run_sum_experts(rq_vk *vk);
-/* For what needs OUTPUT, if no `mix` has taken the sum that decode holds back. */
-void rq_vk_run_held_sum(rq_vk *vk);
+/* What decode holds back for a later operation, if something else needs it first. */
+void rq_vk_run_held(rq_vk *vk);
 void rq_vk_run_look_up(rq_vk *vk, const rq_look_up_args *args);
 void rq_vk_run_recall(rq_vk *vk, const rq_recall_args *args);
 void rq_vk_run_tap(rq_vk *vk, const rq_tap_args *args);
 void rq_vk_run_join(rq_vk *vk, const rq_join_args *args);
 void rq_vk_run_remember(rq_vk *vk, const rq_remember_args *args);
 void rq_vk_run_head(rq_vk *vk, const int32_t *rows, int count);
-/* These two wait. The first returns whether the logits were finite. */
-bool rq_vk_draw(rq_vk *vk, int32_t *tokens, const rq_draw *draws, int count);
+/* The results of these two are complete after the next wait. */
+void rq_vk_draw(rq_vk *vk, int32_t *tokens, const rq_draw *draws, int count);
 void rq_vk_guess(rq_vk *vk, rq_guess *out, const rq_guess_args *args, const rq_draw *draws);
 static inline int rq_vk_candidates_a_row(const rq_vk *vk)
 {
     return RQ_CEIL_DIV(vk->shape.vocab, RQ_VK_THREADS);
 }
 
-/* The floats of `host.guesses`. */
-size_t rq_vk_guess_floats(const rq_network *network);
-
 /* Pieces of one operation that others use. Each adds to the stage in hand. */
 
 /* to = weights from, for so many rows that each lie `to_width` and weights->cols apart. */
 void rq_vk_add_product(rq_vk *vk, rq_vk_address to, int to_width, const rq_vk_weight *weights,
                        rq_vk_address from, int rows);
+void rq_vk_add_held_queries(rq_vk *vk);
 /* Each row of the batch has so many parts of `width` values, and `from` may have more. */
 void rq_vk_add_norm(rq_vk *vk, rq_vk_normalise args, int parts);
 /* Into the streams. */
@@ -218,6 +227,8 @@ static inline int rq_vk_tile_count(int slots, int experts)
  * also loads the weights. */
 void rq_vk_take_weights(rq_vk *vk);
 void rq_vk_take_scratch(rq_vk *vk);
+/* Whether cooperative matrices would round some of the loaded weights to zero. It waits. */
+bool rq_vk_loses_weights(rq_vk *vk);
 /* Fails if the shaders cannot read those weights. */
 rq_status rq_vk_check_weights(const rq_network *network, rq_error *err);
 

@@ -63,12 +63,11 @@ void rq_vk_run_store(rq_vk *vk, const rq_store_args *args)
 {
     const rq_layer_plan *plan = args->plan;
     const rq_layer_cache *at = &vk->layout[plan->layer];
-    rq_vk_add_norm(vk,
-                   (rq_vk_normalise){rq_vk_activation(vk, RQ_ACT_RAW_LATENT),
-                                     rq_vk_values(vk, plan, args->latent_norm),
-                                     rq_vk_activation(vk, RQ_ACT_LATENT), .width = vk->shape.q_rank,
-                                     .from_width = vk->shape.q_rank},
-                   1);
+    const rq_vk_normalise norm = {rq_vk_activation(vk, RQ_ACT_RAW_LATENT),
+                                  rq_vk_values(vk, plan, args->latent_norm),
+                                  rq_vk_activation(vk, RQ_ACT_LATENT), .width = vk->shape.q_rank,
+                                  .from_width = vk->shape.q_rank};
+    rq_vk_add_norm(vk, norm, 1);
     add_window_rows(vk, plan, args->window_norm);
     if (args->compressor.norm != RQ_W_NONE)
         add_rows(vk, plan, at->compressed_format,
@@ -77,6 +76,12 @@ void rq_vk_run_store(rq_vk *vk, const rq_store_args *args)
         add_rows(vk, plan, RQ_VK_INDEX_ROW,
                  compression(vk, plan, RQ_ACT_INDEX_POOL, args->index_compressor, at->index_open,
                              at->index_rows));
+    /* Decode pays for each stage. The products that come next need only LATENT, which they can
+     * normalise for themselves, so they join this one. */
+    if (vk->decoding && !args->updates_tails && !plan->projects_index_rows) {
+        vk->running_norm = norm;
+        return;
+    }
     rq_vk_end_stage(vk);
     if (!args->updates_tails)
         return;

@@ -20,14 +20,14 @@ void rq_vk_run_embed(rq_vk *vk)
     rq_vk_end_stage(vk);
 }
 
-static rq_vk_write_back write_back_of(const rq_vk *vk, const rq_mix_args *args)
+static void add_sinkhorn(rq_vk *vk)
 {
-    return (rq_vk_write_back){rq_vk_activation(vk, RQ_ACT_STREAMS),
-                              rq_vk_activation(vk, RQ_ACT_CONTROLS),
-                              args->write_back ? rq_vk_activation(vk, RQ_ACT_OUTPUT) : 0,
-                              vk->shape.width,
-                              vk->shape.sinkhorn_iterations,
-                              vk->shape.mix_eps};
+    const rq_vk_sinkhorn sinkhorn = {rq_vk_activation(vk, RQ_ACT_CONTROLS), vk->scratch.stirring,
+                                     vk->batch.rows, vk->shape.sinkhorn_iterations,
+                                     vk->shape.mix_eps};
+    const rq_vk_grid grid = {RQ_CEIL_DIV(sinkhorn.rows, RQ_VK_ROW_THREADS), 1, 1};
+    RQ_VK_RUN(vk, sinkhorn, RQ_VK_ROW_THREADS, grid, sinkhorn);
+    vk->has_stirring = true;
 }
 
 /* All that comes before the blend. Decode pays for each stage, so it has one. */
@@ -36,7 +36,7 @@ static void prepare_blend_at_once(rq_vk *vk, rq_vk_write_back back, const rq_vk_
 {
     const rq_vk_mix mix = {vk->held_sum, back, fn->at, vk->books, vk->scratch.mixer_products,
                            fn->rows};
-    const rq_vk_kernel kernel = {&rq_vk_mix_shader, RQ_VK_THREADS, {fn->type}};
+    const rq_vk_kernel kernel = {&rq_vk_mix_shader, RQ_VK_THREADS, {fn->type, RQ_VK_NO_TYPE}};
     rq_vk_dispatch(&vk->queue, kernel, (rq_vk_grid){parts, vk->batch.rows, 1}, &mix, sizeof mix);
     rq_vk_end_stage(vk);
     vk->held_sum.outputs = 0;
@@ -44,7 +44,7 @@ static void prepare_blend_at_once(rq_vk *vk, rq_vk_write_back back, const rq_vk_
 
 static void prepare_blend(rq_vk *vk, rq_vk_write_back back, const rq_vk_weight *fn)
 {
-    rq_vk_run_held_sum(vk);
+    rq_vk_run_held(vk);
     if (back.from) {
         RQ_VK_RUN(vk, write_back, RQ_VK_ROW_THREADS, rq_vk_width_grid(vk), back);
         rq_vk_end_stage(vk);
@@ -59,7 +59,13 @@ static void prepare_blend(rq_vk *vk, rq_vk_write_back back, const rq_vk_weight *
 void rq_vk_run_mix(rq_vk *vk, const rq_mix_args *args)
 {
     const rq_shape *shape = &vk->shape;
-    const rq_vk_write_back back = write_back_of(vk, args);
+    if (args->write_back && !vk->has_stirring) {
+        add_sinkhorn(vk);
+        rq_vk_end_stage(vk);
+    }
+    const rq_vk_write_back back = {rq_vk_activation(vk, RQ_ACT_STREAMS), vk->scratch.stirring,
+                                   args->write_back ? rq_vk_activation(vk, RQ_ACT_OUTPUT) : 0,
+                                   shape->width};
     const rq_vk_weight *fn = rq_vk_weight_of(vk, args->plan, args->mixer.fn);
     const int parts = vk->decoding && fn->rows ? shape->width / RQ_VK_MIX_COLUMNS : 0;
     if (parts)
@@ -71,7 +77,7 @@ void rq_vk_run_mix(rq_vk *vk, const rq_mix_args *args)
 
     const rq_vk_blend blend = {
         .streams = back.streams,
-        .controls = back.controls,
+        .controls = rq_vk_activation(vk, RQ_ACT_CONTROLS),
         .products = fn->rows ? vk->scratch.mixer_products : 0,
         .base = rq_vk_values(vk, args->plan, args->mixer.base),
         .scale = rq_vk_values(vk, args->plan, args->mixer.scale),
@@ -84,8 +90,14 @@ void rq_vk_run_mix(rq_vk *vk, const rq_mix_args *args)
         .norm_eps = shape->norm_eps,
         .mix_eps = shape->mix_eps,
     };
-    RQ_VK_RUN(vk, blend, rq_vk_threads_for(vk, shape->width, 8), rq_vk_row_grid(vk), blend);
+    const int threads = rq_vk_threads_for(vk, shape->width, 8);
+    const rq_vk_kernel kernel = {
+        &rq_vk_blend_shader, threads, {RQ_CEIL_DIV(shape->width, 8 * threads)}};
+    rq_vk_dispatch(&vk->queue, kernel, rq_vk_row_grid(vk), &blend, sizeof blend);
     rq_vk_end_stage(vk);
+    vk->has_stirring = false;
+    if (fn->rows == RQ_CONTROLS) /* it runs beside the sublayer's first stage */
+        add_sinkhorn(vk);
 }
 
 void rq_vk_run_look_up(rq_vk *vk, const rq_look_up_args *args)

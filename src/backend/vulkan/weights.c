@@ -203,6 +203,31 @@ void rq_vk_take_weights(rq_vk *vk)
     }
 }
 
+static void add_survey(rq_vk *vk, int layer, rq_weight_role role)
+{
+    enum { ROWS_A_GROUP = 16 };
+    const rq_vk_weight *w = &vk->layers[layer].weights[role];
+    if (!w->rows || (rq_roles[role].use != RQ_USE_MATRIX && !rq_is_routed(role)))
+        return;
+    const rq_vk_survey survey = {
+        w->at, vk->books, rq_vk_alarm(&vk->queue), w->rows, w->cols, rq_is_routed(role), w->factor};
+    const rq_vk_kernel kernel = {&rq_vk_survey_shader, RQ_VK_THREADS, {w->type, RQ_VK_NO_TYPE}};
+    const rq_vk_grid grid = {RQ_CEIL_DIV(w->rows, ROWS_A_GROUP),
+                             rq_matrices_in_role(vk->network, layer, role), 1};
+    rq_vk_dispatch(&vk->queue, kernel, grid, &survey, sizeof survey);
+    rq_vk_submit(&vk->queue);
+}
+
+/* A drafter's guesses are checked, and the head is never in F16, so only the layers count. */
+bool rq_vk_loses_weights(rq_vk *vk)
+{
+    for (int layer = 0; vk->gpu.matrix_side && layer < vk->network->layer_count; layer++)
+        for (rq_weight_role role = RQ_FIRST_LAYER_ROLE; role < RQ_FIRST_MODEL_ROLE; role++)
+            add_survey(vk, layer, role);
+    rq_vk_wait(&vk->queue);
+    return rq_vk_take_alarm(&vk->queue);
+}
+
 rq_status rq_vk_check_weights(const rq_network *network, rq_error *err)
 {
     for (int layer = 0; layer < rq_layers_and_stages(network); layer++)

@@ -15,7 +15,8 @@ enum {
     LEAST_LANES = 8,
     MOST_LANES = 64,
     SHARED_BYTES = 32 << 10,
-    PREFERRED_ROWS = 2048, /* an expert of 256 then gets 48 rows, most of a tile */
+    AMPLE_SHARED_BYTES = 48 << 10,
+    PREFERRED_ROWS = 4096, /* an expert of 256 then gets 96 rows, most of a tile */
 };
 
 #define PORTABILITY_SUBSET "VK_KHR_portability_subset" /* its macro is among the beta headers */
@@ -136,14 +137,20 @@ static rq_status choose_device(rq_vk_gpu *gpu, int number, rq_error *err)
     return RQ_OK;
 }
 
-/* The first family that computes. Any such also copies. */
+/* A family that computes, and so also copies. One that cannot draw is best, since its work does not
+ * queue behind a display's. */
 static bool choose_family(rq_vk_gpu *gpu, const VkPhysicalDeviceLimits *limits)
 {
     VkQueueFamilyProperties families[MOST_FAMILIES];
     uint32_t count = MOST_FAMILIES;
     gpu->GetPhysicalDeviceQueueFamilyProperties(gpu->physical, &count, families);
-    while (gpu->family < count && !(families[gpu->family].queueFlags & VK_QUEUE_COMPUTE_BIT))
-        gpu->family++;
+    gpu->family = count;
+    for (uint32_t i = count; i-- > 0;) {
+        const VkQueueFlags flags = families[i].queueFlags;
+        if (flags & VK_QUEUE_COMPUTE_BIT &&
+            (gpu->family == count || !(flags & VK_QUEUE_GRAPHICS_BIT)))
+            gpu->family = i;
+    }
     if (gpu->family == count)
         return false;
     const uint32_t bits = families[gpu->family].timestampValidBits;
@@ -191,6 +198,8 @@ static const char *find_lack(rq_vk_gpu *gpu, const VkPhysicalDeviceLimits *limit
         {has.v13.computeFullSubgroups, "full subgroups (computeFullSubgroups)"},
         {subgroups->subgroupSupportedOperations & VK_SUBGROUP_FEATURE_ARITHMETIC_BIT,
          "subgroup arithmetic"},
+        {subgroups->subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT,
+         "subgroup shuffles"},
         {gpu->lanes >= LEAST_LANES && gpu->lanes <= MOST_LANES, "subgroups of 8 to 64 lanes"},
         {limits->maxComputeSharedMemorySize >= SHARED_BYTES, "32 KB of shared memory"},
         {most_threads(limits) >= RQ_VK_THREADS, "workgroups of 256 threads"},
@@ -209,8 +218,7 @@ static void link_matrices(feature_chain *chain)
 }
 
 /* The shaders take square ones of 16 or 8, in F16 with F32 sums. */
-static int find_matrix_side(const rq_vk_gpu *gpu, const VkPhysicalDeviceLimits *limits,
-                            const VkPhysicalDeviceVulkan11Properties *subgroups)
+static int find_matrix_side(const rq_vk_gpu *gpu, const VkPhysicalDeviceLimits *limits)
 {
     enum { MOST_SHAPES = 256 };
     if (!has_extension(gpu, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME))
@@ -221,7 +229,6 @@ static int find_matrix_side(const rq_vk_gpu *gpu, const VkPhysicalDeviceLimits *
     gpu->GetPhysicalDeviceFeatures2(gpu->physical, &has.v10);
     if (!has.matrices.cooperativeMatrix || !has.v12.shaderFloat16 ||
         !has.v12.vulkanMemoryModelDeviceScope ||
-        !(subgroups->subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT) ||
         most_threads(limits) < RQ_VK_MATRIX_SUBGROUPS * gpu->lanes)
         return 0;
 
@@ -289,6 +296,7 @@ static rq_status examine(rq_vk_gpu *gpu, rq_error *err)
         return rq_fail(err, RQ_ERR_DEVICE, "the driver of %s has Vulkan 1.%u, and 1.3 is needed",
                        v10->deviceName, VK_API_VERSION_MINOR(v10->apiVersion));
     gpu->GetPhysicalDeviceProperties2(gpu->physical, &all);
+    gpu->ample_shared = v10->limits.maxComputeSharedMemorySize >= AMPLE_SHARED_BYTES;
     gpu->lanes = (int)v11.subgroupSize;
     const char *lack = find_lack(gpu, &v10->limits, &v11);
     if (lack)
@@ -303,7 +311,7 @@ static rq_status examine(rq_vk_gpu *gpu, rq_error *err)
     gpu->integer_dots = v13.integerDotProduct4x8BitPackedSignedAccelerated;
 #ifdef RQ_VK_COOPERATIVE
     /* A software driver would take minutes to compile their shaders, and gain nothing. */
-    gpu->matrix_side = software ? 0 : find_matrix_side(gpu, &v10->limits, &v11);
+    gpu->matrix_side = software ? 0 : find_matrix_side(gpu, &v10->limits);
     const char *matrices = gpu->matrix_side ? "cooperative matrices" : "no cooperative matrices";
 #else
     const char *matrices = "built without cooperative matrices";

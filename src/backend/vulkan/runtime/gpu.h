@@ -36,6 +36,7 @@ typedef struct {
     VkPhysicalDevice physical;
     uint32_t family; /* of queues */
     rq_device_info info;
+    bool ample_shared;     /* a workgroup may have 48 KB of shared memory, not only 32 */
     int lanes;             /* in a subgroup */
     bool integer_dots;     /* are worth using */
     int matrix_side;       /* of the cooperative matrices to use; 0 if there are none */

@@ -21,9 +21,11 @@ static rq_status make_layout(rq_vk_pipelines *pipelines, const rq_vk_gpu *gpu, r
 static rq_status compile(VkPipeline *out, VkPipelineLayout layout, const rq_vk_gpu *gpu,
                          rq_vk_kernel kernel, rq_error *err)
 {
-    const int32_t values[] = {kernel.threads,      kernel.threads,      gpu->lanes,
-                              kernel.constants[0], kernel.constants[1], kernel.constants[2],
-                              gpu->matrix_side};
+    enum { COMMON = 3 };
+    int values[COMMON + RQ_COUNT(kernel.constants) + 1] = {kernel.threads, kernel.threads,
+                                                           gpu->lanes};
+    memcpy(values + COMMON, kernel.constants, sizeof kernel.constants);
+    values[RQ_COUNT(values) - 1] = gpu->matrix_side;
     VkSpecializationMapEntry entries[RQ_COUNT(values)];
     for (uint32_t i = 0; i < RQ_COUNT(values); i++)
         entries[i] = (VkSpecializationMapEntry){i, i * sizeof *values, sizeof *values};

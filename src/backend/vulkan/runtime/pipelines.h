@@ -15,7 +15,7 @@ typedef struct {
 typedef struct {
     const rq_vk_shader *shader;
     int threads;      /* in a workgroup: whole subgroups */
-    int constants[3]; /* the shader's own specialisation constants */
+    int constants[7]; /* the shader's own specialisation constants */
 } rq_vk_kernel;
 
 typedef struct {

@@ -25,13 +25,22 @@ float noise(uint token)
     return -log(log_one_plus(u / (1 - u)));
 }
 
+/* It also adds the token's term to its logit. */
+uint key_of_token(uint token)
+{
+    float logit = Floats(args.logits).at[token];
+    if (args.terms != 0) {
+        logit += Floats(args.terms).at[token];
+        Floats(args.logits).at[token] = logit;
+    }
+    expect_finite(args.alarm, magnitude_bits(logit));
+    return key_of(args.temperature != 0 ? logit / args.temperature + noise(token) : logit);
+}
+
 void main()
 {
-    const uint token = min(gl_WorkGroupID.x * THREADS + THREAD, args.vocab - 1);
-    const float logit = Floats(args.logits).at[token];
-    expect_finite(args.alarm, magnitude_bits(logit));
-    const uint key =
-        key_of(args.temperature != 0 ? logit / args.temperature + noise(token) : logit);
+    const uint token = gl_WorkGroupID.x * THREADS + THREAD;
+    const uint key = token < args.vocab ? key_of_token(token) : 0;
     if (THREAD == 0) {
         best_key = 0;
         best_token = args.vocab;

@@ -1,6 +1,7 @@
 #version 460
-/* matvec.comp for routed experts in IQ2_XXS and Q2_K, whose cost is in unpacking. A thread takes
- * *runs* of 32 columns, rounds the input's to 8-bit integers, and multiplies four at a time. */
+/* matvec.comp for routed experts in IQ2_XXS and Q2_K, whose cost is in unpacking. The workgroup
+ * rounds one slot's input to 8-bit integers, in *spans* of 32 columns. Each subgroup then takes a
+ * few rows, and multiplies four values at a time. */
 #extension GL_EXT_spirv_intrinsics : require
 #include "lib/common.glsl"
 #include "lib/product.glsl"
@@ -12,42 +13,40 @@ int signed_dot(uint a, uint b, spirv_literal int format);
 // clang-format on
 #define dot4(a, b) signed_dot(a, b, 0)
 
-const uint ROWS = RQ_VK_INTEGER_ROWS, LINES = GATED ? 2 * ROWS : ROWS;
-const uint RUN = 32, ONES = 0x01010101u, BOOK_ENTRIES = 256;
+layout(constant_id = 5) const uint COLS = 256;
+layout(constant_id = 6) const uint ROWS = 2; /* of a subgroup */
+const uint LINES = GATED ? 2 * ROWS : ROWS;  /* the up matrix's rows follow the gate's */
+const uint SPANS = COLS / 32, ONES = 0x01010101u;
 
 shared uvec2 book[BOOK_ENTRIES];
-shared float partial[SUBGROUPS][2 * ROWS];
+/* The input: the first 16 codes of each span, then the last 16 of each. */
+shared uvec4 codes[2 * SPANS];
+shared int code_sums[2 * SPANS];
+shared float steps[SPANS];
 
-struct input_run {
-    uvec4 low, high; /* 16 codes each */
-    float step;
-    vec2 code_sums; /* of each half */
-};
+#define FIRST_ROW ((gl_WorkGroupID.x * SUBGROUPS + gl_SubgroupID) * ROWS)
 
 int dot16(uvec4 a, uvec4 b)
 {
     return dot4(a.x, b.x) + dot4(a.y, b.y) + dot4(a.z, b.z) + dot4(a.w, b.w);
 }
 
-/* A value that is not finite makes the step so too. */
-input_run round_run(address values, uint first)
+/* Two lanes share a span. A value that is not finite makes the step so too. */
+void round_input(address values)
 {
     const float least = 1e-30;
-    eight x[4];
-    uint bits = floatBitsToUint(least);
-    UNROLLED (uint i = 0; i < 4; i++) {
-        x[i] = load(values, first + 8 * i);
-        bits = max(bits, largest_bits(x[i]));
+    ROLLED (uint i = THREAD; i < 2 * SPANS; i += THREADS) {
+        const eight low = load(values, 16 * i), high = load(values, 16 * i + 8);
+        const uint bits = max(max(largest_bits(low), largest_bits(high)), floatBitsToUint(least));
+        const float largest = uintBitsToFloat(max(bits, subgroupShuffleXor(bits, 1)));
+        const float inverse = 1 / largest;
+        const uvec4 own = uvec4(packSnorm4x8(low[0] * inverse), packSnorm4x8(low[1] * inverse),
+                                packSnorm4x8(high[0] * inverse), packSnorm4x8(high[1] * inverse));
+        codes[i % 2 * SPANS + i / 2] = own;
+        code_sums[i % 2 * SPANS + i / 2] = dot16(own, uvec4(ONES));
+        if (i % 2 == 0)
+            steps[i / 2] = largest * (1.0 / 127);
     }
-    const float largest = uintBitsToFloat(bits), inverse = 1 / largest;
-    input_run run;
-    UNROLLED (uint i = 0; i < 4; i++) {
-        run.low[i] = packSnorm4x8(x[i / 2][i % 2] * inverse);
-        run.high[i] = packSnorm4x8(x[2 + i / 2][i % 2] * inverse);
-    }
-    run.step = largest * (1.0 / 127);
-    run.code_sums = vec2(dot16(run.low, uvec4(ONES)), dot16(run.high, uvec4(ONES)));
-    return run;
 }
 
 /* No magnitude in the book is 0, so negating a byte carries nothing into the next. */
@@ -57,62 +56,53 @@ uvec2 signed_entry(uvec2 words, uint place)
     return (book[field(words.x, 8 * place, 8)] ^ negated * 255) + negated;
 }
 
-/* `run` numbers it within the whole matrix. */
-float run_product(int type, rq_vk_matrix matrix, uint run, input_run x)
+/* In the input's steps. A span is two runs, which differ only in Q2_K's codes. */
+float span_product(int type, rq_vk_matrix matrix, uint row, uint span)
 {
-    const uint block = run / 8;
+    const stored_run x = fetch_run(type, matrix, row, 2 * span, COLS);
+    const uvec4 low = codes[span], high = codes[SPANS + span];
     if (type == RQ_IQ2_XXS) {
-        const uvec2 words = pair_at(matrix.codes, 8 * run);
-        const int sum = dot16(uvec4(signed_entry(words, 0), signed_entry(words, 1)), x.low) +
-                        dot16(uvec4(signed_entry(words, 2), signed_entry(words, 3)), x.high);
-        return odd_scale(f16_at(matrix.scales, 2 * block), words.y >> 28, 0.125) * sum;
+        const uvec2 words = x.codes.xy;
+        const int sum = dot16(uvec4(signed_entry(words, 0), signed_entry(words, 1)), low) +
+                        dot16(uvec4(signed_entry(words, 2), signed_entry(words, 3)), high);
+        return scale_of(type, x) * sum;
     }
-    const uint at = 80 * block + 16 + 32 * (run / 4 % 2), shift = 2 * (run % 4);
-    const vec2 sums = vec2(dot16(quad_at(matrix.codes, at) >> shift & 3 * ONES, x.low),
-                           dot16(quad_at(matrix.codes, at + 16) >> shift & 3 * ONES, x.high));
-    const uvec2 bytes = uvec2(short_at(matrix.codes, 80 * block + 2 * (run % 8))) >> uvec2(0, 8);
-    const vec2 factors = unpackHalf2x16(word_at(matrix.scales, 4 * block));
-    return factors.x * dot(vec2(bytes & 15), sums) -
-           factors.y * dot(vec2(bytes >> 4 & 15), x.code_sums);
-}
-
-float total(uint line)
-{
-    float sum = 0;
-    for (uint i = 0; i < SUBGROUPS; i++)
-        sum += partial[i][line];
-    return sum;
+    const uvec4 more = fetch_run(type, matrix, row, 2 * span + 1, COLS).codes;
+    const uint shift = 2 * (span % 4);
+    const ivec2 sums =
+        ivec2(dot16(x.codes >> shift & 3 * ONES, low), dot16(more >> shift & 3 * ONES, high));
+    const ivec4 nibbles = ivec4(x.scales >> 16 * (span % 2)) >> ivec4(0, 4, 8, 12) & 15;
+    const vec2 factors = unpackHalf2x16(x.factor);
+    return factors.x * (nibbles.x * sums.x + nibbles.z * sums.y) -
+           factors.y * (nibbles.y * code_sums[span] + nibbles.w * code_sums[SPANS + span]);
 }
 
 void main()
 {
-    const uint first_row = gl_WorkGroupID.x * ROWS, slot = gl_WorkGroupID.y, runs = args.cols / RUN;
+    const uint slot = gl_WorkGroupID.y, lane = gl_SubgroupInvocationID;
     take_matrices_of(Ints(args.picks).at[slot]);
-    if (TYPE == RQ_IQ2_XXS || UP_TYPE == RQ_IQ2_XXS) {
-        for (uint i = THREAD; i < BOOK_ENTRIES; i += THREADS)
+    if (HAS_BOOK)
+        ROLLED (uint i = THREAD; i < BOOK_ENTRIES; i += THREADS)
             book[i] = pair_at(args.books, IQ2_XXS_BOOK + 8 * i);
-        barrier();
-    }
-
-    float sums[2 * ROWS];
-    UNROLLED (uint line = 0; line < LINES; line++)
-        sums[line] = 0;
-    for (uint run = THREAD; run < runs; run += THREADS) {
-        const input_run x = round_run(input_of(slot, first_row, 4), RUN * run);
-        UNROLLED (uint r = 0; r < ROWS; r++) {
-            const uint at = (first_row + r) * runs + run;
-            sums[r] += x.step * run_product(TYPE, weights, at, x);
-            if (GATED)
-                sums[ROWS + r] += x.step * run_product(UP_TYPE, up, at, x);
-        }
-    }
-
-    UNROLLED (uint line = 0; line < LINES; line++) {
-        const float sum = subgroupAdd(sums[line]);
-        if (subgroupElect())
-            partial[gl_SubgroupID][line] = sum;
-    }
+    round_input(input_of(slot, 0, 4));
     barrier();
-    if (THREAD < ROWS)
-        put_result(slot, first_row + THREAD, total(THREAD), GATED ? total(ROWS + THREAD) : 0);
+
+    float sums[LINES];
+    UNROLLED (uint i = 0; i < LINES; i++)
+        sums[i] = 0;
+    ROLLED (uint span = lane; span < SPANS; span += LANES) {
+        UNROLLED (uint i = 0; i < LINES; i++)
+            sums[i] +=
+                steps[span] * (i < ROWS ? span_product(TYPE, weights, FIRST_ROW + i, span)
+                                        : span_product(UP_TYPE, up, FIRST_ROW + i - ROWS, span));
+    }
+
+    vec2 own;
+    UNROLLED (uint r = 0; r < ROWS; r++) {
+        const vec2 sum =
+            vec2(subgroupAdd(sums[r]), GATED ? subgroupAdd(sums[LINES - ROWS + r]) : 0);
+        own = r == 0 || r == lane ? sum : own;
+    }
+    if (lane < ROWS)
+        put_result(slot, FIRST_ROW + lane, own.x, own.y);
 }

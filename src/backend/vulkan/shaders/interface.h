@@ -96,16 +96,15 @@ RQ_VK_BOOK(iq1_s, IQ1_BOOK, 17424);
 #define RQ_VK_INDEX_ROW 4    /* one more rq_row_format */
 #define RQ_VK_THREADS 256    /* the most in a workgroup */
 #define RQ_VK_ROW_THREADS 64 /* of a workgroup that rounds rows: eight values each */
-#define RQ_VK_MATVEC_ROWS 4  /* of a matrix, that one workgroup takes */
 #define RQ_VK_MATVEC_TOKENS 4
-#define RQ_VK_INTEGER_ROWS 8 /* the same, with integer dots */
 #define RQ_VK_MIX_COLUMNS 64 /* of each stream, in a part of a mixer's product */
 #define RQ_VK_MIX_TERMS 32   /* of a part: one for each control, then its sum of squares */
+#define RQ_VK_STIRRING 20    /* of a token: comb[from][to], then post[to] */
 #define RQ_VK_TILE_ROWS 128  /* with SwiGLU, half are the gate's and half the up matrix's */
-#define RQ_VK_TILE_TOKENS 64
-#define RQ_VK_SPLITS 16          /* the most parts that a decoded token's attention is cut into */
-#define RQ_VK_LANES_A_HEAD 8     /* a subgroup attends for one head for each so many lanes */
+#define RQ_VK_TILE_TOKENS 128
+#define RQ_VK_SPLITS 32          /* the most parts that a decoded token's attention is cut into */
 #define RQ_VK_PART_WIDTH 520     /* a part's sums, then its largest logit and its total weight */
+#define RQ_VK_MERGED_VALUES 128  /* of a head, by one workgroup */
 #define RQ_VK_MATRIX_SUBGROUPS 8 /* in a workgroup that uses the matrix units */
 #define RQ_VK_BLOCK_HEADS 32     /* that such a workgroup attends for */
 
@@ -142,14 +141,15 @@ RQ_VK_STRUCT(rq_vk_product)
 {
     rq_vk_matrix weights, up;
     uint64_t from, to, books;
-    uint64_t picks, sorted, tiles; /* for routed experts; the last two are rq_vk_sort's */
-    uint64_t units;                /* with them, `from` is rq_vk_narrow's F16 */
-    float factor, up_factor;       /* that bring the weights into F16's range */
+    uint64_t picks, tiles;   /* for routed experts. In prefill, what rq_vk_sort has listed */
+    uint64_t norm;           /* in decode, the weights of an RMS norm that `from` has yet to pass */
+    uint64_t units;          /* with them, `from` is rq_vk_narrow's F16 */
+    float factor, up_factor; /* that bring the weights into F16's range */
     int rows, cols;
     int group_rows; /* each so many rows read the next `cols` values of the input */
     int slots, slots_an_input;
     int from_width, to_width;
-    float limit;
+    float limit_or_eps; /* of SwiGLU or of the norm; none has both */
 };
 
 RQ_VK_STRUCT(rq_vk_narrow)
@@ -191,11 +191,17 @@ RQ_VK_STRUCT(rq_vk_spread)
     int width, adds;
 };
 
+RQ_VK_STRUCT(rq_vk_sinkhorn)
+{
+    uint64_t controls, to;
+    int rows, iterations;
+    float eps;
+};
+
 RQ_VK_STRUCT(rq_vk_write_back)
 {
-    uint64_t streams, controls, from;
-    int width, iterations;
-    float eps;
+    uint64_t streams, stirring, from; /* the second is what rq_vk_sinkhorn left */
+    int width;
 };
 
 RQ_VK_STRUCT(rq_vk_mix)
@@ -278,7 +284,8 @@ RQ_VK_STRUCT(rq_vk_attend)
     uint64_t queries, sinks, fresh, selection;
     uint64_t parts, to;
     int window, rows; /* within a tail, and a page */
-    int first_row, heads, splits, normalises;
+    int first_row, heads, normalises;
+    int splits; /* a power of two */
     float eps;
     float row_factor; /* that brings the rows into F16's range */
 };
@@ -293,10 +300,28 @@ RQ_VK_STRUCT(rq_vk_candidate)
 
 RQ_VK_STRUCT(rq_vk_draw_row)
 {
-    uint64_t logits, to, alarm;
+    uint64_t logits, terms; /* the first gain the second */
+    uint64_t to, alarm;
     uint64_t key; /* of the noise */
     int vocab;
     float temperature;
+};
+
+RQ_VK_STRUCT(rq_vk_confidence)
+{
+    uint64_t guesses, logits;
+    uint64_t weights; /* that state it. Without them, it is the guess's probability */
+    uint64_t streams, controls, markov_rows;
+    int vocab, width, rank;
+    float mix_eps;
+};
+
+RQ_VK_STRUCT(rq_vk_survey)
+{
+    rq_vk_matrix weights;
+    uint64_t books, alarm;
+    int rows, cols, routed;
+    float factor;
 };
 
 RQ_VK_STRUCT(rq_vk_stream)

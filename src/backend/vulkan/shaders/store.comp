@@ -29,7 +29,7 @@ void read_member(int position, out eight values, out eight gates)
     values = load(token, first);
     gates = load(token, span + first);
     if (args.ape != 0)
-        gates += load(args.ape, position % args.layer.ratio * span + first);
+        gates += load(args.ape, (position & args.layer.ratio - 1) * span + first);
 }
 
 /* Each channel is a softmax-weighted mean over the members of the group. */
@@ -109,7 +109,7 @@ void main()
 {
     place = Places(args.layer.places).at[ROW];
     const int ratio = args.fresh != 0 ? 1 : args.layer.ratio;
-    if ((place.position + 1) % ratio != 0) {
+    if ((place.position + 1 & ratio - 1) != 0) {
         if (args.pooled != 0)
             store(row_of(args.pooled, ROW, DIM), FIRST, ZEROS);
         return;
@@ -124,7 +124,7 @@ void main()
 
     /* A group's position is that of its first token. */
     x = rotate(x, rotation_at(args.layer.rates, place.position + 1 - ratio, FIRST / 8, DIM / 8), 1);
-    const uint group = place.position / ratio;
+    const uint group = place.position >> findLSB(ratio);
     if (FORMAT == RQ_VK_INDEX_ROW) {
         write_index_row(group, x);
         return;

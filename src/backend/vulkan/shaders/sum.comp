@@ -1,7 +1,6 @@
 #version 460
 /* Adds a token's routed experts' outputs, each times its weight, to the shared expert's. */
 #include "lib/common.glsl"
-#include "lib/streams.glsl"
 
 ARGUMENTS(rq_vk_sum);
 
@@ -11,5 +10,8 @@ void main()
     if (first >= args.width)
         return;
     const address to = row_of(args.to, row, args.width);
-    store(to, first, sum_of_experts(args, row, first) + load(to, first));
+    eight sum = ZEROS;
+    for (uint slot = row * args.used; slot < (row + 1) * args.used; slot++)
+        sum += load(row_of(args.outputs, slot, args.width), first) * Floats(args.weights).at[slot];
+    store(to, first, sum + load(to, first));
 }

@@ -1,23 +1,34 @@
 #version 460
 /* Lists exactly the best of a token's scores, in ascending order; of equal ones, the earliest.
- * Workgroup 0 chooses rows. Workgroup 1, if there is one, chooses blocks of candidates. */
+ * They are rows, or blocks of candidates. */
 #include "lib/common.glsl"
 #include "lib/indexer.glsl"
 
-#define OF_BLOCKS (gl_WorkGroupID.x == 1)
+layout(constant_id = 3) const bool OF_BLOCKS = false;
 const uint BINS = RQ_VK_THREADS, DIGIT_BITS = 8;
 
 shared uint bins[BINS], subgroup_counts[SUBGROUPS];
 shared uint found, still_wanted;
 
-/* A block's score is its best row's. */
-uint key_at(uint i)
+/* Four keys, with 0 in place of those past the end. A block's score is its best row's. */
+uvec4 keys_at(uint quad, uint count)
 {
-    if (!OF_BLOCKS)
-        return scores().at[i];
     Quads quads = Quads(address(scores()));
-    const uvec4 best = max(quads.at[2 * i], quads.at[2 * i + 1]);
-    return max(max(best.x, best.y), max(best.z, best.w));
+    const uvec4 places = 4 * quad + uvec4(0, 1, 2, 3);
+    uvec4 keys = quads.at[quad];
+    if (OF_BLOCKS) {
+        UNROLLED (uint j = 0; j < 4; j++) {
+            const uint block = min(places[j], count - 1);
+            const uvec4 best = max(quads.at[2 * block], quads.at[2 * block + 1]);
+            keys[j] = max(max(best.x, best.y), max(best.z, best.w));
+        }
+    }
+    return mix(uvec4(0), keys, lessThan(places, uvec4(count)));
+}
+
+uint count_of(bvec4 which)
+{
+    return uint(which.x) + uint(which.y) + uint(which.z) + uint(which.w);
 }
 
 /* The sum of `count` over the threads before this one. */
@@ -29,8 +40,8 @@ uint count_before(uint count)
         subgroup_counts[gl_SubgroupID] = through;
     barrier();
     uint before = through - count;
-    for (uint i = 0; i < gl_SubgroupID; i++)
-        before += subgroup_counts[i];
+    UNROLLED (uint i = 0; i < SUBGROUPS; i++)
+        before += subgroup_counts[i] * uint(i < gl_SubgroupID);
     return before;
 }
 
@@ -39,13 +50,14 @@ uint count_before(uint count)
 uint find_threshold(uint count, inout uint wanted)
 {
     uint least = 0;
-    for (int shift = 32 - int(DIGIT_BITS); shift >= 0; shift -= int(DIGIT_BITS)) {
+    ROLLED (int shift = 32 - int(DIGIT_BITS); shift >= 0; shift -= int(DIGIT_BITS)) {
         bins[THREAD] = 0;
         barrier();
-        for (uint i = THREAD; i < count; i += THREADS) {
-            const uint digits = (key_at(i) ^ least) >> shift;
-            if (digits < BINS)
-                atomicAdd(bins[digits], 1);
+        for (uint quad = THREAD; 4 * quad < count; quad += THREADS) {
+            const uvec4 digits = (keys_at(quad, count) ^ least) >> shift;
+            UNROLLED (uint j = 0; j < 4; j++)
+                if (digits[j] < BINS)
+                    atomicAdd(bins[digits[j]], 1);
         }
         barrier();
         const uint digit = BINS - 1 - THREAD, here = bins[digit], above = count_before(here);
@@ -77,20 +89,22 @@ void main()
     }
     const uint least = find_threshold(count, wanted);
 
-    const uint share = (count + THREADS - 1) / THREADS;
-    const uint first = THREAD * share, end = min(first + share, count);
+    const uint quads = (count + 3) / 4, share = (quads + THREADS - 1) / THREADS;
+    const uint first = THREAD * share, end = min(first + share, quads);
     uint above = 0, ties = 0;
-    for (uint i = first; i < end; i++) {
-        const uint key = key_at(i);
-        above += uint(key > least);
-        ties += uint(key == least);
+    ROLLED (uint quad = first; quad < end; quad++) {
+        const uvec4 keys = keys_at(quad, count);
+        above += count_of(greaterThan(keys, uvec4(least)));
+        ties += count_of(equal(keys, uvec4(least)));
     }
     ties = count_before(ties);
     uint at = count_before(above) + min(ties, wanted);
-    for (uint i = first; i < end; i++) {
-        const uint key = key_at(i);
-        if (key > least || key == least && ties < wanted)
-            list.at[at++] = int(OF_BLOCKS ? i : scored_row(position, i));
-        ties += uint(key == least);
+    ROLLED (uint quad = first; quad < end; quad++) {
+        const uvec4 keys = keys_at(quad, count);
+        UNROLLED (uint j = 0; j < 4; j++) {
+            if (keys[j] > least || keys[j] == least && ties < wanted)
+                list.at[at++] = int(OF_BLOCKS ? 4 * quad + j : scored_row(position, 4 * quad + j));
+            ties += uint(keys[j] == least);
+        }
     }
 }

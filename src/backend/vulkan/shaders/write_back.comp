@@ -1,8 +1,6 @@
 #version 460
-/* stream[to] = post[to] output + the sum over `from` of comb[from][to] stream[from]. Every thread
- * works out `comb` for itself, which is quicker than a stage of its own. */
+/* stream[to] = post[to] output + the sum over `from` of comb[from][to] stream[from]. */
 #include "lib/common.glsl"
-#include "lib/streams.glsl"
 
 ARGUMENTS(rq_vk_write_back);
 
@@ -17,11 +15,11 @@ void main()
         before[i] = load(streams, i * args.width + first);
     const eight added = load(row_of(args.from, row, args.width), first);
 
-    Vectors controls = Vectors(row_of(args.controls, row, RQ_CONTROLS));
-    const vec4 post = controls.at[1];
-    const mat4 comb = sinkhorn(controls, args.iterations, args.eps);
+    Vectors stirring = Vectors(row_of(args.stirring, row, RQ_VK_STIRRING));
+    const mat4 comb = mat4(stirring.at[0], stirring.at[1], stirring.at[2], stirring.at[3]);
+    const vec4 post = stirring.at[RQ_STREAMS];
     UNROLLED (uint to = 0; to < RQ_STREAMS; to++) {
-        eight sum = added * (2 * sigmoid(post[to]));
+        eight sum = added * post[to];
         UNROLLED (uint from = 0; from < RQ_STREAMS; from++)
             sum += before[from] * comb[from][to];
         store(streams, to * args.width + first, sum);

@@ -6,6 +6,7 @@
  * sums. So a logit is the sum of four subgroups' parts. */
 #include "lib/common.glsl"
 #include "lib/cooperative.glsl"
+#include "lib/staging.glsl"
 #include "lib/attention.glsl"
 #include "lib/halves.glsl"
 
@@ -15,6 +16,9 @@ const float WEIGHT_FACTOR = 16384; /* so that F16 keeps the small weights beside
 
 /* For the softmax, so many neighbouring lanes share a head, and each has a few rows of a block. */
 const uint SHARERS = THREADS / HEADS, OWN_ROWS = BLOCK / SHARERS;
+
+/* In one turn the threads fetch so many rows. */
+const uint LINES = THREADS / HEAD_EIGHTS, TURNS = BLOCK / LINES;
 
 /* The spare column spreads a block's lines over the banks. Queries pass through here first. */
 const uint STRIDE = HEAD_EIGHTS + 1;
@@ -27,8 +31,11 @@ shared address listed[LISTED];
 #define HEAD_BLOCK (gl_SubgroupID / QUARTERS)
 #define FIRST_EIGHT (gl_SubgroupID % QUARTERS * HEAD_EIGHTS / QUARTERS)
 #define OWN_HEAD (THREAD / SHARERS)
+#define OWN_LINE (THREAD / HEAD_EIGHTS)
+#define OWN_EIGHT (THREAD % HEAD_EIGHTS)
 
 rq_vk_place place;
+stored_eight fetched[TURNS];
 left_block queries[OWN_BLOCKS];
 float largest, total; /* of OWN_HEAD; the total is of the thread's own rows */
 
@@ -80,20 +87,30 @@ void take_queries()
     }
 }
 
+/* By the whole workgroup, with a barrier to follow. */
+void list_rows(uint first, uint end)
+{
+    for (uint i = THREAD; i < LISTED && first + i < end; i += THREADS)
+        listed[i] = find_row(place, first + i);
+}
+
 /* Past the end the last row is read again, and given no weight. */
 void fetch_rows(uint first, uint start, uint end)
 {
-    const uint TURNS = BLOCK * HEAD_EIGHTS / THREADS, LINES = THREADS / HEAD_EIGHTS;
-    const uint group = THREAD % HEAD_EIGHTS, line = THREAD / HEAD_EIGHTS;
-    uvec4 fetched[TURNS]; /* all first, so that no read waits for a write to shared memory */
     UNROLLED (uint turn = 0; turn < TURNS; turn++) {
-        const uint at = min(first + turn * LINES + line, end - 1);
-        const address row = listed[(at - start) % LISTED];
+        const uint at = min(first + turn * LINES + OWN_LINE, end - 1);
         fetched[turn] =
-            to_f16(read_attended(row, 8 * group, at >= place.window_count) * args.row_factor);
+            fetch_attended(listed[(at - start) % LISTED], 8 * OWN_EIGHT, at >= place.window_count);
     }
-    UNROLLED (uint turn = 0; turn < TURNS; turn++)
-        rows[(turn * LINES + line) * STRIDE + group] = fetched[turn];
+}
+
+void fill_rows(uint first, uint end)
+{
+    UNROLLED (uint turn = 0; turn < TURNS; turn++) {
+        const uint line = turn * LINES + OWN_LINE, at = min(first + line, end - 1);
+        const eight x = widen_attended(fetched[turn], 8 * OWN_EIGHT, at >= place.window_count);
+        rows[line * STRIDE + OWN_EIGHT] = to_f16(x * args.row_factor);
+    }
 }
 
 void stage_logits()
@@ -173,7 +190,9 @@ void main()
     const uint end = min(start + rows_a_split(place), attended_rows(place));
     if (start >= end)
         return;
+    list_rows(start, end);
     take_queries();
+    fetch_rows(start, start, end);
     sums_block sums[OWN_BLOCKS];
     UNROLLED (uint b = 0; b < OWN_BLOCKS; b++)
         CLEAR(sums[b]);
@@ -182,12 +201,12 @@ void main()
     total = SPLIT == 0 && THREAD % SHARERS == 0 ? 1 : 0;
 
     for (uint first = start; first < end; first += BLOCK) {
-        if ((first - start) % LISTED == 0)
-            for (uint i = THREAD; i < min(LISTED, end - first); i += THREADS)
-                listed[i] = find_row(place, first + i);
-        barrier(); /* all are also done with the last block of rows */
-        fetch_rows(first, start, end);
+        barrier(); /* all are done with the last block of rows, and have fetched this one */
+        if ((first + BLOCK - start) % LISTED == 0)
+            list_rows(first + BLOCK, end);
+        fill_rows(first, end);
         barrier();
+        fetch_rows(first + BLOCK, start, end); /* the next arrive during the products */
         stage_logits();
         barrier();
         weigh_rows(end - first);

@@ -4,6 +4,7 @@
  * A subgroup has half of the heads, as two blocks, and one block of the chunk's rows. */
 #include "lib/common.glsl"
 #include "lib/cooperative.glsl"
+#include "lib/staging.glsl"
 #include "lib/indexer.glsl"
 #include "lib/halves.glsl"
 

@@ -11,7 +11,7 @@ layout(constant_id = 4) const int COMPRESSED_FORMAT = RQ_ROW_FP8_BF16;
 #define SPLIT gl_WorkGroupID.y
 
 const uint HEAD_EIGHTS = RQ_HEAD_DIM / 8;
-const uint LEAST_SPLIT = 32; /* rows */
+const uint LEAST_SPLIT = 8; /* rows */
 
 /* A token's rows are its window's, then the compressed ones. How they are split follows from its
  * own position alone. */
@@ -24,7 +24,8 @@ uint attended_rows(rq_vk_place place)
 
 uint rows_a_split(rq_vk_place place)
 {
-    return max(LEAST_SPLIT, (attended_rows(place) + args.splits - 1) / args.splits);
+    const uint share = attended_rows(place) + args.splits - 1 >> findLSB(args.splits);
+    return max(LEAST_SPLIT, share);
 }
 
 address find_row(rq_vk_place place, uint at)
@@ -38,11 +39,17 @@ address find_row(rq_vk_place place, uint at)
     return compressed_row(args.layer, place, args.rows, row, COMPRESSED_FORMAT);
 }
 
-eight read_attended(address row, uint first, bool compressed)
+stored_eight fetch_attended(address row, uint first, bool compressed)
 {
     return WINDOW_FORMAT != COMPRESSED_FORMAT && compressed
-               ? read_row(row, first, COMPRESSED_FORMAT)
-               : read_row(row, first, WINDOW_FORMAT);
+               ? fetch_eight(row, first, COMPRESSED_FORMAT)
+               : fetch_eight(row, first, WINDOW_FORMAT);
+}
+
+eight widen_attended(stored_eight x, uint first, bool compressed)
+{
+    return WINDOW_FORMAT != COMPRESSED_FORMAT && compressed ? widen(x, first, COMPRESSED_FORMAT)
+                                                            : widen(x, first, WINDOW_FORMAT);
 }
 
 address part_of(uint row, uint head, uint split)

@@ -3,6 +3,7 @@
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #extension GL_KHR_shader_subgroup_arithmetic : require
+#extension GL_KHR_shader_subgroup_shuffle : require
 
 #include "interface.h"
 
@@ -10,9 +11,10 @@
 #define eight mat2x4 /* consecutive values, the unit that a thread works on */
 // clang-format off
 #define UNROLLED [[unroll]] for
+#define ROLLED [[dont_unroll]] for
 // clang-format on
 
-/* A workgroup is whole subgroups, of 8 to 64 lanes. Constants 3 to 5 are a shader's own. */
+/* A workgroup is whole subgroups, of 8 to 64 lanes. Constants 3 to 9 are a shader's own. */
 layout(local_size_x_id = 0) in;
 layout(constant_id = 1) const uint THREADS = 64;
 layout(constant_id = 2) const uint LANES = 32;

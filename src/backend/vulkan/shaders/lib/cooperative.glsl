@@ -6,9 +6,8 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_shuffle : require
 
-layout(constant_id = 6) const uint SIDE = 16; /* of the device's matrices */
+layout(constant_id = 10) const uint SIDE = 16; /* of the device's matrices */
 const uint BLOCK = 16, ACROSS = BLOCK / SIDE, PARTS = ACROSS * ACROSS;
 
 #define left_part coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
@@ -61,14 +60,3 @@ uint part_offset(uint p, uint stride, uint each)
         EACH_PART (p) \
             blocks[j][p] = blocks[j + 1][p]
 // clang-format on
-
-/* Which lane holds which of a block's sums is the driver's secret, so they are read through here:
- * a block for each subgroup, row by row. */
-shared float staged[RQ_VK_MATRIX_SUBGROUPS * BLOCK * BLOCK];
-
-uint staged_at(uint subgroup, uint row, uint col)
-{
-    return (subgroup * BLOCK + row) * BLOCK + col;
-}
-
-#define STAGE(sums) STORE_ROWS(sums, staged, staged_at(gl_SubgroupID, 0, 0), BLOCK, 1)

@@ -6,9 +6,3 @@ uint unit_for(uint bits)
 {
     return max(bits >> 23, 9) - 8;
 }
-
-uvec4 to_f16(eight x)
-{
-    return uvec4(packHalf2x16(x[0].xy), packHalf2x16(x[0].zw), packHalf2x16(x[1].xy),
-                 packHalf2x16(x[1].zw));
-}

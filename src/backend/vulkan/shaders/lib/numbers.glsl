@@ -116,6 +116,12 @@ uint shift_rounding(uint bits, uint count)
     return (bits + (1u << count - 1) - 1 + (bits >> count & 1)) >> count;
 }
 
+uvec4 to_f16(eight x)
+{
+    return uvec4(packHalf2x16(x[0].xy), packHalf2x16(x[0].zw), packHalf2x16(x[1].xy),
+                 packHalf2x16(x[1].zw));
+}
+
 /* Of finite values. */
 uvec2 to_bf16(vec4 x)
 {

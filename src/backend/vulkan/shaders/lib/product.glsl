@@ -3,9 +3,6 @@
 #include "weights.glsl"
 
 ARGUMENTS(rq_vk_product);
-ARRAY(Matrices, rq_vk_matrix, 16);
-layout(constant_id = 3) const int TYPE = RQ_F32;
-layout(constant_id = 4) const int UP_TYPE = RQ_VK_NO_TYPE;
 const bool GATED = UP_TYPE != RQ_VK_NO_TYPE;
 
 rq_vk_matrix weights, up;
@@ -24,10 +21,12 @@ void take_matrices_of(int expert)
 }
 
 /* Past the matrix's end, the last row is read again. */
-eight weights_at(bool of_up, uint row, uint col)
+stored_run fetch_weights(bool of_up, uint row, uint run)
 {
-    return decode(of_up ? UP_TYPE : TYPE, of_up ? up : weights, min(row, args.rows - 1), col,
-                  args.cols, args.books);
+    const uint held = min(row, args.rows - 1);
+    if (UP_TYPE != TYPE && of_up)
+        return fetch_run(UP_TYPE, up, held, run, args.cols);
+    return fetch_run(TYPE, of_up ? up : weights, held, run, args.cols);
 }
 
 /* What that row of the matrix multiplies, for that slot. A value has so many bytes. */
@@ -40,8 +39,9 @@ address input_of(uint slot, uint row, uint bytes)
 /* The comparisons let a NaN through. */
 float swiglu(float gate, float linear)
 {
-    const float z = gate > args.limit ? args.limit : gate;
-    const float clamped = abs(linear) > args.limit ? sign(linear) * args.limit : linear;
+    const float limit = args.limit_or_eps;
+    const float z = gate > limit ? limit : gate;
+    const float clamped = abs(linear) > limit ? sign(linear) * limit : linear;
     precise const float value = z * sigmoid(z) * clamped;
     return value;
 }

@@ -1,6 +1,7 @@
 /* The rotation of a head's last values by their position. */
 
 const uint ROTATED_EIGHTS = RQ_ROPE_DIM / 8;
+const eight NO_ROTATION = eight(1, 0, 1, 0, 1, 0, 1, 0);
 
 uint high_product(uint a, uint b)
 {
@@ -33,7 +34,7 @@ vec2 cos_and_sin(float angle)
 eight rotation_at(address rates, int position, uint group, uint groups)
 {
     if (group < groups - ROTATED_EIGHTS)
-        return eight(1, 0, 1, 0, 1, 0, 1, 0);
+        return NO_ROTATION;
     /* The model rounds the angle to float32, which far into a sequence is part of it. */
     precise const vec4 angles = position * Vectors(rates).at[group % ROTATED_EIGHTS];
     return eight(cos_and_sin(angles.x), cos_and_sin(angles.y), cos_and_sin(angles.z),
