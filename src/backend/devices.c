@@ -40,7 +40,16 @@ static bool names_gpu(const char *name, const char *kind)
     return !*rest || fnmatch(":[0-9]", rest, 0) == 0 || fnmatch(":[1-9][0-9]", rest, 0) == 0;
 }
 
-/* `auto` does not try Vulkan, which has been checked on too few drivers. */
+/* A device that comes with a warning, as a software driver does, is taken only by name. */
+static bool takes_vulkan(const rq_device **out, rq_device_info *info, const rq_error *why_no_cuda)
+{
+    if (find_vulkan(out, info, 0, NULL) != RQ_OK || info->notice[0])
+        return false;
+    snprintf(info->notice, sizeof info->notice, "CUDA was passed over: %.350s",
+             why_no_cuda->message);
+    return true;
+}
+
 rq_status rq_device_find(const rq_device **out, rq_device_info *info, const char *name,
                          rq_error *err)
 {
@@ -60,7 +69,10 @@ rq_status rq_device_find(const rq_device **out, rq_device_info *info, const char
         return RQ_OK;
     if (gpu)
         return rq_fail(err, why.status, "no usable GPU: %s; or use --device cpu", why.message);
+    if (!cpu && takes_vulkan(out, info, &why))
+        return RQ_OK;
     *out = &rq_cpu_device;
+    *info = (rq_device_info){0};
     RQ_TRY(rq_cpu_device.probe(info, 0, err));
     if (!cpu)
         snprintf(info->notice, sizeof info->notice, "running on the CPU: %.350s", why.message);

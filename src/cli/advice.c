@@ -14,7 +14,7 @@ typedef struct {
     rq_device_info info;
 } machine;
 
-/* `auto` never takes it, and it cannot leave experts on the host. */
+/* It cannot leave experts on the host. */
 static bool is_vulkan(const char *device)
 {
     return device && strncmp(device, "vulkan", strlen("vulkan")) == 0;
@@ -26,6 +26,8 @@ static bool probe(machine *out, const char *device)
         return rq_device_find(&out->device, &out->info, device, NULL) == RQ_OK;
     if (rq_device_find(&out->device, &out->info, "auto", NULL) != RQ_OK)
         return false;
+    if (is_vulkan(out->device->name) && rq_suggest_file(out->device, &out->info).fit != RQ_FITS_GPU)
+        return probe(out, "cpu");
     machine other;
     for (int number = 1; number < MOST_CARDS; number++) {
         if (rq_device_find(&other.device, &other.info, rq_path_format("cuda:%d", number).text,
@@ -101,7 +103,7 @@ void cli_advise(const rq_plan_request *request, const rq_plan *plan)
         return;
     }
     machine m;
-    if (plan)
+    if (plan && !is_vulkan(plan->device->name))
         m = (machine){plan->device, plan->info};
     else if (!probe(&m, request->device))
         return;

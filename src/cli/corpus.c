@@ -16,7 +16,7 @@ void cli_add_corpus_options(cli_parser *parser, cli_corpus *text)
         {"tokens", 0, "N", "Use only the text's first N tokens", .integer = &text->most_tokens,
          .min = 1},
         {"device", 0, "auto|cpu|cuda|vulkan",
-         "Where to run the text; cuda:N is GPU number N (default: CUDA if it can be used)",
+         "Where to run the text; cuda:N is GPU number N (default: a GPU if one can be used)",
          .text = &device->device},
         {"threads", 't', "N", "CPU threads (default: all that the process may use)",
          .integer = &device->threads, .min = 1, .max = MOST_THREADS},

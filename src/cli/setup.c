@@ -61,7 +61,7 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
          "(default: the demo model)",
          .text = &options->path},
         {"device", 0, "auto|cpu|cuda|vulkan",
-         "Where to run; cuda:N or vulkan:N is GPU number N (default: CUDA if it can be used)",
+         "Where to run; cuda:N or vulkan:N is GPU number N (default: a GPU if one can be used)",
          .text = &plan->device},
         {"threads", 't', "N", "CPU threads (default: all that the process may use)",
          .integer = &plan->threads, .min = 1, .max = MOST_THREADS},

@@ -12,11 +12,17 @@ rq_status rq_ranks_check(const rq_plan_request *request, rq_error *err)
     return rq_roster_read(&ranks, request, err);
 }
 
-/* As --device would name it. */
+/* As --device would name it. Several ranks do not run on Vulkan, so `auto` passes over it. */
 static rq_path first_device(const rq_rank_plans *ranks, const rq_plan_request *request)
 {
-    return request->ranks.gpus ? rq_path_format("cuda:%d", ranks->of[0].info.number)
-                               : rq_path_format("%s", request->device ? request->device : "auto");
+    if (request->ranks.gpus)
+        return rq_path_format("cuda:%d", ranks->of[0].info.number);
+    const char *name = request->device ? request->device : "auto";
+    const rq_device *device;
+    rq_device_info info;
+    const bool vulkan = ranks->count > 1 && rq_device_find(&device, &info, name, NULL) == RQ_OK &&
+                        strcmp(device->name, "vulkan") == 0;
+    return rq_path_format("%s", vulkan ? "cpu" : name);
 }
 
 rq_status rq_ranks_find_device(const rq_device **out, rq_device_info *info,

@@ -73,4 +73,4 @@ def test_weights_that_the_gpu_loses_are_announced(rorqual, demo_model, tmp_path,
     model = Model(demo_model)
     model.times(r"layers\.1\.ffn\.experts\.2\.w1\.scale", -30)
     done = rorqual.run("run", "-m", model.write(tmp_path), "--device", device, *STORY)
-    assert done.returncode == 0 and ("to zero" in done.stderr) == (device == "cuda")
+    assert done.returncode == 0 and ("to zero" in done.stderr) == (device != "cpu")

@@ -289,6 +289,8 @@ static void test_the_cpu_is_never_taken_in_silence(void **state)
     if (rq_device_find(&device, &info, "cuda", &err) == RQ_OK)
         skip();
     assert_ok(rq_device_find(&device, &info, "auto", NULL), err);
+    if (strcmp(device->name, "vulkan") == 0)
+        skip();
     assert_string_equal(device->name, "cpu");
     const char *reason = strstr(info.notice, ": ");
     assert_true(reason && strlen(reason) > 10 && strstr(err.message, reason));

@@ -366,5 +366,7 @@ rq_status rq_plan_make(rq_plan *out, const rq_network *network, const rq_plan_re
         "the weights that the GPU must hold (%s) do not fit in %s on %s, so the model runs on "
         "the CPU, far more slowly; a smaller quantisation may fit",
         rq_size(gpu.footprint.weights).text, rq_size(gpu.budget).text, gpu.info.name);
+    if (!gpu.device->shares_experts) /* CUDA does, and this says why it was passed over */
+        rq_plan_note(out, "%s", gpu.info.notice);
     return RQ_OK;
 }

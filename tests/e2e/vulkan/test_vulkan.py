@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from conftest import Program
+from rescaled import Model
 
 SDK = Path(os.environ["VULKAN_SDK"])
 VALIDATED = os.environ | {
@@ -101,8 +102,26 @@ def test_the_profile_times_each_stage(validated):
     assert len(times) == 6 and all(float(time) > 0 for time in times)
 
 
-def test_only_its_name_picks_it(validated):
-    assert "device vulkan" not in validated(*SUM).stderr
+def test_auto_takes_a_gpu_but_no_software_driver(validated):
+    no_cuda = {"CUDA_VISIBLE_DEVICES": ""}
+    on_gpu = validated(*SUM, "-n", 1, "--exact", **no_cuda).stderr
+    assert "device vulkan" in on_gpu and "CUDA was passed over: " in on_gpu
+    assert "device cpu" in validated(*SUM, PRETEND="nothing", **no_cuda).stderr
+    assert "device cpu" in validated(*SUM, "--hosts", "localhost", **no_cuda).stderr
+    too_small = validated(*SUM, "--gpu-memory", "1M", **no_cuda).stderr
+    assert "device cpu" in too_small and "CUDA was passed over: " in too_small
+
+
+def test_weights_that_f16_loses_are_announced(validated, root, tmp_path):
+    def is_announced(folder, *options):
+        ask = ("run", "-m", folder, "--device", "vulkan", "--raw", "-p", "a", "-n", 1, *SMALL)
+        return "to zero" in validated(*ask, "--draft", "none", *options).stderr
+
+    model = Model(root / "models/tiny-v4")
+    model.times(r"layers\.1\.ffn\.experts\.2\.w1\.scale", -30)
+    faint = model.write(tmp_path)
+    assert is_announced(faint)
+    assert not is_announced(faint, "--exact") and not is_announced(root / "models/tiny-v4")
 
 
 @pytest.mark.parametrize(
