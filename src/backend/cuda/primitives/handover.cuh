@@ -93,14 +93,17 @@ public:
                      : "memory");
     }
 
-    /* A signal that never comes is a fault. */
+    /* A signal that never comes is a fault. The limit is in tries, which take half a second or more
+     * in all: under a sanitizer, another team's turn can outlast a limit in time. */
     RQ_DEVICE void await(Slot<SLOTS> slot)
     {
+        constexpr uint32_t MOST_TRIES = 1 << 24;
         if (is_open(slot))
             return;
-        Deadline deadline;
-        while (!is_open(slot))
-            deadline.check();
+#pragma unroll 1
+        for (uint32_t tries = 0; !is_open(slot); tries++)
+            if (tries == MOST_TRIES)
+                __trap();
     }
 
     /* For the same slot a lap earlier. In the first lap it returns at once. */
