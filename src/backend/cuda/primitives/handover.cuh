@@ -63,15 +63,12 @@ public:
                          : "memory");
     }
 
-    RQ_DEVICE void arrive(Slot<SLOTS> slot, bool really = true)
+    RQ_DEVICE void arrive(Slot<SLOTS> slot)
     {
         asm volatile("{\n"
                      ".reg .b64 state;\n"
-                     ".reg .pred really;\n"
-                     "setp.ne.u32 really, %1, 0;\n"
-                     "@really mbarrier.arrive.shared.b64 state, [%0];\n"
-                     "}" ::"r"(address(slot.index)),
-                     "r"(uint32_t{really})
+                     "mbarrier.arrive.shared.b64 state, [%0];\n"
+                     "}" ::"r"(address(slot.index))
                      : "memory");
     }
 
@@ -107,7 +104,10 @@ public:
     }
 
     /* For the same slot a lap earlier. In the first lap it returns at once. */
-    RQ_DEVICE void await_last_lap(Slot<SLOTS> slot) { await({slot.index, slot.lap ^ 1}); }
+    RQ_DEVICE void await_last_lap(Slot<SLOTS> slot)
+    {
+        await({slot.index, slot.lap ^ 1});
+    }
 
 private:
     RQ_DEVICE uint32_t address(uint32_t index) const

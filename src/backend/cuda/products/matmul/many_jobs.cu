@@ -137,8 +137,7 @@ public:
 
     RQ_DEVICE void release()
     {
-        __syncwarp(); /* the first lane speaks for all */
-        pipe_.emptied.arrive(oldest_, lane_id() == 0);
+        pipe_.emptied.arrive(oldest_);
         oldest_.advance();
     }
 
@@ -185,7 +184,7 @@ __global__ void __launch_bounds__(THREADS + TEAM, BLOCKS_EACH<BUNDLE>)
             C::template fill_table<THREADS>(table, p.books);
         if (threadIdx.x == THREADS) {
             pipe.filled.init(TEAM);
-            pipe.emptied.init(WARPS);
+            pipe.emptied.init(THREADS);
             pipe.described.init(TEAM);
             release_slabs(); /* the copy engine must see the signals too */
         }
