@@ -140,7 +140,7 @@ part_ranks() {
     check ranks-in-use "$PYTEST" --rorqual="$RORQUAL" --device cuda -k cuda tests/e2e/test_ranks.py
     wait
     for ranks in "" 2 4; do
-        measure "One of ${ranks:-1} ranks" synthetic flash:q2 --depth 2k --prefill 32k --decode 128 \
+        measure "One of ${ranks:-1} ranks" synthetic flash:q2 --prefill 32k --decode 128 \
             ${ranks:+--share "$ranks"}
     done
 }
@@ -195,24 +195,18 @@ part_sanitizer() {
 
 part_speed() {
     measure "Decode" synthetic flash:q2 --depth 2k,8k,32k,128k,512k,1M --prefill 0 --decode 128
-    measure "32 streams" synthetic flash:q2 --depth 8k --streams 32 --prefill 0 --decode 32
-    measure "A 32k prompt" synthetic flash:q2 --prefill 32k --decode 0
-    measure "512 tokens on 100k" synthetic flash:q2 --depth 100k --prefill 512 --decode 0
-    measure "4,096 tokens on 2k and 32k" synthetic flash:q2 --depth 2k,32k --prefill 4k --decode 0
-    measure "128 tokens on 2k and 32k" synthetic flash:q2 --depth 2k,32k --prefill 128 --decode 0
-    measure "From 16k to 32k" synthetic flash:q2 --depth 16k --prefill 16k --decode 0
-    measure "Streams of short prompts" synthetic flash:q2 --depth 128 --streams 8,32 --prefill 0
+    measure "Streams" synthetic flash:q2 --depth 128,8k --streams 8,32,64 --prefill 0 --decode 32
+    measure "A 32k prompt" synthetic flash:q2 --prefill 32k --decode 128
+    measure "Turns" synthetic flash:q2 --depth 2k,32k,100k --prefill 16,128,512,4k --decode 0
     measure "By stage" synthetic flash:q2 --depth 12k --prefill 8k --profile
     local model form
-    for model in flash:{q2,mxfp4,official,agentic-q2,mixed,mixed-iq2} pro:q2; do
+    for model in flash:{q2,mxfp4,official,agentic-q2,mixed,mixed-iq2} pro:q2 v41:{q2,mixed}; do
         measure "$model, 12 layers" synthetic "$model" --layers 12 --depth 2k --prefill 8k
     done
     build_forms
     for form in 80 90; do
-        local small=("$BUILD/form-$form/rorqual" bench --device cuda --synthetic flash:q2
-            --shared-memory "$SMALL_SHARED")
-        measure "As compute_$form, decode" "${small[@]}" --depth 2k --prefill 0 --decode 128
-        measure "As compute_$form, a 32k prompt" "${small[@]}" --prefill 32k --decode 0
+        measure "As compute_$form" "$BUILD/form-$form/rorqual" bench --device cuda \
+            --synthetic flash:q2 --shared-memory "$SMALL_SHARED" --prefill 2k,32k --decode 128
     done
 }
 
@@ -302,6 +296,8 @@ part_server() {
     measure "With the page open" python3 -u bench/serve.py --rorqual "$RORQUAL" -m "$FILE" \
         --device cuda --page 5 --depth 256 --decode 128
     measure "Agents" python3 -u bench/agents.py --rorqual "$RORQUAL" -m "$FILE" --device cuda
+    measure "An agent in 24 GiB" python3 -u bench/agents.py --rorqual "$RORQUAL" -m "$FILE" \
+        --device cuda --gpu-memory 24G --agents 1
 }
 
 part_million() {
