@@ -117,21 +117,7 @@ private:
 
     RQ_DEVICE bool is_open(Slot<SLOTS> slot) const
     {
-#if __CUDA_ARCH__ >= 900
-#define RQ_MBARRIER_WAIT "mbarrier.try_wait"
-#else
-#define RQ_MBARRIER_WAIT "mbarrier.test_wait"
-#endif
-        uint32_t open;
-        asm volatile("{\n"
-                     ".reg .pred open;\n" RQ_MBARRIER_WAIT ".parity.shared.b64 open, [%1], %2;\n"
-                     "selp.u32 %0, 1, 0, open;\n"
-                     "}"
-                     : "=r"(open)
-                     : "r"(address(slot.index)), "r"(slot.lap)
-                     : "memory");
-#undef RQ_MBARRIER_WAIT
-        return open;
+        return has_opened(address(slot.index), slot.lap);
     }
 
     uint64_t barriers_[SLOTS];

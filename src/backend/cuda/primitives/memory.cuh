@@ -123,4 +123,25 @@ RQ_DEVICE void await_copies()
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+/* Whether a barrier in shared memory has opened for the n-th time, given n % 2 and counting from 0.
+ */
+RQ_DEVICE bool has_opened(uint32_t barrier, uint32_t parity)
+{
+#if __CUDA_ARCH__ >= 900
+#define RQ_MBARRIER_WAIT "mbarrier.try_wait"
+#else
+#define RQ_MBARRIER_WAIT "mbarrier.test_wait"
+#endif
+    uint32_t open;
+    asm volatile("{\n"
+                 ".reg .pred open;\n" RQ_MBARRIER_WAIT ".parity.shared.b64 open, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, open;\n"
+                 "}"
+                 : "=r"(open)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+#undef RQ_MBARRIER_WAIT
+    return open;
+}
+
 } // namespace rq::cuda

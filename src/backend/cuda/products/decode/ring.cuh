@@ -47,30 +47,11 @@ struct Arrival {
     /* Waits for the barrier's n-th copy, given n % 2. A copy that never comes is a fault. */
     RQ_DEVICE void await(uint32_t parity) const
     {
-        if (arrived(parity))
+        if (has_opened(address, parity))
             return;
         Deadline deadline;
-        while (!arrived(parity))
+        while (!has_opened(address, parity))
             deadline.check();
-    }
-
-    RQ_DEVICE bool arrived(uint32_t parity) const
-    {
-#if __CUDA_ARCH__ >= 900
-#define RQ_MBARRIER_WAIT "mbarrier.try_wait"
-#else
-#define RQ_MBARRIER_WAIT "mbarrier.test_wait"
-#endif
-        uint32_t done;
-        asm volatile("{\n"
-                     ".reg .pred done;\n" RQ_MBARRIER_WAIT ".parity.shared.b64 done, [%1], %2;\n"
-                     "selp.u32 %0, 1, 0, done;\n"
-                     "}"
-                     : "=r"(done)
-                     : "r"(address), "r"(parity)
-                     : "memory");
-#undef RQ_MBARRIER_WAIT
-        return done;
     }
 };
 
