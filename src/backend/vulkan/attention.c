@@ -84,7 +84,8 @@ static int window_rows(const rq_layer_plan *plan, int position)
     return RQ_MIN(position + 1, RQ_WINDOW);
 }
 
-/* Also gives the heads that a workgroup takes. Decode gains most from short code. */
+/* Also gives the heads that a workgroup takes. Decode gains most from short code. Prefill needs so
+ * many registers that its workgroups are halved, so that one can work while another waits. */
 static rq_vk_kernel attention_kernel(int *heads, const rq_vk *vk, const rq_layer_plan *plan)
 {
     const rq_layer_cache *at = &vk->layout[plan->layer];
@@ -95,9 +96,11 @@ static rq_vk_kernel attention_kernel(int *heads, const rq_vk *vk, const rq_layer
             &rq_vk_block_attend_shader, rq_vk_matrix_threads(vk), {window, compressed}};
     }
     const int own_heads = RQ_MAX(1, vk->gpu.lanes / (vk->decoding ? 32 : 8));
-    *heads = RQ_VK_THREADS / vk->gpu.lanes * own_heads;
+    const int threads = vk->decoding ? RQ_VK_THREADS : RQ_VK_THREADS / 2;
+    const int rows = vk->decoding ? 1 : 2, turns = vk->decoding ? 1 : 4;
+    *heads = threads / vk->gpu.lanes * own_heads;
     return (rq_vk_kernel){
-        &rq_vk_attend_shader, RQ_VK_THREADS, {window, compressed, own_heads, vk->decoding ? 1 : 2}};
+        &rq_vk_attend_shader, threads, {window, compressed, own_heads, rows, turns}};
 }
 
 /* Prefill has tokens enough to fill the GPU. Decode splits each token's rows too. */

@@ -75,13 +75,11 @@ static rq_vk_grid tile_grid(const rq_vk *vk, const rq_vk_product *p)
     return (rq_vk_grid){RQ_CEIL_DIV(p->rows, rows), tiles, 1};
 }
 
-/* An expert's tile is often less than half full. Those have a form of their own. */
 static void add_matmul(rq_vk *vk, const rq_vk_product *p, int type, int up_type)
 {
-    for (int halves = 2; halves >= (p->picks ? 1 : 2); halves--) {
-        const rq_vk_kernel kernel = {&rq_vk_matmul_shader, RQ_VK_THREADS, {type, up_type, halves}};
-        rq_vk_dispatch(&vk->queue, kernel, tile_grid(vk, p), p, sizeof *p);
-    }
+    const rq_vk_kernel kernel = {
+        &rq_vk_matmul_shader, RQ_VK_THREADS, {type, up_type, p->picks != 0}};
+    rq_vk_dispatch(&vk->queue, kernel, tile_grid(vk, p), p, sizeof *p);
 }
 
 /* Products of one stage that follow one another share it if they have the same input. */

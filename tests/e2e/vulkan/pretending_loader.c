@@ -1,5 +1,6 @@
 /* Stands in for the Vulkan loader. It passes every call on to the one at $REAL_LOADER, and pretends
- * what $PRETEND names: a fault, or that a software driver is a GPU, which gets the fast paths. */
+ * what $PRETEND names: a fault; that a software driver is a GPU, which gets the fast paths; or that
+ * a GPU has "no dots" or "no matrices". It may name several. */
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
 #include <stdbool.h>
@@ -22,32 +23,48 @@ static void *real(const char *name)
 
 static bool pretends(const char *name)
 {
-    return strcmp(getenv("PRETEND"), name) == 0;
+    return strstr(getenv("PRETEND"), name) != NULL;
 }
 
 static void describe_gpu(VkPhysicalDevice device, VkPhysicalDeviceProperties2 *properties)
 {
     real_properties(device, properties);
-    properties->properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU;
+    if (pretends("gpu"))
+        properties->properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU;
     for (VkBaseOutStructure *part = properties->pNext; part; part = part->pNext)
         if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES)
             ((VkPhysicalDeviceVulkan13Properties *)part)
-                ->integerDotProduct4x8BitPackedSignedAccelerated = VK_TRUE;
+                ->integerDotProduct4x8BitPackedSignedAccelerated = !pretends("no dots");
+}
+
+static VkResult list_no_matrices(VkPhysicalDevice device, uint32_t *count, void *shapes)
+{
+    (void)device, (void)shapes;
+    *count = 0;
+    return VK_SUCCESS;
 }
 
 /* lavapipe takes minutes to compile a shader with cooperative matrices, and a second if its loops
- * are not unrolled. An instruction of SPIR-V starts with its length and its number. */
+ * are not unrolled. In matmul.comp it is enough to roll the first loop of add_step(). An
+ * instruction of SPIR-V starts with its length and its number. */
 static VkResult roll_loops(VkDevice device, const VkShaderModuleCreateInfo *info,
                            const VkAllocationCallbacks *allocator, VkShaderModule *out)
 {
-    enum { HEADER_WORDS = 5, OP_CAPABILITY = 17, OP_LOOP_MERGE = 246 };
-    enum { COOPERATIVE_MATRIX = 6022, DONT_UNROLL = 2 };
+    enum { HEADER_WORDS = 5, OP_NAME = 5, OP_CAPABILITY = 17, OP_FUNCTION = 54 };
+    enum { OP_LOOP_MERGE = 246, COOPERATIVE_MATRIX = 6022, DONT_UNROLL = 2 };
     uint32_t *code = memcpy(malloc(info->codeSize), info->pCode, info->codeSize);
-    bool cooperative = false;
+    uint32_t add_step = 0;
+    bool cooperative = false, next = false;
     for (uint32_t *at = code + HEADER_WORDS; at < code + info->codeSize / 4; at += *at >> 16) {
-        cooperative |= (uint16_t)*at == OP_CAPABILITY && at[1] == COOPERATIVE_MATRIX;
-        if (cooperative && (uint16_t)*at == OP_LOOP_MERGE)
+        const uint16_t op = (uint16_t)*at;
+        if (op == OP_NAME && strcmp((const char *)(at + 2), "add_step(u1;") == 0)
+            add_step = at[1];
+        cooperative |= op == OP_CAPABILITY && at[1] == COOPERATIVE_MATRIX;
+        next |= op == OP_FUNCTION && at[2] == add_step;
+        if (op == OP_LOOP_MERGE && (cooperative || next)) {
             at[3] = DONT_UNROLL;
+            next = false;
+        }
     }
     VkShaderModuleCreateInfo rolled = *info;
     rolled.pCode = code;
@@ -92,7 +109,10 @@ static VkResult lose_device(VkDevice device, uint32_t count, const VkFence *fenc
 EXPORTED PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const char *name)
 {
     const PFN_vkVoidFunction found = ((PFN_vkGetInstanceProcAddr)real(__func__))(instance, name);
-    if (pretends("gpu") && strcmp(name, "vkGetPhysicalDeviceProperties2") == 0) {
+    if (strcmp(name, __func__) == 0)
+        return (PFN_vkVoidFunction)vkGetInstanceProcAddr;
+    if ((pretends("gpu") || pretends("no dots")) &&
+        strcmp(name, "vkGetPhysicalDeviceProperties2") == 0) {
         real_properties = (PFN_vkGetPhysicalDeviceProperties2)found;
         return (PFN_vkVoidFunction)describe_gpu;
     }
@@ -100,6 +120,9 @@ EXPORTED PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const cha
         real_module = (PFN_vkCreateShaderModule)found;
         return (PFN_vkVoidFunction)roll_loops;
     }
+    if (pretends("no matrices") &&
+        strcmp(name, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR") == 0)
+        return (PFN_vkVoidFunction)list_no_matrices;
     if (pretends("no addresses") && strcmp(name, "vkGetPhysicalDeviceFeatures2") == 0) {
         real_features = (PFN_vkGetPhysicalDeviceFeatures2)found;
         return (PFN_vkVoidFunction)hide_addresses;
