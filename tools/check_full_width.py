@@ -190,10 +190,10 @@ def parse_arguments() -> argparse.Namespace:
     program.add_program_option(parser)
     parser.add_argument("--folder", type=Path, help="keeps the models, 30 GB (default: temporary)")
     parser.add_argument("--models", nargs="+", default=list(PRESETS)[:-1], help="presets or paths")
-    parser.add_argument("--devices", nargs="+", default=["cpu"], choices=["cpu", "cuda"])
+    parser.add_argument("--devices", nargs="+", default=["cpu"], choices=["cpu", "cuda", "vulkan"])
     parser.add_argument("--only", choices=["exact", "default"], help="leave out the other mode")
     parser.add_argument("--reference-device", help="default: cuda if it is among --devices")
-    parser.add_argument("--jobs", type=int, help="engine runs at once (default: 6 on cuda, or 1)")
+    parser.add_argument("--jobs", type=int, help="engine runs at once (default: 6 on a GPU, or 1)")
     args = parser.parse_args()
     args.modes = [args.only == "exact"] if args.only else [True, False]
     args.reference_device = args.reference_device or ("cuda" if "cuda" in args.devices else "cpu")

@@ -23,6 +23,7 @@ VALIDATED = os.environ | {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
     "RORQUAL_GPU": "vulkan",
 }
+PLAIN_GPU = "gpu, no dots, no matrices"
 SMALL = ("-t", 1, "-c", 512, "--temp", 0)
 SUM = ("run", "-p", "What is 47 + 38?", "--draft", "none", *SMALL)
 
@@ -48,7 +49,7 @@ def run_in_c(rorqual, validated, name, *arguments, **variables):
 def test_each_weight_type_in_the_plain_shaders(rorqual, validated):
     """The others have the same decoders, and take three times as long to compile."""
     arguments = ("--device", "vulkan", "test_block_types")
-    run_in_c(rorqual, validated, "test_operations", *arguments, PRETEND="nothing")
+    run_in_c(rorqual, validated, "test_operations", *arguments, PRETEND=PLAIN_GPU)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,15 @@ def test_the_layer_and_the_fast_paths_are_in_use(validated):
     done = validated("check", *model, "--device", "vulkan", "-t", 1, VK_LOADER_DEBUG="layer")
     assert 'Insert instance layer "VK_LAYER_KHRONOS_validation"' in done.stderr
     assert "; integer dots; cooperative matrices" in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("PASSED")
+
+
+def test_wider_subgroups_with_neither_fast_path(validated):
+    """lavapipe crashes with more than 16 lanes, and in cooperative matrices with more than 8."""
+    model = ("--synthetic", "tiny:q2", "--layers", 2, "--batch", 64)
+    gpu = {"PRETEND": PLAIN_GPU, "LP_NATIVE_VECTOR_WIDTH": "512"}
+    done = validated("check", *model, "--device", "vulkan", "-t", 1, **gpu)
+    assert "subgroups of 16; no integer dots; no cooperative matrices" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("PASSED")
 
 
