@@ -104,7 +104,7 @@ part_kernels() {
     check speculation "$BUILD/tests/test_speculation"
     check reuse "$BUILD/tests/test_reuse"
     check operations "${operations[@]}"
-    for test in flash pro long_caches v41 v41_long_caches block_types draws; do
+    for test in flash pro long_caches v41 v41_long_caches block_types experts_in_fp8 draws; do
         check "real-size-$test" "${operations[@]}" --real "test_${test}_at_real_size"
     done
     check refusal refused_card
@@ -203,6 +203,8 @@ part_speed() {
     for model in flash:{q2,mxfp4,official,agentic-q2,mixed,mixed-iq2} pro:q2 v41:{q2,mixed}; do
         measure "$model, 12 layers" synthetic "$model" --layers 12 --depth 2k --prefill 8k
     done
+    measure "The released weights in FP8" synthetic flash:official --fp8 --layers 12 --depth 2k \
+        --prefill 8k
     build_forms
     for form in 80 90; do
         measure "As compute_$form" "$BUILD/form-$form/rorqual" bench --device cuda \

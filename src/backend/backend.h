@@ -213,6 +213,7 @@ struct rq_peers {
 typedef struct {
     int device_number; /* as in rq_device_info */
     bool exact;        /* float32 products, and no rounding but that of cached rows */
+    bool fp8;          /* Hopper: prefill multiplies FP4 experts in FP8. Not with `exact` */
     bool plain;        /* CPU: use only the plain C twins */
     bool profile;      /* time each stage */
     int threads;       /* on the host; 0 takes what the process may use */

@@ -85,6 +85,9 @@ void cli_add_model_options(cli_parser *parser, cli_model_options *options)
         {"batch", 0, "N", "Prompt tokens read at a time (default: what suits the device)",
          .integer = &plan->batch_rows, .min = RQ_DECODE_ROWS, .max = MOST_BATCH_ROWS},
         {"exact", 0, NULL, "Compute in float32 throughout: slow, for checking", .on = &plan->exact},
+        {"fp8", 0, NULL,
+         "On an H100 or H200, read prompts with FP8 products for FP4 experts: faster, less precise",
+         .on = &plan->fp8},
     };
     cli_add_options(parser, table, RQ_COUNT(table));
     cli_add_engram_option(parser, &options->engram);

@@ -142,6 +142,7 @@ void rq_put_load(rq_buffer *out, const rq_load_command *command)
         rq_put_number(out, command->range.end[kind]);
     }
     rq_put_number(out, options->exact);
+    rq_put_number(out, options->fp8);
     rq_put_number(out, options->threads);
     rq_put_number(out, options->max_rows);
     rq_put_number(out, options->context);
@@ -167,6 +168,7 @@ void rq_take_load(rq_load_command *out, rq_fields *in, const rq_network *network
     }
     rq_backend_options *options = &out->options;
     options->exact = rq_take_flag(in, "mode");
+    options->fp8 = rq_take_flag(in, "choice of FP8");
     options->threads = rq_take_number(in, "threads", 1, RQ_MAX_CPUS);
     options->max_rows = rq_take_number(in, "batch size", RQ_DECODE_ROWS, MOST_ROWS);
     options->context = rq_take_number(in, "context", 1, RQ_MAX_CONTEXT);

@@ -20,6 +20,7 @@
 
 static struct {
     const rq_device *device;
+    rq_device_info info;
     bool real, time;
     int processors, shared_memory;
     int faults; /* of the running test */
@@ -27,17 +28,21 @@ static struct {
 
 enum { MAX_STAGES = 32 };
 
+static rq_backend_options options_for(bool exact, int context, int tails)
+{
+    return (rq_backend_options){.exact = exact,
+                                .profile = settings.time,
+                                .max_rows = MAX_ROWS,
+                                .context = context,
+                                .tails = tails,
+                                .pages = tails * RQ_CEIL_DIV(context, RQ_PAGE_TOKENS),
+                                .processors = settings.processors,
+                                .shared_memory = settings.shared_memory};
+}
+
 static void open_twins(twins *t, const rq_network *network, bool exact, int context, int tails)
 {
-    const rq_backend_options options = {.exact = exact,
-                                        .profile = settings.time,
-                                        .max_rows = MAX_ROWS,
-                                        .context = context,
-                                        .tails = tails,
-                                        .pages = tails * RQ_CEIL_DIV(context, RQ_PAGE_TOKENS),
-                                        .processors = settings.processors,
-                                        .shared_memory = settings.shared_memory};
-    twins_open(t, settings.device, network, options);
+    twins_open(t, settings.device, network, options_for(exact, context, tails));
 }
 
 static rq_model *synthetic(const char *name, int layers, int experts)
@@ -151,8 +156,10 @@ static void check_real_size(const char *name, int experts, int first_choice, int
         CHECK(&t, apart, {first_choice + 124, 1});
         CHECK(&t, fused, {first_choice + 125, 1});
         CHECK(&t, fused, {first_choice + 126, 6});
-        if (!exact)
+        if (!exact) {
+            CHECK(&t, apart, {first_choice + 132, RQ_DECODE_ROWS + 6});
             check_crowd(&t, 11, 1, apart);
+        }
         report(&t, name);
     }
     rq_model_close(model);
@@ -376,6 +383,60 @@ static void test_block_types_in_bundles_of_every_length(void **state)
     rq_model_close(model);
 }
 
+/* The prompts reach each of the loops, as above. */
+static void check_fp8(const char *name, const int *rows, size_t count)
+{
+    if (strcmp(settings.device->name, "cuda") != 0)
+        skip();
+    rq_model *model = synthetic(name, 1, 7);
+    rq_backend_options options = options_for(false, 256, 1);
+    options.fp8 = true;
+    twins t;
+    twins_open(&t, settings.device, rq_model_network(model), options);
+    for (size_t i = 0; i < count; i++)
+        CHECK(&t, (scope){0}, {0, rows[i]});
+    report(&t, name);
+    rq_model_close(model);
+}
+
+static void test_experts_in_fp8(void **state)
+{
+    (void)state;
+    const int rows[] = {70, 80, 106, 122, 145};
+    check_fp8("tiny:official", rows, RQ_COUNT(rows));
+    check_fp8("tiny:mxfp4", rows, RQ_COUNT(rows));
+}
+
+/* F16 still holds a block of 512 times the usual size. Only Hopper multiplies in FP8. */
+static void test_fp8_refuses_a_huge_block(void **state)
+{
+    (void)state;
+    if (!strstr(settings.info.details, "compute_90a"))
+        skip();
+    rq_model *model = synthetic("tiny:q2", 1, 7);
+    retyped r;
+    retype_layer(&r, rq_model_network(model), RQ_FP4);
+    *(uint8_t *)r.experts[3].down.scales += 9;
+    rq_backend_options options = options_for(false, 256, 1);
+    rq_backend *be;
+    rq_error err;
+    assert_ok(settings.device->open(&be, &r.network, &options, &err), err);
+    be->ops->close(be);
+    options.fp8 = true;
+    assert_int_equal(settings.device->open(&be, &r.network, &options, &err), RQ_ERR_UNSUPPORTED);
+    assert_non_null(strstr(err.message, "without --fp8"));
+    while (r.stored)
+        free(r.storage[--r.stored]);
+    rq_model_close(model);
+}
+
+static void test_experts_in_fp8_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_fp8("flash:official", (const int[]){70}, 1);
+}
+
 static void test_block_types_at_real_size(void **state)
 {
     (void)state;
@@ -523,13 +584,12 @@ static bool read_arguments(int argc, char **argv)
     }
     if (optind < argc)
         cmocka_set_test_filter(argv[optind]);
-    rq_device_info info;
     rq_error err;
-    if (rq_device_find(&settings.device, &info, device, &err) != RQ_OK) {
+    if (rq_device_find(&settings.device, &settings.info, device, &err) != RQ_OK) {
         print_error("%s\n", err.message);
         return false;
     }
-    print_message("device: %s\n", info.name);
+    print_message("device: %s\n", settings.info.name);
     return true;
 }
 
@@ -544,6 +604,8 @@ int main(int argc, char **argv)
         cmocka_unit_test_teardown(test_drafters, count_faults),
         cmocka_unit_test_teardown(test_block_types, count_faults),
         cmocka_unit_test_teardown(test_block_types_in_bundles_of_every_length, count_faults),
+        cmocka_unit_test_teardown(test_experts_in_fp8, count_faults),
+        cmocka_unit_test_teardown(test_fp8_refuses_a_huge_block, count_faults),
         cmocka_unit_test_teardown(test_draws, count_faults),
         cmocka_unit_test_teardown(test_flash_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_pro_at_real_size, count_faults),
@@ -551,6 +613,7 @@ int main(int argc, char **argv)
         cmocka_unit_test_teardown(test_v41_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_v41_long_caches_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_block_types_at_real_size, count_faults),
+        cmocka_unit_test_teardown(test_experts_in_fp8_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_draws_at_real_size, count_faults),
     };
     return read_arguments(argc, argv) ? cmocka_run_group_tests(tests, NULL, NULL) : 2;

@@ -4,6 +4,7 @@
  * A test is named PLACE_MODE_WHAT, where the place is a device or, for a GPU with experts on the
  * host, starts with "host". So 'cuda*' is a filter. The numbers make the GPU behave as a smaller
  * card would. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -160,6 +161,18 @@ static void odd_chunks(void **state)
 static void token_by_token(void **state)
 {
     check_goldens(*state, SINGLE);
+}
+
+/* The official code rounds every product's input to FP8, and these are its errors. They have no
+ * median, so the mean's limit serves. */
+static void in_fp8(void **state)
+{
+    const golden_limits limits = {0.14, 0.14, 3e-3, 0.965, INFINITY};
+    driver d = open_for(*state, demo, GOLDEN_PROMPTS);
+    run_prompts(&d, logits, GOLDEN_PROMPTS, WHOLE);
+    assert_golden(logits[0], GOLDEN_PROMPTS, limits);
+    assert_divergence(logits[0], reference(), GOLDEN_POSITIONS, limits.mean_kl);
+    driver_close(&d);
 }
 
 static void plain_twins(void **state)
@@ -386,6 +399,18 @@ static int run_from_disk(rq_backend_options options)
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
 
+static int run_in_fp8(rq_backend_options options)
+{
+    options.fp8 = true;
+    setting resident = {"cuda", options}, on_host = resident;
+    on_host.options.experts = (rq_expert_options){14, 14, .fixed = true};
+    const struct CMUnitTest tests[] = {
+        {"cuda_fp8_one_prefill", in_fp8, NULL, NULL, &resident},
+        {"host_fp8_one_prefill", in_fp8, NULL, NULL, &on_host},
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+
 int main(int argc, char **argv)
 {
     if (argc > 1)
@@ -406,7 +431,7 @@ int main(int argc, char **argv)
         failed += run_cases("cpu", "cpu", mode, options) +
                   run_cases(tested_gpu(), tested_gpu(), mode, options) +
                   run_with_host_experts(mode, options);
-    failed += run_from_disk(options);
+    failed += run_in_fp8(options) + run_from_disk(options);
     rq_model_close(model);
     return failed > 0;
 }

@@ -12,6 +12,7 @@ static const double IN_F32 = 1e-4;    /* only the order of the sums differs from
 static const double IN_F16 = 6e-3;    /* 3e-4 for each operand, and 2e-3 for a BF16 result */
 static const double IN_BF16 = 1.2e-2; /* 2e-3 for each operand */
 static const double IN_8_BITS = 4e-2; /* 1e-2 for the input */
+static const double IN_FP8 = 8e-2;    /* 2.6e-2 for the input */
 
 /* A back end that has the forward pass run on both twins, and compares them as it goes. */
 typedef struct {
@@ -61,6 +62,8 @@ static double rounding_of(const twins *t, const rq_tensor *weights, bool attends
 
 static double rounding_of_role(const twins *t, const rq_layer_plan *plan, rq_weight_role role)
 {
+    if (t->options.fp8 && rq_is_routed(role) && t->batch->rows > RQ_DECODE_ROWS)
+        return IN_FP8;
     return rounding_of(t, role ? rq_network_weight(t->network, plan->layer, role, 0) : NULL, false);
 }
 

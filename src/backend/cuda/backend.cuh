@@ -62,7 +62,7 @@ private:
     rq_status take_memory(rq_error *err);
     rq_status load_weights(rq_error *err);
     size_t describe_rows(const rq_batch &batch);
-    void look_up_embeddings();
+    void look_up_embeddings(int first_row, int rows);
     void guess_slots(const rq_guess_args &args, int first_span, const Drawing &drawing);
     uint8_t *cache_at(rq_cache_part part, int index) const;
 
@@ -98,6 +98,8 @@ private:
     void before_products(const rq_multiply_args &args, bool observed);
     void after_products(const rq_multiply_args &args);
     bool groups_picks() const;
+    /* Experts that cross the bus meanwhile need an SM now and then, to be rearranged. */
+    bool gives_way() const { return host_ && host_->sends_ahead(); }
 
     const LayerWeights &weights(const rq_layer_plan &plan) const
     {

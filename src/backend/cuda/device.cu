@@ -154,6 +154,10 @@ rq_status Backend::open(rq_error *err)
     Card card;
     RQ_TRY(describe_card(&card, options_, err));
     queue_.open(card, options_.profile);
+    if (options_.fp8 && card.hopper)
+        queue_.expect_fp8();
+    else if (options_.fp8 && options_.notify)
+        options_.notify("--fp8 changes nothing on this GPU; it is for the H100 and the H200");
     queue_.check(cudaEventCreateWithFlags(&inputs_read_, cudaEventDisableTiming));
     if (options_.experts.on_host)
         RQ_TRY(host_.emplace(queue_, network_, options_, weights_).assign_slots(err));

@@ -10,15 +10,27 @@ namespace
 
 constexpr int THREADS = 256;
 
+/* Four neighbouring values. */
+RQ_DEVICE float4 load_embedded(const EmbedArgs &a, size_t quad)
+{
+    if (a.type == RQ_F32)
+        return static_cast<const float4 *>(a.embedded)[quad];
+    const uint2 words = static_cast<const uint2 *>(a.embedded)[quad];
+    const auto pair = [&](uint32_t word) {
+        return a.type == RQ_F16 ? from_halves(word) : from_bfloats(word);
+    };
+    return {pair(words.x).x, pair(words.x).y, pair(words.y).x, pair(words.y).y};
+}
+
 /* Also works out each row's rotations, once for all the layers. */
 RQ_DEVICE void embed_item(Turn turn, Item item, const EmbedArgs &a)
 {
     turn.await();
     turn.admit_next();
-    const size_t row = item.x;
+    const size_t row = a.first_row + item.x;
     const int quads = a.width / 4, quad = item.y * THREADS + threadIdx.x;
     if (quad < quads) {
-        const float4 v = reinterpret_cast<const float4 *>(a.embedded)[row * quads + quad];
+        const float4 v = load_embedded(a, row * quads + quad);
         for (int stream = 0; stream < RQ_STREAMS; stream++)
             reinterpret_cast<float4 *>(a.streams)[(row * RQ_STREAMS + stream) * quads + quad] = v;
     }

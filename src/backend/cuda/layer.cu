@@ -167,7 +167,7 @@ void Backend::launch(const rq_attend_args &args)
         attend_decode(queue_, attend, rows_,
                       drafting_ ? RQ_WINDOW_SLOTS : Keys(reach_, compression).count);
     else
-        for_each_span([&](Span span) { attend_prefill(queue_, attend, span); });
+        for_each_span([&](Span span) { attend_prefill(queue_, attend, span, gives_way()); });
     if (!decoding_)
         commit(queue_, store_args(stores_[plan.layer]), rows_);
 }

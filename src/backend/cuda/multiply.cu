@@ -76,10 +76,9 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
     if (path == Path::EXACT) {
         for (const Product &p : products)
             exact_product(queue_, p, rows, weights_.books);
-    } else if (path == Path::PREFILL) { /* with few rows, one product cannot fill the card */
-        queue_.side_by_side(products.count, [&](int i) {
-            matmul(queue_, products.items[i], rows, weights_.books);
-        });
+    } else if (path == Path::PREFILL) {
+        const Fp8Inputs fp8 = queue_.card().hopper ? scratch_.fp8 : Fp8Inputs{};
+        matmul(queue_, products, rows, {weights_.books, gives_way(), fp8});
     } else {
         const decode::StagePlan plan =
             decode::plan_stage(queue_.card(), rows, weights_.books, products);

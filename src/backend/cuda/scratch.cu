@@ -1,7 +1,5 @@
 #include "backend/cuda/scratch.cuh"
 
-#include "backend/cuda/products/products.cuh"
-
 namespace rq::cuda
 {
 namespace
@@ -138,6 +136,9 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
 
     arena.rewind(shared);
     take({RQ_ACT_SHARED_HIDDEN, RQ_ACT_HIDDEN, RQ_ACT_EXPERT_OUTPUTS});
+    if (options.fp8)
+        fp8 = {arena.take<uint8_t>(std::max(bytes(RQ_ACT_INPUT), bytes(RQ_ACT_HIDDEN)) / 2),
+               arena.take<float>(picks)};
 
     arena.rewind(shared);
     take({RQ_ACT_RAW_LATENT, RQ_ACT_RAW_KV, RQ_ACT_POOL, RQ_ACT_INDEX_POOL, RQ_ACT_LATENT,

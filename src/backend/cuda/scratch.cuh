@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/experts/on_host.cuh"
+#include "backend/cuda/products/products.cuh"
 #include "backend/cuda/runtime/arena.cuh"
 #include "backend/cuda/sampling/draw.cuh"
 #include "backend/cuda/stages.cuh"
@@ -32,6 +33,7 @@ struct Scratch {
     IndexScratch index;
     void *work; /* the indexer's scores, and then attention's scratch */
     Routing routing;
+    Fp8Inputs fp8;     /* null unless the options ask for it */
     unsigned *barrier; /* between two stages that share a launch */
     void *head_input;  /* [64][width] */
     float *logits;     /* [64][logit_pitch] */

@@ -16,12 +16,14 @@ struct Span {
 /* ---- embed.cu ---- */
 
 struct EmbedArgs {
-    float *streams;        /* [rows][4][width] */
-    float2 *turns;         /* [tables][table_rows][32] */
-    const float *embedded; /* [rows][width], in pinned host memory */
-    const float *rates;    /* [tables][32] */
+    float *streams;       /* [rows][4][width] */
+    float2 *turns;        /* [tables][table_rows][32] */
+    const void *embedded; /* [rows][width], in pinned host memory */
+    rq_type type;         /* of those: F32, F16 or BF16 */
+    const float *rates;   /* [tables][32] */
     Rows rows;
     int width, tables, table_rows;
+    int first_row;
 };
 void embed(Queue &queue, const EmbedArgs &args, int rows);
 
@@ -158,7 +160,8 @@ struct AttendArgs {
 size_t attend_decode_scratch(int heads);
 void attend_decode(Queue &queue, const AttendArgs &args, int rows, int most_keys);
 size_t attend_prefill_scratch(int max_rows, int most_visible);
-void attend_prefill(Queue &queue, const AttendArgs &args, Span span);
+/* `gives_way` is as in MatmulOptions. */
+void attend_prefill(Queue &queue, const AttendArgs &args, Span span, bool gives_way);
 void attend_exact(Queue &queue, const AttendArgs &args, int rows);
 
 /* ---- experts/route.cu ---- */

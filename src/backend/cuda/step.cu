@@ -23,6 +23,12 @@ int rounded_reach(int position, int context)
     return std::min(reach, context - 1);
 }
 
+/* The type in which rows of the embedding table cross the bus. */
+rq_type crossing_type(const rq_tensor &table)
+{
+    return table.type == RQ_F16 || table.type == RQ_BF16 ? table.type : RQ_F32;
+}
+
 } // namespace
 
 /* Writes the pinned copy of Rows, and returns its size in words. */
@@ -53,18 +59,25 @@ size_t Backend::describe_rows(const rq_batch &batch)
 }
 
 /* The table stays on the host: a step reads a few rows of its gigabyte. */
-void Backend::look_up_embeddings()
+void Backend::look_up_embeddings(int first_row, int rows)
 {
-    const rq_task look_up = [](void *context, size_t row, int) {
-        const Backend &self = *static_cast<const Backend *>(context);
-        rq_tensor_row(self.embedded_ + row * self.shape_.width,
-                      &self.network_.weights[RQ_W_EMBEDDING], self.batch_->tokens[row]);
+    auto look_up = [&](size_t i) {
+        const rq_tensor &table = network_.weights[RQ_W_EMBEDDING];
+        const size_t row = first_row + i, bytes = rq_tensor_row_bytes(&table);
+        if (crossing_type(table) == table.type)
+            memcpy(reinterpret_cast<uint8_t *>(embedded_) + row * bytes,
+                   table.data + batch_->tokens[row] * bytes, bytes);
+        else
+            rq_tensor_row(embedded_ + row * shape_.width, &table, batch_->tokens[row]);
     };
-    if (rows_ > RQ_DECODE_SPAN)
-        rq_pool_for(pool_, rows_, look_up, this);
+    const rq_task task = [](void *context, size_t i, int) {
+        (*static_cast<decltype(look_up) *>(context))(i);
+    };
+    if (rows > RQ_DECODE_SPAN)
+        rq_pool_for(pool_, rows, task, &look_up);
     else
-        for (int row = 0; row < rows_; row++)
-            look_up(this, row, 0);
+        for (int i = 0; i < rows; i++)
+            look_up(i);
 }
 
 bool Backend::begin(const rq_batch *batch, int replay_key)
@@ -83,7 +96,8 @@ bool Backend::begin(const rq_batch *batch, int replay_key)
     queue_.check(cudaEventSynchronize(inputs_read_));
     queue_.copy(scratch_.row_words, row_words_, describe_rows(*batch) * sizeof(int));
     queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
-    look_up_embeddings();
+    if (decoding_) /* a replayed step launches nothing, so this cannot wait until it does */
+        look_up_embeddings(0, rows_);
     if (drafting_) /* its stages see a window and no further */
         reach_ = RQ_WINDOW;
     else if (decoding_)
@@ -119,16 +133,25 @@ void Backend::lower()
 void Backend::launch(Embed)
 {
     queue_.stage("embed", 1.0 * rows_ * RQ_STREAMS * shape_.width * sizeof(float));
-    embed(queue_,
-          {act(RQ_ACT_STREAMS).row<float>(0),
-           scratch_.turns,
-           embedded_,
-           weights_.rope_rates,
-           {scratch_.row_words},
-           shape_.width,
-           weights_.rope_tables,
-           options_.max_rows},
-          rows_);
+    /* The device reads one run of a prompt's rows while the host looks up the next. */
+    constexpr int RUN = 1024;
+    for (int first = 0; first < rows_; first += RUN) {
+        const int rows = std::min(RUN, rows_ - first);
+        if (!decoding_)
+            look_up_embeddings(first, rows);
+        embed(queue_,
+              {act(RQ_ACT_STREAMS).row<float>(0),
+               scratch_.turns,
+               embedded_,
+               crossing_type(network_.weights[RQ_W_EMBEDDING]),
+               weights_.rope_rates,
+               {scratch_.row_words},
+               shape_.width,
+               weights_.rope_tables,
+               options_.max_rows,
+               first},
+              rows);
+    }
     if (!on_record_) /* the host can prepare the next batch while this one runs */
         queue_.check(cudaEventRecord(inputs_read_, queue_.stream()));
 }

@@ -145,9 +145,10 @@ rq_status rq_cache_key(uint64_t *out, const rq_network *network, const rq_backen
 
     /* Field by field: a key must outlive changes to the structs. */
     const rq_shape *s = &network->shape;
-    const float settings[] = {options->exact, s->heads,        s->groups,
-                              s->top_k,       s->experts_used, s->sinkhorn_iterations,
-                              s->norm_eps,    s->mix_eps,      s->route_scale};
+    const int precision = options->exact - options->fp8;
+    const float settings[] = {precision,   s->heads,        s->groups,
+                              s->top_k,    s->experts_used, s->sinkhorn_iterations,
+                              s->norm_eps, s->mix_eps,      s->route_scale};
     *out = XXH3_64bits_withSeed(settings, sizeof settings, h.sum);
     for (int layer = 0; layer < rq_layers_and_stages(network); layer++) {
         const rq_layer_plan *l = rq_plan_of_layer(network, layer);

@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
     const char *device; /* "auto", "cpu" or "cuda" */
     int threads;
-    bool exact;
+    bool exact, fp8;
     int processors, shared_memory; /* to behave as a smaller GPU would; see rq_backend_options */
     size_t gpu_memory;             /* the most to take on a GPU */
     size_t host_memory;            /* the most that the process may have resident */

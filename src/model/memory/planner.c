@@ -316,6 +316,7 @@ static rq_status plan_on(const planner *p, const rq_device *device, const rq_dev
         .on_host = device->is_host,
         .options = {.device_number = info->number,
                     .exact = request->exact,
+                    .fp8 = request->fp8 && !request->exact,
                     .processors = request->processors,
                     .shared_memory = request->shared_memory,
                     .threads = request->threads,

@@ -91,49 +91,193 @@ RQ_DEVICE void store_head(const IndexArgs &a, size_t row, int head, IndexCodes c
         a.weights[row * MOST_HEADS + head] = weight;
 }
 
-/* Item x is a row, and each of its warps takes WARP_HEADS heads. */
-template <int WARP_HEADS>
+/* Item x is a row, and each of its warps takes a head. */
 RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
 {
     turn.admit_next();
     const size_t row = item.x;
-    const int first_head = (item.y * ROUND_WARPS + warp_id()) * WARP_HEADS;
-    float2 turns[2], pairs[WARP_HEADS][2];
-    float weights[WARP_HEADS];
+    const int head = item.y * ROUND_WARPS + warp_id();
+    float2 turns[2], pairs[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         const int rope_pair = 2 * lane_id() + i - INDEX_FIRST_ROPE_PAIR;
         turns[i] = rope_pair < 0 ? float2{1, 0} : a.state.turns[row * RQ_ROPE_PAIRS + rope_pair];
     }
-#pragma unroll
-    for (int h = 0; h < WARP_HEADS; h++)
-        weights[h] = first_head + h < a.heads ? a.raw_weights.row<float>(row)[first_head + h] : 0;
+    const float weight = head < a.heads ? a.raw_weights.row<float>(row)[head] : 0;
     turn.await();
+    if (head < a.heads)
 #pragma unroll
-    for (int i = 0; i < 2 * WARP_HEADS; i++) {
-        const int head = first_head + i / 2;
-        pairs[i / 2][i % 2] =
-            head < a.heads
-                ? a.raw_queries.from_col(head * RQ_INDEX_DIM).load(row, 2 * lane_id() + i % 2)
-                : float2{};
-    }
-#pragma unroll
-    for (int h = 0; h < WARP_HEADS; h++) {
-        const float2 u = pairs[h][0], v = pairs[h][1];
-        if (a.state.faults)
-            a.state.faults->expect_finite(weights[h] + u.x + u.y + v.x + v.y);
-        store_head(
-            a, row, first_head + h,
-            round_for_index(rotated(u, turns[0]), rotated(v, turns[1]), a.state.plan.hadamard),
-            weights[h]);
-    }
+        for (int i = 0; i < 2; i++)
+            pairs[i] = a.raw_queries.from_col(head * RQ_INDEX_DIM).load(row, 2 * lane_id() + i);
+    const float2 u = pairs[0], v = pairs[1];
+    if (a.state.faults)
+        a.state.faults->expect_finite(weight + u.x + u.y + v.x + v.y);
+    store_head(a, row, head,
+               round_for_index(rotated(u, turns[0]), rotated(v, turns[1]), a.state.plan.hadamard),
+               weight);
 }
 
-template <int WARP_HEADS>
 __global__ void __launch_bounds__(ROUND_WARPS *WARP)
     round_kernel(Turn turn, const __grid_constant__ IndexArgs a)
 {
-    round_item<WARP_HEADS>(turn, Item::of_this_block(), a);
+    round_item(turn, Item::of_this_block(), a);
+}
+
+/* The same for prefill, where instructions count and not their latency. A quad has the head, and
+ * its lane q the q-th group of each block. In F16_PAIRS those lie together, and so they do in the
+ * rounded query. */
+class QuadHead
+{
+public:
+    /* Returns a sum of the lane's values, to show whether they are finite. */
+    RQ_DEVICE float load(const uint4 *head)
+    {
+        float sum = 0;
+#pragma unroll
+        for (int pair = 0; pair < PAIRS; pair++) {
+            const uint4 words = head[q() * PAIRS + pair];
+#pragma unroll
+            for (int block = 0; block < BLOCKS; block++) {
+                const float2 v = from_halves(word_of(words, block));
+                at(block, 2 * pair) = v.x, at(block, 2 * pair + 1) = v.y;
+                sum += v.x + v.y;
+            }
+        }
+        return sum;
+    }
+
+    RQ_DEVICE void rotate(const float2 *turns)
+    {
+        constexpr int BLOCK_PAIRS = RQ_INDEX_BLOCK / 2, FIRST = INDEX_FIRST_ROPE_PAIR / BLOCK_PAIRS;
+#pragma unroll
+        for (int block = FIRST; block < BLOCKS; block++)
+#pragma unroll
+            for (int pair = 0; pair < PAIRS; pair++) {
+                float &x = at(block, 2 * pair), &y = at(block, 2 * pair + 1);
+                const float2 v =
+                    rotated({x, y}, turns[(block - FIRST) * BLOCK_PAIRS + q() * PAIRS + pair]);
+                x = v.x, y = v.y;
+            }
+    }
+
+    RQ_DEVICE void hadamard()
+    {
+        butterflies<1, GROUP_COLS>();
+#pragma unroll
+        for (int distance = 1; distance < QUAD; distance *= 2)
+#pragma unroll
+            for (float &x : values_)
+                x = fmaf(q() & distance ? -1 : 1, x, __shfl_xor_sync(ALL_LANES, x, distance));
+        butterflies<GROUP_COLS, VALUES>();
+#pragma unroll
+        for (float &x : values_)
+            x *= HADAMARD_FACTOR;
+    }
+
+    /* To FP4. Returns the scale that FP8 sets aside. */
+    RQ_DEVICE float round()
+    {
+        uint8_t scales[BLOCKS], most = 0;
+#pragma unroll
+        for (int block = 0; block < BLOCKS; block++) {
+            float largest = 0;
+#pragma unroll
+            for (int i = 0; i < GROUP_COLS; i++)
+                largest = fmaxf(largest, fabsf(at(block, i)));
+            scales[block] = rq_e2m1_block_scale(lanes_max<QUAD>(largest));
+            most = max(most, scales[block]);
+        }
+#pragma unroll
+        for (int block = 0; block < BLOCKS; block++) {
+            const float scale = rq_e8m0_to_float(scales[block]);
+            const float factor = IN_FP8 ? scale * inverse_scale(most) * FP8_HEADROOM : scale;
+#pragma unroll
+            for (int i = 0; i < GROUP_COLS; i++)
+                at(block, i) = nearest_e2m1(at(block, i) * inverse_scale(scales[block])) * factor;
+        }
+        return IN_FP8 ? rq_e8m0_to_float(most) : 1;
+    }
+
+    /* See query_place. */
+    RQ_DEVICE void store(uint4 *head)
+    {
+        constexpr int CHUNKS = HEAD_CHUNKS / QUAD;
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            uint32_t words[BLOCKS];
+#pragma unroll
+            for (int block = 0; block < BLOCKS; block++) {
+                const float *v = &at(block, chunk * PAIRS / CHUNKS);
+                if constexpr (IN_FP8)
+                    words[block] = __nv_fp8x4_e4m3(float4{v[0], v[4], v[1], v[5]}).__x;
+                else
+                    words[block] = to_halves(v[0], v[4]);
+            }
+            head[q() * CHUNKS + chunk] = {words[0], words[1], words[2], words[3]};
+        }
+    }
+
+private:
+    static constexpr int BLOCKS = RQ_INDEX_DIM / RQ_INDEX_BLOCK, PAIRS = GROUP_COLS / 2;
+    static constexpr int VALUES = BLOCKS * GROUP_COLS;
+    static constexpr float HADAMARD_FACTOR = 0.08838834764831845F; /* 1 / sqrt(128) */
+
+    static RQ_DEVICE int q()
+    {
+        return lane_id() % QUAD;
+    }
+    RQ_DEVICE float &at(int block, int i)
+    {
+        return values_[block * GROUP_COLS + i];
+    }
+
+    /* For |x| up to 6. A sum with a number whose last place is FP4's at x does the rounding. */
+    static RQ_DEVICE float nearest_e2m1(float x)
+    {
+        constexpr uint32_t EXPONENT = 0x7F800000;
+        const float large = 0x1.8p22F * fmaxf(__uint_as_float(__float_as_uint(x) & EXPONENT), 1);
+        return __fadd_rn(x, large) - large;
+    }
+
+    template <int FIRST_DISTANCE, int END>
+    RQ_DEVICE void butterflies()
+    {
+#pragma unroll
+        for (int distance = FIRST_DISTANCE; distance < END; distance *= 2)
+#pragma unroll
+            for (int i = 0; i < VALUES; i++)
+                if (!(i & distance)) {
+                    const float x = values_[i], y = values_[i + distance];
+                    values_[i] = x + y, values_[i + distance] = x - y;
+                }
+    }
+
+    float values_[VALUES] = {};
+};
+
+/* A block takes FEW_HEADS heads of row x. */
+__global__ void __launch_bounds__(FEW_HEADS *QUAD)
+    round_prefill_kernel(Turn turn, const __grid_constant__ IndexArgs a)
+{
+    turn.admit_next();
+    turn.await();
+    const size_t row = blockIdx.x;
+    const int head = blockIdx.y * FEW_HEADS + threadIdx.x / QUAD;
+    QuadHead values;
+    float weight = 0;
+    if (head < a.heads) {
+        weight = a.raw_weights.row<float>(row)[head];
+        const float sum = values.load(a.raw_queries.from_col(head * RQ_INDEX_DIM).row<uint4>(row));
+        if (a.state.faults)
+            a.state.faults->expect_finite(weight + sum);
+    }
+    values.rotate(a.state.turns + row * RQ_ROPE_PAIRS);
+    if (a.state.plan.hadamard)
+        values.hadamard();
+    weight *= values.round();
+    values.store(static_cast<uint4 *>(a.queries) + (row * MOST_HEADS + head) * HEAD_CHUNKS);
+    if (lane_id() % QUAD == 0)
+        a.weights[row * MOST_HEADS + head] = weight;
 }
 
 /* Which rows of the batch a launch scores. Block row y takes `block_tokens` of one sequence. */
@@ -273,7 +417,8 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
     ring.start(fill);
 #pragma unroll 1
     for (int token = 0; token < tokens; token++) {
-        ring.advance(token, fill);
+        ring.await();
+        ring.refill(token, fill);
         const float2 *stored =
             reinterpret_cast<const float2 *>(memory + (ring.stage(token) - ring.base) + WEIGHTS_AT);
         float2 weights[HEADS / MMA_COLS];
@@ -403,11 +548,10 @@ void round_index_queries(Queue &queue, const IndexArgs &args, int rows)
     queue.stage("index queries",
                 2.0 * rows * args.heads * RQ_INDEX_DIM * args.raw_queries.value_bytes());
     const int heads = args.heads <= FEW_HEADS ? FEW_HEADS : MOST_HEADS;
-    constexpr int SEVERAL = FEW_HEADS / ROUND_WARPS;
-    const bool few_rows = rows <= RQ_DECODE_ROWS;
-    queue.launch(few_rows ? round_kernel<1> : round_kernel<SEVERAL>,
-                 {dim3(rows, heads / ROUND_WARPS / (few_rows ? 1 : SEVERAL)), ROUND_WARPS * WARP},
-                 args);
+    if (args.raw_queries.format == Format::F16_PAIRS)
+        queue.launch(round_prefill_kernel, {dim3(rows, heads / FEW_HEADS), FEW_HEADS * QUAD}, args);
+    else
+        queue.launch(round_kernel, {dim3(rows, heads / ROUND_WARPS), ROUND_WARPS * WARP}, args);
 }
 
 void select_decode(Queue &queue, const IndexArgs &args, int rows, int reach, double mean_position)

@@ -51,6 +51,8 @@ public:
     /* Sleeps until a recorded step is over, which leaves the host all its cores. True if the step
      * was abandoned. */
     bool await_step();
+    /* Whether some layer's experts cross during the step's other work. */
+    bool sends_ahead() const;
     /* Around a layer's two products. If somebody will look between them, the CPU takes no part. */
     void before_up(int layer, const Routing &routing, Operand input, bool observed);
     void before_down(int layer);

@@ -69,6 +69,14 @@ bool HostExperts::crosses_whole(int layer) const
     return !decoding_ && (rows_ > RQ_SHARED_ROWS || host_slots(layer) * ROWS_TO_HIDE_ONE <= rows_);
 }
 
+bool HostExperts::sends_ahead() const
+{
+    for (int layer = 0; layer < network_.layer_count; layer++)
+        if (host_slots(layer) && crosses_whole(layer))
+            return true;
+    return false;
+}
+
 /* The host enqueues far ahead of the device, so the lanes start as soon as the last staged experts
  * are done with. If those had another layout, either half may lie over both of theirs. */
 void HostExperts::send_whole(int layer, Half half)

@@ -76,6 +76,7 @@ private:
 struct Faults {
     bool large_weights; /* not finite, or too far above the rest of their matrix for F16 */
     bool tiny_weights;  /* so far below the rest that F16 loses them */
+    bool beyond_fp8;    /* FP4 weights too far above the rest for products in FP8 */
     bool not_finite;    /* a value that a choice would have passed over: a score, or a logit */
 
     RQ_DEVICE void expect_finite(float x)

@@ -38,13 +38,18 @@ struct SlabRing {
         }
     }
 
-    /* Makes stage i ready, and starts a later one. */
-    template <class Fill>
-    RQ_DEVICE void advance(int i, Fill fill) const
+    /* Makes the next stage ready. */
+    RQ_DEVICE void await() const
     {
         await_copies<AHEAD - 1>();
         release_slabs();
-        __syncthreads(); /* stage i is whole, and every warp is done with the one to be refilled */
+        __syncthreads(); /* it is whole, and every warp is done with the one to be refilled */
+    }
+
+    /* Once stage i is ready, starts a later one. */
+    template <class Fill>
+    RQ_DEVICE void refill(int i, Fill fill) const
+    {
         fill(i + AHEAD);
         commit_copies();
     }

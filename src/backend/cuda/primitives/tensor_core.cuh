@@ -175,10 +175,14 @@ RQ_DEVICE void wgmma(float *sums, const Fragment &left, uint64_t descriptor)
 template <int COLS>
 RQ_DEVICE void wgmma_fp8(float *sums, const Fragment &left, uint64_t descriptor)
 {
-    static_assert(COLS == 32 || COLS == 64);
+    static_assert(COLS == 32 || (COLS >= 64 && COLS <= 128 && COLS % 16 == 0));
     constexpr bool TRANSPOSE = false;
     RQ_WGMMA(32, "k32.f32.e4m3.e4m3", 16, "{%16, %17, %18, %19}, %20, 1, 1, 1");
     RQ_WGMMA(64, "k32.f32.e4m3.e4m3", 32, "{%32, %33, %34, %35}, %36, 1, 1, 1");
+    RQ_WGMMA(80, "k32.f32.e4m3.e4m3", 40, "{%40, %41, %42, %43}, %44, 1, 1, 1");
+    RQ_WGMMA(96, "k32.f32.e4m3.e4m3", 48, "{%48, %49, %50, %51}, %52, 1, 1, 1");
+    RQ_WGMMA(112, "k32.f32.e4m3.e4m3", 56, "{%56, %57, %58, %59}, %60, 1, 1, 1");
+    RQ_WGMMA(128, "k32.f32.e4m3.e4m3", 64, "{%64, %65, %66, %67}, %68, 1, 1, 1");
 }
 // clang-format on
 

@@ -60,8 +60,20 @@ struct Products {
 void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books,
             bool follows);
 
+/* Device memory for a copy of one routed product's inputs. */
+struct Fp8Inputs {
+    uint8_t *codes;
+    float *factors; /* one for each row */
+};
+
+struct MatmulOptions {
+    const rq_codebooks *books;
+    bool gives_way; /* no block may stay on its SM for long: other streams' kernels need one */
+    Fp8Inputs fp8;  /* unless null, FP4 experts are multiplied in FP8, which needs Hopper */
+};
+
 /* For prefill: bound by the tensor cores. Inputs are F16_PAIRS. */
-void matmul(Queue &queue, const Product &product, int rows, const rq_codebooks *books);
+void matmul(Queue &queue, const Products &products, int rows, const MatmulOptions &options);
 
 /* For exact mode: F32 throughout, on weights as filed. */
 void exact_product(Queue &queue, const Product &product, int rows, const rq_codebooks *books);

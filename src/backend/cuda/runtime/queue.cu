@@ -16,13 +16,17 @@ __global__ void stamp_kernel(Turn turn)
 }
 
 /* A value that is not finite is one step's fault, so it is forgotten once somebody has heard. */
-rq_status report_faults(Faults &faults, rq_error *err)
+rq_status report_faults(Faults &faults, bool in_fp8, rq_error *err)
 {
     if (faults.large_weights)
         return rq_fail(err, RQ_ERR_UNSUPPORTED,
                        "some weights are not finite, or so much larger than the rest of their "
                        "matrix that the GPU's 16-bit products cannot hold them; check the file, or "
                        "use --exact or --device cpu");
+    if (faults.beyond_fp8 && in_fp8)
+        return rq_fail(err, RQ_ERR_UNSUPPORTED,
+                       "some experts' weights are so much larger than the rest of their matrix "
+                       "that FP8 cannot hold them; run without --fp8");
     return err && std::exchange(faults.not_finite, false) ? rq_fail_not_finite(err) : RQ_OK;
 }
 
@@ -61,7 +65,8 @@ bool Queue::check(cudaError_t result)
 rq_status Queue::finish(rq_error *err)
 {
     if (check(cudaStreamSynchronize(stream_))) {
-        const rq_status status = faults_ ? report_faults(*faults_, err) : RQ_OK; /* if it opened */
+        const rq_status status =
+            faults_ ? report_faults(*faults_, in_fp8_, err) : RQ_OK; /* if it opened */
         if (!err || step_status_ == RQ_OK)
             return status;
         *err = step_error_;

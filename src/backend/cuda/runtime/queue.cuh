@@ -88,6 +88,8 @@ public:
         step_status_ = status, step_error_ = why;
     }
     rq_status finish(rq_error *err);
+    /* From now on `finish` also reports weights that FP8 cannot hold. */
+    void expect_fp8() { in_fp8_ = true; }
     /* For kernels to write. `finish` reports all but tiny weights. */
     Faults *faults() const { return faults_; }
 
@@ -158,7 +160,7 @@ private:
     rq_status step_status_ = RQ_OK;
     rq_error step_error_{};
     Faults *faults_ = nullptr;
-    bool overlap_ = false;
+    bool overlap_ = false, in_fp8_ = false;
     std::vector<const void *> prepared_;
 
     uint64_t *stamps_ = nullptr; /* on the device, one a stage; null unless profiling */

@@ -8,14 +8,15 @@
  * With a few picks for each expert, the time goes into expanding the weights. Bundles are then
  * short, which leaves an SM the registers for two blocks.
  *
- * There are two kernels, which share multiply.cuh and write.cuh. In one_job.cu a block does one
- * job, and its warps take turns at fetching and multiplying. In many_jobs.cu, for Hopper, a block
- * stays for job after job, and a third team does the fetching. */
+ * The kernels share multiply.cuh and write.cuh. In in_turn.cu a block's warps take turns at
+ * fetching and multiplying. In many_jobs.cu and half_jobs.cu, for Hopper, another team does the
+ * fetching. */
 #pragma once
 
 #include "backend/cuda/primitives/handover.cuh"
 #include "backend/cuda/products/products.cuh"
 #include "backend/cuda/weights/codec/codecs.cuh"
+#include "backend/cuda/weights/codec/fp4_as_fp8.cuh"
 
 namespace rq::cuda::prefill
 {
@@ -27,9 +28,14 @@ constexpr int WARP_TILES = 2;
 constexpr int JOB_TILES = WARPS * WARP_TILES, JOB_ROWS = JOB_TILES * TILE_ROWS;
 constexpr int STEP_CHUNKS = STEP_COLS / GROUP_COLS;
 
-/* A step's inputs: two slabs, each with a line for every member of the bundle. */
-template <int BUNDLE>
-constexpr int SLABS_BYTES = STEP_COLS / SLAB_VALUES *BUNDLE *SLAB_LINE;
+template <class C>
+constexpr bool IN_FP8 = std::is_same_v<C, Fp4AsFp8Codec>;
+
+/* A step's inputs: two slabs, or one in FP8, each with a line for every member of the bundle. */
+template <class C>
+constexpr int STEP_SLABS = IN_FP8<C> ? 1 : STEP_COLS / SLAB_VALUES;
+template <class C, int BUNDLE>
+constexpr int SLABS_BYTES = STEP_SLABS<C> *BUNDLE *SLAB_LINE;
 
 /* Under a byte a weight, as routed experts have. */
 template <class C>
@@ -40,14 +46,27 @@ constexpr bool NARROW = C::PANEL_BYTES < TILE_ROWS *PANEL_COLS;
 struct Plan : Product {
     int rows, bundle_size, cols;
     const rq_codebooks *books;
+    bool gives_way; /* see MatmulOptions */
+    /* If not null the input is in FP8, its stride counts pairs, and each row has a factor. */
+    const float *input_factors;
 
     __host__ __device__ int jobs_per_bundle() const { return RQ_CEIL_DIV(weights.rows, cols); }
     int max_jobs() const { return max_bundles(rows, bundle_size) * jobs_per_bundle(); }
+    /* To launch, of a kernel whose blocks can stay, if the card holds that many. */
+    int blocks(int room) const { return gives_way ? max_jobs() : RQ_MIN(max_jobs(), room); }
 
     RQ_DEVICE int panels() const { return weights.cols / PANEL_COLS; }
     RQ_DEVICE int bundles() const
     {
         return routed() ? *routing.bundle_count : RQ_CEIL_DIV(rows, bundle_size);
+    }
+
+    /* The number of a block's job after that one, for one thread to ask. Experts' bundles differ in
+     * length, so their jobs go to whichever block is ready. Each job makes one claim, and the last
+     * clears the count. */
+    RQ_DEVICE int job_after(int number, int jobs) const
+    {
+        return gridDim.x + (routed() ? atomicInc(routing.claims, jobs - 1) : number);
     }
 
     /* A warp's tile i is in this matrix, at this place among the job's. A team's results must lie
@@ -61,9 +80,17 @@ struct Plan : Product {
     }
 };
 
-void launch_one_job_each(Queue &queue, const Plan &plan);
+void launch_in_turn(Queue &queue, const Plan &plan);
 /* For Hopper, and any codec but BLOCKS. */
 void launch_many_jobs_each(Queue &queue, const Plan &plan);
+
+/* For Hopper, and routed products of FP4 weights: has the plan read a copy of its input in FP8. */
+void round_inputs(Queue &queue, Plan &plan, Fp8Inputs room);
+
+/* For Hopper, and plans whose jobs give 128 columns. A plan takes half_jobs() blocks. */
+bool has_half_jobs(const Product &product);
+int half_jobs(const Plan &plan);
+void launch_half_a_job_each(Queue &queue, const std::vector<Plan> &plans);
 
 /* In shared memory. */
 template <int BUNDLE>
@@ -73,7 +100,7 @@ struct Job {
     /* For each member of the bundle: */
     uint32_t input_chunks[BUNDLE]; /* where its input starts, in units of 16 bytes */
     int output_rows[BUNDLE];
-    alignas(8) float factors[BUNDLE]; /* what gives the number to store: after SwiGLU, if any */
+    alignas(8) float factors[BUNDLE]; /* what gives the number to store, or to put into SwiGLU */
 
     /* Thread i of at least BUNDLE calls it. */
     RQ_DEVICE void describe(const Plan &p, int number, int bundles, int i)
@@ -93,7 +120,18 @@ struct Job {
         input_chunks[i] =
             p.input_row(row) * (p.input.stride / GROUP_COLS) + p.input_col(col) / GROUP_COLS;
         output_rows[i] = row;
-        factors[i] = (p.gated() ? 1 : p.factor(row)) * power_of_two(-p.output.exponent);
+        factors[i] = (p.input_factors ? p.input_factors[p.input_row(row)] : 1) *
+                     (p.gated() ? 1 : p.factor(row) * power_of_two(-p.output.exponent));
+    }
+
+    /* What `write` needs of another. Thread i takes what it described, so no barrier need follow
+     * before it describes the next. */
+    RQ_DEVICE void copy(const Job &from, int i)
+    {
+        if (i == 0)
+            first_col = from.first_col, count = from.count;
+        if (i < BUNDLE)
+            output_rows[i] = from.output_rows[i], factors[i] = from.factors[i];
     }
 };
 
@@ -113,7 +151,9 @@ public:
             starts_[n] = job.input_chunks[i / SLAB_CHUNKS + n * APART];
     }
 
-    RQ_DEVICE void start_step(uint32_t slabs)
+    /* The next SLABS, which lie one after another. */
+    template <int SLABS>
+    RQ_DEVICE void start(uint32_t slabs)
     {
         uint32_t to = slabs + to_;
         /* Or the compiler would work these two out anew for each copy. */
@@ -121,12 +161,13 @@ public:
 #pragma unroll
         for (int n = 0; n < BUNDLE / APART; n++) {
             const uint4 *from = from_ + starts_[n];
-            if (n * APART < lines_) {
-                copy_async(to + n * APART * SLAB_LINE, from);
-                copy_async(to + (BUNDLE + n * APART) * SLAB_LINE, from + SLAB_CHUNKS);
-            }
+            if (n * APART < lines_)
+#pragma unroll
+                for (int slab = 0; slab < SLABS; slab++)
+                    copy_async(to + (slab * BUNDLE + n * APART) * SLAB_LINE,
+                               from + slab * SLAB_CHUNKS);
         }
-        from_ += STEP_CHUNKS;
+        from_ += SLABS * SLAB_CHUNKS;
     }
 
 private:

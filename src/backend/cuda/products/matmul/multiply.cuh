@@ -2,11 +2,13 @@
  *
  *     take(panel, half)    gives the step's slabs, once they are whole
  *     raw(half, i)         is then the lane's share of the warp's tile i
- *     release()            hears that the oldest step in use has been multiplied
+ *     midway(panel, half)  hears that half of the step has been expanded, by add_step
+ *     release(half)        hears that the oldest step in use has been multiplied
  */
 #pragma once
 
 #include "backend/cuda/products/matmul/job.cuh"
+#include "backend/cuda/weights/codec/small_q2_k.cuh"
 
 namespace rq::cuda::prefill
 {
@@ -31,28 +33,66 @@ template <int BUNDLE>
 constexpr bool IN_BACKGROUND = ASYNC_PRODUCTS &&BUNDLE > SHORT_BUNDLE;
 
 /* sums += a step's group of that number, times the first ROWS lines of its slabs. */
-template <int BUNDLE, int ROWS>
+template <class C, int BUNDLE, int ROWS>
 RQ_DEVICE void add_group(Sums<ROWS> &sums, const Groups &groups, int group, uint32_t slabs)
 {
     const uint32_t slab = slabs + group / 2 * BUNDLE * SLAB_LINE;
     const int depth = group % 2 * 2;
-    if constexpr (ROWS == MMA_COLS) { /* one load has both depths */
-        const uint4 right =
-            load_matrices(slab + slab_offset(lane_id() % 8, 2 * depth + lane_id() / 8));
-#pragma unroll
-        for (int i = 0; i < WARP_TILES; i++) {
-            mma(sums[i], groups[i].fragments[0], right.x, right.y);
-            mma(sums[i], groups[i].fragments[1], right.z, right.w);
-        }
-    } else {
+    constexpr int EVEN_ROWS = ROWS - ROWS % (2 * MMA_COLS);
+    if constexpr (EVEN_ROWS > 0)
 #pragma unroll
         for (int d = 0; d < 2; d++) {
             const Fragment left[] = {groups[0].fragments[d], groups[1].fragments[d]};
-            if constexpr (IN_BACKGROUND<BUNDLE>)
+            if constexpr (IN_FP8<C>)
+#pragma unroll
+                for (int i = 0; i < WARP_TILES; i++)
+                    slab_product_fp8<ROWS>(sums[i], left[i], slab, depth + d);
+            else if constexpr (IN_BACKGROUND<BUNDLE>)
                 slab_product<ROWS>(sums, left, slab, depth + d);
             else
-                warp_slab_product<ROWS>(sums, left, slab, depth + d);
+                warp_slab_product<EVEN_ROWS>(sums, left, slab, depth + d);
         }
+    if constexpr (EVEN_ROWS < ROWS) { /* of the last eight, one load has both depths */
+        const uint4 right = load_matrices(slab + EVEN_ROWS * SLAB_LINE +
+                                          slab_offset(lane_id() % 8, 2 * depth + lane_id() / 8));
+#pragma unroll
+        for (int i = 0; i < WARP_TILES; i++) {
+            mma(&sums[i][EVEN_ROWS / 2], groups[i].fragments[0], right.x, right.y);
+            mma(&sums[i][EVEN_ROWS / 2], groups[i].fragments[1], right.z, right.w);
+        }
+    }
+}
+
+template <class C, int BUNDLE, int ROWS, class Feed>
+RQ_DEVICE void add_step(Sums<ROWS> &sums, int panel, int half, uint32_t slabs, Feed &feed,
+                        uint32_t table)
+{
+    if constexpr (IN_BACKGROUND<BUNDLE>)
+        begin_products();
+#pragma unroll
+    for (int group = 0; group < LANE_GROUPS; group++) {
+        Groups groups;
+        expand<C>(groups, feed, half, group, table);
+        add_group<C, BUNDLE, ROWS>(sums, groups, group, slabs);
+        if (group + 1 == LANE_GROUPS / 2)
+            feed.midway(panel, half);
+    }
+    if constexpr (IN_BACKGROUND<BUNDLE>) {
+        commit_products();
+        await_products<0>();
+    }
+    feed.release(half);
+}
+
+/* `slabs` are those of its first step, which has been taken. */
+template <class C, int BUNDLE, int ROWS, class Feed>
+RQ_DEVICE void add_panel(Sums<ROWS> &sums, int panel, uint32_t slabs, Feed &feed, uint32_t table)
+{
+#pragma unroll
+    for (int half = 0; half < PANEL_STEPS; half++) {
+        if (half)
+            slabs = feed.take(panel, half);
+        add_step<C, BUNDLE, ROWS>(sums, panel, half, slabs, feed, table);
     }
 }
 
@@ -62,23 +102,13 @@ RQ_DEVICE void multiply_in_turn(Sums<ROWS> &sums, int panels, Feed &feed, uint32
 {
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel++) {
-#pragma unroll
-        for (int half = 0; half < PANEL_STEPS; half++) {
-            const uint32_t slabs = feed.take(panel, half);
-            if constexpr (IN_BACKGROUND<BUNDLE>)
-                begin_products();
-#pragma unroll
-            for (int group = 0; group < LANE_GROUPS; group++) {
-                Groups groups;
-                expand<C>(groups, feed, half, group, table);
-                add_group<BUNDLE, ROWS>(sums, groups, group, slabs);
+        const uint32_t slabs = feed.take(panel, 0);
+        if constexpr (std::is_same_v<C, Q2kCodec>)
+            if (__all_sync(ALL_LANES, SmallQ2kCodec::suits(feed.raw(0, 0), feed.raw(0, 1)))) {
+                add_panel<SmallQ2kCodec, BUNDLE, ROWS>(sums, panel, slabs, feed, table);
+                continue;
             }
-            if constexpr (IN_BACKGROUND<BUNDLE>) {
-                commit_products();
-                await_products<0>();
-            }
-            feed.release();
-        }
+        add_panel<C, BUNDLE, ROWS>(sums, panel, slabs, feed, table);
     }
 }
 
@@ -90,17 +120,17 @@ RQ_DEVICE void multiply_in_turn(Sums<ROWS> &sums, int panels, Feed &feed, uint32
 template <class C, int BUNDLE, int ROWS, class Feed>
 RQ_DEVICE void multiply_ahead(Sums<ROWS> &sums, int panels, Feed &feed, uint32_t table)
 {
-    constexpr int PANEL_GROUPS = PANEL_STEPS * LANE_GROUPS;
+    constexpr int STEP_GROUPS = 2 * STEP_SLABS<C>, PANEL_GROUPS = PANEL_STEPS * STEP_GROUPS;
     Groups groups;
     uint32_t slabs;
     const auto prepare = [&](int panel, int n) {
-        if (n % LANE_GROUPS == 0)
-            slabs = feed.take(panel, n / LANE_GROUPS);
-        expand<C>(groups, feed, n / LANE_GROUPS, n % LANE_GROUPS, table);
+        if (n % STEP_GROUPS == 0)
+            slabs = feed.take(panel, n / STEP_GROUPS);
+        expand<C>(groups, feed, n / STEP_GROUPS, n % STEP_GROUPS, table);
     };
     const auto end_panel = [&] {
         await_products<0>();
-        feed.release();
+        feed.release(1);
     };
     prepare(0, 0);
 #pragma unroll 1
@@ -108,14 +138,14 @@ RQ_DEVICE void multiply_ahead(Sums<ROWS> &sums, int panels, Feed &feed, uint32_t
 #pragma unroll
         for (int n = 0; n < PANEL_GROUPS; n++) {
             begin_products();
-            add_group<BUNDLE, ROWS>(sums, groups, n % LANE_GROUPS, slabs);
+            add_group<C, BUNDLE, ROWS>(sums, groups, n % STEP_GROUPS, slabs);
             commit_products();
             if (n + 1 < PANEL_GROUPS) {
                 prepare(panel, n + 1);
                 await_products<1>();
             }
-            if (n == LANE_GROUPS)
-                feed.release();
+            if (n == STEP_GROUPS)
+                feed.release(0);
         }
         if (++panel == panels)
             break;
@@ -129,11 +159,11 @@ RQ_DEVICE void multiply_ahead(Sums<ROWS> &sums, int panels, Feed &feed, uint32_t
 template <class C, int BUNDLE>
 constexpr __host__ __device__ int fewer_rows(int rows)
 {
-    constexpr bool USUAL =
-        std::is_same_v<C, Iq2Codec> || std::is_same_v<C, Q2kCodec> || std::is_same_v<C, Fp4Codec>;
-    constexpr int STEP = USUAL && ASYNC_PRODUCTS ? BUNDLE_STEP : 2 * BUNDLE_STEP;
+    constexpr bool USUAL = std::is_same_v<C, Iq2Codec> || std::is_same_v<C, Q2kCodec> ||
+                           std::is_base_of_v<Fp4Codec, C>;
+    constexpr int STEP = USUAL ? BUNDLE_STEP : 2 * BUNDLE_STEP;
     if (BUNDLE == SHORT_BUNDLE)
-        return NARROW<C> && rows > (USUAL ? MMA_COLS : BUNDLE_STEP) ? rows / 2 : 0;
+        return NARROW<C> ? rows - STEP / 2 : 0;
     if (rows > MATMUL_BUNDLE / 2)
         return NARROW<C> ? rows - STEP : rows / 2;
     return rows > SHORT_BUNDLE ? SHORT_BUNDLE : 0;

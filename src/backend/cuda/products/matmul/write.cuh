@@ -22,6 +22,7 @@ RQ_DEVICE void for_each_result(const Sums<BUNDLE> &sums, const Plan &p, const Jo
 {
     const int pair = warp_id() % TEAM_WARPS * TILE_ROWS / 2 + lane_id() / QUAD;
     const Swiglu swiglu = p.swiglu();
+    const float stored = power_of_two(-p.output.exponent);
 #pragma unroll
     for (int run = first; run < first + COUNT; run += BUNDLE_STEP) {
         if (run >= count)
@@ -37,7 +38,9 @@ RQ_DEVICE void for_each_result(const Sums<BUNDLE> &sums, const Plan &p, const Jo
             const int at = run / 2 + i / 2 * 4 + i % 2;
             const float factor = i % 2 ? factors[i / 2].y : factors[i / 2].x;
             const float2 a = {sums[0][at], sums[0][at + 2]}, b = {sums[1][at], sums[1][at + 2]};
-            emit(member, pair, scaled(GATED ? swiglu(a, b) : a, factor));
+            const Swiglu mine = {swiglu.gate_scale * factor, swiglu.up_scale * factor,
+                                 swiglu.limit};
+            emit(member, pair, GATED ? scaled(mine(a, b), stored) : scaled(a, factor));
             if (!GATED)
                 emit(member, pair + TEAM_WARPS * TILE_ROWS / 2, scaled(b, factor));
         }
@@ -86,9 +89,9 @@ RQ_DEVICE void write_halves(const Sums<BUNDLE> &sums, const Plan &p, const Job<B
 /* A gated product gives F16_PAIRS, since its output is another's input. */
 template <int BUNDLE>
 RQ_DEVICE void write(const Sums<BUNDLE> &sums, const Plan &p, const Job<BUNDLE> &job,
-                     Results<BUNDLE> &results)
+                     Results<BUNDLE> &results, int team)
 {
-    const int before = threadIdx.x / TEAM * (p.gated() ? STEP_COLS / 2 : STEP_COLS);
+    const int before = team * (p.gated() ? STEP_COLS / 2 : STEP_COLS);
     const int first_col = job.first_col + before;
     const int cols = min(p.cols, p.weights.rows - job.first_col) - before;
     if (p.gated()) {

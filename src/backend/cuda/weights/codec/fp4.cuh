@@ -20,6 +20,9 @@ struct Fp4Codec : WithoutTable {
     static constexpr bool INTEGERS = false;
     static constexpr int AHEAD = 2;
 
+    /* Of the scales as they are kept, the largest with which Fp4AsFp8Codec holds every code. */
+    static constexpr float MOST_FOR_FP8 = 0x1p11F;
+
     struct Raw {
         uint4 codes[2];
         uint32_t scales;
@@ -60,6 +63,8 @@ struct Fp4Codec : WithoutTable {
             const bool is_power = __float_as_uint(factor) << 11 == 0; /* or else a byte loses it */
             if (!zero)
                 source.expect_range(half_step, is_power ? factor : INFINITY);
+            if (factor > MOST_FOR_FP8)
+                source.faults->beyond_fp8 = true;
             step[SCALES_AT + 2 * lane_id() + row] = to_halves(factor, 0) >> 8;
         }
     }
