@@ -104,7 +104,7 @@ part_kernels() {
     check speculation "$BUILD/tests/test_speculation"
     check reuse "$BUILD/tests/test_reuse"
     check operations "${operations[@]}"
-    for test in flash pro long_caches v41 v41_long_caches block_types experts_in_fp8 draws; do
+    for test in flash pro long_caches v41 v41_long_caches block_types same_bits experts_in_fp8 draws; do
         check "real-size-$test" "${operations[@]}" --real "test_${test}_at_real_size"
     done
     check refusal refused_card
@@ -183,6 +183,8 @@ part_sanitizer() {
             --layers 1 --experts 16 -t 1 --ids "$(seq -s, 140)"
         check "$tool-crowd" "${sanitized[@]}" bench --device cuda --synthetic tiny:q2 --layers 2 \
             -t 1 --depth 33k --streams 9 --prefill 0 --decode 1
+        check "$tool-large-crowd" "${sanitized[@]}" bench --device cuda --synthetic tiny:q2 \
+            --layers 1 -t 1 --depth 200 --streams 33 --processors 16 --prefill 0 --decode 1
         for model in tiny-v4 tiny-v4-dspark; do
             check "$tool-$model" "${sanitized[@]}" run --device cuda -m models/$model -t 1 -c 256 \
                 --draft model --raw -p It -n 3 --ignore-eos

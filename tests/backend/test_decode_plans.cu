@@ -129,15 +129,27 @@ struct Case {
         expect(plan.shared_bytes + STATIC_BYTES <= card.shared_bytes, "too much shared memory");
     }
 
+    void check_many_rows(const ManyRowsPlan &plan) const
+    {
+        const ManyRowsLaunch &l = plan.launch;
+        expect(plan.blocks > 0 && l.warps > 0 && l.slots > 0 && l.held > 0, "a launch is empty");
+        expect(plan.shared_bytes + ManyRowsLaunch::STATIC_BYTES <= card.shared_bytes,
+               "too much shared memory");
+        expect(l.input_at + l.held * l.segment_rows * l.row_bytes <= l.sums_at,
+               "the inputs overrun their room");
+        expect(l.slices * l.segment_rows >= std::min(rows, DECODE_BUNDLE),
+               "the slices leave rows out");
+        expect(l.slices == 1 || !l.product.routed(), "an expert's weights are read twice");
+    }
+
     void check_stage(const Products &products) const
     {
         const StagePlan plan = plan_stage(card, rows, nullptr, products);
         std::vector<int> launches(products.count);
         const auto count = [&](const Product &p) { launches[static_cast<int>(p.limit)]++; };
         for (const ManyRowsPlan &many : plan.many_rows) {
-            check_size(many);
-            check_job(many.launch.job, many.launch.layout);
-            count(many.launch.job.product);
+            check_many_rows(many);
+            count(many.launch.product);
         }
         for (const FewRowsPlan &few : plan.few_rows) {
             check_size(few);

@@ -15,6 +15,7 @@
 
 #include "format/blocks.h"
 #include "model/forward.h"
+#include "support/driver.h"
 #include "synth/random.h"
 #include "synth/synthetic.h"
 
@@ -383,6 +384,70 @@ static void test_block_types_in_bundles_of_every_length(void **state)
     rq_model_close(model);
 }
 
+/* Feeds each sequence `span` tokens of its own from the start, and returns the first one's logits.
+ */
+static const float *decode_together(const driver *d, float *logits, int sequences, int span)
+{
+    int32_t tokens[RQ_DECODE_ROWS];
+    feed feeds[RQ_DECODE_ROWS];
+    for (int i = 0; i < RQ_DECODE_ROWS; i++)
+        tokens[i] = (int32_t)(rq_mix64(i) % d->network->shape.vocab);
+    for (int i = 0; i < sequences; i++)
+        feeds[sequences - 1 - i] = (feed){i, tokens + i * span, 0, span};
+    driver_step(d, logits, feeds, sequences);
+    return logits + (size_t)(sequences - 1) * span * d->network->shape.vocab;
+}
+
+/* CUDA chooses among its kernels by type and by the number of rows, and the goldens have few types.
+ */
+static void check_same_bits(const char *name)
+{
+    static const int batches[][2] = {{1, 2}, {1, 8}, {9, 1}, {7, 3}, {37, 1}, {8, 8}};
+    if (strcmp(settings.device->name, "cuda") != 0)
+        skip();
+    const rq_backend_options options = {.max_rows = RQ_DECODE_ROWS,
+                                        .context = RQ_PAGE_TOKENS,
+                                        .tails = RQ_DECODE_ROWS,
+                                        .processors = settings.processors,
+                                        .shared_memory = settings.shared_memory};
+    rq_model *model = synthetic(name, 1, RQ_MAX_EXPERTS_USED);
+    const size_t row_bytes = rq_model_network(model)->shape.vocab * sizeof(float);
+    float *alone = malloc(row_bytes), *logits = malloc(RQ_DECODE_ROWS * row_bytes);
+    for (size_t i = 0; i < RQ_COUNT(TYPES); i++) {
+        retyped r;
+        retype_layer(&r, rq_model_network(model), TYPES[i]);
+        driver d = driver_open("cuda", &r.network, options);
+        decode_together(&d, alone, 1, 1);
+        for (size_t j = 0; j < RQ_COUNT(batches); j++) {
+            const float *crowded = decode_together(&d, logits, batches[j][0], batches[j][1]);
+            if (memcmp((const void *)alone, (const void *)crowded, row_bytes) != 0) {
+                print_error("%s differs in %d sequences of %d rows\n",
+                            rq_type_describe(TYPES[i])->name, batches[j][0], batches[j][1]);
+                settings.faults++;
+            }
+        }
+        driver_close(&d);
+        while (r.stored)
+            free(r.storage[--r.stored]);
+    }
+    free(alone);
+    free(logits);
+    rq_model_close(model);
+}
+
+static void test_same_bits_in_any_batch(void **state)
+{
+    (void)state;
+    check_same_bits("tiny:q2");
+}
+
+static void test_same_bits_at_real_size(void **state)
+{
+    (void)state;
+    needs_real();
+    check_same_bits("flash:q2");
+}
+
 /* The prompts reach each of the loops, as above. */
 static void check_fp8(const char *name, const int *rows, size_t count)
 {
@@ -604,6 +669,7 @@ int main(int argc, char **argv)
         cmocka_unit_test_teardown(test_drafters, count_faults),
         cmocka_unit_test_teardown(test_block_types, count_faults),
         cmocka_unit_test_teardown(test_block_types_in_bundles_of_every_length, count_faults),
+        cmocka_unit_test_teardown(test_same_bits_in_any_batch, count_faults),
         cmocka_unit_test_teardown(test_experts_in_fp8, count_faults),
         cmocka_unit_test_teardown(test_fp8_refuses_a_huge_block, count_faults),
         cmocka_unit_test_teardown(test_draws, count_faults),
@@ -613,6 +679,7 @@ int main(int argc, char **argv)
         cmocka_unit_test_teardown(test_v41_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_v41_long_caches_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_block_types_at_real_size, count_faults),
+        cmocka_unit_test_teardown(test_same_bits_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_experts_in_fp8_at_real_size, count_faults),
         cmocka_unit_test_teardown(test_draws_at_real_size, count_faults),
     };

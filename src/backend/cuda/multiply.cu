@@ -86,7 +86,8 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
             decode::launch_many_rows(queue_, many);
         for (const decode::FewRowsPlan &few : plan.few_rows)
             decode::launch_few_rows(queue_, queue_.next_turn(), few);
-        matvec(queue_, plan.rest, rows, weights_.books, plan.rest.count < products.count);
+        matvec(queue_, plan.rest, rows, weights_.books, plan.rest.count < products.count,
+               scratch_.work);
     }
 }
 

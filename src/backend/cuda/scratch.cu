@@ -130,26 +130,30 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
     activations[RQ_ACT_MEMO] = draft.token_features; /* which are used up before there is a memo */
     host.plan(arena, network, options);
 
-    /* Engram, the experts and attention take turns, so they share the rest. */
+    /* Engram, the experts and attention take turns, so they share the rest. But the products of
+     * all three use the start of `work`. */
     const size_t shared = arena.mark();
+    arena.take_bytes(MATVEC_SCRATCH_BYTES);
+    const size_t beside_products = arena.mark();
     take({RQ_ACT_NGRAMS, RQ_ACT_ENGRAM});
 
-    arena.rewind(shared);
+    arena.rewind(beside_products);
     take({RQ_ACT_SHARED_HIDDEN, RQ_ACT_HIDDEN, RQ_ACT_EXPERT_OUTPUTS});
     if (options.fp8)
         fp8 = {arena.take<uint8_t>(std::max(bytes(RQ_ACT_INPUT), bytes(RQ_ACT_HIDDEN)) / 2),
                arena.take<float>(picks)};
 
     arena.rewind(shared);
+    const rq_row_counts most = rq_most_rows(&network, options.context);
+    work = arena.take<uint8_t>(std::max(
+        {MATVEC_SCRATCH_BYTES, index_score_capacity(options.max_rows, most.scored) * sizeof(float),
+         attend_decode_scratch(shape.heads),
+         attend_prefill_scratch(options.max_rows, most.visible)}));
     take({RQ_ACT_RAW_LATENT, RQ_ACT_RAW_KV, RQ_ACT_POOL, RQ_ACT_INDEX_POOL, RQ_ACT_LATENT,
           RQ_ACT_POOLED, RQ_ACT_RAW_INDEX_ROW, RQ_ACT_QUERIES});
     activations[RQ_ACT_HEADS] = activations[RQ_ACT_QUERIES];
     fresh_rows = arena.take<uint8_t>(rows * RQ_MAX_ROW_BYTES);
-    const rq_row_counts most = rq_most_rows(&network, options.context);
     plan_choices(index, arena, network, options.max_rows, most.scored);
-    work = arena.take<uint8_t>(
-        std::max({index.score_capacity * sizeof(float), attend_decode_scratch(shape.heads),
-                  attend_prefill_scratch(options.max_rows, most.visible)}));
     index.scores = static_cast<float *>(work);
 
     /* The indexer is done with its queries before there are any groups. */

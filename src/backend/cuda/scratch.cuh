@@ -31,7 +31,7 @@ struct Scratch {
     float *mix_sums, *last_pre;
     uint8_t *fresh_rows;
     IndexScratch index;
-    void *work; /* the indexer's scores, and then attention's scratch */
+    void *work; /* matvec's scratch, the indexer's scores and attention's scratch, in turn */
     Routing routing;
     Fp8Inputs fp8;     /* null unless the options ask for it */
     unsigned *barrier; /* between two stages that share a launch */

@@ -1,28 +1,21 @@
-/* Attention for a decode step, where time goes into latency and not into work.
+/* Attention for a decode step.
  *
- * A row's keys are cut into *parts*, by its own position alone, and each part of each 16 heads gets
- * a block. A second kernel merges the parts and adds the sink.
+ * A row's keys are cut into *parts*, by its own position alone. The parts' outputs are rounded to
+ * F16, and merged in order, after the sink.
  *
- * Within a block, warp w has values 64w to 64w + 63 of everything, so the last warp has those that
- * rotate. It unpacks them for 32 keys at a time, a key a lane, and uses them twice: for its share
- * of the dot products, and for its columns of the output.
+ * With few rows, time goes into latency and not into work. So each part of each 16 heads gets a
+ * block, and a second kernel merges them. With many, the parts' outputs would be far more bytes
+ * than the keys, so one block takes all the parts of 16 or 32 heads, and merges them as it goes. A
+ * row gets the same bits either way.
  */
-#include "backend/cuda/primitives/tensor_core.cuh"
-#include "backend/cuda/stages.cuh"
+#include "backend/cuda/attention/decode_tiles.cuh"
 
 namespace rq::cuda
 {
 namespace
 {
 
-constexpr int WARPS = RQ_HEAD_DIM / SLAB_VALUES;
-constexpr int THREADS = WARPS * WARP;
-constexpr int HEADS = MMA_ROWS;
-constexpr int TILE_KEYS = WARP;
-constexpr int DEPTHS = SLAB_VALUES / MMA_DEPTH;
-constexpr int HEAD_LANES = THREADS / HEADS; /* share one head's softmax, two keys each */
-static_assert(SLAB_VALUES == RQ_ROW_BLOCK && SLAB_VALUES == RQ_ROPE_DIM &&
-              2 * HEAD_LANES == TILE_KEYS);
+using namespace decode_tiles;
 
 /* How a row's keys are cut. */
 struct Parts {
@@ -59,201 +52,57 @@ struct Partials {
     }
 };
 
-struct Shared {
-    /* Each warp's own: a slab with a line a key. */
-    uint4 keys[WARPS][TILE_KEYS * SLAB_CHUNKS];
-    /* Each warp's share of the dot products, then of the query's squares. A pitch of 40 spreads the
-     * heads over the banks. */
-    float dots[WARPS][HEADS][TILE_KEYS + 8];
-    uint32_t weights[HEADS][TILE_KEYS / 2 + 4]; /* F16 pairs, likewise padded */
-    float rescale[HEADS], total[HEADS];
-};
+/* How one more part joins a head's sums, given the largest logarithm before it, and its own. */
+struct Joining {
+    float rescale, weight;
 
-RQ_DEVICE bool is_rotary_warp()
-{
-    return warp_id() == WARPS - 1;
-}
-
-/* Codes 8i to 8i + 7 of some E4M3 codes. */
-RQ_DEVICE uint2 eight_codes(const uint4 *codes, int i)
-{
-    const uint4 &two = codes[i / 2];
-    return i % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y};
-}
-
-/* The warp's 64 values of the lane's key, still packed. In V4 they are one block of codes, or else
- * BF16. */
-struct CodesOrRotary {
-    uint4 words[SLAB_CHUNKS];
-    uint8_t scale;
-
-    RQ_DEVICE void load(PackedRow row)
+    static RQ_DEVICE Joining of(float before, float log)
     {
-        const int first = is_rotary_warp() ? RQ_ROW_ROPE_AT : warp_id() * RQ_ROW_BLOCK;
-#pragma unroll
-        for (int i = 0; i < SLAB_CHUNKS; i++)
-            if (i < SLAB_CHUNKS / 2 || is_rotary_warp())
-                words[i] = row.at<uint4>(first, i);
-        scale = row.bytes[RQ_ROW_SCALES_AT + warp_id()];
+        const float largest = fmaxf(before, log);
+        return {fast_exp2(before - largest), fast_exp2(log - largest)};
     }
 
-    RQ_DEVICE uint4 chunk(int i, float key_factor) const
+    RQ_DEVICE void add_weight(float &total) const { total = fmaf(total, rescale, weight); }
+
+    RQ_DEVICE void add_pair(float2 &sum, uint32_t halves) const
     {
-        return is_rotary_warp() ? unpack_rotary(words[i], key_factor)
-                                : unpack_e4m3(eight_codes(words, i), scale, key_factor);
+        const float2 v = from_halves(halves);
+        sum = {fmaf(weight, v.x, __fmul_rn(sum.x, rescale)),
+               fmaf(weight, v.y, __fmul_rn(sum.y, rescale))};
     }
 };
 
-/* In V4.1 they are two blocks of FP8 in a window's row, and four of FP4 in a compressed one. */
-struct Fp8OrFp4 {
-    uint4 words[SLAB_CHUNKS / 2];
-    uint32_t scales;
-    bool fp4;
-
-    RQ_DEVICE void load(PackedRow row)
-    {
-        fp4 = row.format == RQ_ROW_FP4;
-#pragma unroll
-        for (int i = 0; i < SLAB_CHUNKS / 2; i++)
-            if (i < SLAB_CHUNKS / 4 || !fp4)
-                words[i] = row.at<uint4>(warp_id() * (fp4 ? SLAB_VALUES / 2 : SLAB_VALUES), i);
-        scales = fp4 ? row.at<uint32_t>(RQ_FP4_ROW_SCALES_AT, warp_id())
-                     : row.at<uint16_t>(RQ_FP8_ROW_SCALES_AT, warp_id());
-    }
-
-    RQ_DEVICE uint4 chunk(int i, float key_factor) const
-    {
-        const auto scale = [&](int block) { return scales >> 8 * (i * GROUP_COLS / block); };
-        return fp4 ? unpack_fp4(word_of(words[i / 4], i % 4), scale(RQ_FP4_ROW_BLOCK), key_factor)
-                   : unpack_e4m3(eight_codes(words, i), scale(RQ_FP8_ROW_BLOCK), key_factor);
-    }
-};
-
-template <class Packed>
-RQ_DEVICE void unpack(Shared &shared, const Packed &packed, float key_factor)
+/* The sink is a part with no value. */
+RQ_DEVICE float sink_log(const AttendArgs &a, int head)
 {
-#pragma unroll
-    for (int i = 0; i < SLAB_CHUNKS; i++)
-        shared.keys[warp_id()][slab_offset(lane_id(), i) / 16] = packed.chunk(i, key_factor);
+    return __fmul_rn(a.sinks[head], LOG2_E);
 }
 
-/* The warp's values of 16 heads: the lane has pair t of each of eight chunks, for two heads. */
-struct Queries {
-    const uint32_t *from;
-    const float2 *turns;
-    uint32_t words[2][SLAB_CHUNKS];
-
-    RQ_DEVICE Queries(const AttendArgs &a, int row)
-        : from(a.queries.row<uint32_t>(row) +
-               chunked_place(warp_id() * SLAB_VALUES / 2 + lane_id() % QUAD))
-    {
-        __shared__ float2 copy[RQ_ROPE_PAIRS];
-        if (is_rotary_warp())
-            copy[lane_id()] = a.state.turns[row * RQ_ROPE_PAIRS + lane_id()];
-        __syncwarp(); /* only that warp reads the copy */
-        turns = copy + lane_id() % QUAD;
-    }
-
-    RQ_DEVICE void load(const AttendArgs &a, int first_head)
-    {
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const uint32_t *head =
-                from + min(first_head + lane_id() / QUAD + 8 * i, a.heads - 1) * HEAD_PAIRS;
-#pragma unroll
-            for (int j = 0; j < SLAB_CHUNKS; j++)
-                words[i][j] = head[chunked_place(j * QUAD)];
-        }
-    }
-
-    /* Rotates them, and leaves their squares in shared memory for the norm. */
-    RQ_DEVICE void prepare(Shared &shared)
-    {
-        if (is_rotary_warp())
-#pragma unroll
-            for (int n = 0; n < 2 * SLAB_CHUNKS; n++) {
-                const float2 v = rotated(from_halves(words[n % 2][n / 2]), turns[n / 2 * QUAD]);
-                words[n % 2][n / 2] = to_halves(v.x, v.y);
-            }
-        /* A head's squares are its product with itself: the diagonal, which lane 4g + g / 2 gets.
-         */
-        const int g = lane_id() / QUAD;
-        float squares[2][4] = {};
-#pragma unroll
-        for (int n = 0; n < 2 * DEPTHS; n++)
-            mma(squares[n % 2], fragment(n / 2), words[n % 2][n / 2 * 2],
-                words[n % 2][n / 2 * 2 + 1]);
-        if (lane_id() % QUAD == g / 2) {
-            shared.dots[warp_id()][g][TILE_KEYS] = g % 2 ? squares[0][1] : squares[0][0];
-            shared.dots[warp_id()][g + 8][TILE_KEYS] = g % 2 ? squares[1][3] : squares[1][2];
-        }
-    }
-
-    RQ_DEVICE Fragment fragment(int d) const
-    {
-        return {words[0][2 * d], words[1][2 * d], words[0][2 * d + 1], words[1][2 * d + 1]};
-    }
-};
-
-RQ_DEVICE void share_dots(Shared &shared, const Queries &queries)
+/* Writes COUNT pairs of a head, a quad apart. `turn(j)` is only called if they rotate. */
+template <int COUNT, class TurnOf>
+RQ_DEVICE void write_pairs(const AttendArgs &a, int row, int head, int first, float2 (&sums)[COUNT],
+                           float total, TurnOf turn)
 {
-    float dots[1][TILE_KEYS / 2] = {};
+    const float inverse = __fdividef(1, total);
 #pragma unroll
-    for (int d = 0; d < DEPTHS; d++)
-        warp_slab_product<TILE_KEYS>(dots, {queries.fragment(d)},
-                                     shared_address(shared.keys[warp_id()]), d);
+    for (float2 &sum : sums)
+        sum = scaled(sum, inverse);
+    if (first >= FIRST_ROPE_PAIR)
 #pragma unroll
-    for (int i = 0; i < TILE_KEYS / 2; i += 2) {
-        float *to = &shared.dots[warp_id()][lane_id() / QUAD + i % 4 * 4]
-                                [i / 4 * MMA_COLS + lane_id() % QUAD * 2];
-        *reinterpret_cast<float2 *>(to) = {dots[0][i], dots[0][i + 1]};
-    }
+        for (int j = 0; j < COUNT; j++)
+            sums[j] = turned(sums[j], turn(j).x, -turn(j).y);
+    uint32_t *to = a.queries.row<uint32_t>(row) + head * HEAD_PAIRS + chunked_place(first);
+#pragma unroll
+    for (int j = 0; j < COUNT; j++)
+        to[chunked_place(j * QUAD)] = to_halves(sums[j].x, sums[j].y);
 }
 
-/* The running softmax of one head, which 16 neighbouring threads keep alike. */
-struct Softmax {
-    float largest = -INFINITY, total = 0;
-
-    RQ_DEVICE void add_tile(Shared &shared, int keys, const AttendArgs &a)
-    {
-        const int head = threadIdx.x / HEAD_LANES, key = threadIdx.x % HEAD_LANES * 2;
-        float2 dot = {0, 0};
-        float squares = 0;
-#pragma unroll
-        for (int warp = 0; warp < WARPS; warp++) {
-            const float2 share = *reinterpret_cast<const float2 *>(&shared.dots[warp][head][key]);
-            dot = {dot.x + share.x, dot.y + share.y};
-            squares += shared.dots[warp][head][TILE_KEYS];
-        }
-        const float factor = a.logit_factor(squares), before = largest;
-        const float2 logit = {key < keys ? dot.x * factor : -INFINITY,
-                              key + 1 < keys ? dot.y * factor : -INFINITY};
-        largest = fmaxf(largest, lanes_max<HEAD_LANES>(fmaxf(logit.x, logit.y)));
-        const float2 weight = {fast_exp2(logit.x - largest), fast_exp2(logit.y - largest)};
-        const float rescale = fast_exp2(before - largest);
-        total = total * rescale + lanes_sum<HEAD_LANES>(weight.x + weight.y);
-        shared.weights[head][key / 2] = to_halves(weight.x, weight.y);
-        if (key == 0) {
-            shared.rescale[head] = rescale;
-            shared.total[head] = total;
-        }
-    }
-};
-
-RQ_DEVICE void add_values(float (&output)[SLAB_VALUES / 2], const Shared &shared)
+RQ_DEVICE rq_row_format format_of(int key, const Keys &keys, const AttendArgs &a)
 {
-    const float rescale[2] = {shared.rescale[lane_id() / QUAD],
-                              shared.rescale[lane_id() / QUAD + 8]};
-#pragma unroll
-    for (int i = 0; i < SLAB_VALUES / 2; i++)
-        output[i] *= rescale[i / 2 % 2];
-#pragma unroll
-    for (int d = 0; d < TILE_KEYS / MMA_DEPTH; d++) {
-        const Fragment weights = load_matrices(shared_address(
-            &shared.weights[lane_id() % 16][d * MMA_DEPTH / 2 + lane_id() / 16 * 4]));
-        warp_slab_product_across(output, weights, shared_address(shared.keys[warp_id()]), d);
-    }
+    return key < keys.window ? a.state.at.format : a.state.at.compressed_format;
 }
+
+/* ---- A block for each part ---- */
 
 RQ_DEVICE void write_part(const float (&output)[SLAB_VALUES / 2], const Softmax &softmax,
                           const Shared &shared, const AttendArgs &a, int row, int first_head,
@@ -262,11 +111,11 @@ RQ_DEVICE void write_part(const float (&output)[SLAB_VALUES / 2], const Softmax 
     const Partials partials(a);
     if (const int head = first_head + threadIdx.x / HEAD_LANES;
         threadIdx.x % HEAD_LANES == 0 && head < a.heads)
-        partials.logs[partials.index(row, head, part)] = softmax.largest + __log2f(softmax.total);
+        partials.logs[partials.index(row, head, part)] = softmax.log();
 #pragma unroll
     for (int i = 0; i < 2; i++) {
         const int head = lane_id() / QUAD + 8 * i;
-        const float inverse = __fdividef(1, shared.total[head]);
+        const float inverse = __fdividef(1, shared.scores.total[head]);
         uint32_t words[SLAB_CHUNKS];
 #pragma unroll
         for (int j = 0; j < SLAB_CHUNKS; j++)
@@ -284,9 +133,9 @@ RQ_DEVICE void write_part(const float (&output)[SLAB_VALUES / 2], const Softmax 
     }
 }
 
-/* With few rows each 16 heads have a block. With many, one block takes them in turn, and a part of
- * a single tile is unpacked once. */
-template <class Packed>
+/* A part of one tile is unpacked once, for as many sets of 16 heads as the grid leaves to a block.
+ * With LONG parts, each set has a block. */
+template <class Piece, bool LONG>
 RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
 {
     extern __shared__ __align__(16) uint8_t dynamic[];
@@ -302,109 +151,305 @@ RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
     const int first = part * parts.keys_each, last = min(first + parts.keys_each, keys.count);
 
     /* A short tile repeats its last key. */
-    Packed packed{};
-    const auto load_tile = [&](int key) {
-        packed.load(keys.packed_row(a.state, row, info, min(key + lane_id(), last - 1)));
+    PackedTile<Piece> packed;
+    const auto load_tile = [&](int key, const RowInfo &info) {
+        const auto key_of = [&](int i) { return min(key + i, last - 1); };
+        const size_t own =
+            reinterpret_cast<size_t>(keys.packed_row(a.state, row, info, key_of(lane_id())).bytes);
+        packed.load(shared, [&](int i) {
+            const uint8_t *bytes =
+                reinterpret_cast<const uint8_t *>(__shfl_sync(ALL_LANES, own, i));
+            return PackedRow{bytes, format_of(key_of(i), keys, a)};
+        });
     };
     /* The rows were stored before the queries' product. Only the selection may be newer. */
     const bool needs_selection = a.selects && keys.selected && first + TILE_KEYS > keys.window;
-    Queries queries(a, row);
+    Queries queries;
+    queries.open(a, row);
     if (needs_selection) {
         turn.await();
         queries.load(a, item.y * HEADS);
     }
-    load_tile(first);
-    unpack(shared, packed, a.state.key_factor);
+    load_tile(first, info);
+    packed.unpack(shared, a.state.key_factor);
     if (!needs_selection) {
         turn.await();
         queries.load(a, item.y * HEADS);
     }
 
-    const bool many_tiles = last - first > TILE_KEYS;
 #pragma unroll 1
-    for (int first_head = item.y * HEADS; first_head < a.heads;
-         first_head += item.count.y * HEADS) {
-        const int next_head = first_head + item.count.y * HEADS;
-        queries.prepare(shared);
+    for (int first_head = item.y * HEADS, next_head; first_head < a.heads; first_head = next_head) {
+        next_head = LONG ? a.heads : first_head + item.count.y * HEADS;
+        queries.prepare(shared.scores);
         Softmax softmax;
         float output[SLAB_VALUES / 2] = {};
 #pragma unroll 1
-        for (int key = first; key < last; key += TILE_KEYS) {
-            const bool ends = key + TILE_KEYS >= last,
-                       reloads = !ends || (many_tiles && next_head < a.heads);
+        for (int key = first;; key += TILE_KEYS) {
+            const bool goes_on = LONG && key + TILE_KEYS < last;
             __syncwarp(); /* the slab is whole */
-            share_dots(shared, queries);
-            if (reloads)
-                load_tile(ends ? first : key + TILE_KEYS);
-            if (ends && next_head < a.heads)
+            share_dots<1>(&queries, shared.slab(), [&](int) -> Scores & { return shared.scores; });
+            if (goes_on)
+                load_tile(key + TILE_KEYS, a.state.rows[row]);
+            if (next_head < a.heads)
                 queries.load(a, next_head);
             __syncthreads(); /* all shares are there, and the last tile's weights are used up */
-            softmax.add_tile(shared, last - key, a);
+            softmax.add_tile(shared.scores, last - key, a);
             __syncthreads(); /* the weights are there, and the shares are used up */
-            add_values(output, shared);
+            add_values(output, shared, LONG);
+            if (!goes_on)
+                break;
             __syncwarp(); /* the warp is done with its slab */
-            if (reloads)
-                unpack(shared, packed, a.state.key_factor);
+            packed.unpack(shared, a.state.key_factor);
         }
         write_part(output, softmax, shared, a, row, first_head, part);
+        if (LONG)
+            break;
     }
 }
 
-template <class Packed>
-__global__ void __launch_bounds__(THREADS, 2)
+/* The bound leaves it 96 registers, with which it fits on an SM beside a block of products. */
+template <class Piece, bool LONG>
+__global__ void __launch_bounds__(THREADS * 5 / 4, 2)
     part_kernel(Turn turn, const __grid_constant__ AttendArgs a)
 {
-    part_item<Packed>(turn, Item::of_this_block(), a);
+    part_item<Piece, LONG>(turn, Item::of_this_block(), a);
 }
 
-/* A block for each head of each row, and a thread for each pair. */
+/* Each lane gets the largest of x over the lanes before it, and of `first`. */
+RQ_DEVICE float largest_before(float x, float first)
+{
+    x = __shfl_up_sync(ALL_LANES, x, 1);
+    x = lane_id() ? x : first;
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2)
+        x = fmaxf(x, __shfl_up_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+/* A block for each head of each row, and a thread for PAIRS pairs. */
+template <int PAIRS>
 RQ_DEVICE void merge_item(Turn turn, Item item, const AttendArgs &a)
 {
-    constexpr int IN_FLIGHT = MAX_ATTENTION_PARTS / 2;
-    static_assert(IN_FLIGHT <= WARP);
+    constexpr int IN_FLIGHT = MAX_ATTENTION_PARTS / (PAIRS == 1 ? 2 : 4);
+    static_assert(IN_FLIGHT < WARP);
+    struct alignas(PAIRS * sizeof(uint32_t)) Words {
+        uint32_t of[PAIRS];
+    };
     turn.admit_next();
 
-    const int head = item.x, row = item.y;
-    const int pair = warp_id() * WARP + lane_id() % SLAB_CHUNKS * QUAD + lane_id() / SLAB_CHUNKS;
+    const int head = item.x, row = item.y, word = threadIdx.x * PAIRS;
+    /* The others follow at intervals of a quad. See write_part. */
+    const int pair = word / WARP * WARP + word % SLAB_CHUNKS * QUAD + word % WARP / SLAB_CHUNKS;
     const int parts = Parts(Keys(a.state.rows[row], a.state).count).count;
-    const float2 rotation = pair < FIRST_ROPE_PAIR
-                                ? float2{1, 0}
-                                : a.state.turns[row * RQ_ROPE_PAIRS + pair - FIRST_ROPE_PAIR];
+    float2 turns[PAIRS] = {}, sums[PAIRS] = {};
+    if (pair >= FIRST_ROPE_PAIR)
+#pragma unroll
+        for (int j = 0; j < PAIRS; j++)
+            turns[j] = a.state.turns[row * RQ_ROPE_PAIRS + pair + j * QUAD - FIRST_ROPE_PAIR];
     const Partials partials(a);
     const size_t index = partials.index(row, head, 0);
-    float largest = a.sinks[head] * LOG2_E, total = 1; /* the sink is a part with no value */
+    float largest = sink_log(a, head), total = 1;
     turn.await();
 
-    float2 sum = {0, 0};
+#pragma unroll 1
     for (int first = 0; first < parts; first += IN_FLIGHT) {
         const int count = min(parts - first, IN_FLIGHT);
         const float log = lane_id() < count ? partials.logs[index + first + lane_id()] : -INFINITY;
-        uint32_t words[IN_FLIGHT];
+        const Words *from =
+            reinterpret_cast<const Words *>(partials.outputs + (index + first) * HEAD_PAIRS + word);
+        Words words[IN_FLIGHT];
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++)
-            words[i] =
-                i < count ? partials.outputs[(index + first + i) * HEAD_PAIRS + threadIdx.x] : 0;
-        const float before = largest;
-        largest = fmaxf(largest, lanes_max(log));
-        const float mine = fast_exp2(log - largest), rescale = fast_exp2(before - largest);
-        total = total * rescale + lanes_sum(mine);
-        sum = {sum.x * rescale, sum.y * rescale};
+            words[i] = i < count ? from[i * HEAD_PAIRS / PAIRS] : Words{};
+        const float before = largest_before(log, largest);
+        const Joining mine = Joining::of(before, log);
+        largest = __shfl_sync(ALL_LANES, before, IN_FLIGHT);
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; i++) {
-            const float weight = __shfl_sync(ALL_LANES, mine, i);
-            const float2 v = from_halves(words[i]);
-            sum = {fmaf(weight, v.x, sum.x), fmaf(weight, v.y, sum.y)};
+            const Joining joining = {__shfl_sync(ALL_LANES, mine.rescale, i),
+                                     __shfl_sync(ALL_LANES, mine.weight, i)};
+            joining.add_weight(total);
+#pragma unroll
+            for (int j = 0; j < PAIRS; j++)
+                joining.add_pair(sums[j], words[i].of[j]);
         }
     }
-    const float inverse = __fdividef(1, total);
-    a.queries.store(row, head * HEAD_PAIRS + pair,
-                    rotated_back({sum.x * inverse, sum.y * inverse}, rotation));
+    write_pairs(a, row, head, pair, sums, total, [&](int j) { return turns[j]; });
 }
 
-__global__ void __launch_bounds__(HEAD_PAIRS)
+template <int PAIRS>
+__global__ void __launch_bounds__(HEAD_PAIRS / PAIRS, PAIRS == 1 ? 6 : 12)
     merge_kernel(Turn turn, const __grid_constant__ AttendArgs a)
 {
-    merge_item(turn, Item::of_this_block(), a);
+    merge_item<PAIRS>(turn, Item::of_this_block(), a);
+}
+
+/* ---- A block for all the parts ---- */
+
+/* For one or two sets of 16 heads, which share the unpacking of the keys. */
+struct WholeShared {
+    Shared tile;
+    Scores second_scores;
+    Joining joinings[2][HEADS];
+    float inverses[2][HEADS], totals[2][HEADS]; /* of the tile's weights, and of all so far */
+    /* Where the keys are, with the last repeated to fill its tile. Finding one takes two dependent
+     * loads, which each tile would otherwise wait for. */
+    const uint8_t *keys[MAX_ATTENTION_PARTS * TILE_KEYS];
+
+    RQ_DEVICE Scores &scores(int set) { return set ? second_scores : tile.scores; }
+};
+static_assert(sizeof(WholeShared) + 1024 <= LEAST_SHARED_BYTES);
+
+using WholeSums = float2[2][SLAB_CHUNKS]; /* of heads g and g + 8 */
+
+/* What add_values, write_part and the merge do with a part of one tile, a few columns at a time to
+ * spare registers. */
+template <int SETS>
+RQ_DEVICE void join_values(WholeSums (&sums)[SETS], WholeShared &whole)
+{
+    Fragment weights[SETS][2];
+    Joining joinings[SETS][2];
+    float inverses[SETS][2];
+#pragma unroll
+    for (int n = 0; n < 2 * SETS; n++) {
+        const int set = n / 2, i = n % 2;
+        weights[set][i] = load_weights(whole.scores(set), i);
+        joinings[set][i] = whole.joinings[set][lane_id() / QUAD + 8 * i];
+        inverses[set][i] = whole.inverses[set][lane_id() / QUAD + 8 * i];
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < SLAB_CHUNKS; chunk++) {
+        const uint4 values = load_matrices<true>(whole.tile.slab() + slab_offset(lane_id(), chunk));
+#pragma unroll
+        for (int set = 0; set < SETS; set++) {
+            float output[4] = {};
+            mma(output, weights[set][0], values.x, values.y);
+            mma(output, weights[set][1], values.z, values.w);
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                joinings[set][i].add_pair(sums[set][i][chunk],
+                                          to_halves(output[2 * i] * inverses[set][i],
+                                                    output[2 * i + 1] * inverses[set][i]));
+        }
+    }
+}
+
+/* The running merge of one head, which 16 neighbouring threads keep alike. */
+struct Merge {
+    float largest, total = 1;
+
+    RQ_DEVICE void add_part(const Softmax &softmax, WholeShared &whole, int set)
+    {
+        const Joining joining = Joining::of(largest, softmax.log());
+        const float inverse = __fdividef(1, softmax.total);
+        largest = fmaxf(largest, softmax.log());
+        joining.add_weight(total);
+        if (const int head = threadIdx.x / HEAD_LANES; threadIdx.x % HEAD_LANES == 0) {
+            whole.joinings[set][head] = joining;
+            whole.inverses[set][head] = inverse;
+            whole.totals[set][head] = total;
+        }
+    }
+};
+
+/* For parts of one tile. */
+template <class Piece, int SETS>
+__global__ void __launch_bounds__(THREADS, 1)
+    whole_kernel(Turn turn, const __grid_constant__ AttendArgs a)
+{
+    extern __shared__ __align__(16) uint8_t dynamic[];
+    WholeShared &whole = *reinterpret_cast<WholeShared *>(dynamic);
+    turn.admit_next();
+
+    const int first_head = blockIdx.x * SETS * HEADS, row = blockIdx.y;
+    const RowInfo info = a.state.rows[row];
+    const Keys keys(info, a.state);
+    Merge merges[SETS];
+    Queries queries[SETS];
+    queries[0].open(a, row);
+#pragma unroll
+    for (int set = 0; set < SETS; set++) {
+        const int head = first_head + set * HEADS + threadIdx.x / HEAD_LANES;
+        merges[set].largest = sink_log(a, min(head, a.heads - 1));
+        queries[set].from = queries[0].from, queries[set].turns = queries[0].turns;
+    }
+    const auto await_queries = [&] {
+        turn.await();
+#pragma unroll
+        for (int set = 0; set < SETS; set++)
+            queries[set].load(a, first_head + set * HEADS);
+    };
+    const bool needs_selection = a.selects && keys.selected;
+    if (needs_selection)
+        await_queries();
+#pragma unroll 3
+    for (int i = threadIdx.x; i < RQ_ROUND_UP(keys.count, TILE_KEYS); i += THREADS)
+        whole.keys[i] = keys.packed_row(a.state, row, info, min(i, keys.count - 1)).bytes;
+    __syncthreads(); /* the keys are found */
+
+    PackedTile<Piece> packed;
+    const auto load_tile = [&](int first) {
+        packed.load(whole.tile, [&](int i) {
+            return PackedRow{whole.keys[first + i],
+                             format_of(min(first + i, keys.count - 1), keys, a)};
+        });
+    };
+    load_tile(0);
+    if (!needs_selection)
+        await_queries();
+#pragma unroll
+    for (int set = 0; set < SETS; set++)
+        queries[set].prepare(whole.scores(set));
+
+    WholeSums sums[SETS] = {};
+#pragma unroll 1
+    for (int key = 0; key < keys.count; key += TILE_KEYS) {
+        packed.unpack(whole.tile, a.state.key_factor);
+        if (key + TILE_KEYS < keys.count)
+            load_tile(key + TILE_KEYS);
+        __syncwarp(); /* the slab is whole */
+        share_dots<SETS>(queries, whole.tile.slab(),
+                         [&](int set) -> Scores & { return whole.scores(set); });
+        __syncthreads(); /* all shares are there, and the last tile's weights are used up */
+        Softmax softmax[SETS];
+#pragma unroll
+        for (int set = 0; set < SETS; set++)
+            softmax[set].add_tile(whole.scores(set), keys.count - key, a);
+#pragma unroll
+        for (int set = 0; set < SETS; set++)
+            merges[set].add_part(softmax[set], whole, set);
+        __syncthreads(); /* the weights are there, and the shares are used up */
+        join_values(sums, whole);
+        __syncwarp(); /* the warp is done with its slab */
+    }
+
+#pragma unroll
+    for (int n = 0; n < 2 * SETS; n++) {
+        const int set = n / 2, local = lane_id() / QUAD + 8 * (n % 2),
+                  head = first_head + set * HEADS + local;
+        if (head < a.heads)
+            write_pairs(a, row, head, warp_id() * WARP + lane_id() % QUAD, sums[set][n % 2],
+                        whole.totals[set][local],
+                        [&](int j) { return queries[0].turns[j * QUAD]; });
+    }
+}
+
+template <int SETS>
+void attend_whole(Queue &queue, const AttendArgs &args, int rows)
+{
+    queue.launch(has_rotary_apart(args.state.at.format) ? whole_kernel<CodesOrRotary, SETS>
+                                                        : whole_kernel<Fp8OrFp4, SETS>,
+                 {dim3(RQ_CEIL_DIV(args.heads, SETS * HEADS), rows), THREADS, sizeof(WholeShared)},
+                 args);
+}
+
+/* A block that takes all the parts is only worth its latency if the rows fill enough of the card.
+ */
+bool takes_rows_whole(const Card &card, int rows, int head_groups, int tiles)
+{
+    constexpr int LEAST_ROWS = 17, MOST_TILES_IF_FULL = 64;
+    return rows >= LEAST_ROWS && tiles <= MAX_ATTENTION_PARTS &&
+           tiles * card.processors <= MOST_TILES_IF_FULL * rows * head_groups;
 }
 
 } // namespace
@@ -416,14 +461,29 @@ size_t attend_decode_scratch(int heads)
 
 void attend_decode(Queue &queue, const AttendArgs &args, int rows, int most_keys)
 {
-    const int most_parts = RQ_MIN(RQ_CEIL_DIV(most_keys, TILE_KEYS), MAX_ATTENTION_PARTS);
+    constexpr int ONE_PAIR_ROWS = 2;
+    const bool apart = has_rotary_apart(args.state.at.format);
+    const int tiles = RQ_CEIL_DIV(most_keys, TILE_KEYS),
+              head_groups = RQ_CEIL_DIV(args.heads, HEADS);
+    if (takes_rows_whole(queue.card(), rows, head_groups, tiles))
+        return rows * head_groups > queue.card().processors ? attend_whole<2>(queue, args, rows)
+                                                            : attend_whole<1>(queue, args, rows);
+
+    const int most_parts = RQ_MIN(tiles, MAX_ATTENTION_PARTS);
+    const bool long_parts = tiles > MAX_ATTENTION_PARTS;
     const int head_blocks =
-        rows * most_parts >= queue.card().processors ? 1 : RQ_CEIL_DIV(args.heads, HEADS);
-    queue.launch(has_rotary_apart(args.state.at.format) ? part_kernel<CodesOrRotary>
-                                                        : part_kernel<Fp8OrFp4>,
+        !long_parts && rows * most_parts >= queue.card().processors ? 1 : head_groups;
+    const auto of_v4 =
+        long_parts ? part_kernel<CodesOrRotary, true> : part_kernel<CodesOrRotary, false>;
+    const auto of_v41 = long_parts ? part_kernel<Fp8OrFp4, true> : part_kernel<Fp8OrFp4, false>;
+    queue.launch(apart ? of_v4 : of_v41,
                  {dim3(most_parts, head_blocks, rows), THREADS, sizeof(Shared)}, args);
     queue.stage("attention merge");
-    queue.launch(merge_kernel, {dim3(args.heads, rows), HEAD_PAIRS}, args);
+    /* Narrow blocks all fit beside those of the next products, which can then start early. */
+    if (rows <= ONE_PAIR_ROWS)
+        queue.launch(merge_kernel<1>, {dim3(args.heads, rows), HEAD_PAIRS}, args);
+    else
+        queue.launch(merge_kernel<4>, {dim3(args.heads, rows), HEAD_PAIRS / 4}, args);
 }
 
 } // namespace rq::cuda

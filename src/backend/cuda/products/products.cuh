@@ -8,7 +8,7 @@ namespace rq::cuda
 {
 
 /* The most picks in a bundle, for each of them. */
-constexpr int DECODE_BUNDLE = 2;
+constexpr int DECODE_BUNDLE = 4;
 constexpr int MATMUL_BUNDLE = 128;
 constexpr int SHORT_BUNDLE = 32;
 constexpr int EXACT_BUNDLE = 8;
@@ -53,12 +53,16 @@ struct Products {
     const Product *end() const { return items + count; }
 };
 
-/* For decode, which is bound by reading the weights, there are two kernels: that of decode/, and
- * this one, which takes what decode::plan_stage leaves. A row gets the same bits from either.
- * Inputs are F16_CHUNKS. With `follows`, a streamed product of the same stage has waited for the
- * inputs. */
+/* For decode, which is bound by reading the weights, there are the kernels of decode/, and these,
+ * which take what decode::plan_stage leaves. A row gets the same bits from all of them. Inputs are
+ * F16_CHUNKS. With `follows`, a streamed product of the same stage has waited for the inputs. */
 void matvec(Queue &queue, const Products &products, int rows, const rq_codebooks *books,
-            bool follows);
+            bool follows, void *scratch);
+
+/* Room for the sums of that many runs, which no one product exceeds. See Product::split. */
+constexpr int MATVEC_SCRATCH_RUNS = 4096 + 2 * MAX_SPLIT;
+constexpr size_t MATVEC_SCRATCH_BYTES =
+    sizeof(float) * MATVEC_SCRATCH_RUNS * TILE_ROWS * RQ_DECODE_ROWS;
 
 /* Device memory for a copy of one routed product's inputs. */
 struct Fp8Inputs {

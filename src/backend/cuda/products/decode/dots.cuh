@@ -115,7 +115,10 @@ struct IntegerDots {
             const uint32_t x[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-                int dots[C::RUNS] = {};
+                int dots[C::RUNS];
+#pragma unroll
+                for (int &dot : dots)
+                    dot = C::DOTS_START;
 #pragma unroll
                 for (int word = 0; word < LANE_COLS / 4; word++)
                     dots[word / RUN_WORDS] =

@@ -9,6 +9,7 @@
 
 #include <optional>
 
+#include "backend/cuda/products/decode/many_rows.cuh"
 #include "backend/cuda/products/products.cuh"
 #include "backend/cuda/weights/codec/blocks.cuh"
 
@@ -52,13 +53,6 @@ struct FewRowsLaunch {
     Job jobs[MAX_JOBS];
 };
 
-/* With more, a launch is one product, with a block for each task that it could have. */
-struct ManyRowsLaunch {
-    Layout layout;
-    int rows;
-    Job job;
-};
-
 /* The kernels' own shared memory, and the driver's, beside a plan's. */
 constexpr int STATIC_BYTES = 3 << 10;
 
@@ -69,7 +63,6 @@ struct Plan {
     size_t shared_bytes;
 };
 using FewRowsPlan = Plan<FewRowsLaunch>;
-using ManyRowsPlan = Plan<ManyRowsLaunch>;
 
 /* All of a stage's products, in launches that fit the card. */
 struct StagePlan {
@@ -89,6 +82,5 @@ std::optional<FewRowsPlan> plan_few_rows(const Card &card, int rows, const rq_co
                                          const Products &first, const Products &second = {});
 
 void launch_few_rows(Queue &queue, Turn turn, const FewRowsPlan &plan);
-void launch_many_rows(Queue &queue, const ManyRowsPlan &plan);
 
 } // namespace rq::cuda::decode

@@ -23,10 +23,6 @@ constexpr int NEIGHBOUR_BYTES = 12 << 10;
  */
 constexpr int EAGER_BYTES[] = {4400, 2800};
 
-/* With many rows, blocks come two to an SM, so that one computes while the other starts or ends. */
-constexpr int MANY_ROWS_BYTES = 113 << 10;
-constexpr int MANY_ROWS_WAVES = 3; /* of blocks that there should be, for an even finish */
-
 /* With all of a segment in one task. */
 Job whole_job(const Product &p, int bundles, int bundle_rows)
 {
@@ -148,14 +144,6 @@ size_t grow_rings(Layout &layout, Job *jobs, int count, int room)
     return layout.rings_at + WARPS * layout.ring_bytes;
 }
 
-/* The kernel has loops for one type at a time, and only for the types without a codec. */
-bool can_stream(const Product &p)
-{
-    const Matrix &m = p.weights;
-    return m.codec != Codec::BLOCKS || (codec_for(static_cast<rq_type>(m.type)) == Codec::BLOCKS &&
-                                        (!p.gated() || p.up.type == m.type));
-}
-
 /* Whether the kernel for that many rows has the product's arithmetic. */
 bool suits_few_rows(const Product &p, int rows)
 {
@@ -182,31 +170,6 @@ int add_stage(FewRowsLaunch &launch, int stage, int count, const Products &produ
         launch.last_blocks[stage][count + i] = blocks += tasks(jobs[i]);
     }
     return blocks;
-}
-
-std::optional<ManyRowsPlan> plan_many_rows(const Card &card, int rows, const rq_codebooks *books,
-                                           const Product &p)
-{
-    if (!can_stream(p) || !(p.routed() || takes_integers(p.weights.codec)))
-        return {};
-    ManyRowsLaunch launch = {
-        {}, rows, whole_job(p, p.max_bundles(rows, DECODE_BUNDLE), DECODE_BUNDLE)};
-    Job &job = launch.job;
-    const int wanted_tasks = MANY_ROWS_WAVES * 2 * card.processors;
-    const int segments = job.bundles * job.groups, shared_bytes = card.shared_bytes;
-    /* A task is one to eight runs for every warp: fewer, if their sums would not fit. */
-    const int round_tiles = WARPS / tile_runs(job);
-    const int wanted_rounds = segments * job.segment_tiles / round_tiles / wanted_tasks;
-    for (int rounds = std::clamp(wanted_rounds, 1, 8); rounds > 0; rounds /= 2) {
-        set_task_tiles(job, std::min(round_tiles * rounds, job.segment_tiles));
-        launch.layout = lay_out(&job, 1, books);
-        if (room_for(launch.layout, 1) > shared_bytes)
-            continue;
-        const size_t bytes =
-            grow_rings(launch.layout, &job, 1, std::min(MANY_ROWS_BYTES, shared_bytes));
-        return ManyRowsPlan{launch, tasks(job), bytes};
-    }
-    return {};
 }
 
 } // namespace

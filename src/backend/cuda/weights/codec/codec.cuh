@@ -20,6 +20,7 @@
  *     fill_integer_table, lane_integer_table
  *     integers(raw, table) -> Integers
  *     RUNS                           1, or 2 if each 16 of those columns have a scale of their own
+ *     DOTS_START                     what each run's product is added to
  *     weigh(integers, row, dots, sums)   scales the runs' products for the lane's row 0 or 1, given
  *                                    the input's sums over each 16 columns as two 16-bit numbers
  *
@@ -143,6 +144,17 @@ RQ_DEVICE __half2 biased_bytes(uint32_t word, int pair, int bias = 128, int shif
     const uint32_t power = F16_1024 - (shift << 10);
     return __hsub2(as_halves(__byte_perm(word, power >> 8, pair ? 0x4342 : 0x4140)),
                    as_halves((power + bias) * BOTH_HALVES));
+}
+
+/* An integer sum that starts from FLOATING_ZERO, and stays within 2^22 of it, has the bits of the
+ * F32 that is FLOATING_BIAS larger. That spares a conversion, for which the unit is the busiest. */
+constexpr int FLOATING_ZERO = 0x4B400000;
+constexpr float FLOATING_BIAS = 0x1.8p23F;
+
+/* Such a sum times an F16 value, rounded once. */
+RQ_DEVICE float times_floating(float factor, int sum)
+{
+    return fmaf(factor, __int_as_float(sum), -FLOATING_BIAS * factor);
 }
 
 /* One of a word's two F16 values, twice. */

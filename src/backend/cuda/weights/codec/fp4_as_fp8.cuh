@@ -44,8 +44,9 @@ struct Fp4AsFp8Codec : Fp4Codec {
             const uint32_t picks = masked_or(codes >> 1, LOW_SIZES, codes & HIGH_SIZES);
 #pragma unroll
             for (int half = 0; half < 2; half++)
-                words[row][half] = masked_or(__byte_perm(codes, codes << 7, half ? 0x7362 : 0x5140),
-                                             SIGNS, pick_bytes(small, large, picks, half));
+                words[row][half] =
+                    masked_or(__byte_perm(codes, codes << 7, half ? 0x7362 : 0x5140), SIGNS,
+                              pick_bytes(small, large, half ? high_half(picks) : picks));
         }
         return {words[0][0], words[1][0], words[0][1], words[1][1]};
     }

@@ -75,7 +75,7 @@ struct Iq2XsGrid {
     static RQ_DEVICE uint32_t entry(const rq_codebooks *books, int index)
     {
         const uint2 bytes = reinterpret_cast<const uint2 *>(books->iq2_xs)[index];
-        return as_nibbles(bytes.x >> 4, bytes.y >> 4); /* 8, 25 and 43 give 0, 1 and 2 */
+        return iq2_nibbles(as_nibbles(bytes.x >> 4, bytes.y >> 4)); /* 8, 25, 43 give 0, 1, 2 */
     }
 
     static RQ_DEVICE uint32_t factor(const uint8_t *block) { return rq_load16(block); }
@@ -120,8 +120,7 @@ struct Iq2XsGrid {
             const uint32_t high = (row ? hidden >> 16 : hidden & 15) * 0x00204081 & 0x01010101;
             const uint32_t nibbles =
                 load_weights4(wide_entry_address<COPIES>(table, low[row], high, group));
-            return pick_of_six(with_signs(nibbles, signs[row], group), IQ2_POSITIVE ^ ZERO,
-                               IQ2_NEGATIVE ^ ZERO, table);
+            return iq2_values<ZERO>(nibbles, signs[row], group, table);
         }
     };
 };
@@ -188,7 +187,8 @@ struct Iq3XxsGrid {
                 const uint32_t magnitudes =
                     load_weights4(__dp4a(word_of(indices, 2 * row + group / 2),
                                          ENTRY_BYTES << 8 * (group % 2 * 2 + half), table));
-                return pick_bytes(magnitudes + ZERO, NOUGHT - magnitudes, picks, half);
+                return pick_bytes(magnitudes + ZERO, NOUGHT - magnitudes,
+                                  half ? high_half(picks) : picks);
             };
             return {four(0), four(1)};
         }
@@ -196,8 +196,8 @@ struct Iq3XxsGrid {
 };
 
 /* What IQ1_S and IQ1_M share. A value is 8 times -1, 0 or 1, shifted up or down by 1. The shift is
- * the twelfth bit of an index, and bit 2 of all its entry's nibbles. Copies of so large a table
- * would hardly spare a conflict.
+ * the twelfth bit of an index, and bit 2 of all its entry's nibbles, whose low bits are 1 to 3.
+ * Copies of so large a table would hardly spare a conflict.
  *
  * A step starts with [32 lanes] of each row's low index bytes, then [32 lanes] of a word that has a
  * byte for each group. */
@@ -208,15 +208,16 @@ struct Iq1Grid {
     static RQ_DEVICE uint32_t entry(const rq_codebooks *books, int index)
     {
         const uint2 bytes = reinterpret_cast<const uint2 *>(books->iq1_s)[index % SHIFTED];
-        const uint32_t plus_one = (as_nibbles(bytes.x, bytes.y) + 0x11111111) & 0x33333333;
-        return plus_one | (index < SHIFTED ? 0 : PICKS_SECOND);
+        const uint32_t plus_two = as_nibbles(bytes.x, bytes.y) ^ 2 * ALL_NIBBLES;
+        return plus_two | (index < SHIFTED ? 0 : PICKS_SECOND);
     }
 
     template <uint32_t ZERO>
-    static RQ_DEVICE uint2 look_up(uint32_t address, uint32_t table)
+    static RQ_DEVICE uint2 look_up(uint32_t address)
     {
-        constexpr uint32_t UP = 0x0901F9, DOWN = 0x07FFF7;
-        return pick_of_six(load_weights4(address), UP ^ ZERO, DOWN ^ ZERO, table);
+        constexpr uint32_t UP = 0x0901F900 ^ ZERO, DOWN = 0x07FFF700 ^ ZERO;
+        const uint32_t up = held(UP, threadIdx.x), picks = load_weights4(address);
+        return {pick_bytes(up, DOWN, picks), pick_bytes(up, DOWN, picks >> 16)};
     }
 };
 
@@ -267,8 +268,7 @@ struct Iq1SGrid : Iq1Grid {
         {
             const uint32_t half = table + (high >> (15 + 16 * row) & 1) * SHIFTED * 4;
             return look_up<ZERO>(wide_entry_address<COPIES>(half, row ? low.y : low.x,
-                                                            high >> 3 * row & 0x07070707, group),
-                                 table);
+                                                            high >> 3 * row & 0x07070707, group));
         }
     };
 };
@@ -323,8 +323,7 @@ struct Iq1MGrid : Iq1Grid {
         RQ_DEVICE uint2 values(int row, int group, uint32_t table) const
         {
             return look_up<ZERO>(wide_entry_address<COPIES>(table, row ? low.y : low.x,
-                                                            high >> 4 * row & 0x0F0F0F0F, group),
-                                 table);
+                                                            high >> 4 * row & 0x0F0F0F0F, group));
         }
     };
 };
@@ -338,7 +337,7 @@ struct GridCodec {
     static constexpr int TABLE_BYTES = Grid::ENTRIES * Grid::COPIES * sizeof(uint32_t);
     static constexpr bool WHOLE_STEPS = false;
     static constexpr bool INTEGERS = true;
-    static constexpr int RUNS = Grid::RUNS;
+    static constexpr int RUNS = Grid::RUNS, DOTS_START = 0;
     static constexpr int AHEAD = 2;
 
     struct Raw {

@@ -16,7 +16,7 @@ struct Iq2Codec {
     static constexpr int PANEL_BYTES = FACTORS_AT + TILE_ROWS * sizeof(__half);
     static constexpr bool WHOLE_STEPS = false;
     static constexpr bool INTEGERS = true;
-    static constexpr int RUNS = 1;
+    static constexpr int RUNS = 1, DOTS_START = FLOATING_ZERO;
     static constexpr int AHEAD = 2;
 
     /* The grid in shared memory, as F16 quarters. A 16-byte load is served eight lanes at a time,
@@ -119,7 +119,7 @@ struct Iq2Codec {
 
     /* For integers the grid is a word an entry, with a copy for each lane. Its nibbles, in the
      * order of a group's signs, say which of the three magnitudes each value has. With the signs
-     * ORed in, they make a byte permute pick the values out of the six. */
+     * XORed in, they make a byte permute pick the values out of the six. */
     static RQ_DEVICE int byte_of(int col)
     {
         return (col & 24) + col % 2 * 4 + 3 - col % 8 / 2;
@@ -135,6 +135,7 @@ struct Iq2Codec {
 #pragma unroll
         for (int i = 0; i < GROUP_COLS; i++) /* 8, 25 and 43, over 16, are 0, 1 and 2 */
             nibbles |= ((i < 4 ? bytes.x : bytes.y) >> (i % 4 * 8 + 4) & 3) << 4 * byte_of(i);
+        nibbles = iq2_nibbles(nibbles);
 #pragma unroll
         for (int copy = threadIdx.x / ENTRIES; copy < COPIES; copy += THREADS / ENTRIES)
             table[entry * COPIES + (copy + entry) % COPIES] = {nibbles, nibbles, nibbles, nibbles};
@@ -152,17 +153,16 @@ struct Iq2Codec {
 
     static RQ_DEVICE Integers integers(const Raw &raw, uint32_t table)
     {
-        const Untangled u(raw);
-        const float2 scales = __half22float2(__hmul2(u.scales, __float2half2_rn(0.25F)));
+        const Signs u(raw.words.z, raw.words.w);
+        const float2 scales =
+            __half22float2(__hmul2(plus_half(u.hidden, 2), as_halves(raw.factors)));
         Integers out = {{}, {scales.x, scales.y}};
 #pragma unroll
         for (int i = 0; i < 2 * LANE_GROUPS; i++) {
             const int row = i / LANE_GROUPS, group = i % LANE_GROUPS;
-            const uint32_t signs = group ? u.signs[row] << (group - 1) : u.signs[row] >> 1;
-            const uint32_t picks =
-                masked_or(signs, PICKS_SECOND,
-                          load_weights4(entry_address(table, word_of(raw.words, row), group)));
-            const uint2 bytes = pick_of_six(picks, IQ2_POSITIVE, IQ2_NEGATIVE, table);
+            const uint32_t nibbles =
+                load_weights4(entry_address(table, word_of(raw.words, row), group));
+            const uint2 bytes = iq2_values<0>(nibbles, u.signs[row], 3 - group, table);
             out.words[row][2 * group] = bytes.x;
             out.words[row][2 * group + 1] = bytes.y;
         }
@@ -171,7 +171,7 @@ struct Iq2Codec {
 
     static RQ_DEVICE float weigh(const Integers &w, int row, const int (&dots)[RUNS], uint32_t)
     {
-        return w.scales[row] * dots[0];
+        return times_floating(w.scales[row], dots[0]);
     }
 };
 

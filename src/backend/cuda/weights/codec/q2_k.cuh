@@ -17,7 +17,7 @@ struct Q2kCodec : WithoutTable {
     static constexpr int PANEL_BYTES = FACTORS_AT + TILE_ROWS * sizeof(uint32_t);
     static constexpr bool WHOLE_STEPS = false;
     static constexpr bool INTEGERS = true;
-    static constexpr int RUNS = 2;
+    static constexpr int RUNS = 2, DOTS_START = 0;
     static constexpr int AHEAD = 2;
 
     struct Raw {
@@ -102,8 +102,9 @@ struct Q2kCodec : WithoutTable {
     {
         const int both = __byte_perm(dots[0], dots[1], 0x5410);
         const int scales = static_cast<int>(w.scales[row]);
-        return fmaf(w.factors[row].x, __dp2a_lo(both, scales, 0),
-                    w.factors[row].y * __dp2a_hi(static_cast<int>(sums), scales, 0));
+        const float scaled = __int_as_float(__dp2a_lo(both, scales, FLOATING_ZERO)) - FLOATING_BIAS;
+        const int minimums = __dp2a_hi(static_cast<int>(sums), scales, FLOATING_ZERO);
+        return fmaf(w.factors[row].x, scaled, times_floating(w.factors[row].y, minimums));
     }
 };
 

@@ -23,32 +23,60 @@ struct Signs {
     }
 };
 
-/* The small integers in a word's halves, each plus 1/2. */
-RQ_DEVICE __half2 plus_half(uint32_t codes)
+/* The small integers in a word's halves, each plus 1/2, and then over 2^shift. */
+RQ_DEVICE __half2 plus_half(uint32_t codes, int shift = 0)
 {
-    return __hadd2(as_halves(codes | F16_1024 * BOTH_HALVES), __float2half2_rn(0.5F - 1024));
+    return __hadd2(as_halves(codes | (F16_1024 - (shift << 10)) * BOTH_HALVES),
+                   __float2half2_rn((0.5F - 1024) / (1 << shift)));
 }
 
-constexpr uint32_t PICKS_SECOND = 0x44444444; /* the bit of each nibble that does */
-constexpr uint32_t IQ2_POSITIVE = 0x2B1908, IQ2_NEGATIVE = 0xD5E7F8; /* 8, 25 and 43 */
+constexpr uint32_t ALL_NIBBLES = 0x11111111;
+constexpr uint32_t PICKS_SECOND = 4 * ALL_NIBBLES; /* the bit of each nibble that does */
 
-/* Four of eight bytes, by the low or the high four nibbles of `picks`. A dot product shifts those
- * down, since the unit for shifts is the busier one. */
-RQ_DEVICE uint32_t pick_bytes(uint32_t first, uint32_t second, uint32_t picks, int half)
+/* Four of eight bytes, by the low four nibbles of `picks`. */
+RQ_DEVICE uint32_t pick_bytes(uint32_t first, uint32_t second, uint32_t picks)
 {
     uint32_t out;
-    asm("prmt.b32 %0, %1, %2, %3;"
-        : "=r"(out)
-        : "r"(first), "r"(second), "r"(half ? __dp2a_lo(picks, 1U << 8, 0U) : picks));
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(first), "r"(second), "r"(picks));
     return out;
 }
 
-/* Eight bytes, each one of the low three of two constants. With any variable as the first's last
- * byte, the compiler keeps it in a register, where it would make a constant anew for each use. */
-RQ_DEVICE uint2 pick_of_six(uint32_t picks, uint32_t first, uint32_t second, uint32_t variable)
+/* A word's high half by a dot product, for a codec that keeps the unit for shifts busier. */
+RQ_DEVICE uint32_t high_half(uint32_t word)
 {
-    first = (first & 0xFFFFFF) | variable << 24;
-    return {pick_bytes(first, second, picks, 0), pick_bytes(first, second, picks, 1)};
+    return __dp2a_lo(word, 1U << 8, 0U);
+}
+
+/* A constant whose lowest byte is never picked. With a byte there that differs between lanes, the
+ * compiler keeps it in a register, where it would make a constant anew for each use. */
+RQ_DEVICE uint32_t held(uint32_t constant, uint32_t variable)
+{
+    return (constant & 0xFFFFFF00) | (variable & 0xFF);
+}
+
+/* The IQ2 types' tables have a nibble for each magnitude: 3, 5 or 6 for 8, 25 or 43. Any two of its
+ * three bits tell them apart, so a sign can be XORed into the third, wherever that is. This takes
+ * nibbles of 0, 1 or 2. */
+RQ_DEVICE uint32_t iq2_nibbles(uint32_t ranks)
+{
+    return 3 * ALL_NIBBLES + 2 * ranks - (ranks >> 1 & ALL_NIBBLES);
+}
+
+/* Their eight values as bytes, XORed with ZERO, where `bit` of each nibble of `signs` negates one.
+ */
+template <uint32_t ZERO>
+RQ_DEVICE uint2 iq2_values(uint32_t nibbles, uint32_t signs, int bit, uint32_t variable)
+{
+    if (bit == 3)
+        signs >>= 1, bit = 2;
+    const auto both_signs = [&](int nibble, uint64_t magnitude) {
+        return magnitude << 8 * nibble | (256 - magnitude) << 8 * (nibble ^ 1 << bit);
+    };
+    const uint64_t bytes = both_signs(3, 8) | both_signs(5, 25) | both_signs(6, 43);
+    const uint32_t first = held(bytes ^ ZERO, variable);
+    const uint32_t second = bytes >> 32 ^ ZERO;
+    const uint32_t picks = masked_xor(signs, ALL_NIBBLES << bit, nibbles);
+    return {pick_bytes(first, second, picks), pick_bytes(first, second, high_half(picks))};
 }
 
 } // namespace rq::cuda
