@@ -113,20 +113,34 @@ struct Case {
                  card.processors, what);
     }
 
-    void check_job(const Job &job, const Layout &layout) const
+    void check_chain(const chain::Chain &chain) const
     {
-        expect(job.slots >= 1, "a ring has no slot");
-        expect(job.slots * job.panel_bytes / job.panel_units <= layout.ring_bytes,
-               "the slots overrun their ring");
-        expect(job.task_tiles * job.segment_tasks * job.groups >= job.product.weights.tiles(),
-               "the tasks leave tiles out");
-    }
-
-    template <class Launch>
-    void check_size(const Plan<Launch> &plan) const
-    {
-        expect(plan.blocks > 0, "a launch has no blocks");
-        expect(plan.shared_bytes + STATIC_BYTES <= card.shared_bytes, "too much shared memory");
+        const chain::Launch &launch = chain.launch();
+        expect(chain.blocks() > 0 && chain.blocks() <= card.processors,
+               "a barrier's blocks do not all fit");
+        expect(chain.shared_bytes() + chain::STATIC_BYTES <= card.shared_bytes,
+               "too much shared memory");
+        bool signalled = false;
+        for (int i = 0; i < launch.stage_count; i++) {
+            const bool waits = i > 0 && launch.stages[i].waits;
+            expect(!waits || signalled, "a stage waits for no signal");
+            signalled &= !waits;
+            expect(!launch.stages[i].signals || !signalled, "two signals have no wait between");
+            signalled |= launch.stages[i].signals;
+        }
+        expect(!signalled, "a signal has no wait");
+        for (const chain::Job *job = launch.jobs; job < launch.jobs + launch.job_count; job++) {
+            const int runs = job->task_tiles << job->tile_bits();
+            expect(std::min(RQ_CEIL_DIV(runs, 4), 4) * job->beat_units * job->unit_bytes <=
+                       launch.layout.ring_bytes,
+                   "a beat overruns its ring");
+            expect(job->sums_at + runs * job->rows * TILE_ROWS * 4 <= launch.layout.rings_at,
+                   "the sums overrun the rings");
+            for (int block = 0; block < job->blocks; block++)
+                expect(job->first_tile(block) < job->first_tile(block + 1), "a task is empty");
+            expect(job->first_tile(job->blocks) == job->tiles, "the tasks leave tiles out");
+            expect(job->first_block + job->blocks <= chain.blocks(), "a task has no block");
+        }
     }
 
     void check_many_rows(const ManyRowsPlan &plan) const
@@ -151,12 +165,10 @@ struct Case {
             check_many_rows(many);
             count(many.launch.product);
         }
-        for (const FewRowsPlan &few : plan.few_rows) {
-            check_size(few);
-            for (int i = 0; few.launch.last_blocks[0][i]; i++) {
-                check_job(few.launch.jobs[i], few.launch.layout);
-                count(few.launch.jobs[i].product);
-            }
+        for (const chain::Chain &chain : plan.chains) {
+            check_chain(chain);
+            for (int i = 0; i < chain.launch().job_count; i++)
+                launches[static_cast<int>(chain.launch().jobs[i].scales.limit)]++;
         }
         for (const Product &p : plan.rest) {
             expect(!takes_integers(p.weights.codec), "matvec has no integer products");
@@ -174,12 +186,8 @@ struct Case {
             return;
         const Products second = products(stages.second, &types[2 * stages.first.size()]);
         check_stage(second);
-        if (const auto both = plan_few_rows(card, rows, nullptr, first, second)) {
-            check_size(*both);
-            expect(both->blocks <= card.processors, "a barrier's blocks do not all fit");
-            for (int i = 0; i < first.count + second.count; i++)
-                check_job(both->launch.jobs[i], both->launch.layout);
-        }
+        if (chain::Chain both(card, rows); both.add(first) && both.add(second))
+            check_chain(both);
     }
 };
 
@@ -240,6 +248,46 @@ void test_random_mixes_on_every_number_of_processors(void **)
     });
 }
 
+/* The router, the shared expert, the routing and the experts, for as long as they fit in a chain.
+ */
+int chained_expert_stages(const rq_shape &shape, rq_type experts, int rows, Card card)
+{
+    const int w = shape.width, hidden = shape.expert_width;
+    const Stages stages = {"a chain of experts"};
+    const Case c = {shape, stages, {}, rows, card};
+    const rq_type dense[] = {RQ_Q8_0, RQ_Q8_0}, router[] = {RQ_F16, RQ_F16};
+    const rq_type routed[] = {experts, experts, RQ_Q8_0, RQ_Q8_0};
+    RouteArgs route = {};
+    route.used = shape.experts_used;
+    route.bundle_size = should_group(rows, route.used, card) ? DECODE_BUNDLE : 1;
+
+    chain::Chain chain(card, rows);
+    const int added = !chain.add(c.products({{shape.experts, w}}, router))                       ? 0
+                      : !chain.add(c.products({{hidden, w, GATED}}, dense), chain::Start::EARLY) ? 1
+                      : !chain.add(route)                                                        ? 2
+                      : !chain.add(c.products({{hidden, w, GATED | ROUTED}}, routed))            ? 3
+                      : !chain.add(c.products({{w, hidden, ROUTED}, {w, hidden}}, routed))       ? 4
+                                                                                           : 5;
+    if (added)
+        c.check_chain(chain);
+    return added;
+}
+
+void test_the_mixture_of_experts_is_one_launch(void **)
+{
+    constexpr Card HOPPER = {132, 227 << 10, true, true};
+    for (int rows = 1; rows <= FEW_ROWS; rows++)
+        assert_int_equal(chained_expert_stages(FLASH, RQ_IQ2_XXS, rows, HOPPER), 5);
+    for (int processors = 28; processors <= 188; processors++) {
+        const Card card = {processors, LEAST_SHARED_BYTES, false, processors % 2 == 0};
+        assert_int_equal(chained_expert_stages(FLASH, RQ_MXFP4, 1, card), 5);
+        for (const rq_shape &shape : {FLASH, V41, PRO})
+            for (const rq_type type : TYPES)
+                for (const int rows : {1, 2, 6})
+                    chained_expert_stages(shape, type, rows, card);
+    }
+}
+
 } // namespace
 
 int main()
@@ -248,6 +296,7 @@ int main()
         cmocka_unit_test(test_one_type_throughout_with_every_number_of_rows),
         cmocka_unit_test(test_each_type_in_each_role_beside_each_other),
         cmocka_unit_test(test_random_mixes_on_every_number_of_processors),
+        cmocka_unit_test(test_the_mixture_of_experts_is_one_launch),
     };
     return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

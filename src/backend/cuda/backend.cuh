@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "backend/cuda/chain/chain.cuh"
 #include "backend/cuda/ngram_rows.cuh"
 #include "backend/cuda/products/products.cuh"
 #include "backend/cuda/rank_sums.cuh"
@@ -81,8 +82,13 @@ private:
     void launch(const rq_tap_args &args);
     void launch(const rq_join_args &args);
     void launch(const rq_remember_args &args);
-    /* Or, if they can share a launch, two. */
-    bool launch_together(const rq_multiply_args &first, const rq_multiply_args &second);
+
+    /* chain/lowering.cu. Whatever launches a kernel of its own must first end the chain. */
+    void end_chain();
+    void multiply_in_chain(const char *stage, const Products &products);
+    bool launch_before_routing(const rq_multiply_args &args);
+    bool launch_around_selection(const rq_multiply_args &args, const rq_select_args &select);
+    size_t launch_reordered(size_t first);
 
     /* sum.cu */
     void launch(SumRanks);
@@ -159,6 +165,7 @@ private:
     Path path_ = Path::DECODE;
     bool drafting_ = false, decoding_ = false, on_record_ = false, ngrams_gathered_ = false;
     std::vector<Operation> collected_;
+    std::optional<chain::Chain> chain_; /* of the last few operations, and not launched yet */
 
     /* What the operations lowered so far have left. */
     Magnitudes magnitudes_;

@@ -195,7 +195,12 @@ void Backend::launch(const rq_route_args &args)
     if (host_)
         host_->count(routing, args.plan->layer);
     queue_.stage("routing");
-    route(queue_, routing, rows_);
+    if (chain_ && chain_->add(routing)) {
+        chain_->time_as(queue_.next_turn());
+    } else {
+        end_chain();
+        route(queue_, routing, rows_);
+    }
     routing_is_new_ = true;
 }
 

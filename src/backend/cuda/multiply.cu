@@ -84,8 +84,10 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
             decode::plan_stage(queue_.card(), rows, weights_.books, products);
         for (const decode::ManyRowsPlan &many : plan.many_rows)
             decode::launch_many_rows(queue_, many);
-        for (const decode::FewRowsPlan &few : plan.few_rows)
-            decode::launch_few_rows(queue_, queue_.next_turn(), few);
+        for (chain::Chain chain : plan.chains) {
+            chain.time_as(queue_.next_turn());
+            chain.run(queue_, scratch_.barrier);
+        }
         matvec(queue_, plan.rest, rows, weights_.books, plan.rest.count < products.count,
                scratch_.work);
     }
@@ -94,18 +96,25 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
 /* The host's experts join in around the products with the routed ones. */
 void Backend::before_products(const rq_multiply_args &args, bool observed)
 {
-    const rq_product *routed = host_ ? routed_product(args) : nullptr;
-    if (routed && routed->up)
-        host_->before_up(args.plan->layer, scratch_.routing, act(routed->from), observed);
-    else if (routed)
-        host_->before_down(args.plan->layer);
+    const int layer = args.plan->layer;
+    const rq_product *routed = host_ && host_->host_slots(layer) ? routed_product(args) : nullptr;
+    if (routed && routed->up) {
+        end_chain();
+        host_->before_up(layer, scratch_.routing, act(routed->from), observed);
+    } else if (routed && host_->crosses_whole(layer)) {
+        end_chain();
+        host_->before_down(layer);
+    }
 }
 
 void Backend::after_products(const rq_multiply_args &args)
 {
-    const rq_product *routed = host_ ? routed_product(args) : nullptr;
-    if (routed && !routed->up)
-        host_->after_down(args.plan->layer, scratch_.routing, act(routed->to));
+    const int layer = args.plan->layer;
+    const rq_product *routed = host_ && host_->host_slots(layer) ? routed_product(args) : nullptr;
+    if (routed && !routed->up) {
+        end_chain();
+        host_->after_down(layer, scratch_.routing, act(routed->to));
+    }
     routing_is_new_ = false;
 }
 
@@ -113,28 +122,8 @@ void Backend::after_products(const rq_multiply_args &args)
 void Backend::launch(const rq_multiply_args &args)
 {
     before_products(args, &args == std::get_if<rq_multiply_args>(&collected_.back()));
-    multiply(args.name, resolve(args, !routing_is_new_), rows_, path_);
+    multiply_in_chain(args.name, resolve(args, !routing_is_new_));
     after_products(args);
-}
-
-/* The second's weights then arrive while the first ends. */
-bool Backend::launch_together(const rq_multiply_args &first, const rq_multiply_args &second)
-{
-    if (path_ != Path::DECODE)
-        return false;
-    const Products firsts = resolve(first, !routing_is_new_), seconds = resolve(second, true);
-    auto plan = decode::plan_few_rows(queue_.card(), rows_, weights_.books, firsts, seconds);
-    if (!plan)
-        return false;
-    before_products(first, false);
-    name_stage(first.name, firsts, rows_);
-    const Turn turn = queue_.next_turn();
-    name_stage(second.name, seconds, rows_);
-    plan->launch.second_turn = queue_.next_turn();
-    plan->launch.barrier = scratch_.barrier;
-    decode::launch_few_rows(queue_, turn, *plan);
-    after_products(second);
-    return true;
 }
 
 } // namespace rq::cuda

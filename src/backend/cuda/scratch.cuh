@@ -34,7 +34,7 @@ struct Scratch {
     void *work; /* matvec's scratch, the indexer's scores and attention's scratch, in turn */
     Routing routing;
     Fp8Inputs fp8;     /* null unless the options ask for it */
-    unsigned *barrier; /* between two stages that share a launch */
+    unsigned *barrier; /* between a chain's stages */
     void *head_input;  /* [64][width] */
     float *logits;     /* [64][logit_pitch] */
     DrawMemory draw;

@@ -13,6 +13,12 @@ bool is_decode_step(const rq_batch &batch)
                        [](const rq_span &span) { return span.rows <= RQ_DECODE_SPAN; });
 }
 
+bool can_join_chain(const Operation &operation)
+{
+    return std::holds_alternative<rq_multiply_args>(operation) ||
+           std::holds_alternative<rq_route_args>(operation);
+}
+
 /* Grids are sized for a position at or above the highest, so that one recording serves many steps.
  */
 int rounded_reach(int position, int context)
@@ -116,17 +122,16 @@ void Backend::lower()
     queue_.check(cudaSetDevice(options_.device_number));
     if (on_record_ && !collected_.empty())
         recordings_.operations() = collected_;
-    for (size_t i = 0; i < collected_.size(); i++) {
-        const auto *first = std::get_if<rq_multiply_args>(&collected_[i]);
-        const auto *second =
-            i + 1 < collected_.size() ? std::get_if<rq_multiply_args>(&collected_[i + 1]) : nullptr;
-        if (const size_t taken = ranks_ ? launch_around_sum(i) : 0)
-            i += taken - 1;
-        else if (first && second && launch_together(*first, *second))
-            i++;
-        else
-            std::visit([&](const auto &args) { launch(args); }, collected_[i]);
+    for (size_t i = 0, taken; i < collected_.size(); i += taken) {
+        if (!can_join_chain(collected_[i]))
+            end_chain();
+        taken = ranks_ && rows_ > RQ_DECODE_ROWS ? launch_around_sum(i) : launch_reordered(i);
+        if (taken)
+            continue;
+        std::visit([&](const auto &args) { launch(args); }, collected_[i]);
+        taken = 1;
     }
+    end_chain();
     collected_.clear();
 }
 

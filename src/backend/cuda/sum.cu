@@ -71,8 +71,7 @@ size_t Backend::launch_around_sum(size_t first)
     size_t sum = first;
     while (sum < collected_.size() && is_dense_product(collected_[sum]))
         sum++;
-    if (rows_ <= RQ_DECODE_ROWS || sum == collected_.size() ||
-        !std::holds_alternative<SumRanks>(collected_[sum]))
+    if (sum == collected_.size() || !std::holds_alternative<SumRanks>(collected_[sum]))
         return 0;
     size_t end = sum + 1;
     while (end < collected_.size() && (std::holds_alternative<rq_mix_args>(collected_[end]) ||

@@ -53,7 +53,13 @@ public:
     bool await_step();
     /* Whether some layer's experts cross during the step's other work. */
     bool sends_ahead() const;
-    /* Around a layer's two products. If somebody will look between them, the CPU takes no part. */
+    int host_slots(int layer) const
+    {
+        return placement_.layers[layer].experts - placement_.layers[layer].resident;
+    }
+    bool crosses_whole(int layer) const;
+    /* Around the two products of a layer that has slots on the host; the second only if they cross
+     * whole. If somebody will look between them, the CPU takes no part. */
     void before_up(int layer, const Routing &routing, Operand input, bool observed);
     void before_down(int layer);
     void after_down(int layer, const Routing &routing, Operand outputs);
@@ -71,11 +77,6 @@ private:
     void rebalance(double seconds);
     void remember() const;
 
-    int host_slots(int layer) const
-    {
-        return placement_.layers[layer].experts - placement_.layers[layer].resident;
-    }
-    bool crosses_whole(int layer) const;
     void send_whole(int layer, Half half);
     Picks picks(int layer, const Routing &routing) const;
     rq_way_rates &rates() { return rates_[31 - __builtin_clz(rows_)]; }

@@ -1,102 +1,26 @@
 /* Choosing each row's experts, and grouping the picks by expert. */
+#include "backend/cuda/experts/pick.cuh"
 #include "backend/cuda/products/products.cuh"
-#include "backend/cuda/stages.cuh"
 
 namespace rq::cuda
 {
 namespace
 {
 
-constexpr int THREADS = RQ_MAX_EXPERTS;
+constexpr int THREADS = picking::THREADS;
 constexpr int BLOCK_ROWS = 4; /* at most */
 constexpr int GROUP_BLOCKS = 16;
-constexpr int LANE_EXPERTS = RQ_MAX_EXPERTS / WARP;
-
-RQ_DEVICE float affinity(float logit)
-{
-    constexpr float LINEAR_ABOVE = 20;
-    return sqrtf(logit > LINEAR_ABOVE ? logit : log1pf(expf(logit)));
-}
-
-/* Lane i gets the expert with the i-th largest key, the lower one on a tie. No real key is 0. */
-RQ_DEVICE int best_experts(const uint32_t *keys, int used)
-{
-    uint32_t mine[LANE_EXPERTS];
-#pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; i++)
-        mine[i] = keys[i * WARP + lane_id()];
-    int pick = 0;
-    for (int rank = 0; rank < used; rank++) {
-        uint32_t largest = 0, where = 0;
-#pragma unroll
-        for (const uint32_t key : mine)
-            largest = max(largest, key);
-        largest = __reduce_max_sync(ALL_LANES, largest);
-#pragma unroll
-        for (int i = 0; i < LANE_EXPERTS; i++)
-            where |= (mine[i] == largest) << i;
-        const int expert = __reduce_min_sync(ALL_LANES, (__ffs(where) - 1U) * WARP + lane_id());
-#pragma unroll
-        for (int i = 0; i < LANE_EXPERTS; i++)
-            mine[i] = i * WARP + lane_id() == expert ? 0 : mine[i];
-        pick = lane_id() == rank ? expert : pick;
-    }
-    return pick;
-}
-
-/* A thread scores one expert for each of the block's rows, and then a warp picks for one row. */
-RQ_DEVICE void pick_item(Turn turn, Item item, const RouteArgs &a, int rows, int block_rows)
-{
-    __shared__ uint32_t keys[BLOCK_ROWS][RQ_MAX_EXPERTS];
-    __shared__ size_t origins[RQ_MAX_EXPERTS];
-    turn.admit_next();
-
-    const int first_row = item.x * block_rows, row = first_row + warp_id();
-    const int end = min(first_row + block_rows, rows);
-    const bool scoring = a.bias && threadIdx.x < a.experts,
-               picking = row < end && lane_id() < a.used;
-    const float bias = scoring ? a.bias[threadIdx.x] : 0;
-    int expert =
-        a.token_routes && picking ? a.token_routes[a.rows[row].token * a.used + lane_id()] : 0;
-    if (threadIdx.x < a.experts)
-        origins[threadIdx.x] = a.origins[threadIdx.x];
-    turn.await();
-
-#pragma unroll 1
-    for (int i = 0; i < end - first_row; i++) {
-        const float biased =
-            scoring ? affinity(a.logits.row<float>(first_row + i)[threadIdx.x]) + bias : 0;
-        if (a.faults)
-            a.faults->expect_finite(biased);
-        keys[i][threadIdx.x] = scoring ? order_key(biased) : 0;
-    }
-    __syncthreads(); /* the keys and the addresses are there */
-    if (row >= end)
-        return;
-    if (a.bias)
-        expert = best_experts(keys[warp_id()], a.used);
-
-    const float score = picking ? affinity(a.logits.row<float>(row)[expert]) : 0;
-    const float total = lanes_sum<RQ_MAX_EXPERTS_USED>(score);
-    if (!picking)
-        return;
-    const int pick = row * a.used + lane_id();
-    a.routing.picks[pick] = expert;
-    a.routing.weights[pick] = a.scale * score / (total + RQ_LEAST_SCORE_SUM);
-    if (a.counts)
-        atomicAdd(a.counts + expert, a.count_weight);
-    if (a.bundle_size == 1) { /* nothing to group */
-        a.routing.order[pick] = pick;
-        a.routing.bundles[pick] = {origins[expert], pick, 1};
-        if (pick == 0)
-            *a.routing.bundle_count = rows * a.used;
-    }
-}
+constexpr int SHARED_BYTES = picking::shared_bytes(BLOCK_ROWS);
 
 __global__ void __launch_bounds__(THREADS)
     pick_kernel(Turn turn, const __grid_constant__ RouteArgs a, int rows, int block_rows)
 {
-    pick_item(turn, Item::of_this_block(), a, rows, block_rows);
+    __shared__ __align__(sizeof(size_t)) uint8_t memory[SHARED_BYTES];
+    turn.admit_next();
+    const int first_row = blockIdx.x * block_rows;
+    picking::pick_rows<BLOCK_ROWS>(
+        a, first_row, min(block_rows, rows - first_row), memory, [&] { turn.await(); },
+        [](size_t) {}, [&](const picking::Pick &pick) { picking::publish(a, pick, rows); });
 }
 
 /* A counting sort. Every block counts all the picks, and places those of every gridDim.x-th expert,

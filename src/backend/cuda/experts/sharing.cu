@@ -218,8 +218,6 @@ void HostExperts::answer()
 
 void HostExperts::before_up(int layer, const Routing &routing, Operand input, bool observed)
 {
-    if (!host_slots(layer))
-        return;
     if (crosses_whole(layer))
         return send_whole(layer, UP);
     const Picks asked = picks(layer, routing);
@@ -238,16 +236,12 @@ void HostExperts::before_up(int layer, const Routing &routing, Operand input, bo
 
 void HostExperts::before_down(int layer)
 {
-    if (!host_slots(layer) || !crosses_whole(layer))
-        return;
     queue_.check(cudaEventRecord(staging_free_[UP], queue_.stream()));
     send_whole(layer, DOWN);
 }
 
 void HostExperts::after_down(int layer, const Routing &routing, Operand outputs)
 {
-    if (!host_slots(layer))
-        return;
     if (!recorded_) { /* a recorded step is over before the next begins */
         queue_.check(cudaEventRecord(staging_free_[DOWN], queue_.stream()));
         last_staged_ = layer;

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backend/cuda/mix/sums.cuh"
+#include "backend/cuda/products/products.cuh"
 
 namespace rq::cuda::mixing
 {
@@ -81,11 +82,15 @@ struct Column {
     }
 };
 
-/* A thread takes one column of `block_rows` rows in turn. */
-RQ_DEVICE void write_back_item(Turn turn, Item item, const MixArgs &a, int block_rows)
+/* A thread takes one column of `block_rows` rows in turn. The fewer it may have, the less shared
+ * memory the products beside it must leave. */
+template <int MOST_ROWS>
+__global__ void __launch_bounds__(MIX_COLS, 3)
+    write_back_rows_kernel(Turn turn, const __grid_constant__ MixArgs a, int block_rows)
 {
-    __shared__ Gates gates[BLOCK_ROWS];
-    __shared__ float sums[MIX_COLS / WARP][BLOCK_ROWS][MIX_SUMS];
+    __shared__ Gates gates[MOST_ROWS];
+    __shared__ float sums[MIX_COLS / WARP][MOST_ROWS][MIX_SUMS];
+    const Item item = Item::of_this_block();
     turn.admit_next();
 
     const int first_row = item.y * block_rows, rows = min(block_rows, a.rows - first_row);
@@ -113,21 +118,16 @@ RQ_DEVICE void write_back_item(Turn turn, Item item, const MixArgs &a, int block
     write_sums(sums, a, item, first_row, rows);
 }
 
-__global__ void __launch_bounds__(MIX_COLS, 3)
-    write_back_rows_kernel(Turn turn, const __grid_constant__ MixArgs a, int block_rows)
-{
-    write_back_item(turn, Item::of_this_block(), a, block_rows);
-}
-
 } // namespace
 
 int write_back_rows(Queue &queue, const MixArgs &a)
 {
     const int parts = RQ_CEIL_DIV(a.width, MIX_COLS);
-    const int block_rows =
-        std::min(RQ_CEIL_DIV(a.rows * parts, 2 * queue.card().processors), BLOCK_ROWS);
-    queue.launch(write_back_rows_kernel, {dim3(parts, RQ_CEIL_DIV(a.rows, block_rows)), MIX_COLS},
-                 a, block_rows);
+    /* Beside a chain, an SM has registers for one block. */
+    const int blocks = (a.rows <= FEW_ROWS ? 1 : 2) * queue.card().processors;
+    const int block_rows = std::min(RQ_CEIL_DIV(a.rows, std::max(blocks / parts, 1)), BLOCK_ROWS);
+    queue.launch(block_rows <= 2 ? write_back_rows_kernel<2> : write_back_rows_kernel<BLOCK_ROWS>,
+                 {dim3(parts, RQ_CEIL_DIV(a.rows, block_rows)), MIX_COLS}, a, block_rows);
     return parts;
 }
 

@@ -103,9 +103,9 @@ RQ_DEVICE void share_gates(Gates *gates, const MixArgs &a, int first_row, int ro
     __syncthreads(); /* they are there */
 }
 
-/* Adds up the warps' sums, which are [WARPS_USED][BLOCK_ROWS][MIX_SUMS], and writes the block's. */
-template <int WARPS_USED>
-RQ_DEVICE void write_sums(const float (&sums)[WARPS_USED][BLOCK_ROWS][MIX_SUMS], const MixArgs &a,
+/* Adds up the warps' sums, and writes the block's. */
+template <int WARPS_USED, int ROWS>
+RQ_DEVICE void write_sums(const float (&sums)[WARPS_USED][ROWS][MIX_SUMS], const MixArgs &a,
                           Item item, size_t first_row, int rows)
 {
     if (a.blend == RQ_BLEND_PREVIOUS && item.x == 0 && threadIdx.x < rows * RQ_STREAMS) {

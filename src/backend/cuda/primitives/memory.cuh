@@ -123,6 +123,15 @@ RQ_DEVICE void await_copies()
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+/* Ends the thread's accesses to shared memory before any bulk copy that it then starts or allows.
+ * No barrier does that: a load may still be on its way when the copy replaces its bytes. */
+RQ_DEVICE void fence_bulk_copies()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 /* Whether a barrier in shared memory has opened for the n-th time, given n % 2 and counting from 0.
  */
 RQ_DEVICE bool has_opened(uint32_t barrier, uint32_t parity)

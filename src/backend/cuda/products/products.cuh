@@ -22,7 +22,7 @@ constexpr int FEW_ROWS = 8;
 /* That launch needs a few SMs for each pick. With more picks, it pays to group them by expert. */
 inline bool should_group(int rows, int picks_per_row, const Card &card)
 {
-    constexpr double LEAST_PROCESSORS = 3.5;
+    constexpr double LEAST_PROCESSORS = 2.5;
     return rows > 1 &&
            (rows > FEW_ROWS || rows * picks_per_row * LEAST_PROCESSORS > card.processors);
 }

@@ -103,11 +103,12 @@ void Queue::prepare(const void *kernel, bool needs_cache)
 void Queue::launch_untyped(const void *kernel, Grid grid, void **arguments)
 {
     prepare(kernel, grid.needs_cache);
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributeCooperative}};
+    attributes[0].val.programmaticStreamSerializationAllowed = overlap_;
+    attributes[1].val.cooperative = grid.together;
     const cudaLaunchConfig_t config = {grid.blocks, dim3(grid.threads), grid.shared_bytes,
-                                       target_,     &overlap,           overlap_ ? 1U : 0U};
+                                       target_,     attributes,         RQ_COUNT(attributes)};
     check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 

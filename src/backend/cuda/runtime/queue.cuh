@@ -69,6 +69,7 @@ struct Grid {
     int threads;
     size_t shared_bytes = 0;
     bool needs_cache = false; /* its loads in flight need more of L1 than overlapping leaves */
+    bool together = false;    /* its blocks wait for one another, so all must be running */
 };
 
 class Queue

@@ -145,4 +145,16 @@ struct IntegerDots {
 template <class C, int ROWS>
 using Dots = std::conditional_t<C::INTEGERS, IntegerDots<C, ROWS>, HalfDots<C, ROWS>>;
 
+/* IntegerDots::stage, for whichever codec takes integers. */
+template <bool RARE>
+RQ_DEVICE void stage_integers(Codec codec, uint8_t *to, int chunk, uint4 halves)
+{
+    if (codec == Codec::IQ2)
+        IntegerDots<Iq2Codec, 1>::stage(to, chunk, halves);
+    else if (!RARE || codec == Codec::Q2K)
+        IntegerDots<Q2kCodec, 1>::stage(to, chunk, halves);
+    else /* all grids keep the columns in order */
+        IntegerDots<GridCodec<Iq1SGrid>, 1>::stage(to, chunk, halves);
+}
+
 } // namespace rq::cuda::decode

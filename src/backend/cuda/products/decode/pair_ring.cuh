@@ -37,7 +37,7 @@ public:
         if (slot < end_) {
 #if __CUDA_ARCH__ >= 900
             asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(arrival(slot)) : "memory");
-            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            fence_bulk_copies();
 #else
             asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(arrival(slot)), "n"(WARP)
                          : "memory");
@@ -72,6 +72,7 @@ public:
     template <class NextTiles>
     RQ_DEVICE void release(NextTiles next_tiles)
     {
+        fence_bulk_copies();
         __syncwarp(); /* every lane has read the slot */
         fetch(slot_, next_tiles);
         slot_ += slot_bytes(unit_bytes_);

@@ -94,21 +94,6 @@ RQ_DEVICE int next_job(Pipe &pipe, const Plan &p, int number, int jobs)
     return __shfl_sync(ALL_LANES, pipe.claimed, 0);
 }
 
-/* True for one lane of the warp. Unlike a test of its number, it tells the compiler so. */
-RQ_DEVICE bool is_elected()
-{
-    uint32_t elected = 0;
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    asm volatile("{\n"
-                 ".reg .pred one;\n"
-                 "elect.sync _|one, 0xFFFFFFFF;\n"
-                 "selp.u32 %0, 1, 0, one;\n"
-                 "}"
-                 : "=r"(elected));
-#endif
-    return elected;
-}
-
 /* From job `number` on. The block's teams do the work of the job's from `first_team` on. Each of
  * this team's warps sends for a quarter of the tiles. */
 template <class Pipe>
