@@ -13,6 +13,9 @@
 static const double PAUSE_SECONDS = 0.15, DECODE_SHARE = 0.25;
 enum { LEAST_PAUSE_ROWS = 32, FIRST_PAUSE_ROWS = 128 };
 
+/* Up to this many prompt tokens cost less as extra rows of decode steps than as a batch. */
+enum { SHORT_PROMPTS = 4 * RQ_DECODE_SPAN };
+
 typedef TAILQ_HEAD(, rq_job) job_queue;
 
 struct rq_scheduler {
@@ -32,6 +35,7 @@ struct rq_scheduler {
     uint64_t arrivals;
     int pause_rows;
     double decode_credit; /* the seconds owed to decoding before the next prefill batch */
+    int decode_rows;      /* of the last decode step, without any prompt's */
     rq_statistics totals;
 };
 
@@ -355,7 +359,27 @@ static void secure_pages(rq_scheduler *s)
     }
 }
 
-static void decode(rq_scheduler *s)
+static int most_decode_rows(const rq_scheduler *s)
+{
+    return RQ_MIN(s->options.max_rows, RQ_DECODE_ROWS);
+}
+
+/* Fills a decode step up with a span of each prompt, oldest first. */
+static void add_prompts(rq_scheduler *s)
+{
+    for (int i = 0; i < s->running_count; i++) {
+        rq_job *job = s->running[i];
+        const int room = RQ_MIN(most_decode_rows(s) - s->step.batch.rows, RQ_DECODE_SPAN);
+        if (!reads(s, job) || room == 0)
+            continue;
+        const int rows = rq_save_points_chunk(job, &s->save_rules, room).rows;
+        rq_sequence_extend(&job->sequence, s->cache, job->sequence.length + rows); /* reserved */
+        rq_step_add(&s->step, job, rows, NULL);
+        s->admission_due = true;
+    }
+}
+
+static void decode(rq_scheduler *s, bool with_prompts)
 {
     rq_job *jobs[RQ_DECODE_ROWS];
     rq_proposal proposals[RQ_DECODE_ROWS];
@@ -381,26 +405,34 @@ static void decode(rq_scheduler *s)
         rq_step_add(&s->step, jobs[i], 1, &proposals[i]);
         s->admission_due |= !jobs[i]->usage.generated_tokens; /* some may wait for its state */
     }
+    s->decode_rows = s->step.batch.rows;
+    if (with_prompts)
+        add_prompts(s);
     const double seconds = run_step(s);
     s->decode_credit -= now(s) - start;
-    if (seconds > 0)
+    if (seconds > 0 && s->step.batch.rows == s->decode_rows)
         rq_draft_observe(&s->speculator.controller, count, s->step.batch.rows - count, seconds);
 }
 
-/* Decode rows never join a prefill batch: only a decode step gives a row the bits it gets alone. */
+/* Decode rows never join a prefill batch: only a decode step gives a row the bits it gets alone.
+ * But short prompts join decode steps that have room. */
 static void run_batch(rq_scheduler *s)
 {
-    bool reading = false, decoding = false;
+    int64_t unread = 0;
+    bool decoding = false;
     for (int i = 0; i < s->running_count; i++) {
-        reading |= reads(s, s->running[i]);
-        decoding |= decodes(s, s->running[i]);
+        const rq_job *job = s->running[i];
+        unread += reads(s, job) ? job->count - 1 - job->sequence.length : 0;
+        decoding |= decodes(s, job);
     }
-    if (reading && !decoding)
+    const bool joins =
+        unread <= SHORT_PROMPTS && s->decode_rows + RQ_DECODE_SPAN <= most_decode_rows(s);
+    if (unread && !decoding)
         prefill(s, s->options.max_rows);
-    else if (reading && s->decode_credit <= 0)
+    else if (unread && !joins && s->decode_credit <= 0)
         prefill(s, RQ_MIN(RQ_MAX(s->pause_rows, s->options.least_rows), s->options.max_rows));
     else if (decoding)
-        decode(s);
+        decode(s, joins);
 }
 
 bool rq_scheduler_step(rq_scheduler *scheduler)

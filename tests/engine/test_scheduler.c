@@ -114,6 +114,41 @@ static void test_a_long_prompt_pauses_others_briefly(void **state)
     rig_close(&r);
 }
 
+/* The talkers fill a decode step, or leave room in it. Returns how many steps they missed. */
+static int steps_missed_for_a_prompt(int talker_count, bool drafts, int prompt)
+{
+    rig r;
+    client talkers[RQ_DECODE_ROWS] = {0}, reader = {0};
+    rig_open(&r, (rig_options){.sequences = RQ_DECODE_ROWS, .drafts = drafts});
+    for (int i = 0; i < talker_count; i++) {
+        client_add(&talkers[i], i, 10);
+        client_submit(&talkers[i], &r, 200);
+    }
+    for (int i = 0; i < 3; i++)
+        rig_step(&r);
+    client_add(&reader, 100, prompt);
+    client_submit(&reader, &r, 1);
+    int missed = 0;
+    while (!reader.finish) {
+        const int before = talkers[0].job->count;
+        rig_step(&r);
+        missed += talkers[0].job->count == before;
+    }
+    collect_all(&r, talkers, talker_count, RQ_FINISH_LENGTH);
+    collect_all(&r, &reader, 1, RQ_FINISH_LENGTH);
+    rig_close(&r);
+    return missed;
+}
+
+static void test_a_short_prompt_shares_the_steps_of_those_that_decode(void **state)
+{
+    (void)state;
+    assert_int_equal(steps_missed_for_a_prompt(3, false, 33), 0);
+    assert_int_equal(steps_missed_for_a_prompt(3, true, 33), 0);
+    assert_int_equal(steps_missed_for_a_prompt(3, false, 34), 1);
+    assert_int_equal(steps_missed_for_a_prompt(RQ_DECODE_ROWS - 1, false, 20), 1);
+}
+
 /* Each batch waits a second for its experts, so small ones would take minutes. */
 static void test_but_batches_stay_large_if_small_ones_are_no_quicker(void **state)
 {
@@ -334,6 +369,7 @@ int main(void)
         cmocka_unit_test(test_each_way_of_ending),
         cmocka_unit_test(test_a_lone_prompt_is_cut_no_more_than_needed),
         cmocka_unit_test(test_a_long_prompt_pauses_others_briefly),
+        cmocka_unit_test(test_a_short_prompt_shares_the_steps_of_those_that_decode),
         cmocka_unit_test(test_but_batches_stay_large_if_small_ones_are_no_quicker),
         cmocka_unit_test(test_a_client_that_keeps_leaving_still_gets_there),
         cmocka_unit_test(test_a_waiting_job_can_be_cancelled),
