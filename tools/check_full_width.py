@@ -70,10 +70,11 @@ class Section(NamedTuple):
 
 
 def sections(cfg: Config, muted: bool) -> dict[str, Section]:
-    """Decoding starts at one and a half times the length at which the last choice begins."""
+    """Decoding starts well past the length at which the last choice begins. Nearer to it too few
+    rows are left out for a wrong choice to stand out from rounding."""
     if not isinstance(cfg, v41.Config):
         choosing = INDEXED_RATIO * (cfg.index_topk + 1) - 1
-        decoding = INDEXED_RATIO * cfg.index_topk * 3 // 2
+        decoding = INDEXED_RATIO * cfg.index_topk * 2
         return {
             "prefill, all rows": Section(slice(0, choosing), {}),
             "prefill, selecting": Section(slice(choosing, decoding), variants.FAULTS),
