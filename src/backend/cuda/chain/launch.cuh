@@ -1,5 +1,5 @@
-/* A chain: several stages of a decode step in one launch, for up to FEW_ROWS rows. They
- * are products, and the routing between them.
+/* A chain: several stages of a decode step in one launch, for up to FEW_ROWS rows. They are
+ * products, and the routing between them.
  *
  * There is a block on each SM, and it goes through all the stages. Where one needs another's
  * results, the blocks meet at a barrier. The weights do not wait for that: they stream into shared
