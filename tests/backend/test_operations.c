@@ -290,6 +290,12 @@ static void retype(retyped *r, rq_tensor *tensor, rq_type type)
     rq_random_fill(tensor, storage, 1 / sqrtf((float)tensor->cols), r->stored);
 }
 
+static void free_retyped(retyped *r)
+{
+    while (r->stored)
+        free(r->storage[--r->stored]);
+}
+
 static void retype_expert(retyped *r, rq_expert *expert, rq_type type)
 {
     retype(r, &expert->gate, type);
@@ -349,8 +355,7 @@ static void check_types(const char *name, int prefill_rows, int modes)
             }
             report(&t, rq_type_describe(TYPES[i])->name);
         }
-        while (r.stored)
-            free(r.storage[--r.stored]);
+        free_retyped(&r);
     }
     rq_model_close(model);
 }
@@ -378,8 +383,7 @@ static void test_block_types_in_bundles_of_every_length(void **state)
         for (size_t j = 0; j < RQ_COUNT(rows); j++)
             CHECK(&t, (scope){0}, {0, rows[j]});
         report(&t, rq_type_describe(TYPES[i])->name);
-        while (r.stored)
-            free(r.storage[--r.stored]);
+        free_retyped(&r);
     }
     rq_model_close(model);
 }
@@ -427,8 +431,7 @@ static void check_same_bits(const char *name)
             }
         }
         driver_close(&d);
-        while (r.stored)
-            free(r.storage[--r.stored]);
+        free_retyped(&r);
     }
     free(alone);
     free(logits);
@@ -490,8 +493,7 @@ static void test_fp8_refuses_a_huge_block(void **state)
     options.fp8 = true;
     assert_int_equal(settings.device->open(&be, &r.network, &options, &err), RQ_ERR_UNSUPPORTED);
     assert_non_null(strstr(err.message, "without --fp8"));
-    while (r.stored)
-        free(r.storage[--r.stored]);
+    free_retyped(&r);
     rq_model_close(model);
 }
 
