@@ -111,8 +111,6 @@ private:
 
     RQ_DEVICE void multiply(const Notes &notes)
     {
-        /* The compiler then knows that all lanes have the same. */
-        const auto uniform = [](int value) { return __shfl_sync(ALL_LANES, value, 0); };
         const Job &job = launch_.jobs[uniform(notes.job)];
         const int tiles = uniform(notes.tiles), inputs = uniform(notes.inputs);
         if (tiles && job.fills_table)

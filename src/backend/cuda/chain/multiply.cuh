@@ -28,9 +28,7 @@ RQ_DEVICE void stage_inputs(uint8_t *to, const Job &job, const Notes &notes, int
     commit_copies();
 }
 
-/* Leaves the sums of the warp's runs. It takes every beat of its crew, even one with nothing for
- * it.
- */
+/* Leaves the sums of the warp's runs. It takes all its crew's beats, even with no part in one. */
 template <class C, class Table>
 RQ_DEVICE void multiply_as(Ring &ring, Runs runs, const uint8_t *inputs, float2 *sums, Table table)
 {
@@ -38,12 +36,11 @@ RQ_DEVICE void multiply_as(Ring &ring, Runs runs, const uint8_t *inputs, float2 
     /* A unit that waits in registers leaves its place free the sooner. */
     constexpr bool FREES_EARLY =
         !C::INTEGERS && UNIT_STEPS<C> == 1 && sizeof(typename C::Raw) <= 80;
-    constexpr int UNIT_BYTES = C::PANEL_BYTES / PANEL_STEPS * UNIT_STEPS<C>;
     const Job &job = runs.job;
     const int warp = runs.warp;
     D dots;
     const int rows = C::INTEGERS ? 1 : job.rows;
-    const int beat_units = C::INTEGERS ? job.beat_units : 1, share = beat_units * UNIT_BYTES;
+    const int beat_units = C::INTEGERS ? job.beat_units : 1, share = beat_units * UNIT_BYTES<C>;
     const int row_bytes = job.row_bytes;
     sums += warp * rows * TILE_PAIRS;
 #pragma unroll 1
@@ -57,7 +54,7 @@ RQ_DEVICE void multiply_as(Ring &ring, Runs runs, const uint8_t *inputs, float2 
             const int units = min(left, beat_units);
             left -= units;
 #pragma unroll 1
-            for (int unit = 0; unit < units; unit++, weights += UNIT_BYTES)
+            for (int unit = 0; unit < units; unit++, weights += UNIT_BYTES<C>)
 #pragma unroll
                 for (int half = 0; half < UNIT_STEPS<C>; half++, step += D::STEP_BYTES) {
                     const typename C::Raw raw = C::load(weights, half);

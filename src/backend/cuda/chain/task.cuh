@@ -7,7 +7,7 @@
 namespace rq::cuda::chain
 {
 
-using decode::Dots, decode::IntegerDots, decode::TILE_PAIRS, decode::UNIT_STEPS;
+using decode::Dots, decode::TILE_PAIRS, decode::uniform, decode::UNIT_BYTES, decode::UNIT_STEPS;
 
 /* A block's own copy of the batch's picks. */
 struct Picks {

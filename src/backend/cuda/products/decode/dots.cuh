@@ -21,6 +21,16 @@ constexpr int UNIT_STEPS = (C::WHOLE_STEPS && C::PANEL_BYTES >= TILE_ROWS * PANE
                                ? 1
                                : PANEL_STEPS;
 
+template <class C>
+constexpr int UNIT_BYTES = C::PANEL_BYTES *UNIT_STEPS<C> / PANEL_STEPS;
+
+/* Tells the compiler that all lanes have the same value. */
+template <class T>
+RQ_DEVICE T uniform(T value)
+{
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 /* F16 products on the tensor cores. The input is a plain copy. Quad i reads row i, which makes it
  * column i of the product; the other columns are ignored. */
 template <class C, int ROWS>

@@ -19,13 +19,6 @@ struct Segment {
     float factors[DECODE_BUNDLE];
 };
 
-/* Tells the compiler that all lanes have the same value. */
-template <class T>
-RQ_DEVICE T uniform(T value)
-{
-    return __shfl_sync(ALL_LANES, value, 0);
-}
-
 /* What a warp takes at a time: some of a pair's runs, as Product::split cuts them. */
 struct Piece {
     int pair, first_run, end_run;

@@ -19,9 +19,6 @@ namespace rq::cuda::decode
 
 constexpr int PAIR = 2;
 
-template <class C>
-constexpr int UNIT_BYTES = C::PANEL_BYTES *UNIT_STEPS<C> / PANEL_STEPS;
-
 /* Loads from shared memory in some lanes, and leaves the others' as it is. */
 RQ_DEVICE void load_if(bool wanted, uint4 &v, uint32_t address)
 {
