@@ -10,7 +10,6 @@ static rq_status probe(rq_device_info *out, int number, rq_error *err)
     rq_vk_gpu gpu;
     const rq_status status = rq_vk_gpu_find(&gpu, number, err);
     *out = gpu.info;
-    rq_vk_gpu_close(&gpu);
     return status;
 }
 

@@ -1,6 +1,7 @@
 #include "backend/vulkan/runtime/gpu.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,7 +50,6 @@ rq_status rq_vk_check(VkResult result, const char *action, rq_error *err)
     }
 }
 
-/* It is never unloaded, since drivers leave threads and exit handlers behind. */
 static rq_status open_loader(rq_vk_gpu *gpu, rq_error *err)
 {
 #ifdef __APPLE__
@@ -58,7 +58,7 @@ static rq_status open_loader(rq_vk_gpu *gpu, rq_error *err)
     static const char *const NAMES[] = {"libvulkan.so.1"};
 #endif
     for (size_t i = 0; i < RQ_COUNT(NAMES) && !gpu->loader; i++)
-        gpu->loader = dlopen(NAMES[i], RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+        gpu->loader = dlopen(NAMES[i], RTLD_NOW | RTLD_LOCAL);
     if (!gpu->loader)
         return rq_fail(err, RQ_ERR_DEVICE, "the Vulkan loader is not installed (%s)", dlerror());
     return RQ_OK;
@@ -101,14 +101,31 @@ static rq_status make_instance(rq_vk_gpu *gpu, rq_error *err)
     const PFN_vkCreateInstance create = (PFN_vkCreateInstance)find(NULL, "vkCreateInstance");
     VkInstance instance;
     RQ_TRY(rq_vk_check(create(&info, NULL, &instance), "start", err));
-    gpu->instance = instance;
     bool complete = true;
 #define FIND(name)                                                                                 \
     gpu->name = (PFN_vk##name)find(instance, "vk" #name);                                          \
     complete &= gpu->name != NULL;
     RQ_VK_FUNCTIONS(FIND)
 #undef FIND
-    return complete ? RQ_OK : rq_fail(err, RQ_ERR_DEVICE, "the Vulkan loader is older than 1.3");
+    if (!complete)
+        return rq_fail(err, RQ_ERR_DEVICE, "the Vulkan loader is older than 1.3");
+    gpu->instance = instance;
+    return RQ_OK;
+}
+
+/* A process has one instance, and keeps it. The loader unloads the drivers with each instance, and
+ * NVIDIA's can be loaded only a few dozen times. */
+static rq_status share_instance(rq_vk_gpu *out, rq_error *err)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static rq_vk_gpu shared;
+    pthread_mutex_lock(&lock);
+    rq_status status = open_loader(&shared, err);
+    if (status == RQ_OK && !shared.instance)
+        status = make_instance(&shared, err);
+    *out = shared;
+    pthread_mutex_unlock(&lock);
+    return status;
 }
 
 static rq_status choose_device(rq_vk_gpu *gpu, int number, rq_error *err)
@@ -331,9 +348,8 @@ static rq_status examine(rq_vk_gpu *gpu, rq_error *err)
 
 rq_status rq_vk_gpu_find(rq_vk_gpu *out, int number, rq_error *err)
 {
-    *out = (rq_vk_gpu){.info.number = number};
-    RQ_TRY(open_loader(out, err));
-    RQ_TRY(make_instance(out, err));
+    RQ_TRY(share_instance(out, err));
+    out->info.number = number;
     RQ_TRY(choose_device(out, number, err));
     return examine(out, err);
 }
@@ -381,8 +397,4 @@ void rq_vk_gpu_close(rq_vk_gpu *gpu)
 {
     if (gpu->device)
         gpu->DestroyDevice(gpu->device, NULL);
-    if (gpu->instance)
-        gpu->DestroyInstance(gpu->instance, NULL);
-    if (gpu->loader)
-        dlclose(gpu->loader);
 }

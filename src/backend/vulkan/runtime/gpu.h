@@ -10,7 +10,7 @@
 
 // clang-format off
 #define RQ_VK_FUNCTIONS(X) \
-    X(GetInstanceProcAddr) X(DestroyInstance) \
+    X(GetInstanceProcAddr) \
     X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
     X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
     X(GetPhysicalDeviceMemoryProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
@@ -51,8 +51,9 @@ typedef struct {
 } rq_vk_gpu;
 
 /* Devices are numbered from the likeliest to be fast, so software drivers come last. Fails, saying
- * why, if that one cannot be used. Either way `out` must be closed. */
+ * why, if that one cannot be used. */
 rq_status rq_vk_gpu_find(rq_vk_gpu *out, int number, rq_error *err);
+/* Opens the device that was found, until it is closed. */
 rq_status rq_vk_gpu_start(rq_vk_gpu *gpu, rq_error *err);
 void rq_vk_gpu_close(rq_vk_gpu *gpu);
 
