@@ -104,7 +104,7 @@ part_kernels() {
     check speculation "$BUILD/tests/test_speculation"
     check reuse "$BUILD/tests/test_reuse"
     check operations "${operations[@]}"
-    for test in flash pro long_caches v41 v41_long_caches block_types same_bits experts_in_fp8 draws; do
+    for test in flash pro long_caches v41 v41_long_caches block_types same_bits products_in_fp8 draws; do
         check "real-size-$test" "${operations[@]}" --real "test_${test}_at_real_size"
     done
     check refusal refused_card

@@ -17,6 +17,8 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+file(GLOB operation_tests CONFIGURE_DEPENDS backend/operations/*.c)
+target_sources(test_operations PRIVATE ${operation_tests})
 add_dependencies(test_ranks rorqual) # which its workers run
 # The longest start first, so that no core idles at the end.
 set_tests_properties(test_goldens test_operations test_speculation PROPERTIES COST 100)

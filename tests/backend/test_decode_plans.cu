@@ -73,6 +73,13 @@ struct Case {
     std::vector<rq_type> types; /* of each role's matrix and its `up` */
     int rows;
     Card card;
+    uintptr_t next_address = 1;
+
+    /* Each has addresses of its own, which planning never reads. */
+    Operand activation(int cols, Format format)
+    {
+        return {reinterpret_cast<void *>(next_address++ << 32), cols, format}; // NOLINT
+    }
 
     Matrix matrix(Role role, rq_type type, Codec codec) const
     {
@@ -80,7 +87,7 @@ struct Case {
     }
 
     /* A product is known by its `limit`, which is its place in the stage. */
-    Products products(const std::vector<Role> &roles, const rq_type *type) const
+    Products products(const std::vector<Role> &roles, const rq_type *type)
     {
         Products all;
         for (const Role role : roles) {
@@ -92,8 +99,12 @@ struct Case {
             p.up = role.traits & GATED ? matrix(role, up, codec) : Matrix{};
             p.limit = static_cast<float>(all.count);
             p.group_rows = role.traits & GROUPED ? shape.group_rank : 0;
+            p.input = activation(role.cols, Format::F16_CHUNKS);
+            p.output =
+                activation(role.rows, p.gated() || p.group_rows ? Format::F16_CHUNKS : Format::F32);
             if (role.traits & ROUTED) {
                 p.picks_per_row = shape.experts_used;
+                p.picks_per_input = p.gated() ? shape.experts_used : 1;
                 p.experts = shape.experts;
                 p.grouped = should_group(rows, shape.experts_used, card);
             }
@@ -117,25 +128,17 @@ struct Case {
     {
         const chain::Launch &launch = chain.launch();
         expect(chain.blocks() > 0 && chain.blocks() <= card.processors,
-               "a barrier's blocks do not all fit");
+               "blocks that wait for one another do not all fit");
         expect(chain.shared_bytes() + chain::STATIC_BYTES <= card.shared_bytes,
                "too much shared memory");
-        bool signalled = false;
-        for (int i = 0; i < launch.stage_count; i++) {
-            const bool waits = i > 0 && launch.stages[i].waits;
-            expect(!waits || signalled, "a stage waits for no signal");
-            signalled &= !waits;
-            expect(!launch.stages[i].signals || !signalled, "two signals have no wait between");
-            signalled |= launch.stages[i].signals;
-        }
-        expect(!signalled, "a signal has no wait");
         for (const chain::Job *job = launch.jobs; job < launch.jobs + launch.job_count; job++) {
             const int runs = job->task_tiles << job->tile_bits();
             expect(std::min(RQ_CEIL_DIV(runs, 4), 4) * job->beat_units * job->unit_bytes <=
                        launch.layout.ring_bytes,
                    "a beat overruns its ring");
-            expect(job->sums_at + runs * job->rows * TILE_ROWS * 4 <= launch.layout.rings_at,
-                   "the sums overrun the rings");
+            expect(launch.layout.sums_at + runs * job->rows * TILE_ROWS * 4 <=
+                       launch.stages[0].notes_at,
+                   "the sums overrun the notes");
             for (int block = 0; block < job->blocks; block++)
                 expect(job->first_tile(block) < job->first_tile(block + 1), "a task is empty");
             expect(job->first_tile(job->blocks) == job->tiles, "the tasks leave tiles out");
@@ -178,13 +181,14 @@ struct Case {
                "a product is not launched exactly once");
     }
 
-    void check() const
+    void check()
     {
         const Products first = products(stages.first, types.data());
         check_stage(first);
         if (stages.second.empty())
             return;
-        const Products second = products(stages.second, &types[2 * stages.first.size()]);
+        Products second = products(stages.second, &types[2 * stages.first.size()]);
+        second.items[0].input = first.items[0].output;
         check_stage(second);
         if (chain::Chain both(card, rows); both.add(first) && both.add(second))
             check_chain(both);
@@ -248,34 +252,58 @@ void test_random_mixes_on_every_number_of_processors(void **)
     });
 }
 
-/* The router, the shared expert, the routing and the experts, for as long as they fit in a chain.
- */
+constexpr Card HOPPER = {132, 227 << 10, true, true};
+
+/* A layer's products from the router on, each reading what the model gives it. */
+struct Experts {
+    Case c;
+    Products router, shared_up, up, down;
+    RouteArgs route = {};
+
+    Experts(const rq_shape &shape, rq_type experts, int rows, Card card)
+        : c{shape, STAGES, {}, rows, card}
+    {
+        const int w = shape.width, hidden = shape.expert_width;
+        const rq_type dense[] = {RQ_Q8_0, RQ_Q8_0}, halves[] = {RQ_F16, RQ_F16};
+        const rq_type routed[] = {experts, experts, RQ_Q8_0, RQ_Q8_0};
+        router = c.products({{shape.experts, w}}, halves);
+        shared_up = c.products({{hidden, w, GATED}}, dense);
+        up = c.products({{hidden, w, GATED | ROUTED}}, routed);
+        down = c.products({{w, hidden, ROUTED}, {w, hidden}}, routed);
+        shared_up.items[0].input = up.items[0].input = router.items[0].input;
+        down.items[0].input = up.items[0].output;
+        down.items[1].input = shared_up.items[0].output;
+        route.logits = router.items[0].output;
+        route.experts = shape.experts;
+        route.used = shape.experts_used;
+        route.bundle_size = should_group(rows, route.used, card) ? DECODE_BUNDLE : 1;
+    }
+
+    /* Returns how many of the five fit, in order. */
+    int add_to(chain::Chain &chain) const
+    {
+        const int added = !chain.add(router)                           ? 0
+                          : !chain.add(shared_up, chain::Start::EARLY) ? 1
+                          : !chain.add(route)                          ? 2
+                          : !chain.add(up)                             ? 3
+                          : !chain.add(down)                           ? 4
+                                                                       : 5;
+        if (added)
+            c.check_chain(chain);
+        return added;
+    }
+
+    static inline const Stages STAGES = {"a chain of experts"};
+};
+
 int chained_expert_stages(const rq_shape &shape, rq_type experts, int rows, Card card)
 {
-    const int w = shape.width, hidden = shape.expert_width;
-    const Stages stages = {"a chain of experts"};
-    const Case c = {shape, stages, {}, rows, card};
-    const rq_type dense[] = {RQ_Q8_0, RQ_Q8_0}, router[] = {RQ_F16, RQ_F16};
-    const rq_type routed[] = {experts, experts, RQ_Q8_0, RQ_Q8_0};
-    RouteArgs route = {};
-    route.used = shape.experts_used;
-    route.bundle_size = should_group(rows, route.used, card) ? DECODE_BUNDLE : 1;
-
     chain::Chain chain(card, rows);
-    const int added = !chain.add(c.products({{shape.experts, w}}, router))                       ? 0
-                      : !chain.add(c.products({{hidden, w, GATED}}, dense), chain::Start::EARLY) ? 1
-                      : !chain.add(route)                                                        ? 2
-                      : !chain.add(c.products({{hidden, w, GATED | ROUTED}}, routed))            ? 3
-                      : !chain.add(c.products({{w, hidden, ROUTED}, {w, hidden}}, routed))       ? 4
-                                                                                           : 5;
-    if (added)
-        c.check_chain(chain);
-    return added;
+    return Experts(shape, experts, rows, card).add_to(chain);
 }
 
 void test_the_mixture_of_experts_is_one_launch(void **)
 {
-    constexpr Card HOPPER = {132, 227 << 10, true, true};
     for (int rows = 1; rows <= FEW_ROWS; rows++)
         assert_int_equal(chained_expert_stages(FLASH, RQ_IQ2_XXS, rows, HOPPER), 5);
     for (int processors = 28; processors <= 188; processors++) {
@@ -288,6 +316,51 @@ void test_the_mixture_of_experts_is_one_launch(void **)
     }
 }
 
+void test_only_what_the_chain_makes_comes_by_post(void **)
+{
+    chain::Chain chain(HOPPER, 1);
+    assert_int_equal(Experts(FLASH, RQ_IQ2_XXS, 1, HOPPER).add_to(chain), 5);
+    const bool by_post[] = {false, false, false, true, true};
+    assert_int_equal(chain.launch().job_count, RQ_COUNT(by_post));
+    for (size_t i = 0; i < RQ_COUNT(by_post); i++)
+        assert_int_equal(chain.launch().jobs[i].by_post, by_post[i]);
+    assert_true(chain.launch().route.by_post);
+}
+
+/* Nothing but mail orders two stages. */
+void test_a_stage_that_mail_cannot_order_does_not_join(void **)
+{
+    const Experts e(FLASH, RQ_IQ2_XXS, 1, HOPPER);
+    const Product &up = e.shared_up.items[0], &down = e.down.items[1];
+    const auto joins = [&](Operand input, Operand output) {
+        Product second = down;
+        second.input = input, second.output = output;
+        chain::Chain chain(HOPPER, 1);
+        assert_true(chain.add(up));
+        const bool joined = chain.add(second);
+        assert_int_equal(chain.launch().job_count, 1 + joined);
+        return joined;
+    };
+    assert_true(joins(up.output, down.output));
+    assert_false(joins(up.output, up.input));
+    assert_false(joins(up.output, up.output));
+    assert_false(joins(up.output.from_col(STEP_COLS), down.output));
+}
+
+void test_results_are_posted_only_if_the_mailbox_has_room(void **)
+{
+    const Experts e(PRO, RQ_FP4, 1, HOPPER);
+    chain::Chain chain(HOPPER, 1);
+    assert_int_equal(e.add_to(chain), 5);
+    const chain::Extent routed = {e.down.items[0].output, PRO.experts_used};
+    const chain::Extent dense = {e.down.items[1].output, 1}, input = {e.up.items[0].input, 1};
+    const size_t for_the_mix =
+        sizeof(float) * (RQ_STREAMS * PRO.width + MIX_SUMS * PRO.width / MIX_COLS) + input.bytes;
+    assert_false(chain.post({dense, input}, 0));
+    assert_false(chain.post({dense, routed}, chain::Mailboxes::BOX_BYTES - routed.bytes));
+    assert_true(chain.post({dense, routed}, for_the_mix));
+}
+
 } // namespace
 
 int main()
@@ -297,6 +370,9 @@ int main()
         cmocka_unit_test(test_each_type_in_each_role_beside_each_other),
         cmocka_unit_test(test_random_mixes_on_every_number_of_processors),
         cmocka_unit_test(test_the_mixture_of_experts_is_one_launch),
+        cmocka_unit_test(test_only_what_the_chain_makes_comes_by_post),
+        cmocka_unit_test(test_a_stage_that_mail_cannot_order_does_not_join),
+        cmocka_unit_test(test_results_are_posted_only_if_the_mailbox_has_room),
     };
     return cmocka_run_group_tests(tests, nullptr, nullptr);
 }

@@ -62,7 +62,8 @@ static double rounding_of(const twins *t, const rq_tensor *weights, bool attends
 
 static double rounding_of_role(const twins *t, const rq_layer_plan *plan, rq_weight_role role)
 {
-    if (t->options.fp8 && rq_is_routed(role) && t->batch->rows > RQ_DECODE_ROWS)
+    const bool suits_fp8 = rq_is_routed(role) || role == RQ_W_Q_B || role == RQ_W_OUT_B;
+    if (t->options.fp8 && suits_fp8 && t->batch->rows > RQ_DECODE_ROWS)
         return IN_FP8;
     return rounding_of(t, role ? rq_network_weight(t->network, plan->layer, role, 0) : NULL, false);
 }

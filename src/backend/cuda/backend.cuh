@@ -85,6 +85,8 @@ private:
 
     /* chain/lowering.cu. Whatever launches a kernel of its own must first end the chain. */
     void end_chain();
+    void end_chain_for(MixArgs &mix);
+    chain::Chain new_chain() const;
     void multiply_in_chain(const char *stage, const Products &products);
     bool launch_before_routing(const rq_multiply_args &args);
     bool launch_around_selection(const rq_multiply_args &args, const rq_select_args &select);
@@ -139,6 +141,7 @@ private:
     rq_pool *pool_ = nullptr;
     Queue queue_;
     Recordings recordings_;
+    chain::Mailboxes mailboxes_;
 
     DeviceMemory weight_memory_, scratch_memory_, tails_, pages_;
     size_t weight_bytes_ = 0, scratch_bytes_ = 0;
@@ -166,13 +169,14 @@ private:
     bool drafting_ = false, decoding_ = false, on_record_ = false, ngrams_gathered_ = false;
     std::vector<Operation> collected_;
     std::optional<chain::Chain> chain_; /* of the last few operations, and not launched yet */
+    chain::Posted posted_input_{};      /* by the last launch */
 
     /* What the operations lowered so far have left. */
     Magnitudes magnitudes_;
     float feature_magnitudes_[RQ_TAP_PREVIOUS + 1] = {1, 1, 1};
     std::vector<rq_store_args> stores_; /* each layer's last, whose norms give its rows' size */
     std::vector<rq_weight_role> index_norms_; /* and the same for its index rows */
-    bool routing_is_new_ = false; /* no product has been launched since the picks were made */
+    bool routing_is_new_ = false; /* no later launch of products has waited for the picks */
     int picks_per_row_ = 0;       /* of the last routing */
     int routed_parts_ = 0;        /* of the output, that the next `mix` must add up */
 };

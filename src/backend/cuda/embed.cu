@@ -23,28 +23,23 @@ RQ_DEVICE float4 load_embedded(const EmbedArgs &a, size_t quad)
 }
 
 /* Also works out each row's rotations, once for all the layers. */
-RQ_DEVICE void embed_item(Turn turn, Item item, const EmbedArgs &a)
+__global__ void __launch_bounds__(THREADS) embed_kernel(Turn turn, EmbedArgs a)
 {
     turn.await();
     turn.admit_next();
-    const size_t row = a.first_row + item.x;
-    const int quads = a.width / 4, quad = item.y * THREADS + threadIdx.x;
+    const size_t row = a.first_row + blockIdx.x;
+    const int quads = a.width / 4, quad = blockIdx.y * THREADS + threadIdx.x;
     if (quad < quads) {
         const float4 v = load_embedded(a, row * quads + quad);
         for (int stream = 0; stream < RQ_STREAMS; stream++)
             reinterpret_cast<float4 *>(a.streams)[(row * RQ_STREAMS + stream) * quads + quad] = v;
     }
-    if (item.y == 0)
+    if (blockIdx.y == 0)
         for (size_t table = warp_id(); table < a.tables; table += THREADS / WARP) {
             float2 &out = a.turns[(table * a.table_rows + row) * RQ_ROPE_PAIRS + lane_id()];
             sincosf(a.rows[row].position * a.rates[table * RQ_ROPE_PAIRS + lane_id()], &out.y,
                     &out.x);
         }
-}
-
-__global__ void __launch_bounds__(THREADS) embed_kernel(Turn turn, EmbedArgs a)
-{
-    embed_item(turn, Item::of_this_block(), a);
 }
 
 struct RowList {

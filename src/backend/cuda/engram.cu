@@ -14,17 +14,17 @@ __global__ void __launch_bounds__(THREADS) look_up_kernel(Turn turn, Operand to,
 {
     constexpr int PAIRS = GROUP_COLS / 2;
     turn.admit_next();
-    const Item item = Item::of_this_block();
-    const int chunk = min(item.y * THREADS + threadIdx.x, from.stride / GROUP_COLS - 1);
-    const uint4 bfloats = from.format == Format::BF16 ? from.row<uint4>(item.x)[chunk] : uint4{};
+    const int chunk = min(blockIdx.y * THREADS + threadIdx.x, from.stride / GROUP_COLS - 1);
+    const uint4 bfloats =
+        from.format == Format::BF16 ? from.row<uint4>(blockIdx.x)[chunk] : uint4{};
     turn.await();
-    if (chunk != item.y * THREADS + threadIdx.x)
+    if (chunk != blockIdx.y * THREADS + threadIdx.x)
         return;
 #pragma unroll
     for (int i = 0; i < PAIRS; i++)
-        to.store(item.x, chunk * PAIRS + i,
+        to.store(blockIdx.x, chunk * PAIRS + i,
                  from.format == Format::BF16 ? from_bfloats(word_of(bfloats, i))
-                                             : from.load(item.x, chunk * PAIRS + i));
+                                             : from.load(blockIdx.x, chunk * PAIRS + i));
 }
 
 struct RecallArgs {
@@ -42,13 +42,12 @@ __global__ void __launch_bounds__(THREADS)
     constexpr float LEAST_MATCH = 1e-6F;
     turn.admit_next();
     turn.await();
-    const Item item = Item::of_this_block();
-    const int pairs = a.width / 2, first = item.y * pairs;
-    float2 *streams = a.streams.row<float2>(item.x);
+    const int pairs = a.width / 2, first = blockIdx.y * pairs;
+    float2 *streams = a.streams.row<float2>(blockIdx.x);
     float dot = 0, stream_squares = 0, key_squares = 0;
 #pragma unroll 5
     for (int pair = first + threadIdx.x; pair < first + pairs; pair += THREADS) {
-        const float2 x = streams[pair], key = a.engram.load(item.x, pair);
+        const float2 x = streams[pair], key = a.engram.load(blockIdx.x, pair);
         const float2 p = a.stream_norm[pair], q = a.key_norm[pair];
         dot += x.x * p.x * (key.x * q.x) + x.y * p.y * (key.y * q.y);
         stream_squares += x.x * x.x + x.y * x.y;
@@ -65,7 +64,7 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll 5
     for (int pair = threadIdx.x; pair < pairs; pair += THREADS) {
         const float2 x = streams[first + pair];
-        const float2 value = a.engram.load(item.x, RQ_STREAMS * pairs + pair);
+        const float2 value = a.engram.load(blockIdx.x, RQ_STREAMS * pairs + pair);
         streams[first + pair] = {fmaf(gate, value.x, x.x), fmaf(gate, value.y, x.y)};
     }
 }

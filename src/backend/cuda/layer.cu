@@ -65,11 +65,24 @@ void Backend::launch(const rq_mix_args &args)
     const rq_mixer &m = args.mixer;
     const Mixer mixer = {w.values(m.fn), w.values(m.base), w.values(m.scale), w.values(m.norm)};
     const Operand input = m.norm ? output(args.to, *args.plan, w[m.norm].magnitude) : Operand{};
-    mix(queue_,
-        {act(RQ_ACT_STREAMS).row<float>(0), act(RQ_ACT_CONTROLS).row<float>(0), scratch_.last_pre,
-         scratch_.mix_sums, input, act(RQ_ACT_OUTPUT), act(RQ_ACT_EXPERT_OUTPUTS),
-         std::exchange(routed_parts_, 0), args.write_back, mixer, args.blend, rows_, shape_.width,
-         shape_.sinkhorn_iterations, shape_.norm_eps, shape_.mix_eps});
+    MixArgs all = {act(RQ_ACT_STREAMS).row<float>(0),
+                   act(RQ_ACT_CONTROLS).row<float>(0),
+                   scratch_.last_pre,
+                   scratch_.mix_sums,
+                   input,
+                   act(RQ_ACT_OUTPUT),
+                   act(RQ_ACT_EXPERT_OUTPUTS),
+                   std::exchange(routed_parts_, 0),
+                   args.write_back,
+                   mixer,
+                   args.blend,
+                   rows_,
+                   shape_.width,
+                   shape_.sinkhorn_iterations,
+                   shape_.norm_eps,
+                   shape_.mix_eps};
+    end_chain_for(all);
+    mix(queue_, all);
 }
 
 StoreArgs Backend::store_args(const rq_store_args &args) const
@@ -89,7 +102,8 @@ StoreArgs Backend::store_args(const rq_store_args &args) const
             compressor(RQ_ACT_INDEX_POOL, args.index_compressor),
             act(RQ_ACT_POOLED, *args.plan),
             shape_.q_rank,
-            shape_.norm_eps};
+            shape_.norm_eps,
+            path_ == Path::DECODE && rq_selects(args.plan)};
 }
 
 void Backend::launch(const rq_store_args &args)
@@ -194,11 +208,9 @@ void Backend::launch(const rq_route_args &args)
                          faults_of(queue_, network_, *args.plan)};
     if (host_)
         host_->count(routing, args.plan->layer);
-    queue_.stage("routing");
-    if (chain_ && chain_->add(routing)) {
-        chain_->time_as(queue_.next_turn());
-    } else {
+    if (!chain_ || !chain_->add(routing)) {
         end_chain();
+        queue_.stage("routing");
         route(queue_, routing, rows_);
     }
     routing_is_new_ = true;

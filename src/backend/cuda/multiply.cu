@@ -23,6 +23,14 @@ const rq_product *routed_product(const rq_multiply_args &args)
     return found == end ? nullptr : found;
 }
 
+/* The released weights, in the products that are large beside their inputs. */
+bool suits_fp8(rq_weight_role role, const Matrix &m)
+{
+    if (rq_is_routed(role))
+        return m.codec == Codec::FP4;
+    return m.codec == Codec::FP8 && !m.float_scales && (role == RQ_W_Q_B || role == RQ_W_OUT_B);
+}
+
 } // namespace
 
 bool Backend::groups_picks() const
@@ -38,6 +46,7 @@ Product Backend::resolve(const rq_layer_plan &plan, const rq_product &product, b
     const float magnitude =
         p.gated() ? std::min(size, p.limit) * std::min(p.up.gain() * input, p.limit) : size;
     p.output = output(product.to, plan, magnitude).from_col(product.column);
+    p.suits_fp8 = suits_fp8(product.weights, p.weights);
     p.group_rows = product.groups ? p.weights.rows / product.groups : 0;
     if (rq_is_routed(product.weights)) {
         p.routing = scratch_.routing;
@@ -86,7 +95,7 @@ void Backend::multiply(const char *stage, const Products &products, int rows, Pa
             decode::launch_many_rows(queue_, many);
         for (chain::Chain chain : plan.chains) {
             chain.time_as(queue_.next_turn());
-            chain.run(queue_, scratch_.barrier);
+            chain.run(queue_, mailboxes_);
         }
         matvec(queue_, plan.rest, rows, weights_.books, plan.rest.count < products.count,
                scratch_.work);
@@ -115,7 +124,7 @@ void Backend::after_products(const rq_multiply_args &args)
         end_chain();
         host_->after_down(layer, scratch_.routing, act(routed->to));
     }
-    routing_is_new_ = false;
+    routing_is_new_ = chain_ && chain_->launch().has_picks();
 }
 
 /* If nothing has been collected after it, the caller is about to look at its results. */

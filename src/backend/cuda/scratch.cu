@@ -1,5 +1,7 @@
 #include "backend/cuda/scratch.cuh"
 
+#include "backend/cuda/chain/mail.cuh"
+
 namespace rq::cuda
 {
 namespace
@@ -122,13 +124,18 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
                arena.take<Bundle>(picks),
                arena.take<int>(1),
                arena.take<unsigned>(1)};
-    barrier = arena.take<unsigned>(1);
+    mailboxes = arena.take<uint8_t>(chain::Mailboxes::BYTES);
     head_input = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * shape.width);
     logits = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * logit_pitch(shape.vocab));
     draw.plan(arena, shape.vocab);
     draft.plan(arena, network, options);
     activations[RQ_ACT_MEMO] = draft.token_features; /* which are used up before there is a memo */
     host.plan(arena, network, options);
+    if (options.fp8) {
+        const size_t most = std::max({bytes(RQ_ACT_INPUT), bytes(RQ_ACT_LATENT),
+                                      bytes(RQ_ACT_GROUPS), bytes(RQ_ACT_HIDDEN)});
+        fp8 = {arena.take<uint8_t>(most / sizeof(__half)), arena.take<float>(picks)};
+    }
 
     /* Engram, the experts and attention take turns, so they share the rest. But the products of
      * all three use the start of `work`. */
@@ -139,9 +146,6 @@ void Scratch::plan(Arena &arena, const rq_network &network, const rq_backend_opt
 
     arena.rewind(beside_products);
     take({RQ_ACT_SHARED_HIDDEN, RQ_ACT_HIDDEN, RQ_ACT_EXPERT_OUTPUTS});
-    if (options.fp8)
-        fp8 = {arena.take<uint8_t>(std::max(bytes(RQ_ACT_INPUT), bytes(RQ_ACT_HIDDEN)) / 2),
-               arena.take<float>(picks)};
 
     arena.rewind(shared);
     const rq_row_counts most = rq_most_rows(&network, options.context);

@@ -33,10 +33,10 @@ struct Scratch {
     IndexScratch index;
     void *work; /* matvec's scratch, the indexer's scores and attention's scratch, in turn */
     Routing routing;
-    Fp8Inputs fp8;     /* null unless the options ask for it */
-    unsigned *barrier; /* between a chain's stages */
-    void *head_input;  /* [64][width] */
-    float *logits;     /* [64][logit_pitch] */
+    Fp8Inputs fp8;      /* null unless the options ask for it */
+    uint8_t *mailboxes; /* between a chain's stages */
+    void *head_input;   /* [64][width] */
+    float *logits;      /* [64][logit_pitch] */
     DrawMemory draw;
     DraftScratch draft;
     HostScratch host;

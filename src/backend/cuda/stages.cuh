@@ -54,6 +54,10 @@ struct MixArgs {
     rq_blend blend;
     int rows, width, sinkhorn_iterations;
     float norm_eps, mix_eps;
+    /* Unless these are null, the output, `sums` and `last_pre` come by post, and there are posted
+     * copies of the new streams and of `input`. Only for F32 outputs. */
+    float *posted_streams;
+    void *posted_input;
 };
 void mix(Queue &queue, const MixArgs &args);
 
@@ -73,6 +77,7 @@ struct StoreArgs {
     Operand pooled; /* [rows][512] the compressed rows before their rotation; or with no stride */
     int q_rank;
     float norm_eps;
+    bool selects; /* the layer will post a selection to decode's attention */
 };
 /* In a decode step this also updates the rings. After a prefill batch's attention, commit does. */
 void store(Queue &queue, const StoreArgs &args, int rows);
@@ -178,6 +183,7 @@ struct RouteArgs {
     Faults *faults;
     unsigned *counts; /* [experts]; each pick adds `count_weight`, unless it is null */
     unsigned count_weight;
+    bool by_post; /* the logits come by post, in a chain */
 };
 void route(Queue &queue, const RouteArgs &args, int rows);
 

@@ -16,7 +16,9 @@ bool is_decode_step(const rq_batch &batch)
 bool can_join_chain(const Operation &operation)
 {
     return std::holds_alternative<rq_multiply_args>(operation) ||
-           std::holds_alternative<rq_route_args>(operation);
+           std::holds_alternative<rq_route_args>(operation) ||
+           std::holds_alternative<SumExperts>(operation) ||
+           std::holds_alternative<rq_mix_args>(operation);
 }
 
 /* Grids are sized for a position at or above the highest, so that one recording serves many steps.
@@ -122,9 +124,14 @@ void Backend::lower()
     queue_.check(cudaSetDevice(options_.device_number));
     if (on_record_ && !collected_.empty())
         recordings_.operations() = collected_;
+    if (path_ == Path::DECODE && rows_ <= FEW_ROWS && !collected_.empty())
+        mailboxes_.open(queue_, scratch_.mailboxes);
     for (size_t i = 0, taken; i < collected_.size(); i += taken) {
         if (!can_join_chain(collected_[i]))
             end_chain();
+        if (i == 0 || !std::holds_alternative<rq_mix_args>(collected_[i - 1]) ||
+            !std::holds_alternative<rq_multiply_args>(collected_[i]))
+            posted_input_ = {};
         taken = ranks_ && rows_ > RQ_DECODE_ROWS ? launch_around_sum(i) : launch_reordered(i);
         if (taken)
             continue;

@@ -134,15 +134,18 @@ RQ_DEVICE void write_part(const float (&output)[SLAB_VALUES / 2], const Softmax 
 }
 
 /* A part of one tile is unpacked once, for as many sets of 16 heads as the grid leaves to a block.
- * With LONG parts, each set has a block. */
+ * With LONG parts, each set has a block.
+ *
+ * The bound leaves it 96 registers, with which it fits on an SM beside a block of products. */
 template <class Piece, bool LONG>
-RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
+__global__ void __launch_bounds__(THREADS * 5 / 4, 2)
+    part_kernel(Turn turn, const __grid_constant__ AttendArgs a)
 {
     extern __shared__ __align__(16) uint8_t dynamic[];
     Shared &shared = *reinterpret_cast<Shared *>(dynamic);
     turn.admit_next();
 
-    const int part = item.x, row = item.z;
+    const int part = blockIdx.x, row = blockIdx.z;
     const RowInfo info = a.state.rows[row];
     const Keys keys(info, a.state);
     const Parts parts(keys.count);
@@ -155,31 +158,25 @@ RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
     const auto load_tile = [&](int key, const RowInfo &info) {
         const auto key_of = [&](int i) { return min(key + i, last - 1); };
         const size_t own =
-            reinterpret_cast<size_t>(keys.packed_row(a.state, row, info, key_of(lane_id())).bytes);
+            reinterpret_cast<size_t>(keys.awaited_row(a.state, row, info, key_of(lane_id())));
         packed.load(shared, [&](int i) {
             const uint8_t *bytes =
                 reinterpret_cast<const uint8_t *>(__shfl_sync(ALL_LANES, own, i));
             return PackedRow{bytes, format_of(key_of(i), keys, a)};
         });
     };
-    /* The rows were stored before the queries' product. Only the selection may be newer. */
-    const bool needs_selection = a.selects && keys.selected && first + TILE_KEYS > keys.window;
+    /* The rows were stored before the queries' product, and the selection comes by post. */
     Queries queries;
     queries.open(a, row);
-    if (needs_selection) {
-        turn.await();
-        queries.load(a, item.y * HEADS);
-    }
     load_tile(first, info);
     packed.unpack(shared, a.state.key_factor);
-    if (!needs_selection) {
-        turn.await();
-        queries.load(a, item.y * HEADS);
-    }
+    turn.await();
+    queries.load(a, blockIdx.y * HEADS);
 
 #pragma unroll 1
-    for (int first_head = item.y * HEADS, next_head; first_head < a.heads; first_head = next_head) {
-        next_head = LONG ? a.heads : first_head + item.count.y * HEADS;
+    for (int first_head = blockIdx.y * HEADS, next_head; first_head < a.heads;
+         first_head = next_head) {
+        next_head = LONG ? a.heads : first_head + gridDim.y * HEADS;
         queries.prepare(shared.scores);
         Softmax softmax;
         float output[SLAB_VALUES / 2] = {};
@@ -207,14 +204,6 @@ RQ_DEVICE void part_item(Turn turn, Item item, const AttendArgs &a)
     }
 }
 
-/* The bound leaves it 96 registers, with which it fits on an SM beside a block of products. */
-template <class Piece, bool LONG>
-__global__ void __launch_bounds__(THREADS * 5 / 4, 2)
-    part_kernel(Turn turn, const __grid_constant__ AttendArgs a)
-{
-    part_item<Piece, LONG>(turn, Item::of_this_block(), a);
-}
-
 /* Each lane gets the largest of x over the lanes before it, and of `first`. */
 RQ_DEVICE float largest_before(float x, float first)
 {
@@ -228,7 +217,8 @@ RQ_DEVICE float largest_before(float x, float first)
 
 /* A block for each head of each row, and a thread for PAIRS pairs. */
 template <int PAIRS>
-RQ_DEVICE void merge_item(Turn turn, Item item, const AttendArgs &a)
+__global__ void __launch_bounds__(HEAD_PAIRS / PAIRS, PAIRS == 1 ? 6 : 12)
+    merge_kernel(Turn turn, const __grid_constant__ AttendArgs a)
 {
     constexpr int IN_FLIGHT = MAX_ATTENTION_PARTS / (PAIRS == 1 ? 2 : 4);
     static_assert(IN_FLIGHT < WARP);
@@ -237,7 +227,7 @@ RQ_DEVICE void merge_item(Turn turn, Item item, const AttendArgs &a)
     };
     turn.admit_next();
 
-    const int head = item.x, row = item.y, word = threadIdx.x * PAIRS;
+    const int head = blockIdx.x, row = blockIdx.y, word = threadIdx.x * PAIRS;
     /* The others follow at intervals of a quad. See write_part. */
     const int pair = word / WARP * WARP + word % SLAB_CHUNKS * QUAD + word % WARP / SLAB_CHUNKS;
     const int parts = Parts(Keys(a.state.rows[row], a.state).count).count;
@@ -275,13 +265,6 @@ RQ_DEVICE void merge_item(Turn turn, Item item, const AttendArgs &a)
         }
     }
     write_pairs(a, row, head, pair, sums, total, [&](int j) { return turns[j]; });
-}
-
-template <int PAIRS>
-__global__ void __launch_bounds__(HEAD_PAIRS / PAIRS, PAIRS == 1 ? 6 : 12)
-    merge_kernel(Turn turn, const __grid_constant__ AttendArgs a)
-{
-    merge_item<PAIRS>(turn, Item::of_this_block(), a);
 }
 
 /* ---- A block for all the parts ---- */

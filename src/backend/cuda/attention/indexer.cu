@@ -91,12 +91,13 @@ RQ_DEVICE void store_head(const IndexArgs &a, size_t row, int head, IndexCodes c
         a.weights[row * MOST_HEADS + head] = weight;
 }
 
-/* Item x is a row, and each of its warps takes a head. */
-RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
+/* A block takes a row, and each of its warps takes a head. */
+__global__ void __launch_bounds__(ROUND_WARPS *WARP)
+    round_kernel(Turn turn, const __grid_constant__ IndexArgs a)
 {
     turn.admit_next();
-    const size_t row = item.x;
-    const int head = item.y * ROUND_WARPS + warp_id();
+    const size_t row = blockIdx.x;
+    const int head = blockIdx.y * ROUND_WARPS + warp_id();
     float2 turns[2], pairs[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; i++) {
@@ -115,12 +116,6 @@ RQ_DEVICE void round_item(Turn turn, Item item, const IndexArgs &a)
     store_head(a, row, head,
                round_for_index(rotated(u, turns[0]), rotated(v, turns[1]), a.state.plan.hadamard),
                weight);
-}
-
-__global__ void __launch_bounds__(ROUND_WARPS *WARP)
-    round_kernel(Turn turn, const __grid_constant__ IndexArgs a)
-{
-    round_item(turn, Item::of_this_block(), a);
 }
 
 /* The same for prefill, where instructions count and not their latency. A quad has the head, and
@@ -369,21 +364,22 @@ private:
 };
 
 template <int PASSES, int HEADS>
-RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
+__global__ void __launch_bounds__(THREADS, IN_FP8 ? 3 : 2)
+    score_kernel(Turn turn, const __grid_constant__ IndexArgs a, Slice slice)
 {
     using Ring = typename Stage<HEADS>::Ring;
     constexpr int SLAB_BYTES = HEADS * SLAB_LINE, WEIGHTS_AT = Stage<HEADS>::WEIGHTS_AT;
     extern __shared__ uint8_t dynamic[];
     turn.admit_next();
 
-    const int first_token = item.y * slice.block_tokens;
+    const int first_token = blockIdx.y * slice.block_tokens;
     const int tokens = min(slice.block_tokens, slice.rows - first_token);
     const size_t first_row = slice.first_row + first_token;
     const RowInfo last = a.state.rows[first_row + tokens - 1];
     const int visible = a.state.plan.visible(last.position);
-    const int first_j = item.x * PASSES * PASS_ROWS;
+    const int first_j = blockIdx.x * PASSES * PASS_ROWS;
     if (visible <= a.state.plan.top_k || first_j >= a.state.plan.scored(visible)) {
-        if (item.x == 0)
+        if (blockIdx.x == 0)
             turn.await();
         return;
     }
@@ -432,13 +428,6 @@ RQ_DEVICE void score_item(Turn turn, Item item, const IndexArgs &a, Slice slice)
             rows[pass / TOGETHER].template score<HEADS>(out + pass * PASS_ROWS, ring.stage(token),
                                                         weights);
     }
-}
-
-template <int PASSES, int HEADS>
-__global__ void __launch_bounds__(THREADS, IN_FP8 ? 3 : 2)
-    score_kernel(Turn turn, const __grid_constant__ IndexArgs a, Slice slice)
-{
-    score_item<PASSES, HEADS>(turn, Item::of_this_block(), a, slice);
 }
 
 /* A thread for each score. */

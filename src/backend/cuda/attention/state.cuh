@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/attention/rows.cuh"
+#include "backend/cuda/primitives/posting.cuh"
 
 namespace rq::cuda
 {
@@ -72,9 +73,9 @@ struct LayerState {
     /* [row] packed window rows of a prefill batch, which would overrun the rings. Null in a decode
      * step, whose rows go straight into the rings' spare slots. */
     uint8_t *fresh;
-    const int32_t *selection; /* [row][top_k] */
-    const float2 *turns;      /* [row][32] cosine and sine at the row's position */
-    const float *rope_rates;  /* [32] */
+    int32_t *selection;      /* [row][top_k] */
+    const float2 *turns;     /* [row][32] cosine and sine at the row's position */
+    const float *rope_rates; /* [32] */
     /* The powers of two that bring attention's rows and the indexer's into the range of F16. */
     float key_factor, index_factor;
     Faults *faults;
@@ -165,6 +166,21 @@ struct Keys {
         if (i < window)
             return {state.window_row(row, info, info.window.first + i), state.at.format};
         return {state.compressed_row(info, compressed(state, row, i)), state.at.compressed_format};
+    }
+
+    /* Its address, for a whole warp, while the indexer may still be at work. */
+    RQ_DEVICE const uint8_t *awaited_row(const LayerState &state, int row, const RowInfo &info,
+                                         int i) const
+    {
+        uint32_t j = i - window;
+        until_delivered([&] {
+            if (!selected || i < window)
+                return false;
+            look(j, state.selection + static_cast<size_t>(row) * state.plan.top_k + i - window);
+            return j == BLANK;
+        });
+        return i < window ? state.window_row(row, info, info.window.first + i)
+                          : state.compressed_row(info, j);
     }
 };
 

@@ -1,5 +1,6 @@
 /* From a row's projections to its latent, its window row and the rows of the groups that it ends.
  * A block does one of these jobs for one row, and a thread has one pair of values. */
+#include "backend/cuda/primitives/memory.cuh"
 #include "backend/cuda/stages.cuh"
 
 namespace rq::cuda
@@ -9,7 +10,7 @@ namespace
 
 constexpr int THREADS = HEAD_PAIRS;
 
-enum Job { WINDOW, OPEN_GROUPS, LATENT, COMPRESS, COMPRESS_INDEX };
+enum Job { WINDOW, OPEN_GROUPS, LATENT, COMPRESS, COMPRESS_INDEX, BLANK_SELECTION };
 
 RQ_DEVICE float2 pair_of(const float *values, size_t pair)
 {
@@ -126,6 +127,20 @@ struct Pool {
             reinterpret_cast<float4 *>(slot(info.position))[i] = from[i];
     }
 
+    /* A long group is read a few members at a time, so they start on their way into L2 first. */
+    RQ_DEVICE void prefetch() const
+    {
+        constexpr int LINE_VALUES = CACHE_LINE / sizeof(float);
+        const int lines = span() / LINE_VALUES;
+#pragma unroll 1
+        for (int i = threadIdx.x; weights.ape && i < plan.ratio * lines; i += THREADS) {
+            const float *projected = token(info.position - i / lines) + i % lines * LINE_VALUES;
+            prefetch_line(weights.ape + i * LINE_VALUES);
+            prefetch_line(projected);
+            prefetch_line(projected + span());
+        }
+    }
+
     /* Two channels of the group that the row ends: a softmax over the members. */
     RQ_DEVICE float2 pooled(int pair) const
     {
@@ -194,6 +209,7 @@ RQ_DEVICE void compress(Turn turn, const StoreArgs &a, const Pool &pool)
     uint8_t *to = a.state.compressed_row(pool.info, j);
     const float2 weight = pair_of(pool.weights.norm, threadIdx.x);
     const float2 rotation = turn_at(a.state, j * pool.plan.ratio, lane_id());
+    pool.prefetch();
     turn.await();
     float2 v = pool.pooled(threadIdx.x);
     v = normed(v, weight, norm_factor(squares(v), RQ_HEAD_DIM, a.norm_eps));
@@ -237,10 +253,11 @@ RQ_DEVICE bool ends_group(const LayerState &state, const RowInfo &info)
 }
 
 /* With `to_rings`, the first two jobs write the rings. */
-RQ_DEVICE void store_item(Turn turn, Item item, const StoreArgs &a, bool to_rings)
+__global__ void __launch_bounds__(THREADS)
+    store_kernel(Turn turn, const __grid_constant__ StoreArgs a, bool to_rings)
 {
     turn.admit_next();
-    const size_t row = item.x;
+    const size_t row = blockIdx.x;
     const LayerState &state = a.state;
     const RowInfo info = state.rows[row];
     const auto ring = [&](size_t at) { return reinterpret_cast<float *>(state.tail(info) + at); };
@@ -250,39 +267,37 @@ RQ_DEVICE void store_item(Turn turn, Item item, const StoreArgs &a, bool to_ring
     const bool compresses = a.compressor.norm, indexed = a.index_compressor.norm;
     const bool ends = compresses && ends_group(state, info);
 
-    if (item.y == WINDOW && !to_rings) {
+    if (blockIdx.y == WINDOW && !to_rings) {
         store_window(turn, a, row, state.window_row(row, info, info.position));
-    } else if (item.y == WINDOW && info.after < RQ_WINDOW_SLOTS) {
+    } else if (blockIdx.y == WINDOW && info.after < RQ_WINDOW_SLOTS) {
         store_window(turn, a, row, state.window_slot(info, info.position));
-    } else if (item.y == OPEN_GROUPS && to_rings && compresses) {
+    } else if (blockIdx.y == OPEN_GROUPS && to_rings && compresses) {
         turn.await();
         pool.keep();
         if (indexed)
             index_pool.keep();
-    } else if (item.y == LATENT) {
+    } else if (blockIdx.y == BLANK_SELECTION) {
+        turn.await();
+        for (int i = threadIdx.x; i < state.plan.top_k; i += THREADS)
+            state.selection[row * state.plan.top_k + i] = BLANK;
+    } else if (blockIdx.y == LATENT) {
         store_latent(turn, a, row);
-    } else if (item.y == COMPRESS && ends) {
+    } else if (blockIdx.y == COMPRESS && ends) {
         compress(turn, a, pool);
-    } else if (item.y == COMPRESS && a.pooled.stride) {
+    } else if (blockIdx.y == COMPRESS && a.pooled.stride) {
         turn.await();
         a.pooled.store(row, threadIdx.x, {});
-    } else if (item.y == COMPRESS_INDEX && ends && indexed) {
+    } else if (blockIdx.y == COMPRESS_INDEX && ends && indexed) {
         store_index_row(turn, state, info, a.index_compressor.norm, a.norm_eps,
                         [&](int pair) { return index_pool.pooled_many(pair); });
     }
 }
 
 __global__ void __launch_bounds__(THREADS)
-    store_kernel(Turn turn, const __grid_constant__ StoreArgs a, bool to_rings)
-{
-    store_item(turn, Item::of_this_block(), a, to_rings);
-}
-
-__global__ void __launch_bounds__(THREADS)
     store_index_kernel(Turn turn, const __grid_constant__ StoreIndexArgs a)
 {
     turn.admit_next();
-    const size_t row = Item::of_this_block().x;
+    const size_t row = blockIdx.x;
     const RowInfo info = a.state.rows[row];
     if (!ends_group(a.state, info))
         return turn.await();
@@ -299,7 +314,8 @@ void store_index(Queue &queue, const StoreIndexArgs &args, int rows)
 
 void store(Queue &queue, const StoreArgs &args, int rows)
 {
-    queue.launch(store_kernel, {dim3(rows, COMPRESS_INDEX + 1), THREADS}, args, !args.state.fresh);
+    const Job last = args.selects ? BLANK_SELECTION : COMPRESS_INDEX;
+    queue.launch(store_kernel, {dim3(rows, last + 1), THREADS}, args, !args.state.fresh);
 }
 
 void commit(Queue &queue, const StoreArgs &args, int rows)

@@ -7,6 +7,7 @@
 #include <climits>
 
 #include "backend/cuda/primitives/radix_select.cuh"
+#include "backend/cuda/primitives/tensor_core.cuh"
 #include "backend/cuda/stages.cuh"
 
 namespace rq::cuda
@@ -18,7 +19,7 @@ constexpr int PLACE_BITS = 20;
 static_assert(RQ_MAX_CONTEXT <= 1 << PLACE_BITS);
 
 constexpr int SECTION = 1 << 14;
-constexpr int SECTIONS_ABOVE = 2 * SECTION;
+constexpr int SECTIONS_ABOVE = 4 * SECTION;
 constexpr int LONGEST_WHOLE = 1 << 18; /* a block has a bit of shared memory for each score */
 
 enum class Round { WHOLE, SECTIONS, FINAL };
@@ -40,21 +41,134 @@ RQ_DEVICE uint64_t score_key(float score, int place)
                                                                << (32 - PLACE_BITS);
 }
 
+/* A thread's share of a block's load of scores. Those past the end are NaN. */
+struct Floats {
+    static constexpr int LOADS = 4, STRIDE = 4 * SELECT_THREADS, BLOCK_COUNT = LOADS * STRIDE;
+
+    int first;
+    float4 loaded[LOADS];
+
+    RQ_DEVICE Floats(const float *scores, int count, int block_first)
+        : first(block_first + 4 * threadIdx.x)
+    {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            const int at = first + i * STRIDE;
+            loaded[i] = at < count ? *reinterpret_cast<const float4 *>(scores + at)
+                                   : float4{NAN, NAN, NAN, NAN};
+        }
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            if (const int left = count - first - i * STRIDE; left < 4)
+                loaded[i] = {loaded[i].x, left > 1 ? loaded[i].y : NAN,
+                             left > 2 ? loaded[i].z : NAN, NAN};
+    }
+
+    template <class F>
+    RQ_DEVICE void visit(F f) const
+    {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            const int at = first + i * STRIDE;
+            f(loaded[i].x, at), f(loaded[i].y, at + 1), f(loaded[i].z, at + 2),
+                f(loaded[i].w, at + 3);
+        }
+    }
+};
+
+/* The few scores that can be among the best, in no order. */
+struct Shortlist {
+    static constexpr int ROOM = 4 * SELECT_THREADS;
+    static constexpr int MOST_WANTED = 2 * SELECT_THREADS / QUAD;
+
+    struct alignas(8) Entry {
+        float score;
+        int place;
+    };
+
+    Entry entries[ROOM];
+    float floors[WARP];
+    unsigned length; /* it is of no use if that passes ROOM */
+
+    /* The whole block calls it. */
+    RQ_DEVICE void draw_up(const float *scores, int count)
+    {
+        if (threadIdx.x == 0)
+            length = 0;
+        const float floor = find_floor(scores, count);
+        for (int first = 0; first < count; first += Floats::BLOCK_COUNT) {
+            const Floats batch(scores, count, first);
+            unsigned mine = 0;
+            batch.visit([&](float score, int) { mine += score >= floor; });
+            const unsigned end = lanes_prefix_sum(mine);
+            const unsigned start = lane_id() == WARP - 1 ? atomicAdd(&length, end) : 0;
+            const unsigned own_end = __shfl_sync(ALL_LANES, start, WARP - 1) + end;
+            Entry *next = entries + own_end - mine;
+            if (own_end <= ROOM)
+                batch.visit([&](float score, int place) {
+                    if (score >= floor)
+                        *next++ = {score, place};
+                });
+        }
+        __syncthreads(); /* the list is whole */
+    }
+
+private:
+    /* A score that two threads of every quad reach, and so MOST_WANTED in all. Of scores in no
+     * particular order, about 2,400 reach it. */
+    RQ_DEVICE float find_floor(const float *scores, int count)
+    {
+        float best = -INFINITY;
+        for (int first = 0; first < count; first += Floats::BLOCK_COUNT)
+            Floats(scores, count, first).visit([&](float score, int) {
+                best = fmaxf(best, score);
+            });
+        const auto across = [](float x, int distance) {
+            return __shfl_xor_sync(ALL_LANES, x, distance);
+        };
+        const float upper = fmaxf(best, across(best, 1)), lower = fminf(best, across(best, 1));
+        const float second = fmaxf(fminf(upper, across(upper, 2)), fmaxf(lower, across(lower, 2)));
+        const uint32_t least = __reduce_min_sync(ALL_LANES, order_key(second));
+        if (lane_id() == 0)
+            floors[warp_id()] = from_order_key(least);
+        __syncthreads(); /* every warp's floor is there, and the length is 0 */
+        return from_order_key(__reduce_min_sync(ALL_LANES, order_key(floors[lane_id()])));
+    }
+};
+
+/* Sets the bits of the `wanted` best of the scores that visit(f) gives to f(score, place). */
+template <class Visit>
+RQ_DEVICE void mark_best(SelectMemory &memory, int wanted, uint32_t *chosen, Visit visit)
+{
+    const uint64_t threshold = radix_select(memory, wanted, 32 + PLACE_BITS, [&](auto add) {
+        visit([&](float score, int place) { add(score_key(score, place), 1); });
+    });
+    visit([&](float score, int place) {
+        if (score_key(score, place) >= threshold)
+            atomicOr(&chosen[place / 32], 1U << place % 32);
+    });
+    __syncthreads(); /* every choice is marked */
+}
+
 /* Calls emit(rank in order of place, place) for the `wanted` best of `count` scores, or for all.
  * `chosen` is a cleared bit for each. */
 template <class Emit>
 RQ_DEVICE void select(const float *scores, int count, int wanted, uint32_t *chosen, Emit emit)
 {
     __shared__ SelectMemory memory;
-    const uint64_t threshold = radix_select(memory, wanted, 32 + PLACE_BITS, [&](auto add) {
-        visit_floats(scores, count,
-                     [&](float score, int place) { add(score_key(score, place), 1); });
-    });
-    visit_floats(scores, count, [&](float score, int place) {
-        if (score_key(score, place) >= threshold)
-            atomicOr(&chosen[place / 32], 1U << place % 32);
-    });
-    __syncthreads(); /* every choice is marked */
+    __shared__ Shortlist list;
+    const bool lists = count > Shortlist::ROOM && wanted <= Shortlist::MOST_WANTED;
+    if (lists)
+        list.draw_up(scores, count);
+    /* Ties can make it too long, and NaN too short. */
+    if (const int length = lists ? list.length : 0; length >= wanted && length <= Shortlist::ROOM)
+        mark_best(memory, wanted, chosen, [&](auto f) {
+#pragma unroll 1
+            for (int i = threadIdx.x; i < length; i += SELECT_THREADS)
+                f(list.entries[i].score, list.entries[i].place);
+        });
+    else
+        mark_best(memory, wanted, chosen, [&](auto f) { visit_floats(scores, count, f); });
 
     const int words = RQ_CEIL_DIV(count, 32), share = RQ_CEIL_DIV(words, SELECT_THREADS);
     const int first = threadIdx.x * share, last = min(first + share, words);
@@ -69,20 +183,28 @@ RQ_DEVICE void select(const float *scores, int count, int wanted, uint32_t *chos
             emit(rank++, 32 * i + __ffs(bits) - 1);
 }
 
-RQ_DEVICE void top_k_item(Turn turn, Item item, const IndexArgs &a, const Choice &c, Round round)
+/* An SM of the data-centre cards holds 2,048 threads, and one of the others 1,536. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int BLOCKS_EACH = 2;
+#else
+constexpr int BLOCKS_EACH = 1;
+#endif
+
+__global__ void __launch_bounds__(SELECT_THREADS, BLOCKS_EACH)
+    top_k_kernel(Turn turn, const __grid_constant__ IndexArgs a, Choice c, Round round)
 {
     extern __shared__ uint32_t chosen[];
     turn.admit_next();
 
-    const size_t row = c.first_row + item.x;
+    const size_t row = c.first_row + blockIdx.x;
     const int k = c.wanted, visible = a.state.plan.visible(a.state.rows[row].position);
     const int all =
         c.blocks ? RQ_CEIL_DIV(visible, RQ_CANDIDATE_ROWS) : a.state.plan.scored(visible);
-    const int first = item.y * SECTION;
-    const size_t winners_at = item.x * a.winner_capacity + item.y * k;
+    const int first = blockIdx.y * SECTION;
+    const size_t winners_at = blockIdx.x * a.winner_capacity + blockIdx.y * k;
     const float *scores = round == Round::FINAL
                               ? a.winner_scores + winners_at
-                              : c.scores + static_cast<size_t>(item.x) * c.pitch + first;
+                              : c.scores + static_cast<size_t>(blockIdx.x) * c.pitch + first;
     const int count = round == Round::WHOLE      ? all
                       : round == Round::SECTIONS ? min(all - first, SECTION)
                                                  : all / SECTION * k + min(all % SECTION, k);
@@ -99,21 +221,8 @@ RQ_DEVICE void top_k_item(Turn turn, Item item, const IndexArgs &a, const Choice
             return;
         }
         place = round == Round::FINAL ? a.winner_rows[winners_at + place] : place;
-        c.out[row * k + rank] = a.scored_row(row, visible, place);
+        post(c.out + row * k + rank, static_cast<uint32_t>(a.scored_row(row, visible, place)));
     });
-}
-
-/* An SM of the data-centre cards holds 2,048 threads, and one of the others 1,536. */
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
-constexpr int BLOCKS_EACH = 2;
-#else
-constexpr int BLOCKS_EACH = 1;
-#endif
-
-__global__ void __launch_bounds__(SELECT_THREADS, BLOCKS_EACH)
-    top_k_kernel(Turn turn, const __grid_constant__ IndexArgs a, Choice choice, Round round)
-{
-    top_k_item(turn, Item::of_this_block(), a, choice, round);
 }
 
 constexpr int BLOCK_THREADS = 256;
@@ -125,14 +234,13 @@ __global__ void __launch_bounds__(BLOCK_THREADS)
 {
     static_assert(RQ_CANDIDATE_ROWS == 2 * 4);
     turn.admit_next();
-    const Item item = Item::of_this_block();
-    const int visible = a.state.plan.visible(a.state.rows[first_row + item.y].position);
-    const int block = item.x * BLOCK_THREADS + threadIdx.x,
+    const int visible = a.state.plan.visible(a.state.rows[first_row + blockIdx.y].position);
+    const int block = blockIdx.x * BLOCK_THREADS + threadIdx.x,
               newest = (visible - 1) / RQ_CANDIDATE_ROWS;
     turn.await();
     if (!a.state.plan.prunes(visible) || block > newest)
         return;
-    const size_t at = static_cast<size_t>(item.y) * (pitch / RQ_CANDIDATE_ROWS) + block;
+    const size_t at = static_cast<size_t>(blockIdx.y) * (pitch / RQ_CANDIDATE_ROWS) + block;
     const auto best = [&](int half) {
         const float4 v = reinterpret_cast<const float4 *>(a.scores)[2 * at + half];
         return fmaxf(fmaxf(v.x, v.y), fmaxf(v.z, v.w));

@@ -31,7 +31,7 @@ Job make_job(const Product &p, int rows)
     const auto scale = [&](const Matrix &of) {
         return power_of_two(of.exponent + p.input.exponent);
     };
-    Job job = {{m.at, p.up.at}, p.input, p.output, {scale(m), scale(p.up), p.limit}};
+    Job job = {{m.at, p.up.at}, p.input, p.output, nullptr, {scale(m), scale(p.up), p.limit}};
     job.pitch = m.pitch;
     job.weight_rows = m.rows;
     job.segment_tiles = p.group_rows ? p.group_rows / TILE_ROWS : m.tiles();
@@ -47,8 +47,10 @@ Job make_job(const Product &p, int rows)
     with_codec_of(job, [&](auto codec) {
         using C = decltype(codec);
         job.panel_units = m.codec == Codec::BLOCKS ? 1 : PANEL_STEPS / UNIT_STEPS<C>;
-        job.row_bytes = m.steps() * Dots<C, 1>::STEP_BYTES;
+        job.input_at = C::TABLE_BYTES;
+        job.piece_bytes = PANEL_STEPS * Dots<C>::STEP_BYTES;
     });
+    job.row_bytes = job.panels * job.piece_bytes;
     if (job.rows > 1) /* two quads load together, each half a line of its own row */
         job.row_bytes = RQ_ROUND_UP(job.row_bytes, CACHE_LINE) + CACHE_LINE / 2;
     job.unit_bytes = m.panel_bytes() / job.panel_units;
@@ -59,7 +61,7 @@ int deal_blocks(Job *jobs, int count, int processors)
 {
     int blocks = count;
     for (Job *job = jobs; job < jobs + count; job++)
-        job->blocks = 1, job->task_tiles = job->tiles;
+        job->blocks = job->full_blocks = 1, job->task_tiles = job->tiles;
     for (uint32_t stuck = 0; stuck != (1U << count) - 1;) {
         const auto cost = [&](const Job &job) {
             return stuck >> (&job - jobs) & 1 ? 0 : task_cost(job);
@@ -71,32 +73,18 @@ int deal_blocks(Job *jobs, int count, int processors)
             stuck |= 1U << (&job - jobs);
         } else {
             blocks += needed - job.blocks;
-            job.blocks = needed;
+            job.blocks = job.full_blocks = needed;
             job.task_tiles = RQ_CEIL_DIV(job.tiles, needed);
         }
     }
     return blocks;
 }
 
-/* They are late by about twice their first task, with the waits around it. They are spared as much
- * of that as the other blocks have room for. */
-void spare_late_blocks(Job &job, const Job &first, const Job &second, int processors)
+void deal_evenly(Job &job, int blocks)
 {
-    const int late = first.first_block + first.blocks - second.first_block;
-    if (late <= 0)
-        return;
-    const int task_tiles = RQ_CEIL_DIV(job.tiles + late, processors);
-    const int spared =
-        std::min<int64_t>({2 * task_cost(first) / tile_cost(job),
-                           (task_tiles * processors - job.tiles) / late, task_tiles - 1});
-    const int blocks = RQ_CEIL_DIV(job.tiles + late * spared, task_tiles);
-    if (spared == 0 || second.first_block + late > blocks)
-        return;
-    job.task_tiles = task_tiles;
-    job.blocks = blocks;
-    job.first_late = second.first_block;
-    job.late_blocks = late;
-    job.spared_tiles = spared;
+    job.blocks = std::min(job.tiles, blocks);
+    job.task_tiles = RQ_CEIL_DIV(job.tiles, job.blocks);
+    job.full_blocks = job.tiles - job.blocks * (job.task_tiles - 1);
 }
 
 } // namespace rq::cuda::chain

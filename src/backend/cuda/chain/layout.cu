@@ -3,7 +3,6 @@
 
 #include "backend/cuda/chain/notes.cuh"
 #include "backend/cuda/chain/plan.cuh"
-#include "backend/cuda/experts/pick.cuh"
 
 namespace rq::cuda::chain
 {
@@ -23,14 +22,15 @@ struct Neighbour {
 };
 constexpr Neighbour ATTENTION = {56 << 10, 3}, INDEXER = {12 << 10, 2}, SMALLEST = {4 << 10, 2};
 
-int most_segments(const Job &job)
+/* The rows that a task of the job holds. */
+int most_inputs(const Job &job)
 {
+    const auto input_of = [&](int tile) { return tile / job.input_tiles(); };
     int most = 1;
-    for (int block = 0; block < job.blocks; block++) {
-        const int first = job.first_tile(block), last = job.first_tile(block + 1) - 1;
-        most = std::max(most, last / job.segment_tiles - first / job.segment_tiles + 1);
-    }
-    return most;
+    for (int block = 0; block < job.blocks; block++)
+        most = std::max(most, input_of(job.first_tile(block + 1) - 1) -
+                                  input_of(job.first_tile(block)) + 1);
+    return most * job.rows;
 }
 
 int task_runs(const Job &job)
@@ -44,52 +44,51 @@ int least_beat_bytes(const Job &job)
     return std::min(RQ_CEIL_DIV(task_runs(job), CREWS), MEMBERS) * job.unit_bytes;
 }
 
-/* The first table is filled when the launch starts, and serves until some job needs another. */
-void place_tables(Launch &launch)
+/* The largest of(job) among some jobs. */
+template <class Of>
+int most(const Job *first, const Job *end, Of of)
+{
+    int largest = 0;
+    for (; first < end; first++)
+        largest = std::max<int>(largest, of(*first));
+    return largest;
+}
+
+int end_of_inputs(const Job &job)
+{
+    return job.input_at + most_inputs(job) * job.row_bytes;
+}
+
+/* All but the rings. */
+void place_work(Launch &launch)
 {
     Layout &layout = launch.layout;
+    int end = 0;
+    const auto take = [&](size_t bytes) {
+        return std::exchange(end, end + RQ_ROUND_UP(bytes, alignof(Notes)));
+    };
+    const Job *first = launch.jobs, *last = first + launch.job_count;
+    const auto largest = [&](auto of) { return most(first, last, of); };
+    const auto round_runs = [](const Job &job) { return RQ_ROUND_UP(task_runs(job), WARPS); };
+    take(largest(end_of_inputs));
     BookRange &range = layout.book_range = book_range(RQ_F32);
-    int table_bytes = 0;
-    bool replaced = false;
-    launch.first_table = Codec::HALVES;
-    for (Job *job = launch.jobs; job < launch.jobs + launch.job_count; job++) {
-        with_codec_of(*job, [&](auto codec) {
-            constexpr int BYTES = decltype(codec)::TABLE_BYTES;
-            if (BYTES && !table_bytes)
-                launch.first_table = job->codec;
-            replaced |= BYTES && job->codec != launch.first_table;
-            job->fills_table = BYTES && replaced;
-            table_bytes = std::max(table_bytes, BYTES);
-        });
+    for (const Job *job = first; job < last; job++) {
         const BookRange needed = book_range(job->type);
         range = {std::min(range.first, needed.first), std::max(range.end, needed.end)};
     }
-    layout.books_at = table_bytes - range.first;
-    layout.input_at = RQ_ROUND_UP(table_bytes + std::max(range.end - range.first, 0), CACHE_LINE);
-}
-
-/* The inputs, the sums and the notes. False if some task has too many inputs. */
-bool place_work(Launch &launch)
-{
-    Layout &layout = launch.layout;
-    int end = layout.input_at + (launch.has_picks() ? picking::shared_bytes(launch.rows) : 0);
-    for (Job *job = launch.jobs; job < launch.jobs + launch.job_count; job++) {
-        const int inputs = most_segments(*job) * job->rows;
-        if (inputs > Notes::MOST_INPUTS)
-            return false;
-        job->sums_at = layout.input_at + inputs * job->row_bytes;
-        end = std::max<int>(end, job->sums_at +
-                                     task_runs(*job) * job->rows * TILE_PAIRS * sizeof(float2));
-    }
+    layout.books_at = take(std::max(range.end - range.first, 0)) - range.first;
+    layout.sums_at = take(largest([&](const Job &job) { return round_runs(job) * job.rows; }) *
+                          TILE_PAIRS * sizeof(float2));
     for (Stage *stage = launch.stages; stage < launch.stages + launch.stage_count; stage++) {
-        int lines = 0;
-        for (int i = stage->first_job; i < stage->end_job; i++)
-            lines = std::max(lines, launch.jobs[i].task_tiles * launch.jobs[i].rows);
-        stage->notes_at = end;
-        end += lines ? sizeof(Notes) + lines * sizeof(Line) : 0;
+        first = launch.jobs + stage->first_job, last = launch.jobs + stage->end_job;
+        stage->notes_at = take(sizeof(Notes));
+        stage->pieces_at = take(
+            largest([](const Job &job) { return most_inputs(job) * job.panels; }) * sizeof(Piece));
+        stage->runs_at = take((largest(round_runs) + WARPS) * sizeof(Run));
+        stage->lines_at =
+            take(largest([](const Job &job) { return job.task_tiles * job.rows; }) * sizeof(Line));
     }
     layout.rings_at = RQ_ROUND_UP(end, CACHE_LINE);
-    return true;
 }
 
 int choose_ring_bytes(const Launch &launch, const Card &card, int least_bytes)
@@ -107,7 +106,8 @@ int choose_ring_bytes(const Launch &launch, const Card &card, int least_bytes)
     return beside(0);
 }
 
-void choose_beats(Job &job, int ring_bytes)
+/* `idle` is how many times as many blocks the card has as the stage. */
+void choose_beats(Job &job, int ring_bytes, int idle)
 {
     /* Integer products are short of instructions and their units are small, so a beat has two of
      * them if the ring still holds some beats to spare. */
@@ -123,7 +123,7 @@ void choose_beats(Job &job, int ring_bytes)
     const bool awaits_picks = job.routed() && job.gate_bits; /* so nothing goes ahead of it */
     const bool is_long = job.round_beats * task_runs(job) > LONG_TASK_BEATS * WARPS;
     job.early_beats = awaits_picks ? 0 : beats_in(ring_bytes);
-    job.early_in_flight = beats_in(EARLY_IN_FLIGHT * USUAL_BEAT_BYTES);
+    job.early_in_flight = beats_in(idle * EARLY_IN_FLIGHT * USUAL_BEAT_BYTES);
     job.in_flight = beats_in((is_long ? LONG_IN_FLIGHT : IN_FLIGHT) * USUAL_BEAT_BYTES);
 }
 
@@ -131,16 +131,20 @@ void choose_beats(Job &job, int ring_bytes)
 
 bool lay_out(Launch &launch, const Card &card)
 {
-    place_tables(launch);
-    if (!place_work(launch))
-        return false;
+    place_work(launch);
     /* Several rows have other kernels, which are faster than a ring of one beat. */
     int least_bytes = 0;
     for (const Job *job = launch.jobs; job < launch.jobs + launch.job_count; job++)
         least_bytes = std::max(least_bytes, (launch.rows > 1 ? 2 : 1) * least_beat_bytes(*job));
     const int ring_bytes = launch.layout.ring_bytes = choose_ring_bytes(launch, card, least_bytes);
-    for (Job *job = launch.jobs; job < launch.jobs + launch.job_count; job++)
-        choose_beats(*job, ring_bytes);
+    for (const Stage *stage = launch.stages; stage < launch.stages + launch.stage_count; stage++) {
+        Job *const first = launch.jobs + stage->first_job, *const end =
+                                                               launch.jobs + stage->end_job;
+        for (Job *job = first; job < end; job++) {
+            const int blocks = end[-1].first_block + end[-1].blocks - first->first_block;
+            choose_beats(*job, ring_bytes, card.processors / blocks);
+        }
+    }
     return ring_bytes >= least_bytes;
 }
 

@@ -24,15 +24,47 @@ struct Parted {
 void Backend::end_chain()
 {
     if (chain_)
-        chain_->run(queue_, scratch_.barrier);
+        chain_->run(queue_, mailboxes_);
     chain_.reset();
+}
+
+/* Where launches overlap, a hyper-connection's kernels get what they need by post, and so can work
+ * while the launch before them is still ending. With several rows, asking costs more than that. */
+void Backend::end_chain_for(MixArgs &mix)
+{
+    const chain::Extent dense = {mix.dense, 1}, routed = {mix.routed, mix.routed_parts};
+    const chain::Extent input = {mix.input, 1};
+    const size_t streams = RQ_STREAMS * sizeof(float) * mix.width;
+    const size_t sums = MIX_SUMS * sizeof(float) * RQ_CEIL_DIV(mix.width, MIX_COLS);
+    const size_t last_pre = RQ_STREAMS * sizeof(float);
+    size_t bytes = 0;
+    for (const size_t part : {streams, sums, last_pre, input.bytes})
+        bytes += RQ_ROUND_UP(part, CACHE_LINE);
+    if (!chain_ || !queue_.card().overlaps || !mix.write_back || !mix.mixer.norm || rows_ > 1 ||
+        !chain_->post({dense, routed}, bytes))
+        return end_chain();
+
+    chain_->run(queue_, mailboxes_);
+    mix.dense.data = chain_->copy_of(dense);
+    mix.routed.data = chain_->copy_of(routed);
+    mix.posted_streams = mailboxes_.take<float>(streams);
+    mix.sums = mailboxes_.take<float>(sums);
+    mix.last_pre = mailboxes_.take<float>(last_pre);
+    mix.posted_input = mailboxes_.take(input.bytes);
+    posted_input_ = {input, mix.posted_input};
+    chain_.reset();
+}
+
+Chain Backend::new_chain() const
+{
+    return {queue_.card(), rows_, weights_.books, posted_input_};
 }
 
 void Backend::multiply_in_chain(const char *stage, const Products &products)
 {
     if (path_ == Path::DECODE && !(chain_ && chain_->add(products))) {
         end_chain();
-        if (Chain fresh(queue_.card(), rows_, weights_.books); fresh.add(products))
+        if (Chain fresh = new_chain(); fresh.add(products))
             chain_ = fresh;
     }
     if (!chain_)
@@ -41,12 +73,12 @@ void Backend::multiply_in_chain(const char *stage, const Products &products)
     chain_->time_as(queue_.next_turn());
 }
 
-/* The shared expert fills the time that the router's results take to reach every block. */
+/* The shared expert runs beside the router and the routing, which need few blocks. */
 bool Backend::launch_before_routing(const rq_multiply_args &args)
 {
     const Products all = resolve(args, true);
     const Parted parts(all, args, RQ_ACT_ROUTER);
-    Chain router(queue_.card(), rows_, weights_.books);
+    Chain router = new_chain();
     if (!parts.urgent.count || !parts.rest.count || !router.add(parts.urgent) ||
         !Chain(router).add(parts.rest, Start::EARLY))
         return false;
@@ -73,7 +105,7 @@ bool Backend::launch_around_selection(const rq_multiply_args &args, const rq_sel
     launch(select);
     name_stage(args.name, parts.rest, rows_);
     beside.time_as(queue_.next_turn());
-    beside.run(queue_, scratch_.barrier);
+    beside.run(queue_, mailboxes_);
     return true;
 }
 

@@ -1,93 +1,113 @@
-/* A task's arithmetic: its inputs go into shared memory, and its runs' sums are left there. */
+/* A task's arithmetic, which leaves its runs' sums in shared memory. */
 #pragma once
 
-#include "backend/cuda/chain/notes.cuh"
+#include "backend/cuda/chain/inputs.cuh"
 
 namespace rq::cuda::chain
 {
 
-/* A warp takes a panel's columns at a time. Plain copies are left to be awaited. */
-template <bool RARE>
-RQ_DEVICE void stage_inputs(uint8_t *to, const Job &job, const Notes &notes, int inputs, int warp)
+/* A warp's part in a task. It takes all its crew's beats, even with no part in one. */
+template <class C>
+class Multiplier
 {
-#pragma unroll 1
-    for (int i = 0; i < inputs; i++, to += job.row_bytes) {
-        const uint4 *from = notes.sources[i];
-        __builtin_assume(__isGlobal(from));
-        const int first = warp * WARP + lane_id(), chunks = job.panels * WARP;
-        if (takes_integers(job.codec))
-#pragma unroll 1
-            for (int chunk = first; chunk < chunks; chunk += THREADS)
-                decode::stage_integers<RARE>(job.codec, to, chunk, __ldcg(from + chunk));
-        else
-#pragma unroll 1
-            for (int chunk = first; chunk < chunks; chunk += THREADS)
-                copy_async(shared_address(to) + chunk * sizeof(uint4), from + chunk);
-        warp = warp - job.panels & WARPS - 1; /* the next goes on where this one ended */
+public:
+    RQ_DEVICE explicit Multiplier(const Seat &seat)
+        : seat_(seat), rows_(C::INTEGERS ? 1 : seat.job.rows),
+          beat_units_(C::INTEGERS ? seat.job.beat_units : 1),
+          dots_(seat.lane, seat.job.row_bytes, rows_),
+          run_(seat.at<Run>(seat.stage.runs_at) + seat.warp),
+          sums_(seat.at<float2>(seat.launch.layout.sums_at) +
+                place_of(seat.warp) * rows_ * TILE_PAIRS)
+    {
+        begin_round();
+        work_out(step_, members_, units_left_);
     }
-    commit_copies();
-}
 
-/* Leaves the sums of the warp's runs. It takes all its crew's beats, even with no part in one. */
-template <class C, class Table>
-RQ_DEVICE void multiply_as(Ring &ring, Runs runs, const uint8_t *inputs, float2 *sums, Table table)
-{
-    using D = Dots<C, C::INTEGERS ? 1 : FEW_ROWS>;
-    /* A unit that waits in registers leaves its place free the sooner. */
-    constexpr bool FREES_EARLY =
-        !C::INTEGERS && UNIT_STEPS<C> == 1 && sizeof(typename C::Raw) <= 80;
-    const Job &job = runs.job;
-    const int warp = runs.warp;
-    D dots;
-    const int rows = C::INTEGERS ? 1 : job.rows;
-    const int beat_units = C::INTEGERS ? job.beat_units : 1, share = beat_units * UNIT_BYTES<C>;
-    const int row_bytes = job.row_bytes;
-    sums += warp * rows * TILE_PAIRS;
+    /* Once the inputs are there. */
+    template <class Table>
+    RQ_DEVICE void run(Ring &ring, Table table)
+    {
 #pragma unroll 1
-    for (; runs.crew_runs(warp % CREWS) > 0; runs.next_round()) {
-        const uint8_t *step = inputs + runs.segment * rows * row_bytes +
-                              runs.first_panel * PANEL_STEPS * D::STEP_BYTES;
-        const int beat_bytes = RQ_MIN(runs.crew_runs(warp % CREWS), MEMBERS) * share;
+        while (members_ > 0) {
 #pragma unroll 1
-        for (int beat = job.round_beats, left = runs.units(); beat > 0; beat--) {
-            uint32_t weights = ring.take(beat_bytes) + warp / CREWS * share;
-            const int units = min(left, beat_units);
-            left -= units;
-#pragma unroll 1
-            for (int unit = 0; unit < units; unit++, weights += UNIT_BYTES<C>)
-#pragma unroll
-                for (int half = 0; half < UNIT_STEPS<C>; half++, step += D::STEP_BYTES) {
-                    const typename C::Raw raw = C::load(weights, half);
-                    if constexpr (FREES_EARLY)
-                        ring.release();
-                    dots.add(raw, step, row_bytes, rows, table);
-                }
-            if (!FREES_EARLY || units == 0)
-                ring.release();
+            for (int beat = seat_.job.round_beats; beat > 0; beat--) {
+                const uint32_t weights = ring.take(members_ * share());
+                multiply_beat(ring, weights + seat_.warp / CREWS * share(), table);
+            }
+            dots_.take(sums_);
+            sums_ += WARPS * rows_ * TILE_PAIRS;
+            begin_round();
         }
-        if (runs.units())
-            dots.take(sums, rows);
-        sums += WARPS * rows * TILE_PAIRS;
     }
-}
 
-template <bool RARE>
-RQ_DEVICE void multiply_runs(Ring &ring, const Runs &runs, const Layout &layout, uint8_t *memory)
+private:
+    /* A unit that waits in registers leaves its place free the sooner. */
+    static constexpr bool FREES_EARLY =
+        !BULK_COPIES && !C::INTEGERS && UNIT_STEPS<C> == 1 && sizeof(typename C::Raw) <= 80;
+
+    RQ_DEVICE int share() const
+    {
+        return beat_units_ * UNIT_BYTES<C>;
+    }
+
+    RQ_DEVICE void begin_round()
+    {
+        const Run run = *run_;
+        run_ += WARPS;
+        step_ = shared_address(seat_.memory) + run.inputs_at;
+        members_ = uniform<int>(run.members);
+        units_left_ = uniform<int>(run.units);
+    }
+
+    template <class Table>
+    RQ_DEVICE void multiply_beat(Ring &ring, uint32_t weights, Table table)
+    {
+        const int units = min(units_left_, beat_units_);
+        units_left_ -= units;
+#pragma unroll 1
+        for (int unit = 0; unit < units; unit++, weights += UNIT_BYTES<C>) {
+#pragma unroll
+            for (int half = 0; half < UNIT_STEPS<C>; half++) {
+                const typename C::Raw raw = C::load(weights, half, seat_.lane);
+                if constexpr (FREES_EARLY)
+                    ring.release(seat_.lane, 0);
+                dots_.add(raw, step_, table);
+                step_ += decltype(dots_)::STEP_BYTES;
+            }
+            if constexpr (!C::INTEGERS)
+                break;
+        }
+        if (!FREES_EARLY || units == 0)
+            ring.release(seat_.lane, dots_.latest());
+    }
+
+    const Seat &seat_;
+    const int rows_, beat_units_;
+    Dots<C> dots_;
+    const Run *run_; /* the next */
+    float2 *sums_;   /* of the round's run */
+    uint32_t step_;  /* the address of the next inputs */
+    int members_;    /* of the crew, that have a run in the round */
+    int units_left_;
+};
+
+/* The codecs that a kernel has. With fewer, it is shorter and has registers to spare. */
+enum class Codecs { COMMON, TUNED, ALL };
+
+/* Calls visit(C{}, table) with the job's codec. */
+template <Codecs CODECS, class Visit>
+RQ_DEVICE void with_codec_and_table(const Seat &seat, Visit visit)
 {
-    const Job &job = runs.job;
-    const uint8_t *inputs = memory + layout.input_at;
-    float2 *sums = reinterpret_cast<float2 *>(memory + job.sums_at);
-    if (RARE && job.codec == Codec::BLOCKS)
+    const Job &job = seat.job;
+    if (CODECS == Codecs::ALL && job.codec == Codec::BLOCKS)
         return with_type(job.type, [&](auto type) {
-            if constexpr (RARE && codec_for(type.value) == Codec::BLOCKS)
-                multiply_as<BlockCodec<BlockFormat<type.value>>>(
-                    ring, runs, inputs, sums,
-                    reinterpret_cast<const rq_codebooks *>(memory + layout.books_at));
+            if constexpr (CODECS == Codecs::ALL && codec_for(type.value) == Codec::BLOCKS)
+                visit(BlockCodec<BlockFormat<type.value>>{},
+                      reinterpret_cast<const rq_codebooks *>(seat.memory +
+                                                             seat.launch.layout.books_at));
         });
-    with_codec<RARE>(job.codec, [&](auto codec) {
-        using C = decltype(codec);
-        multiply_as<C>(ring, runs, inputs, sums,
-                       C::lane_integer_table(reinterpret_cast<uint4 *>(memory)));
+    with_codec<CODECS != Codecs::COMMON>(job.codec, [&](auto codec) {
+        visit(codec, codec.lane_integer_table(reinterpret_cast<uint4 *>(seat.memory)));
     });
 }
 

@@ -27,6 +27,12 @@ constexpr bool BULK_COPIES = true;
 constexpr bool BULK_COPIES = false;
 #endif
 
+/* Of a ring's n-th beat. */
+RQ_DEVICE Slot<MOST_BEATS> slot(uint32_t beat)
+{
+    return {beat % MOST_BEATS, beat / MOST_BEATS % 2};
+}
+
 struct RingSignals {
     Signals<MOST_BEATS> filled, emptied;
 
@@ -53,24 +59,24 @@ public:
     {
         const uint32_t beat = next_ + bytes > end_ ? memory_ : next_;
         next_ = beat + bytes;
-        signals_.filled.await(slot_);
+        signals_.filled.await(slot(taken_));
         return beat;
     }
 
-    RQ_DEVICE void release()
+    /* `result` is one that all the beat's weights went into. */
+    RQ_DEVICE void release(int lane, float result)
     {
-        fence_bulk_copies();
         __syncwarp(); /* every lane has read its share */
-        if (lane_id() == 0)
-            signals_.emptied.arrive(slot_);
-        slot_.advance();
+        if (lane == 0 && (!BULK_COPIES || has_arrived(result)))
+            signals_.emptied.arrive(slot(taken_));
+        taken_++;
     }
 
 private:
     const uint32_t memory_, end_;
     RingSignals &signals_;
     uint32_t next_;
-    Slot<MOST_BEATS> slot_;
+    uint32_t taken_ = 0; /* beats */
 };
 
 /* What is left to send of a member's run. */
@@ -125,11 +131,6 @@ public:
     }
 
 private:
-    static RQ_DEVICE Slot<MOST_BEATS> slot(uint32_t beat)
-    {
-        return {beat % MOST_BEATS, beat / MOST_BEATS % 2};
-    }
-
     /* Waits for the crew to release the beats that are in the way. */
     RQ_DEVICE void make_room(uint32_t start, uint32_t bytes)
     {

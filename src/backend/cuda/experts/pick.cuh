@@ -1,49 +1,48 @@
-/* Choosing a row's experts. */
+/* Choosing a row's experts, which one warp does. Lane i has experts i, i + 32 and so on. */
 #pragma once
 
-#include "backend/cuda/primitives/handover.cuh"
+#include "backend/cuda/primitives/memory.cuh"
+#include "backend/cuda/primitives/posting.cuh"
 #include "backend/cuda/stages.cuh"
 
 namespace rq::cuda::picking
 {
 
-constexpr int THREADS = RQ_MAX_EXPERTS;
-
-/* The experts' addresses, and then each row's keys and scores. */
-constexpr int shared_bytes(int rows)
-{
-    return RQ_MAX_EXPERTS * (sizeof(size_t) + rows * (sizeof(uint32_t) + sizeof(float)));
-}
-
+/* sqrt(log(1 + e^logit)), to a few units in the last place and with no branch. For y up to 1,
+ * log(1 + y) is twice the sum of z^n / n over the odd n, where z = y / (2 + y). */
 RQ_DEVICE float affinity(float logit)
 {
-    constexpr float LINEAR_ABOVE = 20;
-    return sqrtf(logit > LINEAR_ABOVE ? logit : log1pf(expf(logit)));
+    constexpr int LAST_POWER = 13;
+    const float y = expf(-fabsf(logit)), z = __fdividef(y, 2 + y);
+    float series = 0, root;
+#pragma unroll
+    for (int n = LAST_POWER; n > 0; n -= 2)
+        series = fmaf(series, z * z, 2.0F / n);
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(fmaf(series, z, fmaxf(logit, 0))));
+    return root;
 }
 
 /* Lane i gets the expert with the i-th largest key, the lower one on a tie. No real key is 0. */
-template <int LANE_EXPERTS>
-RQ_DEVICE int best_experts(const uint32_t *keys, int used)
+template <int COUNT>
+RQ_DEVICE int best_experts(uint32_t *keys, int used, int lane)
 {
-    uint32_t mine[LANE_EXPERTS];
-#pragma unroll
-    for (int i = 0; i < LANE_EXPERTS; i++)
-        mine[i] = keys[i * WARP + lane_id()];
     int pick = 0;
+#pragma unroll 1
     for (int rank = 0; rank < used; rank++) {
         uint32_t largest = 0, where = 0;
 #pragma unroll
-        for (const uint32_t key : mine)
-            largest = max(largest, key);
-        largest = __reduce_max_sync(ALL_LANES, largest);
+        for (int i = 0; i < COUNT; i++)
+            largest = max(largest, keys[i]);
 #pragma unroll
-        for (int i = 0; i < LANE_EXPERTS; i++)
-            where |= (mine[i] == largest) << i;
-        const int expert = __reduce_min_sync(ALL_LANES, (__ffs(where) - 1U) * WARP + lane_id());
+        for (int i = 0; i < COUNT; i++)
+            where |= (keys[i] == largest) << i;
+        const uint32_t own = (__ffs(where) - 1) * WARP + lane;
+        const bool leads = largest == __reduce_max_sync(ALL_LANES, largest);
+        const int expert = __reduce_min_sync(ALL_LANES, leads ? own : RQ_MAX_EXPERTS);
 #pragma unroll
-        for (int i = 0; i < LANE_EXPERTS; i++)
-            mine[i] = i * WARP + lane_id() == expert ? 0 : mine[i];
-        pick = lane_id() == rank ? expert : pick;
+        for (int i = 0; i < COUNT; i++)
+            keys[i] = i * WARP + lane == expert ? 0 : keys[i];
+        pick = lane == rank ? expert : pick;
     }
     return pick;
 }
@@ -54,64 +53,77 @@ struct Pick {
     size_t origin;
 };
 
-/* Starts what pick_rows() reads of the weights on its way into L2. */
-RQ_DEVICE void prefetch(const RouteArgs &a)
+/* The lane's logits of one row, which may come by post. `wait` comes before they are asked for. */
+template <int COUNT, class Wait>
+RQ_DEVICE void read_logits(uint32_t (&logits)[COUNT], const RouteArgs &a, int row, int lane,
+                           Wait wait)
 {
-    if (threadIdx.x >= a.experts)
-        return;
-    prefetch_line(a.origins + threadIdx.x);
-    if (a.bias)
-        prefetch_line(a.bias + threadIdx.x);
+    const float *first = a.logits.row<float>(row) + lane;
+    wait();
+    until_delivered([&] {
+        uint32_t largest = 0;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            if (i * WARP < a.experts - lane)
+                look(logits[i], first + i * WARP);
+#pragma unroll
+        for (const uint32_t word : logits)
+            largest = max(largest, word);
+        return largest == BLANK && a.by_post;
+    });
 }
 
-/* The block's first THREADS call it. A thread scores one expert for each row, and then lane i of
- * warp w has pick i of row w. All call `wait` before they need the logits. Those warps call
- * announce(the expert's address) as soon as they can, and those lanes finish(the pick). */
-template <int MOST_ROWS, class Wait, class Announce, class Finish>
-RQ_DEVICE void pick_rows(const RouteArgs &a, int first_row, int rows, uint8_t *memory, Wait wait,
-                         Announce announce, Finish finish)
+/* Lane i gets pick i of the row. */
+template <int COUNT, class Wait, class Finish>
+RQ_DEVICE void pick_among(const RouteArgs &a, int row, int lane, Wait wait, Finish finish)
 {
-    size_t *origins = reinterpret_cast<size_t *>(memory);
-    uint32_t *keys = reinterpret_cast<uint32_t *>(origins + RQ_MAX_EXPERTS);
-    float *scores = reinterpret_cast<float *>(keys + rows * RQ_MAX_EXPERTS);
-    const int warp = uniform_warp_id(), row = first_row + warp;
-    const bool scoring = threadIdx.x < a.experts, picking = warp < rows && lane_id() < a.used;
-    const float bias = scoring && a.bias ? a.bias[threadIdx.x] : 0;
-    int expert =
-        a.token_routes && picking ? a.token_routes[a.rows[row].token * a.used + lane_id()] : 0;
-    const size_t origin = scoring ? a.origins[threadIdx.x] : 0;
-    wait();
-
-    float logits[MOST_ROWS];
+    const bool picks = lane < a.used;
+    int expert = a.token_routes && picks ? a.token_routes[a.rows[row].token * a.used + lane] : 0;
+    const int biased = a.bias ? a.experts - lane : 0;
+    float biases[COUNT], scores[COUNT], nan_if_any = 0;
+    uint32_t keys[COUNT] = {};
 #pragma unroll
-    for (int i = 0; i < MOST_ROWS; i++)
-        logits[i] = scoring && i < rows ? a.logits.row<float>(first_row + i)[threadIdx.x] : 0;
+    for (int i = 0; i < COUNT; i++)
+        biases[i] = i * WARP < biased ? load_early(a.bias + lane + i * WARP) : 0;
+        /* The addresses are then in L1 when some are needed. */
 #pragma unroll
-    for (int i = 0; i < MOST_ROWS; i++) {
-        if (i >= rows)
-            break;
-        const float score = scoring ? affinity(logits[i]) : 0;
-        if (a.faults && a.bias)
-            a.faults->expect_finite(score + bias);
-        keys[i * RQ_MAX_EXPERTS + threadIdx.x] = scoring ? order_key(score + bias) : 0;
-        scores[i * RQ_MAX_EXPERTS + threadIdx.x] = score;
+    for (int i = 0; i < COUNT * sizeof *a.origins; i += SECTOR)
+        touch(a.origins + min((i * WARP + lane * SECTOR) / int{sizeof *a.origins}, a.experts - 1));
+    read_logits(keys, a, row, lane, wait);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        scores[i] = affinity(__uint_as_float(keys[i]));
+        keys[i] = i * WARP < a.experts - lane ? order_key(scores[i] + biases[i]) : 0;
+        nan_if_any = fmaf(scores[i] + biases[i], 0, nan_if_any);
     }
-    origins[threadIdx.x] = origin;
-    sync_first<THREADS>(); /* the keys, the scores and the addresses are there */
-    if (warp >= rows)
-        return;
-    constexpr int HALF = RQ_MAX_EXPERTS / 2;
-    keys += warp * RQ_MAX_EXPERTS;
     if (a.bias)
-        expert = a.experts <= HALF ? best_experts<HALF / WARP>(keys, a.used)
-                                   : best_experts<2 * HALF / WARP>(keys, a.used);
-    announce(origins[expert]);
+        expert = best_experts<COUNT>(keys, a.used, lane);
+    const int number = row * a.used + lane;
+    const size_t origin = a.origins[expert];
 
-    const float score = picking ? scores[warp * RQ_MAX_EXPERTS + expert] : 0;
+    float score = 0;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        const float theirs = __shfl_sync(ALL_LANES, scores[i], expert);
+        score = picks && expert / WARP == i ? theirs : score;
+    }
     const float total = lanes_sum<RQ_MAX_EXPERTS_USED>(score);
-    if (picking)
-        finish(Pick{row * a.used + lane_id(), expert,
-                    a.scale * score / (total + RQ_LEAST_SCORE_SUM), origins[expert]});
+    if (picks)
+        finish(Pick{number, expert, a.scale * score / (total + RQ_LEAST_SCORE_SUM), origin});
+    if (a.faults && a.bias)
+        a.faults->expect_finite(nan_if_any);
+}
+
+/* The warp calls wait() before it needs the logits, and then the lanes that have a pick call
+ * finish(the pick). There are at most MOST experts. */
+template <int MOST, class... Calls>
+RQ_DEVICE void pick_row(const RouteArgs &a, int row, int lane, Calls... calls)
+{
+    constexpr int FEWEST = 256, STEP = 128;
+    if constexpr (MOST > FEWEST)
+        if (a.experts <= MOST - STEP)
+            return pick_row<MOST - STEP>(a, row, lane, calls...);
+    pick_among<MOST / WARP>(a, row, lane, calls...);
 }
 
 /* Leaves a pick where other kernels, and the host, find it. */

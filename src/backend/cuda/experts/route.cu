@@ -7,20 +7,19 @@ namespace rq::cuda
 namespace
 {
 
-constexpr int THREADS = picking::THREADS;
+constexpr int THREADS = RQ_MAX_EXPERTS;
 constexpr int BLOCK_ROWS = 4; /* at most */
 constexpr int GROUP_BLOCKS = 16;
-constexpr int SHARED_BYTES = picking::shared_bytes(BLOCK_ROWS);
 
-__global__ void __launch_bounds__(THREADS)
-    pick_kernel(Turn turn, const __grid_constant__ RouteArgs a, int rows, int block_rows)
+__global__ void __launch_bounds__(BLOCK_ROWS *WARP)
+    pick_kernel(Turn turn, const __grid_constant__ RouteArgs a, int rows)
 {
-    __shared__ __align__(sizeof(size_t)) uint8_t memory[SHARED_BYTES];
     turn.admit_next();
-    const int first_row = blockIdx.x * block_rows;
-    picking::pick_rows<BLOCK_ROWS>(
-        a, first_row, min(block_rows, rows - first_row), memory, [&] { turn.await(); },
-        [](size_t) {}, [&](const picking::Pick &pick) { picking::publish(a, pick, rows); });
+    const int row = blockIdx.x * blockDim.x / WARP + uniform_warp_id();
+    if (row < rows)
+        picking::pick_row<RQ_MAX_EXPERTS>(
+            a, row, lane_id(), [&] { turn.await(); },
+            [&](const picking::Pick &pick) { picking::publish(a, pick, rows); });
 }
 
 /* A counting sort. Every block counts all the picks, and places those of every gridDim.x-th expert,
@@ -78,7 +77,7 @@ __global__ void __launch_bounds__(2 * THREADS)
 void route(Queue &queue, const RouteArgs &args, int rows)
 {
     const int block_rows = rows <= RQ_DECODE_ROWS ? 1 : BLOCK_ROWS;
-    queue.launch(pick_kernel, {RQ_CEIL_DIV(rows, block_rows), THREADS}, args, rows, block_rows);
+    queue.launch(pick_kernel, {RQ_CEIL_DIV(rows, block_rows), block_rows * WARP}, args, rows);
     if (args.bundle_size > 1)
         queue.launch(group_kernel, {rows <= RQ_DECODE_ROWS ? 1 : GROUP_BLOCKS, 2 * THREADS}, args,
                      rows * args.used);

@@ -28,24 +28,44 @@ RQ_DEVICE float transposed_sum(float *values)
 /* One column of one row's streams, and of the F32 output that is to be written back. */
 struct Column {
     float streams[RQ_STREAMS];
-    float parts[OUTPUT_PARTS];
+    uint32_t parts[OUTPUT_PARTS] = {};
 
+    /* Only starts the loads. */
     RQ_DEVICE void load(const MixArgs &a, size_t row, int col)
     {
 #pragma unroll
         for (int i = 0; i < RQ_STREAMS; i++)
-            streams[i] = a.streams[(row * RQ_STREAMS + i) * a.width + col];
-#pragma unroll
-        for (int i = 0; i < OUTPUT_PARTS; i++)
-            parts[i] = a.write_back && i <= a.routed_parts ? output_part<float>(a, row, i)[col] : 0;
+            streams[i] = __ldcg(a.streams + (row * RQ_STREAMS + i) * a.width + col);
+        load_output(a, row, col);
     }
 
-    RQ_DEVICE void write_back(const MixArgs &a, size_t row, int col, const Gates &gates)
+    RQ_DEVICE void load_output(const MixArgs &a, size_t row, int col)
+    {
+#pragma unroll
+        for (int i = 0; i < OUTPUT_PARTS; i++)
+            if (a.write_back && i <= a.routed_parts)
+                look(parts[i], output_part<float>(a, row, i) + col);
+    }
+
+    RQ_DEVICE void await_output(const MixArgs &a, size_t row, int col)
+    {
+        until_delivered([&] {
+            uint32_t largest = 0;
+#pragma unroll
+            for (const uint32_t part : parts)
+                largest = max(largest, part);
+            if (largest == BLANK)
+                load_output(a, row, col);
+            return largest == BLANK;
+        });
+    }
+
+    RQ_DEVICE void write_back(const Gates &gates)
     {
         float output = 0, mixed[RQ_STREAMS];
 #pragma unroll
-        for (const float part : parts)
-            output += part;
+        for (const uint32_t part : parts)
+            output += __uint_as_float(part);
 #pragma unroll
         for (int to = 0; to < RQ_STREAMS; to++) {
             mixed[to] = gates.post[to] * output;
@@ -55,7 +75,18 @@ struct Column {
         }
 #pragma unroll
         for (int to = 0; to < RQ_STREAMS; to++)
-            a.streams[(row * RQ_STREAMS + to) * a.width + col] = streams[to] = mixed[to];
+            streams[to] = mixed[to];
+    }
+
+    RQ_DEVICE void store(const MixArgs &a, size_t row, int col) const
+    {
+#pragma unroll
+        for (int i = 0; i < RQ_STREAMS; i++) {
+            const size_t at = (row * RQ_STREAMS + i) * a.width + col;
+            a.streams[at] = streams[i];
+            if (a.posted_streams)
+                post(a.posted_streams + at, streams[i]);
+        }
     }
 
     /* The warp's MIX_SUMS sums. */
@@ -90,11 +121,10 @@ __global__ void __launch_bounds__(MIX_COLS, 3)
 {
     __shared__ Gates gates[MOST_ROWS];
     __shared__ float sums[MIX_COLS / WARP][MOST_ROWS][MIX_SUMS];
-    const Item item = Item::of_this_block();
     turn.admit_next();
 
-    const int first_row = item.y * block_rows, rows = min(block_rows, a.rows - first_row);
-    const int col = item.x * MIX_COLS + threadIdx.x;
+    const int first_row = blockIdx.y * block_rows, rows = min(block_rows, a.rows - first_row);
+    const int col = blockIdx.x * MIX_COLS + threadIdx.x;
     float fn[RQ_CONTROLS][RQ_STREAMS] = {};
     if (a.mixer.fn)
 #pragma unroll
@@ -102,20 +132,28 @@ __global__ void __launch_bounds__(MIX_COLS, 3)
             fn[i / RQ_STREAMS][i % RQ_STREAMS] = load_early(a.mixer.fn + i * a.width + col);
     /* The controls are a whole sublayer old, so Sinkhorn's iterations run during the wait. */
     share_gates(gates, a, first_row, rows);
-    turn.await();
+    if (!a.posted_streams)
+        turn.await();
 
     Column next;
     next.load(a, first_row, col);
 #pragma unroll 1
     for (int i = 0; i < rows; i++) {
+        if (a.posted_streams)
+            next.await_output(a, first_row + i, col);
+        if (a.posted_streams && i == 0)
+            turn.note_start();
         Column x = next;
         if (i + 1 < rows)
             next.load(a, first_row + i + 1, col);
         if (a.write_back)
-            x.write_back(a, first_row + i, col, gates[i]);
+            x.write_back(gates[i]);
         x.sum(sums[warp_id()][i], fn);
+        Turn{}.await();
+        if (a.write_back)
+            x.store(a, first_row + i, col);
     }
-    write_sums(sums, a, item, first_row, rows);
+    write_sums(sums, gates, a, first_row, rows);
 }
 
 } // namespace
@@ -123,10 +161,12 @@ __global__ void __launch_bounds__(MIX_COLS, 3)
 int write_back_rows(Queue &queue, const MixArgs &a)
 {
     const int parts = RQ_CEIL_DIV(a.width, MIX_COLS);
-    /* Beside a chain, an SM has registers for one block. */
-    const int blocks = (a.rows <= FEW_ROWS ? 1 : 2) * queue.card().processors;
+    /* Beside a chain, an SM has registers for one block, of this kernel or of the blend. */
+    const int processors = queue.card().processors;
+    const int blocks = a.rows <= FEW_ROWS ? processors - a.rows * blend_blocks(a) : 2 * processors;
     const int block_rows = std::min(RQ_CEIL_DIV(a.rows, std::max(blocks / parts, 1)), BLOCK_ROWS);
-    queue.launch(block_rows <= 2 ? write_back_rows_kernel<2> : write_back_rows_kernel<BLOCK_ROWS>,
+    queue.launch(block_rows <= FEW_ROWS / 2 ? write_back_rows_kernel<FEW_ROWS / 2>
+                                            : write_back_rows_kernel<BLOCK_ROWS>,
                  {dim3(parts, RQ_CEIL_DIV(a.rows, block_rows)), MIX_COLS}, a, block_rows);
     return parts;
 }

@@ -9,6 +9,9 @@
  * In V4.1 the blend takes the `pre` controls of the mixer before. The first kernel sets those
  * aside, since the second replaces them.
  *
+ * With one row, the output, the sums and the blend may go by post (see MixArgs). Each kernel then
+ * waits for the launches before it only when it has something else to write.
+ *
  * The first has two forms: rows.cu and tiles.cu. The second is in blend.cu.
  */
 #pragma once
@@ -27,6 +30,14 @@ static_assert(MIX_SUMS >= RQ_CONTROLS + STREAM_PRODUCTS);
 int write_back_rows(Queue &queue, const MixArgs &a);
 int write_back_tiles(Queue &queue, const MixArgs &a);
 
+/* Of the second kernel, for each row. */
+constexpr int BLEND_COLS = 1024;
+
+inline int blend_blocks(const MixArgs &a)
+{
+    return RQ_CEIL_DIV(a.width, BLEND_COLS);
+}
+
 /* The place of the product of streams i and j, for j <= i. */
 __host__ __device__ constexpr int product_index(int i, int j)
 {
@@ -40,6 +51,7 @@ RQ_DEVICE float4 scaled_add(float factor, float4 v, float4 sum)
 }
 
 struct alignas(16) Gates {
+    float pre[RQ_STREAMS]; /* still as controls */
     float post[RQ_STREAMS];
     float comb[RQ_STREAMS][RQ_STREAMS]; /* [from][to] */
 };
@@ -60,7 +72,7 @@ RQ_DEVICE void normalise(float (&m)[RQ_STREAMS][RQ_STREAMS], float eps)
 
 RQ_DEVICE Gates make_gates(const float *controls, int iterations, float eps)
 {
-    Gates g;
+    Gates g = {};
 #pragma unroll
     for (int i = 0; i < RQ_STREAMS; i++) {
         g.post[i] = 2 * sigmoid(controls[RQ_STREAMS + i]);
@@ -100,18 +112,21 @@ RQ_DEVICE void share_gates(Gates *gates, const MixArgs &a, int first_row, int ro
     if (a.write_back && threadIdx.x < rows)
         gates[threadIdx.x] = make_gates(a.controls + (first_row + threadIdx.x) * RQ_CONTROLS,
                                         a.sinkhorn_iterations, a.mix_eps);
+    if (a.blend == RQ_BLEND_PREVIOUS && threadIdx.x < rows)
+#pragma unroll
+        for (int i = 0; i < RQ_STREAMS; i++)
+            gates[threadIdx.x].pre[i] = a.controls[(first_row + threadIdx.x) * RQ_CONTROLS + i];
     __syncthreads(); /* they are there */
 }
 
 /* Adds up the warps' sums, and writes the block's. */
 template <int WARPS_USED, int ROWS>
-RQ_DEVICE void write_sums(const float (&sums)[WARPS_USED][ROWS][MIX_SUMS], const MixArgs &a,
-                          Item item, size_t first_row, int rows)
+RQ_DEVICE void write_sums(const float (&sums)[WARPS_USED][ROWS][MIX_SUMS], const Gates *gates,
+                          const MixArgs &a, size_t first_row, int rows)
 {
-    if (a.blend == RQ_BLEND_PREVIOUS && item.x == 0 && threadIdx.x < rows * RQ_STREAMS) {
-        const size_t row = first_row + threadIdx.x / RQ_STREAMS, i = threadIdx.x % RQ_STREAMS;
-        a.last_pre[row * RQ_STREAMS + i] = a.controls[row * RQ_CONTROLS + i];
-    }
+    if (a.blend == RQ_BLEND_PREVIOUS && blockIdx.x == 0 && threadIdx.x < rows * RQ_STREAMS)
+        post(a.last_pre + first_row * RQ_STREAMS + threadIdx.x,
+             gates[threadIdx.x / RQ_STREAMS].pre[threadIdx.x % RQ_STREAMS]);
     __syncthreads(); /* every warp's sums are there */
 #pragma unroll 1
     for (int i = threadIdx.x; i < rows * MIX_SUMS; i += WARPS_USED * WARP) {
@@ -120,7 +135,7 @@ RQ_DEVICE void write_sums(const float (&sums)[WARPS_USED][ROWS][MIX_SUMS], const
 #pragma unroll
         for (int warp = 0; warp < WARPS_USED; warp++)
             sum += sums[warp][row][which];
-        a.sums[((first_row + row) * item.count.x + item.x) * MIX_SUMS + which] = sum;
+        post(a.sums + ((first_row + row) * gridDim.x + blockIdx.x) * MIX_SUMS + which, sum);
     }
 }
 

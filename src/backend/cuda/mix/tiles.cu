@@ -201,15 +201,14 @@ private:
 /* A block takes 16 rows and `block_cols` columns. */
 template <bool ROUTED>
 __global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
-    write_back_tiles_kernel(Turn turn, const __grid_constant__ MixArgs a, int block_cols)
+    write_back_tiles_kernel(Turn turn, const __grid_constant__ MixArgs a, int block_cols,
+                            int waiting_blocks)
 {
     __shared__ union {
         Pass passes[2];
         float sums[WARPS][BLOCK_ROWS][MIX_SUMS];
     } shared;
     __shared__ Gates gates[BLOCK_ROWS];
-    turn.await();
-    turn.admit_next();
 
     const int first_row = blockIdx.y * BLOCK_ROWS, rows = min(BLOCK_ROWS, a.rows - first_row);
     const int first_col = blockIdx.x * block_cols;
@@ -217,8 +216,15 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
     const int line = threadIdx.x / ROW_LANES, lane = threadIdx.x % ROW_LANES;
     const size_t row = first_row + min(line, rows - 1); /* one past the end reads as the last */
     Reader<ROUTED> reader(a, row, first_col + 4 * lane);
+    /* The controls are a whole sublayer old, so a block that has to wait makes its gates first. */
+    const bool waits = blockIdx.y * gridDim.x + blockIdx.x < waiting_blocks;
+    if (waits)
+        share_gates(gates, a, first_row, rows);
+    turn.await();
+    turn.admit_next();
     reader.start();
-    share_gates(gates, a, first_row, rows);
+    if (!waits)
+        share_gates(gates, a, first_row, rows);
 
     float4 *out =
         reinterpret_cast<float4 *>(a.streams + row * RQ_STREAMS * a.width + first_col) + lane;
@@ -252,7 +258,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
         if (lane < WARPS) /* it is whole already, so the other warps' shares are zero */
             shared.sums[lane][line][RQ_CONTROLS + j] = lane == 0 ? sum : 0;
     }
-    write_sums(shared.sums, a, Item::of_this_block(), first_row, rows);
+    write_sums(shared.sums, gates, a, first_row, rows);
 }
 
 } // namespace
@@ -272,7 +278,8 @@ int write_back_tiles(Queue &queue, const MixArgs &a)
     const int parts = RQ_CEIL_DIV(a.width, block_cols);
     queue.launch(a.write_back && a.routed_parts ? write_back_tiles_kernel<true>
                                                 : write_back_tiles_kernel<false>,
-                 {dim3(parts, row_blocks), THREADS, 0, true}, a, block_cols);
+                 {dim3(parts, row_blocks), THREADS, 0, true}, a, block_cols,
+                 queue.card().processors * BLOCKS_EACH);
     return parts;
 }
 

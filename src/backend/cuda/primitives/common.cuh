@@ -42,6 +42,14 @@ RQ_DEVICE int uniform_warp_id()
     return __shfl_sync(ALL_LANES, warp_id(), 0);
 }
 
+/* Has these words worked out by now, where the compiler would put that off until after a wait. */
+template <class... Words>
+RQ_DEVICE void work_out(Words &...words)
+{
+    const auto one = [](auto &word) { asm volatile("" : "+r"(word)); };
+    (one(words), ...);
+}
+
 /* Bounds a wait, well within the seconds that a display's watchdog allows a kernel. A long gap
  * between two looks is time in which the kernel was not running, because another program had the
  * card or the machine slept, and counts for little. */
@@ -76,7 +84,7 @@ private:
 struct Faults {
     bool large_weights; /* not finite, or too far above the rest of their matrix for F16 */
     bool tiny_weights;  /* so far below the rest that F16 loses them */
-    bool beyond_fp8;    /* FP4 weights too far above the rest for products in FP8 */
+    bool beyond_fp8;    /* too far above the rest for products in FP8 */
     bool not_finite;    /* a value that a choice would have passed over: a score, or a logit */
 
     RQ_DEVICE void expect_finite(float x)
@@ -126,6 +134,17 @@ RQ_DEVICE float lanes_max(float x)
     return x;
 }
 
+/* The sum of x over this lane and those before it. */
+RQ_DEVICE unsigned lanes_prefix_sum(unsigned x)
+{
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const unsigned before = __shfl_up_sync(ALL_LANES, x, distance);
+        x += lane_id() >= distance ? before : 0;
+    }
+    return x;
+}
+
 /* Every thread of the block calls it, and gets the sum over all. */
 RQ_DEVICE float block_sum(float x)
 {
@@ -142,12 +161,7 @@ RQ_DEVICE float block_sum(float x)
  * block calls it. `partial` is WARP words of shared memory, free again after the next barrier. */
 RQ_DEVICE unsigned block_prefix_sum(unsigned x, unsigned *total, unsigned *partial)
 {
-    unsigned running = x;
-#pragma unroll
-    for (int distance = 1; distance < WARP; distance *= 2) {
-        const unsigned before = __shfl_up_sync(ALL_LANES, running, distance);
-        running += lane_id() >= distance ? before : 0;
-    }
+    const unsigned running = lanes_prefix_sum(x);
     if (lane_id() == WARP - 1)
         partial[warp_id()] = running;
     __syncthreads(); /* every warp's sum is there */

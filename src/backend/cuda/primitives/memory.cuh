@@ -6,7 +6,7 @@
 namespace rq::cuda
 {
 
-constexpr int CACHE_LINE = 128;
+constexpr int CACHE_LINE = 128, SECTOR = 32; /* in bytes. A line is fetched a sector at a time */
 
 RQ_DEVICE uint32_t shared_address(const void *pointer)
 {
@@ -77,12 +77,30 @@ RQ_DEVICE uint32_t load_weights2(uint32_t address)
     return v;
 }
 
+/* Loads from shared memory in some lanes, and leaves the others' as it is. */
+RQ_DEVICE void load_if(bool wanted, uint4 &v, uint32_t address)
+{
+    asm volatile("{\n"
+                 ".reg .pred wanted;\n"
+                 "setp.ne.u32 wanted, %5, 0;\n"
+                 "@wanted ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];\n"
+                 "}"
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+                 : "r"(address), "r"(static_cast<uint32_t>(wanted)));
+}
+
 /* A load that the compiler may not put off until after a later wait. */
 RQ_DEVICE float load_early(const float *at)
 {
     float v;
     asm volatile("ld.global.f32 %0, [%1];" : "=f"(v) : "l"(at));
     return v;
+}
+
+/* Brings a sector into L1. */
+RQ_DEVICE void touch(const void *at)
+{
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
 }
 
 RQ_DEVICE void prefetch_line(const void *at)
@@ -130,6 +148,14 @@ RQ_DEVICE void fence_bulk_copies()
 #if __CUDA_ARCH__ >= 900
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+}
+
+/* The same for loads alone, at far less cost. It is true for any result of arithmetic, whose NaN
+ * has other bits, but the compiler cannot know that. So what it guards waits for `result`, and
+ * with it for all the warp's loads that went into it. */
+RQ_DEVICE bool has_arrived(float result)
+{
+    return __float_as_uint(result) != 0xFFFFFFFF;
 }
 
 /* Whether a barrier in shared memory has opened for the n-th time, given n % 2 and counting from 0.

@@ -64,7 +64,7 @@ constexpr int MATVEC_SCRATCH_RUNS = 4096 + 2 * MAX_SPLIT;
 constexpr size_t MATVEC_SCRATCH_BYTES =
     sizeof(float) * MATVEC_SCRATCH_RUNS * TILE_ROWS * RQ_DECODE_ROWS;
 
-/* Device memory for a copy of one routed product's inputs. */
+/* Device memory for a copy of one product's inputs. */
 struct Fp8Inputs {
     uint8_t *codes;
     float *factors; /* one for each row */
@@ -73,7 +73,7 @@ struct Fp8Inputs {
 struct MatmulOptions {
     const rq_codebooks *books;
     bool gives_way; /* no block may stay on its SM for long: other streams' kernels need one */
-    Fp8Inputs fp8;  /* unless null, FP4 experts are multiplied in FP8, which needs Hopper */
+    Fp8Inputs fp8;  /* unless null, products that suit FP8 are done in it, which needs Hopper */
 };
 
 /* For prefill: bound by the tensor cores. Inputs are F16_PAIRS. */

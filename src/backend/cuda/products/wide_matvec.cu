@@ -20,8 +20,8 @@ namespace rq::cuda
 namespace
 {
 
-using decode::PAIR, decode::PairRing, decode::SECTOR, decode::TILE_PAIRS, decode::TilePair,
-    decode::UNIT_BYTES, decode::UNIT_STEPS;
+using decode::PAIR, decode::PairRing, decode::TILE_PAIRS, decode::TilePair, decode::UNIT_BYTES,
+    decode::UNIT_STEPS;
 
 constexpr int WARPS = 8;
 constexpr int THREADS = WARPS * WARP;

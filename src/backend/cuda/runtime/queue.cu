@@ -25,7 +25,7 @@ rq_status report_faults(Faults &faults, bool in_fp8, rq_error *err)
                        "use --exact or --device cpu");
     if (faults.beyond_fp8 && in_fp8)
         return rq_fail(err, RQ_ERR_UNSUPPORTED,
-                       "some experts' weights are so much larger than the rest of their matrix "
+                       "some weights are so much larger than the rest of their matrix "
                        "that FP8 cannot hold them; run without --fp8");
     return err && std::exchange(faults.not_finite, false) ? rq_fail_not_finite(err) : RQ_OK;
 }

@@ -8,9 +8,9 @@
  *   - a matrix product calls `await` first and `admit_next` after it.
  *
  * So before its `await` a kernel may read what was written before the last stage of products ahead
- * of it, and may write nothing. The exception is a stage's later products, which do not depend on
- * its first and so may run whole. At least one block of every kernel must call `await`, or the
- * chain breaks.
+ * of it, and what comes by post (see posting.cuh). It may write nothing but mail. The exception is
+ * a stage's later products, which do not depend on its first and so may run whole. At least one
+ * block of every kernel must call `await`, or the order breaks.
  */
 #pragma once
 
@@ -53,15 +53,6 @@ struct Turn {
         if (stamp && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0)
             *stamp = nanoseconds_now();
     }
-};
-
-/* One block's worth of a stage's work. The bodies of a decode step's small stages take this, and
- * never look at blockIdx, so that any block of any launch can do any item. */
-struct Item {
-    unsigned x, y, z;
-    dim3 count;
-
-    static RQ_DEVICE Item of_this_block() { return {blockIdx.x, blockIdx.y, blockIdx.z, gridDim}; }
 };
 
 struct Grid {

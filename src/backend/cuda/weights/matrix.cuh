@@ -185,6 +185,8 @@ struct Product {
     bool weighted; /* the output is multiplied by the pick's weight */
     bool settled;  /* the routing was made before the last product, so it can be read early */
 
+    bool suits_fp8; /* see MatmulOptions. At most one product of a stage does */
+
     __host__ __device__ bool gated() const { return up.rows != 0; }
     __host__ __device__ bool routed() const { return picks_per_row != 0; }
 
@@ -231,9 +233,12 @@ struct Product {
             routed() ? 4096 : 2048; /* one or two for every warp of a large card */
         const int matrices = gated() ? 2 : 1;
         const int tiles = weights.tiles() * matrices * RQ_MAX(picks_per_row, 1);
+        const int panels = weights.cols / PANEL_COLS;
+        /* A short run waits for its tile's longest. */
+        const auto is_even = [&](int runs) { return 4 * RQ_ROUND_UP(panels, runs) <= 5 * panels; };
         int split = 1;
-        while (2 * split <= RQ_MIN(MAX_SPLIT / matrices, weights.cols / PANEL_COLS) &&
-               tiles * split < wanted_runs)
+        while (2 * split <= RQ_MIN(MAX_SPLIT / matrices, panels) && tiles * split < wanted_runs &&
+               (!routed() || is_even(2 * split)))
             split *= 2;
         return split;
     }

@@ -86,7 +86,7 @@ struct Round {
                 if (i >= rows)
                     break;
                 if constexpr (C::INTEGERS)
-                    IntegerDots<C, 1>::stage(to, chunk, halves[i]);
+                    IntegerDots<C>::stage(to, chunk, halves[i]);
                 else
                     store_at(to, chunk, halves[i]);
             }
@@ -239,7 +239,7 @@ private:
         PairDots<C, ROWS> dots(round_.launch.row_bytes, rows);
         int unit = round_.first_panel(piece.first_run) * PANEL_UNITS;
         uint32_t step =
-            shared_address(round_.input(held)) + unit * UNIT_STEPS<C> * Dots<C, 1>::STEP_BYTES;
+            shared_address(round_.input(held)) + unit * UNIT_STEPS<C> * Dots<C>::STEP_BYTES;
 #pragma unroll 1
         for (int run = piece.first_run; run < piece.end_run; run++) {
             const int end = round_.first_panel(run + 1) * PANEL_UNITS;
@@ -249,7 +249,7 @@ private:
 #pragma unroll
                 for (int half = 0; half < UNIT_STEPS<C>; half++) {
                     dots.read(step);
-                    step += Dots<C, 1>::STEP_BYTES;
+                    step += Dots<C>::STEP_BYTES;
 #pragma unroll
                     for (int i = 0; i < PAIR; i++)
                         dots.add(i, C::load(weights + i * UNIT_BYTES<C>, half), table);
@@ -306,7 +306,7 @@ template <class C>
 RQ_DEVICE void fill_tables(const ManyRowsLaunch &launch, uint8_t *memory)
 {
     if constexpr (C::TABLE_BYTES > 0)
-        C::template fill_integer_table<THREADS>(reinterpret_cast<uint4 *>(memory), launch.books);
+        fill_integer_table<C>(memory, threadIdx.x, launch.books);
     if constexpr (std::is_same_v<C, AnyBlockCodec>) {
         const BookRange range = launch.book_range;
         const uint8_t *from = reinterpret_cast<const uint8_t *>(launch.books) + range.first;

@@ -42,12 +42,12 @@ ManyRowsLaunch describe(int rows, const rq_codebooks *books, const Product &p)
     launch.input_at =
         RQ_ROUND_UP(std::max(launch.book_range.end - launch.book_range.first, 0), CACHE_LINE);
     launch.panel_bytes = launch.unit_bytes = m.panel_bytes();
-    int step_bytes = Dots<HalvesCodec, 1>::STEP_BYTES;
+    int step_bytes = Dots<HalvesCodec>::STEP_BYTES;
     with_codec(m.codec, [&](auto codec) {
         using C = decltype(codec);
         launch.input_at = C::TABLE_BYTES;
         launch.unit_bytes = UNIT_BYTES<C>;
-        step_bytes = Dots<C, 1>::STEP_BYTES;
+        step_bytes = Dots<C>::STEP_BYTES;
     });
     /* Neighbouring rows are read together, from different halves of the banks. */
     launch.row_bytes = RQ_ROUND_UP(m.steps() * step_bytes, CACHE_LINE) + CACHE_LINE / 2;

@@ -19,18 +19,6 @@ namespace rq::cuda::decode
 
 constexpr int PAIR = 2;
 
-/* Loads from shared memory in some lanes, and leaves the others' as it is. */
-RQ_DEVICE void load_if(bool wanted, uint4 &v, uint32_t address)
-{
-    asm volatile("{\n"
-                 ".reg .pred wanted;\n"
-                 "setp.ne.u32 wanted, %5, 0;\n"
-                 "@wanted ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];\n"
-                 "}"
-                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-                 : "r"(address), "r"(static_cast<uint32_t>(wanted)));
-}
-
 /* Input row i is column 2i of the product. */
 template <class C, int ROWS>
 struct PairHalves {
@@ -76,46 +64,25 @@ struct PairHalves {
 /* ROWS is the number that there are. */
 template <class C, int ROWS>
 struct PairIntegers {
-    static constexpr int LANE_WORDS = LANE_COLS / 4;
-
     const int row_bytes;
-    uint4 x[ROWS][2];
-    uint2 rest[ROWS];
+    typename IntegerDots<C>::Input x[ROWS];
     float sums[PAIR][2][QUAD] = {}; /* [tile][weight row][input row] */
 
     RQ_DEVICE PairIntegers(int row_bytes, int) : row_bytes(row_bytes) {}
 
     RQ_DEVICE void read(uint32_t step)
     {
-        const int t = lane_id() % QUAD;
 #pragma unroll
-        for (int i = 0; i < ROWS; i++, step += row_bytes) {
-            const uint32_t rest_at = step + STEP_COLS + t * sizeof(uint2);
-            x[i][0] = load_weights16(step + t * 16);
-            x[i][1] = load_weights16(step + (QUAD + t) * 16);
-            rest[i] = C::RUNS > 1 ? load_weights8(rest_at) : uint2{load_weights4(rest_at)};
-        }
+        for (int i = 0; i < ROWS; i++)
+            x[i].read(step + i * row_bytes, lane_id() % QUAD);
     }
 
     RQ_DEVICE void add(int tile, const typename C::Raw &raw, uint32_t table)
     {
         const typename C::Integers w = C::integers(raw, table);
 #pragma unroll
-        for (int n = 0; n < 2 * ROWS; n++) {
-            const int row = n % 2, i = n / 2;
-            int dots[C::RUNS];
-#pragma unroll
-            for (int &dot : dots)
-                dot = C::DOTS_START;
-#pragma unroll
-            for (int word = 0; word < LANE_WORDS; word++) {
-                int &dot = dots[word * C::RUNS / LANE_WORDS];
-                dot = __dp4a(static_cast<int>(w.words[row][word]),
-                             static_cast<int>(word_of(x[i][word / 4], word % 4)), dot);
-            }
-            float &sum = sums[tile][row][i];
-            sum = fmaf(C::weigh(w, row, dots, rest[i].y), __uint_as_float(rest[i].x), sum);
-        }
+        for (int n = 0; n < 2 * ROWS; n++)
+            x[n / 2].multiply(sums[tile][n % 2][n / 2], w, n % 2);
     }
 
     /* Two lanes that far apart add up two rows: the lower lane gets the first, and the upper one

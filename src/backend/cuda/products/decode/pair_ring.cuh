@@ -8,8 +8,6 @@
 namespace rq::cuda::decode
 {
 
-constexpr int SECTOR = 32; /* of a cache line. Slots are aligned to it */
-
 /* Where two tiles start, and the size of each. */
 struct TilePair {
     const uint8_t *first, *second;

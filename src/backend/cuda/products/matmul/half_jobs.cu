@@ -1,6 +1,7 @@
 /* The kernel for Hopper when a stage's dense products have too few rows to fill the card. Their
  * time then goes into bringing weights to the few SMs that have jobs. So here a block does one
- * team's half of one job, and all of those products share a launch. */
+ * team's half of one job, with a tile for each of its eight warps, and all of those products share
+ * a launch. */
 #include <algorithm>
 
 #include "backend/cuda/products/matmul/pipeline.cuh"
@@ -37,7 +38,36 @@ struct Launch {
     int ends[MAX_PRODUCTS]; /* of each one's blocks */
 };
 
-__global__ void __launch_bounds__(2 * TEAM, 1)
+/* The second team hands its sums to the first, which writes both. */
+template <class Pipe>
+RQ_DEVICE void multiply_half(Pipe &pipe, const Plan &p, int half)
+{
+    constexpr int SUMS = Pipe::BUNDLE / 2;
+    static_assert(sizeof pipe.slabs >= SUMS * TEAM * sizeof(float));
+    PipeFeed<Pipe> feed(pipe);
+    const auto &job = pipe.jobs[0];
+    pipe.described.await({});
+    const int count = __shfl_sync(ALL_LANES, job.count, 0); /* see uniform_warp_id */
+    Sums<Pipe::BUNDLE, 1> own;
+    multiply<typename Pipe::Codec, Pipe::BUNDLE>(own, count, p.panels(), feed, 0);
+
+    float *handed = reinterpret_cast<float *>(pipe.slabs) + threadIdx.x % TEAM; /* [SUMS][TEAM] */
+    sync_first<THREADS>(); /* no product still reads the slabs */
+    if (team_id() == 1)
+#pragma unroll
+        for (int i = 0; i < SUMS; i++)
+            handed[i * TEAM] = own[0][i];
+    sync_first<THREADS>(); /* the sums are there */
+    if (team_id() == 1)
+        return;
+    Sums<Pipe::BUNDLE> sums;
+#pragma unroll
+    for (int i = 0; i < SUMS; i++)
+        sums[0][i] = own[0][i], sums[1][i] = handed[i * TEAM];
+    write(sums, p, job, pipe.results[0], half);
+}
+
+__global__ void __launch_bounds__(THREADS + TEAM, 1)
     half_jobs_kernel(Turn turn, const __grid_constant__ Launch launch)
 {
     if constexpr (ASYNC_PRODUCTS) {
@@ -51,10 +81,10 @@ __global__ void __launch_bounds__(2 * TEAM, 1)
             auto &pipe = HalfPipeline<decltype(codec)>::open(p.books);
             turn.await();
             turn.admit_next();
-            if (team_id() == 1)
+            if (team_id() == TEAMS)
                 fetch_jobs(pipe, p, number, team);
             else
-                multiply_jobs(pipe, p, team);
+                multiply_half(pipe, p, team);
         });
     }
 }
@@ -85,7 +115,7 @@ void launch_half_a_job_each(Queue &queue, const std::vector<Plan> &plans)
             bytes = std::max(bytes, HalfPipeline<decltype(codec)>::block_bytes());
         });
     }
-    queue.launch(half_jobs_kernel, {blocks, 2 * TEAM, bytes}, launch);
+    queue.launch(half_jobs_kernel, {blocks, THREADS + TEAM, bytes}, launch);
 }
 
 } // namespace rq::cuda::prefill

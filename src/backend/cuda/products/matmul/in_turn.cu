@@ -14,6 +14,7 @@ template <class C, int BUNDLE>
 class Feed
 {
 public:
+    static constexpr int TILES = WARP_TILES;
     using Ring = SlabRing<SLABS_BYTES<C, BUNDLE>>;
 
     RQ_DEVICE Feed(const Plan &p, const Job<BUNDLE> &job, Ring ring) : p_(p), job_(job), ring_(ring)
@@ -39,22 +40,23 @@ public:
     {
         if constexpr (HELD == 1)
             load(panel, half);
-        else if constexpr (NARROW<C>)
-            load_next(panel, half);
-        if (half == 0)
-            prefetch(panel + PREFETCH_PANELS);
         ring_.await();
-        ring_.refill(panel * PANEL_STEPS + half, gatherer());
         return ring_.stage(panel * PANEL_STEPS + half);
     }
 
-    /* Wider weights have room for the next step only now. */
-    RQ_DEVICE void midway(int panel, int half)
+    /* All the warps come out of the barrier together, and the tensor cores stand still until one of
+     * them has a product. So the fetching waits until there are some under way. */
+    RQ_DEVICE void after_group(int panel, int half, int group)
     {
-        if constexpr (HELD > 1 && !NARROW<C>) {
+        constexpr int LOADING_GROUP = NARROW<C> ? 0 : 1; /* wider weights have no room before */
+        if (group == 0)
+            ring_.refill(panel * PANEL_STEPS + half, gatherer());
+        if (group == LOADING_GROUP && HELD > 1) {
             load_next(panel, half);
             __syncwarp(); /* see ordered.cuh */
         }
+        if (group == 2 && half == 0)
+            prefetch(panel + PREFETCH_PANELS);
     }
 
     RQ_DEVICE const typename C::Raw &raw(int half, int i) const

@@ -15,8 +15,8 @@
 
 #include "backend/cuda/primitives/handover.cuh"
 #include "backend/cuda/products/products.cuh"
+#include "backend/cuda/weights/codec/as_fp8.cuh"
 #include "backend/cuda/weights/codec/codecs.cuh"
-#include "backend/cuda/weights/codec/fp4_as_fp8.cuh"
 
 namespace rq::cuda::prefill
 {
@@ -29,7 +29,7 @@ constexpr int JOB_TILES = WARPS * WARP_TILES, JOB_ROWS = JOB_TILES * TILE_ROWS;
 constexpr int STEP_CHUNKS = STEP_COLS / GROUP_COLS;
 
 template <class C>
-constexpr bool IN_FP8 = std::is_same_v<C, Fp4AsFp8Codec>;
+constexpr bool IN_FP8 = std::is_same_v<C, Fp4AsFp8Codec> || std::is_same_v<C, Fp8AsFp8Codec>;
 
 /* A step's inputs: two slabs, or one in FP8, each with a line for every member of the bundle. */
 template <class C>
@@ -84,7 +84,7 @@ void launch_in_turn(Queue &queue, const Plan &plan);
 /* For Hopper, and any codec but BLOCKS. */
 void launch_many_jobs_each(Queue &queue, const Plan &plan);
 
-/* For Hopper, and routed products of FP4 weights: has the plan read a copy of its input in FP8. */
+/* For Hopper, and products that are `in_fp8`: has the plan read a copy of its input in FP8. */
 void round_inputs(Queue &queue, Plan &plan, Fp8Inputs room);
 
 /* For Hopper, and plans whose jobs give 128 columns. A plan takes half_jobs() blocks. */

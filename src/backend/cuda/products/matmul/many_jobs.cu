@@ -11,6 +11,27 @@ template <class C>
 constexpr bool FITS_TWICE = C::PANEL_BYTES <= TILE_ROWS *PANEL_COLS * 5 / 8;
 
 template <class Pipe>
+RQ_DEVICE void multiply_jobs(Pipe &pipe, const Plan &p)
+{
+    using C = typename Pipe::Codec;
+    PipeFeed<Pipe> feed(pipe);
+    const uint32_t table = C::lane_table(pipe.table());
+    Slot<Pipe::JOBS> slot;
+    const auto await_job = [&] {
+        pipe.described.await(slot);
+        return __shfl_sync(ALL_LANES, pipe.jobs[slot.index].count, 0); /* see uniform_warp_id */
+    };
+    /* With a way out from the middle of this loop, ptxas leaves the team's extra registers unused.
+     */
+    for (int count = await_job(); count > 0; slot.advance(), count = await_job()) {
+        const auto &job = pipe.jobs[slot.index];
+        Sums<Pipe::BUNDLE> sums;
+        multiply<C, Pipe::BUNDLE>(sums, count, p.panels(), feed, table);
+        write(sums, p, job, pipe.results[threadIdx.x / TEAM], threadIdx.x / TEAM);
+    }
+}
+
+template <class Pipe>
 __global__ void __launch_bounds__(THREADS + TEAM, Pipe::BLOCKS_EACH)
     many_jobs_kernel(Turn turn, const __grid_constant__ Plan p)
 {
@@ -24,7 +45,7 @@ __global__ void __launch_bounds__(THREADS + TEAM, Pipe::BLOCKS_EACH)
             fetch_jobs(pipe, p, blockIdx.x, 0);
         } else {
             set_team_registers<BLOCKS == 1 ? 232 : 104, BLOCKS>();
-            multiply_jobs(pipe, p, 0);
+            multiply_jobs(pipe, p);
         }
     }
 }
@@ -42,7 +63,9 @@ void launch(Queue &queue, const Plan &p)
 void launch_many_jobs_each(Queue &queue, const Plan &plan)
 {
     if (plan.input_factors)
-        return launch<Fp4AsFp8Codec, MATMUL_BUNDLE>(queue, plan);
+        return with_fp8_codec(plan.weights.codec, [&](auto codec) {
+            launch<decltype(codec), MATMUL_BUNDLE>(queue, plan);
+        });
     with_codec(plan.weights.codec, [&](auto codec) {
         using C = decltype(codec);
         if constexpr (FITS_TWICE<C>)

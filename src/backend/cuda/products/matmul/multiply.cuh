@@ -1,8 +1,9 @@
 /* A job's products, as one warp does them. A *feed* supplies both operands, a step at a time:
  *
+ *     TILES                of each warp
  *     take(panel, half)    gives the step's slabs, once they are whole
  *     raw(half, i)         is then the lane's share of the warp's tile i
- *     midway(panel, half)  hears that half of the step has been expanded, by add_step
+ *     after_group(panel, half, group)  hears from add_step that the group's products have begun
  *     release(half)        hears that the oldest step in use has been multiplied
  */
 #pragma once
@@ -13,17 +14,19 @@
 namespace rq::cuda::prefill
 {
 
-template <int ROWS>
-using Sums = float[WARP_TILES][ROWS / 2];
+template <int ROWS, int TILES = WARP_TILES>
+using Sums = float[TILES][ROWS / 2];
 
-using Groups = Group[WARP_TILES];
+template <int TILES>
+using Groups = Group[TILES];
 
 /* `table` is the lane's address in the codec's table. */
 template <class C, class Feed>
-RQ_DEVICE void expand(Groups &groups, const Feed &feed, int half, int group, uint32_t table)
+RQ_DEVICE void expand(Groups<Feed::TILES> &groups, const Feed &feed, int half, int group,
+                      uint32_t table)
 {
 #pragma unroll
-    for (int i = 0; i < WARP_TILES; i++)
+    for (int i = 0; i < Feed::TILES; i++)
         groups[i] = C::expand(feed.raw(half, i), group, table);
 }
 
@@ -33,8 +36,9 @@ template <int BUNDLE>
 constexpr bool IN_BACKGROUND = ASYNC_PRODUCTS &&BUNDLE > SHORT_BUNDLE;
 
 /* sums += a step's group of that number, times the first ROWS lines of its slabs. */
-template <class C, int BUNDLE, int ROWS>
-RQ_DEVICE void add_group(Sums<ROWS> &sums, const Groups &groups, int group, uint32_t slabs)
+template <class C, int BUNDLE, int ROWS, int TILES>
+RQ_DEVICE void add_group(Sums<ROWS, TILES> &sums, const Groups<TILES> &groups, int group,
+                         uint32_t slabs)
 {
     const uint32_t slab = slabs + group / 2 * BUNDLE * SLAB_LINE;
     const int depth = group % 2 * 2;
@@ -42,10 +46,13 @@ RQ_DEVICE void add_group(Sums<ROWS> &sums, const Groups &groups, int group, uint
     if constexpr (EVEN_ROWS > 0)
 #pragma unroll
         for (int d = 0; d < 2; d++) {
-            const Fragment left[] = {groups[0].fragments[d], groups[1].fragments[d]};
+            Fragment left[TILES];
+#pragma unroll
+            for (int i = 0; i < TILES; i++)
+                left[i] = groups[i].fragments[d];
             if constexpr (IN_FP8<C>)
 #pragma unroll
-                for (int i = 0; i < WARP_TILES; i++)
+                for (int i = 0; i < TILES; i++)
                     slab_product_fp8<ROWS>(sums[i], left[i], slab, depth + d);
             else if constexpr (IN_BACKGROUND<BUNDLE>)
                 slab_product<ROWS>(sums, left, slab, depth + d);
@@ -56,7 +63,7 @@ RQ_DEVICE void add_group(Sums<ROWS> &sums, const Groups &groups, int group, uint
         const uint4 right = load_matrices(slab + EVEN_ROWS * SLAB_LINE +
                                           slab_offset(lane_id() % 8, 2 * depth + lane_id() / 8));
 #pragma unroll
-        for (int i = 0; i < WARP_TILES; i++) {
+        for (int i = 0; i < TILES; i++) {
             mma(&sums[i][EVEN_ROWS / 2], groups[i].fragments[0], right.x, right.y);
             mma(&sums[i][EVEN_ROWS / 2], groups[i].fragments[1], right.z, right.w);
         }
@@ -64,18 +71,17 @@ RQ_DEVICE void add_group(Sums<ROWS> &sums, const Groups &groups, int group, uint
 }
 
 template <class C, int BUNDLE, int ROWS, class Feed>
-RQ_DEVICE void add_step(Sums<ROWS> &sums, int panel, int half, uint32_t slabs, Feed &feed,
-                        uint32_t table)
+RQ_DEVICE void add_step(Sums<ROWS, Feed::TILES> &sums, int panel, int half, uint32_t slabs,
+                        Feed &feed, uint32_t table)
 {
     if constexpr (IN_BACKGROUND<BUNDLE>)
         begin_products();
 #pragma unroll
     for (int group = 0; group < LANE_GROUPS; group++) {
-        Groups groups;
+        Groups<Feed::TILES> groups;
         expand<C>(groups, feed, half, group, table);
         add_group<C, BUNDLE, ROWS>(sums, groups, group, slabs);
-        if (group + 1 == LANE_GROUPS / 2)
-            feed.midway(panel, half);
+        feed.after_group(panel, half, group);
     }
     if constexpr (IN_BACKGROUND<BUNDLE>) {
         commit_products();
@@ -86,7 +92,8 @@ RQ_DEVICE void add_step(Sums<ROWS> &sums, int panel, int half, uint32_t slabs, F
 
 /* `slabs` are those of its first step, which has been taken. */
 template <class C, int BUNDLE, int ROWS, class Feed>
-RQ_DEVICE void add_panel(Sums<ROWS> &sums, int panel, uint32_t slabs, Feed &feed, uint32_t table)
+RQ_DEVICE void add_panel(Sums<ROWS, Feed::TILES> &sums, int panel, uint32_t slabs, Feed &feed,
+                         uint32_t table)
 {
 #pragma unroll
     for (int half = 0; half < PANEL_STEPS; half++) {
@@ -98,7 +105,8 @@ RQ_DEVICE void add_panel(Sums<ROWS> &sums, int panel, uint32_t slabs, Feed &feed
 
 /* Each step's products end before the next step is taken. */
 template <class C, int BUNDLE, int ROWS, class Feed>
-RQ_DEVICE void multiply_in_turn(Sums<ROWS> &sums, int panels, Feed &feed, uint32_t table)
+RQ_DEVICE void multiply_in_turn(Sums<ROWS, Feed::TILES> &sums, int panels, Feed &feed,
+                                uint32_t table)
 {
 #pragma unroll 1
     for (int panel = 0; panel < panels; panel++) {
@@ -118,10 +126,10 @@ RQ_DEVICE void multiply_in_turn(Sums<ROWS> &sums, int panels, Feed &feed, uint32
  * operands' registers for the whole kernel, and on running out it makes every product wait for the
  * last. */
 template <class C, int BUNDLE, int ROWS, class Feed>
-RQ_DEVICE void multiply_ahead(Sums<ROWS> &sums, int panels, Feed &feed, uint32_t table)
+RQ_DEVICE void multiply_ahead(Sums<ROWS, Feed::TILES> &sums, int panels, Feed &feed, uint32_t table)
 {
     constexpr int STEP_GROUPS = 2 * STEP_SLABS<C>, PANEL_GROUPS = PANEL_STEPS * STEP_GROUPS;
-    Groups groups;
+    Groups<Feed::TILES> groups;
     uint32_t slabs;
     const auto prepare = [&](int panel, int n) {
         if (n % STEP_GROUPS == 0)
@@ -171,12 +179,13 @@ constexpr __host__ __device__ int fewer_rows(int rows)
 
 /* For a bundle of `count`, with the least of those loops that covers it. */
 template <class C, int BUNDLE, int ROWS = BUNDLE, class Feed>
-RQ_DEVICE void multiply(Sums<BUNDLE> &out, int count, int panels, Feed &feed, uint32_t table)
+RQ_DEVICE void multiply(Sums<BUNDLE, Feed::TILES> &out, int count, int panels, Feed &feed,
+                        uint32_t table)
 {
     if constexpr (constexpr int FEWER = fewer_rows<C, BUNDLE>(ROWS); FEWER > 0)
         if (count <= FEWER)
             return multiply<C, BUNDLE, FEWER>(out, count, panels, feed, table);
-    Sums<ROWS> sums = {};
+    Sums<ROWS, Feed::TILES> sums = {};
     pin_sums(sums);
     /* F16 weights are their own operands, so there is nothing to expand. */
     if constexpr (IN_BACKGROUND<BUNDLE> && !std::is_base_of_v<HalvesCodec, C>)
@@ -185,8 +194,10 @@ RQ_DEVICE void multiply(Sums<BUNDLE> &out, int count, int panels, Feed &feed, ui
         multiply_in_turn<C, BUNDLE, ROWS>(sums, panels, feed, table);
     pin_sums(sums);
 #pragma unroll
-    for (int i = 0; i < BUNDLE; i++)
-        out[i % 2][i / 2] = i < ROWS ? sums[i % 2][i / 2] : 0;
+    for (int n = 0; n < Feed::TILES * BUNDLE / 2; n++) {
+        const int tile = n % Feed::TILES, i = n / Feed::TILES;
+        out[tile][i] = 2 * i < ROWS ? sums[tile][i] : 0;
+    }
 }
 
 } // namespace rq::cuda::prefill

@@ -8,7 +8,8 @@
 namespace rq::cuda::prefill
 {
 
-/* The shared memory of a block in which TEAM_COUNT teams multiply. The codec's table follows.
+/* The shared memory of a block that does TEAM_COUNT teams' share of a job. The codec's table
+ * follows.
  *
  * A *stage* of the ring is a step. With short bundles it is a panel if two fit, since there every
  * instruction that is not expanding weights delays one that is.
@@ -19,7 +20,6 @@ template <class C, int BUNDLE_SIZE, int TEAM_COUNT = TEAMS>
 struct alignas(16) Pipeline {
     using Codec = C;
     static constexpr int BUNDLE = BUNDLE_SIZE;
-    static constexpr int MULTIPLIERS = TEAM_COUNT * TEAM;
     static constexpr int BLOCKS_EACH = BUNDLE == SHORT_BUNDLE ? 2 : 1;
 
     static constexpr int TILES = TEAM_COUNT * TEAM_WARPS * WARP_TILES;
@@ -69,11 +69,11 @@ struct alignas(16) Pipeline {
     {
         extern __shared__ uint8_t dynamic[];
         Pipeline &pipe = *reinterpret_cast<Pipeline *>(align_slabs(dynamic));
-        if (threadIdx.x < MULTIPLIERS)
-            C::template fill_table<MULTIPLIERS>(pipe.table(), books);
-        if (threadIdx.x == MULTIPLIERS) {
+        if (threadIdx.x < THREADS)
+            C::template fill_table<THREADS>(pipe.table(), books);
+        if (threadIdx.x == THREADS) {
             pipe.filled.init(TEAM);
-            pipe.emptied.init(MULTIPLIERS);
+            pipe.emptied.init(THREADS);
             pipe.described.init(TEAM);
             release_slabs(); /* the copy engine must see the signals too */
         }
@@ -88,7 +88,7 @@ RQ_DEVICE int next_job(Pipe &pipe, const Plan &p, int number, int jobs)
 {
     if (!p.routed())
         return number + gridDim.x;
-    if (threadIdx.x == Pipe::MULTIPLIERS)
+    if (threadIdx.x == THREADS)
         pipe.claimed = p.job_after(number, jobs);
     sync_team(); /* the number is there */
     return __shfl_sync(ALL_LANES, pipe.claimed, 0);
@@ -100,7 +100,7 @@ template <class Pipe>
 RQ_DEVICE void fetch_jobs(Pipe &pipe, const Plan &p, int number, int first_team)
 {
     constexpr int COPIES = Pipe::TILES / TEAM_WARPS;
-    const int i = threadIdx.x - Pipe::MULTIPLIERS;
+    const int i = threadIdx.x - THREADS;
     const int first_tile = uniform_warp_id() % TEAM_WARPS * COPIES;
     const int bundles = __shfl_sync(ALL_LANES, p.bundles(), 0);
     const int jobs = bundles * p.jobs_per_bundle();
@@ -156,6 +156,7 @@ class PipeFeed
 {
 public:
     using C = typename Pipe::Codec;
+    static constexpr int TILES = Pipe::TILES / WARPS;
 
     RQ_DEVICE explicit PipeFeed(Pipe &pipe) : pipe_(pipe) {}
 
@@ -168,8 +169,8 @@ public:
             shared_address(pipe_.slabs[next_.index]) + within * SLABS_BYTES<C, Pipe::BUNDLE>;
         const uint32_t piece = Pipe::PIECE_STEPS == Pipe::STAGE_STEPS ? next_.index : piece_.index;
 #pragma unroll
-        for (int i = 0; i < WARP_TILES; i++)
-            held_[i] = C::load(shared_address(pipe_.pieces[piece][warp_id() * WARP_TILES + i]),
+        for (int i = 0; i < TILES; i++)
+            held_[i] = C::load(shared_address(pipe_.pieces[piece][first_tile() + i]),
                                half % Pipe::PIECE_STEPS);
         if (within + 1 == Pipe::STAGE_STEPS)
             next_.advance();
@@ -183,7 +184,7 @@ public:
         return held_[i];
     }
 
-    RQ_DEVICE void midway(int, int) const {}
+    RQ_DEVICE void after_group(int, int, int) const {}
 
     RQ_DEVICE void release(int half)
     {
@@ -194,31 +195,17 @@ public:
     }
 
 private:
+    /* With a tile each, the same warp of both teams has the two of one warp's share. */
+    static RQ_DEVICE int first_tile()
+    {
+        return TILES == WARP_TILES ? warp_id() * WARP_TILES
+                                   : warp_id() % TEAM_WARPS * WARP_TILES + warp_id() / TEAM_WARPS;
+    }
+
     Pipe &pipe_;
     Slot<Pipe::STAGES> next_, oldest_;
     Slot<Pipe::PIECES> piece_; /* if pieces are longer than stages */
-    typename C::Raw held_[WARP_TILES];
+    typename C::Raw held_[TILES];
 };
-
-template <class Pipe>
-RQ_DEVICE void multiply_jobs(Pipe &pipe, const Plan &p, int first_team)
-{
-    using C = typename Pipe::Codec;
-    PipeFeed<Pipe> feed(pipe);
-    const uint32_t table = C::lane_table(pipe.table());
-    Slot<Pipe::JOBS> slot;
-    const auto await_job = [&] {
-        pipe.described.await(slot);
-        return __shfl_sync(ALL_LANES, pipe.jobs[slot.index].count, 0); /* see uniform_warp_id */
-    };
-    /* With a way out from the middle of this loop, ptxas leaves the team's extra registers unused.
-     */
-    for (int count = await_job(); count > 0; slot.advance(), count = await_job()) {
-        const auto &job = pipe.jobs[slot.index];
-        Sums<Pipe::BUNDLE> sums;
-        multiply<C, Pipe::BUNDLE>(sums, count, p.panels(), feed, table);
-        write(sums, p, job, pipe.results[threadIdx.x / TEAM], first_team + threadIdx.x / TEAM);
-    }
-}
 
 } // namespace rq::cuda::prefill

@@ -31,7 +31,7 @@ Plans take_half_jobs(Plans &plans, const Card &card)
 {
     Plans taken, left;
     for (const Plan &p : plans)
-        (has_half_jobs(p) ? taken : left).push_back(p);
+        (has_half_jobs(p) && !p.input_factors ? taken : left).push_back(p);
     for (Plan &p : taken)
         p.cols = JOB_ROWS / TEAMS;
     if (!card.hopper ||
@@ -64,7 +64,7 @@ void matmul(Queue &queue, const Products &products, int rows, const MatmulOption
         const bool halved = p.gated() || p.group_rows % JOB_ROWS;
         plans.push_back({p, rows, p.routed() ? matmul_bundle(rows * p.picks_per_row, p.experts) : 0,
                          halved ? JOB_ROWS / 2 : JOB_ROWS, options.books, options.gives_way});
-        if (options.fp8.codes && p.routed() && p.weights.codec == Codec::FP4)
+        if (options.fp8.codes && p.suits_fp8)
             round_inputs(queue, plans.back(), options.fp8);
     }
     Plans halves = take_half_jobs(plans, queue.card());

@@ -123,27 +123,27 @@ struct BlockCodec {
     static constexpr int PIECES = Format::VALUES / LANE_COLS; /* in a block */
     static constexpr int ROW_BYTES = PANEL_COLS / Format::VALUES * Format::BYTES;
     static constexpr int PANEL_BYTES = TILE_ROWS * ROW_BYTES;
+    static constexpr int TABLE_BYTES = 0;
     static constexpr bool WHOLE_STEPS = false;
     static constexpr bool INTEGERS = false;
 
     struct Raw {
         const uint8_t *panel;
-        int half;
+        int half, lane = lane_id();
     };
 
-    static RQ_DEVICE Raw load(uint32_t panel, int half)
+    static RQ_DEVICE Raw load(uint32_t panel, int half, int lane = lane_id())
     {
-        return {static_cast<const uint8_t *>(__cvta_shared_to_generic(panel)), half};
+        return {static_cast<const uint8_t *>(__cvta_shared_to_generic(panel)), half, lane};
     }
 
     static RQ_DEVICE Group expand(const Raw &raw, int group, const rq_codebooks *books)
     {
-        const unsigned piece = raw.half * QUAD + lane_id() % QUAD;
+        const unsigned piece = raw.half * QUAD + raw.lane % QUAD;
         Group out;
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            const uint8_t *block = raw.panel +
-                                   (row * TILE_ROWS / 2 + lane_id() / QUAD) * ROW_BYTES +
+            const uint8_t *block = raw.panel + (row * TILE_ROWS / 2 + raw.lane / QUAD) * ROW_BYTES +
                                    piece / PIECES * Format::BYTES;
             __half2 pairs[GROUP_PAIRS];
             Format::decode(GroupPairs{pairs}, block, piece % PIECES * LANE_GROUPS | group, books);

@@ -7,7 +7,7 @@
  *     AHEAD          how many steps a lane can afford to hold in registers
  *     Raw            a lane's share of one step, still packed
  *     pack(panel, half, source)      writes the lane's share
- *     load(panel, half) -> Raw       from a pointer, or from an address in shared memory
+ *     load(panel, half, lane) -> Raw from a pointer, or from an address in shared memory
  *     expand(raw, group, table) -> Group
  *     TABLE_BYTES    of a table in shared memory
  *     fill_table(table, books)       by a whole block; a barrier must follow
@@ -17,7 +17,8 @@
  * cheaper product with inputs rounded to 8 bits. They set INTEGERS, and add
  *
  *     byte_of(col)                   where a lane's input keeps each of its 32 columns
- *     fill_integer_table, lane_integer_table
+ *     integer_entry(books, index)    a word of their table, which has INTEGER_COPIES of each
+ *     lane_integer_table(table)      what `integers` wants for `table`
  *     integers(raw, table) -> Integers
  *     RUNS                           1, or 2 if each 16 of those columns have a scale of their own
  *     DOTS_START                     what each run's product is added to

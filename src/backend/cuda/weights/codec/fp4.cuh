@@ -70,12 +70,11 @@ struct Fp4Codec : WithoutTable {
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load(Address panel, int half)
+    static RQ_DEVICE Raw load(Address panel, int half, int lane = lane_id())
     {
         const Address step = panel + half * STEP_BYTES;
-        return {{load_weights16(step + lane_id() * 16),
-                 load_weights16(step + WARP_CHUNK + lane_id() * 16)},
-                load_weights2(step + SCALES_AT + lane_id() * 2)};
+        return {{load_weights16(step + lane * 16), load_weights16(step + WARP_CHUNK + lane * 16)},
+                load_weights2(step + SCALES_AT + lane * 2)};
     }
 
     static RQ_DEVICE Group expand(const Raw &raw, int group, uint32_t)

@@ -98,10 +98,9 @@ struct Iq2XsGrid {
     }
 
     template <class Address>
-    static RQ_DEVICE Share load(Address step)
+    static RQ_DEVICE Share load(Address step, int lane)
     {
-        return {load_weights16(step + lane_id() * 16),
-                load_weights2(step + WARP_CHUNK + lane_id() * 2)};
+        return {load_weights16(step + lane * 16), load_weights2(step + WARP_CHUNK + lane * 2)};
     }
 
     struct Unpacked : Signs {
@@ -161,10 +160,9 @@ struct Iq3XxsGrid {
     }
 
     template <class Address>
-    static RQ_DEVICE Share load(Address step)
+    static RQ_DEVICE Share load(Address step, int lane)
     {
-        return {load_weights16(step + lane_id() * 16),
-                load_weights8(step + WARP_CHUNK + lane_id() * 8)};
+        return {load_weights16(step + lane * 16), load_weights8(step + WARP_CHUNK + lane * 8)};
     }
 
     struct Unpacked : Signs {
@@ -250,9 +248,9 @@ struct Iq1SGrid : Iq1Grid {
     }
 
     template <class Address>
-    static RQ_DEVICE Share load(Address step)
+    static RQ_DEVICE Share load(Address step, int lane)
     {
-        return {load_weights8(step + lane_id() * 8), load_weights4(step + HIGH_AT + lane_id() * 4)};
+        return {load_weights8(step + lane * 8), load_weights4(step + HIGH_AT + lane * 4)};
     }
 
     struct Unpacked : Share {
@@ -305,10 +303,10 @@ struct Iq1MGrid : Iq1Grid {
     }
 
     template <class Address>
-    static RQ_DEVICE Share load(Address step)
+    static RQ_DEVICE Share load(Address step, int lane)
     {
-        return {load_weights8(step + lane_id() * 8), load_weights4(step + HIGH_AT + lane_id() * 4),
-                load_weights2(step + END + lane_id() * 2)};
+        return {load_weights8(step + lane * 8), load_weights4(step + HIGH_AT + lane * 4),
+                load_weights2(step + END + lane * 2)};
     }
 
     struct Unpacked : Share {
@@ -363,10 +361,11 @@ struct GridCodec {
         return shared_address(table) + lane_id() % Grid::COPIES * sizeof(uint32_t);
     }
 
-    template <int THREADS>
-    static RQ_DEVICE void fill_integer_table(uint4 *table, const rq_codebooks *books)
+    static constexpr int INTEGER_COPIES = Grid::COPIES;
+
+    static RQ_DEVICE uint32_t integer_entry(const rq_codebooks *books, int index)
     {
-        fill_table<THREADS>(table, books);
+        return Grid::entry(books, index);
     }
 
     static RQ_DEVICE uint32_t lane_integer_table(const uint4 *table)
@@ -385,10 +384,10 @@ struct GridCodec {
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load(Address panel, int half)
+    static RQ_DEVICE Raw load(Address panel, int half, int lane = lane_id())
     {
-        return {Grid::load(panel + half * Grid::STEP_BYTES),
-                load_weights4(panel + FACTORS_AT + lane_id() / QUAD * 4)};
+        return {Grid::load(panel + half * Grid::STEP_BYTES, lane),
+                load_weights4(panel + FACTORS_AT + lane / QUAD * 4)};
     }
 
     static RQ_DEVICE Group expand(const Raw &raw, int group, uint32_t table)

@@ -76,10 +76,10 @@ struct Iq2Codec {
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load(Address panel, int half)
+    static RQ_DEVICE Raw load(Address panel, int half, int lane = lane_id())
     {
-        return {load_weights16(panel + half * WARP_CHUNK + lane_id() * 16),
-                load_weights4(panel + FACTORS_AT + lane_id() / QUAD * 4)};
+        return {load_weights16(panel + half * WARP_CHUNK + lane * 16),
+                load_weights4(panel + FACTORS_AT + lane / QUAD * 4)};
     }
 
     /* A dot product picks the group's index out of its word, scales it and adds, all at once. */
@@ -125,20 +125,16 @@ struct Iq2Codec {
         return (col & 24) + col % 2 * 4 + 3 - col % 8 / 2;
     }
 
-    template <int THREADS>
-    static RQ_DEVICE void fill_integer_table(uint4 *table, const rq_codebooks *books)
+    static constexpr int INTEGER_COPIES = WARP;
+
+    static RQ_DEVICE uint32_t integer_entry(const rq_codebooks *books, int index)
     {
-        static_assert(THREADS % ENTRIES == 0);
-        const int entry = threadIdx.x % ENTRIES;
-        const uint2 bytes = reinterpret_cast<const uint2 *>(books->iq2_xxs)[entry];
+        const uint2 bytes = reinterpret_cast<const uint2 *>(books->iq2_xxs)[index];
         uint32_t nibbles = 0;
 #pragma unroll
         for (int i = 0; i < GROUP_COLS; i++) /* 8, 25 and 43, over 16, are 0, 1 and 2 */
             nibbles |= ((i < 4 ? bytes.x : bytes.y) >> (i % 4 * 8 + 4) & 3) << 4 * byte_of(i);
-        nibbles = iq2_nibbles(nibbles);
-#pragma unroll
-        for (int copy = threadIdx.x / ENTRIES; copy < COPIES; copy += THREADS / ENTRIES)
-            table[entry * COPIES + (copy + entry) % COPIES] = {nibbles, nibbles, nibbles, nibbles};
+        return iq2_nibbles(nibbles);
     }
 
     struct Integers {

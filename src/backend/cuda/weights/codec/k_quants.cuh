@@ -133,26 +133,26 @@ struct KCodec : WithoutTable {
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load(Address panel, int half)
+    static RQ_DEVICE Raw load(Address panel, int half, int lane = lane_id())
     {
         const Address step = panel + half * STEP_BYTES;
         Raw raw;
 #pragma unroll
         for (int i = 0; i < CHUNKS; i++) {
-            const uint4 chunk = load_weights16(step + i * WARP_CHUNK + lane_id() * 16);
+            const uint4 chunk = load_weights16(step + i * WARP_CHUNK + lane * 16);
 #pragma unroll
             for (int j = 0; j < 4; j++)
                 raw.codes[4 * i + j] = word_of(chunk, j);
         }
         if constexpr (BITS % 2) {
-            const uint2 rest = load_weights8(step + REST_AT + lane_id() * 8);
+            const uint2 rest = load_weights8(step + REST_AT + lane * 8);
             raw.codes[4 * CHUNKS] = rest.x, raw.codes[4 * CHUNKS + 1] = rest.y;
         }
-        raw.scales = load_weights4(step + SCALES_AT + lane_id() * 4);
+        raw.scales = load_weights4(step + SCALES_AT + lane * 4);
         if constexpr (CENTRED) {
-            raw.factors[0] = load_weights4(panel + FACTORS_AT + lane_id() / QUAD * 4);
+            raw.factors[0] = load_weights4(panel + FACTORS_AT + lane / QUAD * 4);
         } else {
-            const uint2 factors = load_weights8(panel + FACTORS_AT + lane_id() / QUAD * 8);
+            const uint2 factors = load_weights8(panel + FACTORS_AT + lane / QUAD * 8);
             raw.factors[0] = factors.x, raw.factors[1] = factors.y;
         }
         return raw;

@@ -47,12 +47,11 @@ struct Q2kCodec : WithoutTable {
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load(Address panel, int half)
+    static RQ_DEVICE Raw load(Address panel, int half, int lane = lane_id())
     {
         const Address step = panel + half * STEP_BYTES;
-        return {load_weights16(step + lane_id() * 16),
-                load_weights4(step + WARP_CHUNK + lane_id() * 4),
-                load_weights8(panel + FACTORS_AT + lane_id() / QUAD * 8)};
+        return {load_weights16(step + lane * 16), load_weights4(step + WARP_CHUNK + lane * 4),
+                load_weights8(panel + FACTORS_AT + lane / QUAD * 8)};
     }
 
     static RQ_DEVICE Group expand(const Raw &raw, int group, uint32_t)

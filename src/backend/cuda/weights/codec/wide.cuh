@@ -47,13 +47,13 @@ struct HalvesCodec : WithoutTable {
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load(Address panel, int half)
+    static RQ_DEVICE Raw load(Address panel, int half, int lane = lane_id())
     {
         Raw raw;
 #pragma unroll
         for (int f = 0; f < FRAGMENTS; f++)
             raw.fragments[f] =
-                load_weights16(panel + half * STEP_BYTES + f * WARP_CHUNK + lane_id() * 16);
+                load_weights16(panel + half * STEP_BYTES + f * WARP_CHUNK + lane * 16);
         return raw;
     }
 
@@ -93,12 +93,12 @@ struct ByteLayout : WithoutTable {
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load_step(Address step, int scale_index)
+    static RQ_DEVICE Raw load_step(Address step, int scale_index, int lane)
     {
         Raw raw;
 #pragma unroll
         for (int group = 0; group < LANE_GROUPS; group++)
-            raw.codes[group] = load_weights16(step + group * WARP_CHUNK + lane_id() * 16);
+            raw.codes[group] = load_weights16(step + group * WARP_CHUNK + lane * 16);
         raw.scales = load_weights4(step + SCALES_AT + scale_index * 4);
         return raw;
     }
@@ -131,9 +131,9 @@ struct Q8Codec : ByteLayout<WARP * sizeof(uint32_t)> {
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load(Address panel, int half)
+    static RQ_DEVICE Raw load(Address panel, int half, int lane = lane_id())
     {
-        return load_step(panel + half * STEP_BYTES, lane_id());
+        return load_step(panel + half * STEP_BYTES, lane, lane);
     }
 
     static RQ_DEVICE Group expand(const Raw &raw, int group, uint32_t)
@@ -146,6 +146,8 @@ struct Q8Codec : ByteLayout<WARP * sizeof(uint32_t)> {
  * quad, in a sector of their own. */
 struct Fp8Codec : ByteLayout<32> {
     static constexpr int NAN_CODE = 0x7F;
+    /* Of the weights as they are kept, the largest that Fp8AsFp8Codec holds. */
+    static constexpr float MOST_FOR_FP8 = 8 * RQ_E4M3_MAX;
 
     static RQ_DEVICE void pack(uint8_t *panel, int half, const Source &source)
     {
@@ -157,15 +159,17 @@ struct Fp8Codec : ByteLayout<32> {
         float scale = source.factor * rq_tensor_scale(&source.tensor, source.rows[0], source.col);
         if (largest_code)
             source.expect_range(scale, largest_code == NAN_CODE ? NAN : scale * RQ_E4M3_MAX);
+        if (scale * rq_e4m3_to_float(largest_code) > MOST_FOR_FP8)
+            source.faults->beyond_fp8 = true;
         scale = fminf(scale, F16_LARGEST); /* a block of zeros may have any */
         if (lane_id() < QUAD)
             store_at(step + SCALES_AT, lane_id(), to_halves(scale, scale));
     }
 
     template <class Address>
-    static RQ_DEVICE Raw load(Address panel, int half)
+    static RQ_DEVICE Raw load(Address panel, int half, int lane = lane_id())
     {
-        return load_step(panel + half * STEP_BYTES, lane_id() % QUAD);
+        return load_step(panel + half * STEP_BYTES, lane % QUAD, lane);
     }
 
     static RQ_DEVICE Group expand(const Raw &raw, int group, uint32_t)
