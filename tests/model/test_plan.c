@@ -129,6 +129,8 @@ static void test_what_can_never_fit_is_refused_with_a_remedy(void **state)
     rq_error err;
     assert_refused(plan_for(&plan, 78 * GIB, (rq_plan_request){0}, &err), &err, RQ_ERR_MEMORY,
                    "Some GPU can give only 78.0 GiB; use a smaller quantisation");
+    assert_refused(plan_for(&plan, 0, (rq_plan_request){0}, &err), &err, RQ_ERR_MEMORY,
+                   "Some GPU can give only 0");
     assert_refused(plan_for(&plan, 139 * GIB, (rq_plan_request){.gpu_memory = 24 * GIB}, &err),
                    &err, RQ_ERR_MEMORY, "--gpu-memory allows only 24.0 GiB");
     assert_refused(plan_for(&plan, 139 * GIB, (rq_plan_request){.pool_tokens = 1 << 26}, &err),

@@ -176,7 +176,7 @@ static rq_status refuse_model(const planner *p, size_t needed, rq_error *err)
 {
     const rq_plan *plan = p->plan;
     const bool shared = plan->options.experts.on_host;
-    const bool capped = plan->budget == p->request->gpu_memory;
+    const bool capped = p->request->gpu_memory && plan->budget == p->request->gpu_memory;
     if (plan->on_host && plan->budget < plan->info.free_bytes)
         return rq_fail(err, RQ_ERR_MEMORY,
                        "--host-memory allows only %s, and even with its experts on disk the model "
