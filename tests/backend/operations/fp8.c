@@ -26,13 +26,14 @@ void test_products_in_fp8(void **state)
     check_fp8("tiny:mxfp4", rows, RQ_COUNT(rows));
 }
 
-/* Makes the first block of one matrix 2^bits times as large. F16 still holds that. */
+/* Makes the first block of one matrix 2^bits times as large. F16 still holds that, and the rows
+ * that give the matrix's usual size lie elsewhere. */
 static void check_refusal(rq_type type, int bits)
 {
     rq_model *model = synthetic("tiny:q2", 1, 7);
     retyped r;
     retype_layer(&r, rq_model_network(model), type);
-    const rq_tensor *matrix = type == RQ_FP4 ? &r.experts[3].down : &r.layer.weights[RQ_W_OUT_B];
+    const rq_tensor *matrix = type == RQ_FP4 ? &r.experts[3].down : &r.layer.weights[RQ_W_Q_B];
     *(uint8_t *)matrix->scales += bits;
     rq_backend_options options = options_for(false, 256, 1);
     rq_backend *be;
