@@ -37,6 +37,7 @@ PRESETS = {
     "tiny-v41:candidates": "--layers 3",
 }
 TOP = 16
+FLASH_TOP_K = 512  # among more rows than these, a wrong choice takes a longer prompt to show
 DECODED = 512  # a dozen tokens for each of 256 experts
 
 # A limit is the error of the reference when it rounds as an engine may, times a margin. Float32
@@ -74,7 +75,7 @@ def sections(cfg: Config, muted: bool) -> dict[str, Section]:
     rows are left out for a wrong choice to stand out from rounding."""
     if not isinstance(cfg, v41.Config):
         choosing = INDEXED_RATIO * (cfg.index_topk + 1) - 1
-        decoding = INDEXED_RATIO * cfg.index_topk * 2
+        decoding = INDEXED_RATIO * cfg.index_topk * (3 if cfg.index_topk > FLASH_TOP_K else 2)
         return {
             "prefill, all rows": Section(slice(0, choosing), {}),
             "prefill, selecting": Section(slice(choosing, decoding), variants.FAULTS),
