@@ -15,6 +15,7 @@ static PFN_vkGetPhysicalDeviceProperties2 real_properties;
 static PFN_vkGetPhysicalDeviceMemoryProperties2 real_memory;
 static PFN_vkCreateShaderModule real_module;
 static PFN_vkWaitForFences real_wait;
+static PFN_vkCreateInstance real_instance;
 
 static void *real(const char *name)
 {
@@ -106,11 +107,23 @@ static VkResult lose_device(VkDevice device, uint32_t count, const VkFence *fenc
     return waits++ < GOOD_WAITS ? result : VK_ERROR_DEVICE_LOST;
 }
 
+/* NVIDIA's driver is no longer found after 30 instances. This one always allows just one. */
+static VkResult start_once(const VkInstanceCreateInfo *info, const VkAllocationCallbacks *allocator,
+                           VkInstance *out)
+{
+    static int instances;
+    return instances++ ? VK_ERROR_INCOMPATIBLE_DRIVER : real_instance(info, allocator, out);
+}
+
 EXPORTED PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const char *name)
 {
     const PFN_vkVoidFunction found = ((PFN_vkGetInstanceProcAddr)real(__func__))(instance, name);
     if (strcmp(name, __func__) == 0)
         return (PFN_vkVoidFunction)vkGetInstanceProcAddr;
+    if (strcmp(name, "vkCreateInstance") == 0) {
+        real_instance = (PFN_vkCreateInstance)found;
+        return (PFN_vkVoidFunction)start_once;
+    }
     if ((pretends("gpu") || pretends("no dots")) &&
         strcmp(name, "vkGetPhysicalDeviceProperties2") == 0) {
         real_properties = (PFN_vkGetPhysicalDeviceProperties2)found;
