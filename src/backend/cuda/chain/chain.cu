@@ -155,13 +155,10 @@ void Chain::deal_last_stage(bool from_last_block)
     const Stage *stages = launch_.stages;
     Job *const jobs = launch_.jobs + stages[index].first_job;
     const int count = stages[index].end_job - stages[index].first_job;
-    int blocks = deal_blocks(jobs, count, card_.processors);
     /* The shared expert leaves the router its few blocks. */
     const bool beside = from_last_block && count == 1 && 3 * blocks_ <= card_.processors;
-    if (count == 1) {
-        deal_evenly(*jobs, card_.processors - (beside ? blocks_ : 0));
-        blocks = jobs->blocks;
-    }
+    const int blocks = count == 1 ? deal_evenly(*jobs, card_.processors - (beside ? blocks_ : 0))
+                                  : deal_blocks(jobs, count, card_.processors);
     int block = from_last_block ? card_.processors - blocks : 0;
     for (Job *job = jobs; job < jobs + count; block += job++->blocks)
         job->first_block = block;

@@ -80,11 +80,12 @@ int deal_blocks(Job *jobs, int count, int processors)
     return blocks;
 }
 
-void deal_evenly(Job &job, int blocks)
+int deal_evenly(Job &job, int blocks)
 {
     job.blocks = std::min(job.tiles, blocks);
     job.task_tiles = RQ_CEIL_DIV(job.tiles, job.blocks);
     job.full_blocks = job.tiles - job.blocks * (job.task_tiles - 1);
+    return job.blocks;
 }
 
 } // namespace rq::cuda::chain

@@ -138,8 +138,8 @@ bool lay_out(Launch &launch, const Card &card)
         least_bytes = std::max(least_bytes, (launch.rows > 1 ? 2 : 1) * least_beat_bytes(*job));
     const int ring_bytes = launch.layout.ring_bytes = choose_ring_bytes(launch, card, least_bytes);
     for (const Stage *stage = launch.stages; stage < launch.stages + launch.stage_count; stage++) {
-        Job *const first = launch.jobs + stage->first_job, *const end =
-                                                               launch.jobs + stage->end_job;
+        Job *const first = launch.jobs + stage->first_job;
+        Job *const end = launch.jobs + stage->end_job;
         for (Job *job = first; job < end; job++) {
             const int blocks = end[-1].first_block + end[-1].blocks - first->first_block;
             choose_beats(*job, ring_bytes, card.processors / blocks);

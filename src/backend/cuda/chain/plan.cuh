@@ -19,8 +19,8 @@ void with_codec_of(const Job &job, Visit visit)
 Job make_job(const Product &p, int rows);
 /* Gives the slowest job more blocks, for as long as there are SMs. Returns how many they have. */
 int deal_blocks(Job *jobs, int count, int processors);
-/* Over that many blocks, the later of which may have a tile less. */
-void deal_evenly(Job &job, int blocks);
+/* Over at most that many blocks, the later of which may have a tile less. Returns how many. */
+int deal_evenly(Job &job, int blocks);
 
 /* ---- layout.cu ---- */
 
