@@ -88,6 +88,7 @@ def test_status_shows_requests_but_nothing_to_continue_them_by(server):
         request = stream.headers["X-Request-Id"]
         next(events(stream))
         wait_until(lambda: shown("open")[0]["stage"] == "writing")
+        wait_until(lambda: server.call("/status")["running"])  # counted once the step has ended
         status = server.call("/status")
     assert status["running"] >= 1 and status["weights"]["mapped_bytes"] > 10**7
     assert request not in json.dumps(status) and "127.0.0.1" not in json.dumps(status)
