@@ -111,7 +111,7 @@ public:
     /* `stage` is its distance from the first. */
     RQ_DEVICE void fill(uint32_t stage)
     {
-        asm volatile("" : "+l"(from_)); /* as in `kept` */
+        work_out(from_);
         if (key_ < keys_) {
 #pragma unroll
             for (int i = 0; i < TURNS; i++) {

@@ -41,41 +41,6 @@ RQ_DEVICE uint64_t score_key(float score, int place)
                                                                << (32 - PLACE_BITS);
 }
 
-/* A thread's share of a block's load of scores. Those past the end are NaN. */
-struct Floats {
-    static constexpr int LOADS = 4, STRIDE = 4 * SELECT_THREADS, BLOCK_COUNT = LOADS * STRIDE;
-
-    int first;
-    float4 loaded[LOADS];
-
-    RQ_DEVICE Floats(const float *scores, int count, int block_first)
-        : first(block_first + 4 * threadIdx.x)
-    {
-#pragma unroll
-        for (int i = 0; i < LOADS; i++) {
-            const int at = first + i * STRIDE;
-            loaded[i] = at < count ? *reinterpret_cast<const float4 *>(scores + at)
-                                   : float4{NAN, NAN, NAN, NAN};
-        }
-#pragma unroll
-        for (int i = 0; i < LOADS; i++)
-            if (const int left = count - first - i * STRIDE; left < 4)
-                loaded[i] = {loaded[i].x, left > 1 ? loaded[i].y : NAN,
-                             left > 2 ? loaded[i].z : NAN, NAN};
-    }
-
-    template <class F>
-    RQ_DEVICE void visit(F f) const
-    {
-#pragma unroll
-        for (int i = 0; i < LOADS; i++) {
-            const int at = first + i * STRIDE;
-            f(loaded[i].x, at), f(loaded[i].y, at + 1), f(loaded[i].z, at + 2),
-                f(loaded[i].w, at + 3);
-        }
-    }
-};
-
 /* The few scores that can be among the best, in no order. */
 struct Shortlist {
     static constexpr int ROOM = 4 * SELECT_THREADS;

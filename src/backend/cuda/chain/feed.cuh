@@ -26,7 +26,7 @@ RQ_DEVICE void feed_stage(const Launch &launch, const Stage &stage, Feeder &feed
     Runs runs(job, task.first_tile, task.tiles, crew + lane_id() % MEMBERS * CREWS);
     size_t start = start_of(runs, task.first_segment);
     if (stage.picking != Picking::NONE && launch.job_count > stage.first_job) {
-        asm volatile("" : "+l"(start)); /* it is worked out before the wait */
+        work_out(start);
         feeder.await_earlier_launches();
         read_picks(launch, crew, picks);
     }

@@ -42,11 +42,17 @@ RQ_DEVICE int uniform_warp_id()
     return __shfl_sync(ALL_LANES, warp_id(), 0);
 }
 
-/* Has these words worked out by now, where the compiler would put that off until after a wait. */
+/* Has these words or addresses worked out by now, and kept. The compiler would put that off until
+ * after a wait, or do it anew for each use. */
 template <class... Words>
 RQ_DEVICE void work_out(Words &...words)
 {
-    const auto one = [](auto &word) { asm volatile("" : "+r"(word)); };
+    const auto one = [](auto &word) {
+        if constexpr (sizeof word == sizeof(uint64_t))
+            asm volatile("" : "+l"(word));
+        else
+            asm volatile("" : "+r"(word));
+    };
     (one(words), ...);
 }
 

@@ -60,30 +60,51 @@ RQ_DEVICE uint64_t radix_select(SelectMemory &m, unsigned needed, int key_bits, 
     return prefix;
 }
 
-/* Calls f(value, index) for this thread's share of `count` floats that start on 16 bytes and may be
- * read to the next multiple of four. */
+/* A thread's share of a block's load out of `count` floats, which start on 16 bytes and may be read
+ * to the next multiple of four. Those past the end are NaN. */
+struct Floats {
+    static constexpr int LOADS = 4, STRIDE = 4 * SELECT_THREADS, BLOCK_COUNT = LOADS * STRIDE;
+
+    int first;
+    float4 loaded[LOADS];
+
+    RQ_DEVICE Floats(const float *values, int count, int block_first)
+        : first(block_first + 4 * threadIdx.x)
+    {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            const int at = first + i * STRIDE;
+            loaded[i] = at < count ? *reinterpret_cast<const float4 *>(values + at)
+                                   : float4{NAN, NAN, NAN, NAN};
+        }
+#pragma unroll
+        for (int i = 0; i < LOADS; i++)
+            if (const int left = count - first - i * STRIDE; left < 4)
+                loaded[i] = {loaded[i].x, left > 1 ? loaded[i].y : NAN,
+                             left > 2 ? loaded[i].z : NAN, NAN};
+    }
+
+    template <class F>
+    RQ_DEVICE void visit(F f) const
+    {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            const int at = first + i * STRIDE;
+            f(loaded[i].x, at), f(loaded[i].y, at + 1), f(loaded[i].z, at + 2),
+                f(loaded[i].w, at + 3);
+        }
+    }
+};
+
+/* Calls f(value, index) for this thread's share of all of them. */
 template <class F>
 RQ_DEVICE void visit_floats(const float *values, int count, F f)
 {
-    constexpr int IN_FLIGHT = 4, STRIDE = 4 * SELECT_THREADS;
-    for (int first = 4 * threadIdx.x; first < count; first += IN_FLIGHT * STRIDE) {
-        float4 loaded[IN_FLIGHT];
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++)
-            if (first + i * STRIDE < count)
-                loaded[i] = *reinterpret_cast<const float4 *>(values + first + i * STRIDE);
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; i++) {
-            const int at = first + i * STRIDE;
-            if (at >= count)
-                break;
-            const float four[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
-#pragma unroll
-            for (int j = 0; j < 4; j++)
-                if (at + j < count)
-                    f(four[j], at + j);
-        }
-    }
+    for (int first = 0; first < count; first += Floats::BLOCK_COUNT)
+        Floats(values, count, first).visit([&](float value, int at) {
+            if (at < count)
+                f(value, at);
+        });
 }
 
 } // namespace rq::cuda

@@ -156,8 +156,7 @@ public:
     RQ_DEVICE void start(uint32_t slabs)
     {
         uint32_t to = slabs + to_;
-        /* Or the compiler would work these two out anew for each copy. */
-        asm volatile("" : "+l"(from_), "+r"(to));
+        work_out(from_, to);
 #pragma unroll
         for (int n = 0; n < BUNDLE / APART; n++) {
             const uint4 *from = from_ + starts_[n];
