@@ -23,14 +23,6 @@ const rq_product *routed_product(const rq_multiply_args &args)
     return found == end ? nullptr : found;
 }
 
-/* The released weights, in the products that are large beside their inputs. */
-bool suits_fp8(rq_weight_role role, const Matrix &m)
-{
-    if (rq_is_routed(role))
-        return m.codec == Codec::FP4;
-    return m.codec == Codec::FP8 && !m.float_scales && (role == RQ_W_Q_B || role == RQ_W_OUT_B);
-}
-
 } // namespace
 
 bool Backend::groups_picks() const
@@ -46,7 +38,6 @@ Product Backend::resolve(const rq_layer_plan &plan, const rq_product &product, b
     const float magnitude =
         p.gated() ? std::min(size, p.limit) * std::min(p.up.gain() * input, p.limit) : size;
     p.output = output(product.to, plan, magnitude).from_col(product.column);
-    p.suits_fp8 = suits_fp8(product.weights, p.weights);
     p.group_rows = product.groups ? p.weights.rows / product.groups : 0;
     if (rq_is_routed(product.weights)) {
         p.routing = scratch_.routing;

@@ -26,35 +26,40 @@ void test_products_in_fp8(void **state)
     check_fp8("tiny:mxfp4", rows, RQ_COUNT(rows));
 }
 
-/* Makes the first block of one matrix 2^bits times as large. F16 still holds that, and the rows
- * that give the matrix's usual size lie elsewhere. */
-static void check_refusal(rq_type type, int bits)
+/* Makes the first block of one matrix too large for FP8. F16 still holds it, and the rows that
+ * give the matrix's usual size lie elsewhere. */
+static void check_huge_block(rq_type type, rq_weight_role role, rq_status with_fp8)
 {
     rq_model *model = synthetic("tiny:q2", 1, 7);
     retyped r;
     retype_layer(&r, rq_model_network(model), type);
-    const rq_tensor *matrix = type == RQ_FP4 ? &r.experts[3].down : &r.layer.weights[RQ_W_Q_B];
-    *(uint8_t *)matrix->scales += bits;
+    const rq_tensor *matrix = rq_network_weight(&r.network, 0, role, rq_is_routed(role) ? 5 : 0);
+    *(uint8_t *)matrix->scales += type == RQ_FP4 ? 9 : 12;
     rq_backend_options options = options_for(false, 256, 1);
     rq_backend *be;
     rq_error err;
     assert_ok(settings.device->open(&be, &r.network, &options, &err), err);
     be->ops->close(be);
     options.fp8 = true;
-    assert_int_equal(settings.device->open(&be, &r.network, &options, &err), RQ_ERR_UNSUPPORTED);
-    assert_non_null(strstr(err.message, "without --fp8"));
+    assert_int_equal(settings.device->open(&be, &r.network, &options, &err), with_fp8);
+    if (with_fp8 == RQ_OK)
+        be->ops->close(be);
+    else
+        assert_non_null(strstr(err.message, "without --fp8"));
     free_retyped(&r);
     rq_model_close(model);
 }
 
-/* Only Hopper multiplies in FP8. */
+/* Only Hopper multiplies in FP8, and only by some of the matrices. */
 void test_fp8_refuses_a_huge_block(void **state)
 {
     (void)state;
     if (!strstr(settings.info.details, "compute_90a"))
         skip();
-    check_refusal(RQ_FP4, 9);
-    check_refusal(RQ_FP8, 12);
+    check_huge_block(RQ_FP4, RQ_W_EXPERT_DOWN, RQ_ERR_UNSUPPORTED);
+    check_huge_block(RQ_FP8, RQ_W_Q_B, RQ_ERR_UNSUPPORTED);
+    check_huge_block(RQ_FP8, RQ_W_EXPERT_DOWN, RQ_OK);
+    check_huge_block(RQ_FP4, RQ_W_Q_B, RQ_OK);
 }
 
 void test_products_in_fp8_at_real_size(void **state)

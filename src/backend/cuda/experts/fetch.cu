@@ -73,9 +73,7 @@ RQ_DEVICE void fetch_tile(const Part &part, Fetch expert, int index, uint8_t *la
         if (m.codec == Codec::BLOCKS)
             pack_blocks_step(to, tile, at, m.panel_bytes());
         else
-            with_codec(m.codec, [&](auto c) {
-                pack_step<decltype(c)>(to, tile, at, power_of_two(-m.exponent), faults);
-            });
+            with_codec(m.codec, [&](auto c) { pack_step<decltype(c)>(to, tile, at, m, faults); });
     }
     __syncthreads(); /* the landing is free again */
 }

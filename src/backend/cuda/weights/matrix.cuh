@@ -101,6 +101,7 @@ struct Matrix {
     bool float_scales;
     uint8_t scale_tile;
     int8_t exponent; /* a weight is what its codec gives, times 2^exponent */
+    bool suits_fp8;  /* see MatmulOptions. At most one product of a stage does */
     float magnitude; /* the weights' root mean square */
 
     /* By how much a product is larger than its input, if the two are unrelated. */
@@ -184,8 +185,6 @@ struct Product {
     bool grouped;  /* otherwise each pick is a bundle, in order */
     bool weighted; /* the output is multiplied by the pick's weight */
     bool settled;  /* the routing was made before the last product, so it can be read early */
-
-    bool suits_fp8; /* see MatmulOptions. At most one product of a stage does */
 
     __host__ __device__ bool gated() const { return up.rows != 0; }
     __host__ __device__ bool routed() const { return picks_per_row != 0; }

@@ -15,9 +15,9 @@ RQ_DEVICE PackedStep own_step()
 
 template <class C>
 __global__ void __launch_bounds__(PANEL_STEPS *WARP)
-    pack_kernel(uint8_t *to, rq_tensor tensor, float factor, Faults *faults)
+    pack_kernel(uint8_t *to, rq_tensor tensor, Matrix m, Faults *faults)
 {
-    pack_step<C>(to, tensor, own_step(), factor, faults);
+    pack_step<C>(to, tensor, own_step(), m, faults);
 }
 
 __global__ void __launch_bounds__(PANEL_STEPS *WARP)
@@ -40,6 +40,7 @@ Matrix describe_matrix(const rq_tensor &tensor, Codec codec, float magnitude)
                 tensor.float_scales,
                 tensor.scale_tile,
                 0,
+                false,
                 magnitude};
     if (codec == Codec::BLOCKS)
         m.pitch *= TILE_ROWS;
@@ -62,8 +63,8 @@ cudaError_t pack(cudaStream_t stream, uint8_t *to, const rq_tensor &tensor, cons
         pack_blocks_kernel<<<blocks, PANEL_STEPS * WARP, 0, stream>>>(to, tensor, m.panel_bytes());
     else
         with_codec(m.codec, [&](auto c) {
-            pack_kernel<decltype(c)><<<blocks, PANEL_STEPS * WARP, 0, stream>>>(
-                to, tensor, power_of_two(-m.exponent), faults);
+            pack_kernel<decltype(c)>
+                <<<blocks, PANEL_STEPS * WARP, 0, stream>>>(to, tensor, m, faults);
         });
     return cudaGetLastError();
 }

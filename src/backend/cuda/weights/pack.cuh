@@ -13,7 +13,7 @@ struct PackedStep {
 
 /* `to` is where the tensor's first tile goes. The last tile repeats the last row. */
 template <class C>
-RQ_DEVICE void pack_step(uint8_t *to, const rq_tensor &tensor, PackedStep at, float factor,
+RQ_DEVICE void pack_step(uint8_t *to, const rq_tensor &tensor, PackedStep at, const Matrix &m,
                          Faults *faults)
 {
     const int row = at.tile * TILE_ROWS + lane_id() / QUAD * 2;
@@ -21,7 +21,8 @@ RQ_DEVICE void pack_step(uint8_t *to, const rq_tensor &tensor, PackedStep at, fl
                            {min(row, tensor.rows - 1), min(row + 1, tensor.rows - 1)},
                            at.panel * PANEL_COLS + at.half * STEP_COLS +
                                lane_id() % QUAD * LANE_COLS,
-                           factor,
+                           power_of_two(-m.exponent),
+                           m.suits_fp8,
                            faults};
     const size_t panels = tensor.cols / PANEL_COLS;
     C::pack(to + (at.tile * panels + at.panel) * C::PANEL_BYTES, at.half, source);

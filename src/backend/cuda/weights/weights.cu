@@ -6,6 +6,14 @@ namespace rq::cuda
 namespace
 {
 
+/* The released weights, in the products that are large beside their inputs. */
+bool suits_fp8(rq_weight_role role, const Matrix &m)
+{
+    if (rq_is_routed(role))
+        return m.codec == Codec::FP4;
+    return m.codec == Codec::FP8 && !m.float_scales && (role == RQ_W_Q_B || role == RQ_W_OUT_B);
+}
+
 class Planner
 {
 public:
@@ -83,6 +91,7 @@ private:
         Matrix m =
             describe_matrix(own, filed ? Codec::AS_FILED : codec_for(own.type, partner, own.cols),
                             magnitude(layer, role));
+        m.suits_fp8 = suits_fp8(role, m);
         m.at = arena.take_bytes(m.bytes());
         m.scales_at = arena.take_bytes(filed ? rq_tensor_scale_bytes(&own) : 0);
         return m;

@@ -64,7 +64,7 @@ void matmul(Queue &queue, const Products &products, int rows, const MatmulOption
         const bool halved = p.gated() || p.group_rows % JOB_ROWS;
         plans.push_back({p, rows, p.routed() ? matmul_bundle(rows * p.picks_per_row, p.experts) : 0,
                          halved ? JOB_ROWS / 2 : JOB_ROWS, options.books, options.gives_way});
-        if (options.fp8.codes && p.suits_fp8)
+        if (options.fp8.codes && p.weights.suits_fp8)
             round_inputs(queue, plans.back(), options.fp8);
     }
     Plans halves = take_half_jobs(plans, queue.card());

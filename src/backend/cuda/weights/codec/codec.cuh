@@ -71,6 +71,7 @@ struct Source {
     int rows[2];
     int col;
     float factor; /* 2^-exponent, for the codecs that have one */
+    bool suits_fp8;
     Faults *faults;
 
     /* Given the extremes that F16 must hold of a block that is not all zeros. */

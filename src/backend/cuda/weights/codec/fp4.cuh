@@ -63,7 +63,7 @@ struct Fp4Codec : WithoutTable {
             const bool is_power = __float_as_uint(factor) << 11 == 0; /* or else a byte loses it */
             if (!zero)
                 source.expect_range(half_step, is_power ? factor : INFINITY);
-            if (factor > MOST_FOR_FP8)
+            if (source.suits_fp8 && factor > MOST_FOR_FP8)
                 source.faults->beyond_fp8 = true;
             step[SCALES_AT + 2 * lane_id() + row] = to_halves(factor, 0) >> 8;
         }

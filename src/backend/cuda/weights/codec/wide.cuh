@@ -159,7 +159,7 @@ struct Fp8Codec : ByteLayout<32> {
         float scale = source.factor * rq_tensor_scale(&source.tensor, source.rows[0], source.col);
         if (largest_code)
             source.expect_range(scale, largest_code == NAN_CODE ? NAN : scale * RQ_E4M3_MAX);
-        if (scale * rq_e4m3_to_float(largest_code) > MOST_FOR_FP8)
+        if (source.suits_fp8 && scale * rq_e4m3_to_float(largest_code) > MOST_FOR_FP8)
             source.faults->beyond_fp8 = true;
         scale = fminf(scale, F16_LARGEST); /* a block of zeros may have any */
         if (lane_id() < QUAD)
