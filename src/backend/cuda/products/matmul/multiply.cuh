@@ -162,18 +162,20 @@ RQ_DEVICE void multiply_ahead(Sums<ROWS, Feed::TILES> &sums, int panels, Feed &f
     end_panel();
 }
 
-/* The loop is compiled for a few numbers of rows. This is the next below `rows`, or 0. Bundles of
- * every size are the rule only for routed experts, and their usual types get the most loops. */
+/* The loop is compiled for a few numbers of rows. This is the next below `rows`, or 0. Experts'
+ * bundles have every size, and dense ones whichever fills the card. The usual types of both get the
+ * most loops. */
 template <class C, int BUNDLE>
 constexpr __host__ __device__ int fewer_rows(int rows)
 {
-    constexpr bool USUAL = std::is_same_v<C, Iq2Codec> || std::is_same_v<C, Q2kCodec> ||
-                           std::is_base_of_v<Fp4Codec, C>;
+    constexpr bool USUAL = NARROW<C> ? std::is_same_v<C, Iq2Codec> || std::is_same_v<C, Q2kCodec> ||
+                                           std::is_base_of_v<Fp4Codec, C>
+                                     : !std::is_same_v<C, AnyBlockCodec>;
     constexpr int STEP = USUAL ? BUNDLE_STEP : 2 * BUNDLE_STEP;
     if (BUNDLE == SHORT_BUNDLE)
         return NARROW<C> ? rows - STEP / 2 : 0;
     if (rows > MATMUL_BUNDLE / 2)
-        return NARROW<C> ? rows - STEP : rows / 2;
+        return rows - (NARROW<C> || USUAL ? STEP : MATMUL_BUNDLE / 2);
     return rows > SHORT_BUNDLE ? SHORT_BUNDLE : 0;
 }
 

@@ -8,12 +8,12 @@ namespace
 
 using Plans = std::vector<Plan>;
 
-/* Gives dense products the shortest bundles, of those that `next` leads to, with which no SM has
- * more than one block. Failing that they get the longest. */
-template <class Blocks, class Next>
-bool spread(Plans &plans, const Card &card, Blocks blocks_of, Next next)
+/* Gives dense products the shortest bundles with which no SM has more than one block. Failing that
+ * they get the longest. */
+template <class Blocks>
+bool spread(Plans &plans, const Card &card, Blocks blocks_of)
 {
-    for (int size = SHORT_BUNDLE; size <= MATMUL_BUNDLE; size = next(size)) {
+    for (int size = SHORT_BUNDLE; size <= MATMUL_BUNDLE; size += BUNDLE_STEP) {
         int blocks = 0;
         for (Plan &p : plans)
             if (!p.routed()) {
@@ -34,8 +34,7 @@ Plans take_half_jobs(Plans &plans, const Card &card)
         (has_half_jobs(p) && !p.input_factors ? taken : left).push_back(p);
     for (Plan &p : taken)
         p.cols = JOB_ROWS / TEAMS;
-    if (!card.hopper ||
-        !spread(taken, card, half_jobs, [](int size) { return size + BUNDLE_STEP; }))
+    if (!card.hopper || !spread(taken, card, half_jobs))
         return {};
     plans = left;
     return taken;
@@ -68,9 +67,7 @@ void matmul(Queue &queue, const Products &products, int rows, const MatmulOption
             round_inputs(queue, plans.back(), options.fp8);
     }
     Plans halves = take_half_jobs(plans, queue.card());
-    spread(
-        plans, queue.card(), [](const Plan &p) { return p.max_jobs(); },
-        [](int size) { return 2 * size; });
+    spread(plans, queue.card(), [](const Plan &p) { return p.max_jobs(); });
 
     /* With few rows, one product cannot fill the card. */
     queue.side_by_side(plans.size() + !halves.empty(), [&](size_t i) {
