@@ -364,7 +364,7 @@ private:
 };
 
 template <int PASSES, int HEADS>
-__global__ void __launch_bounds__(THREADS, IN_FP8 ? 3 : 2)
+__global__ void __launch_bounds__(THREADS, IN_FP8 ? 4 : 2)
     score_kernel(Turn turn, const __grid_constant__ IndexArgs a, Slice slice)
 {
     using Ring = typename Stage<HEADS>::Ring;

@@ -9,6 +9,8 @@ namespace
 {
 
 constexpr int THREADS = HEAD_PAIRS;
+constexpr int BLOCKS_EACH =
+    4; /* a large batch takes as many waits for memory as rounds of blocks */
 
 enum Job { WINDOW, OPEN_GROUPS, LATENT, COMPRESS, COMPRESS_INDEX, BLANK_SELECTION };
 
@@ -253,7 +255,7 @@ RQ_DEVICE bool ends_group(const LayerState &state, const RowInfo &info)
 }
 
 /* With `to_rings`, the first two jobs write the rings. */
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, BLOCKS_EACH)
     store_kernel(Turn turn, const __grid_constant__ StoreArgs a, bool to_rings)
 {
     turn.admit_next();

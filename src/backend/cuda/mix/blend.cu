@@ -7,12 +7,17 @@ namespace
 {
 
 constexpr int THREADS = BLEND_COLS / 4;
+constexpr int SUM_LANES = 4; /* share the parts of one sum */
+constexpr int LEAN_SHARES = 2, LEAN_BLOCKS_EACH = 6;
 
-/* A block takes one row and 1,024 columns; `parts` blocks of the first kernel covered the row. */
-__global__ void __launch_bounds__(THREADS)
+/* A block takes one row and 1,024 columns; `parts` blocks of the first kernel covered the row.
+ *
+ * A large batch has few parts, and wants many loads in flight. Its kernel is LEAN, so that an SM
+ * holds more blocks. */
+template <bool LEAN>
+__global__ void __launch_bounds__(THREADS, LEAN ? LEAN_BLOCKS_EACH : 1)
     blend_kernel(Turn turn, const __grid_constant__ MixArgs a, int parts)
 {
-    constexpr int SUM_LANES = 4; /* share the parts of one sum */
     __shared__ float sums[MIX_SUMS];
     turn.admit_next();
 
@@ -23,12 +28,12 @@ __global__ void __launch_bounds__(THREADS)
     const float4 norm = *reinterpret_cast<const float4 *>(a.mixer.norm + col);
     const float base = a.mixer.fn ? a.mixer.base[control] : 0;
     const float scale = a.mixer.fn ? a.mixer.scale[min(control / RQ_STREAMS, 2)] : 0;
-    const bool by_post = a.posted_streams;
+    const bool by_post = !LEAN && a.posted_streams;
     if (!by_post)
         turn.await();
 
     /* A thread's first few shares of a sum are asked for together with the rest. */
-    constexpr int SHARES = 10;
+    constexpr int SHARES = LEAN ? LEAN_SHARES : 10;
     const int which = threadIdx.x / SUM_LANES, first_part = threadIdx.x % SUM_LANES;
     const float *streams_at = (by_post ? a.posted_streams : a.streams) + row * RQ_STREAMS * a.width;
     uint4 streams[RQ_STREAMS];
@@ -125,7 +130,9 @@ void mix(Queue &queue, const MixArgs &a)
     if (!a.mixer.norm)
         return;
     queue.stage("blend", stream_bytes);
-    queue.launch(blend_kernel, {dim3(blend_blocks(a), a.rows), THREADS}, a, parts);
+    const bool lean = a.rows > RQ_DECODE_ROWS && parts <= LEAN_SHARES * SUM_LANES;
+    queue.launch(lean ? blend_kernel<true> : blend_kernel<false>,
+                 {dim3(blend_blocks(a), a.rows), THREADS}, a, parts);
 }
 
 } // namespace rq::cuda
