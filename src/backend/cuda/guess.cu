@@ -20,16 +20,7 @@ struct Slot {
     RQ_DEVICE int row() const { return first_row + blockIdx.x * block_size; }
 
     /* Any warp can ask. */
-    RQ_DEVICE int32_t drawn() const
-    {
-        uint64_t best = 0;
-        for (int i = lane_id(); i < DRAW_BLOCKS; i += WARP)
-            best = max(best, candidates[blockIdx.x * DRAW_BLOCKS + i]);
-#pragma unroll
-        for (int distance = WARP / 2; distance; distance /= 2)
-            best = max(best, __shfl_xor_sync(ALL_LANES, best, distance));
-        return candidate_token(best);
-    }
+    RQ_DEVICE int32_t drawn() const { return winner(candidates + blockIdx.x * DRAW_BLOCKS); }
 };
 
 /* Looks up the Markov row of the token before the slot: the span's own, or the last one drawn. */

@@ -1,5 +1,10 @@
-/* Three kernels: one turns logits into values, one finds the least value that the filters keep, and
- * one adds the noise. */
+/* The first kernel turns logits into values, and draws among them all. Without filters, that is the
+ * result.
+ *
+ * A token's noise does not depend on the others, so that winner also stands if the filters keep it,
+ * as they mostly do. Finding out takes a single pass, which the second kernel's blocks share. Only
+ * if it is in doubt does the third find the least value that the filters keep, which takes one
+ * block several passes, and the fourth draw again. */
 #include "backend/cuda/sampling/draw.cuh"
 
 #include "backend/cuda/primitives/radix_select.cuh"
@@ -17,12 +22,15 @@ constexpr float CERTAINTY = 0x1p31F;
 
 struct Draws {
     Operand logits;
-    float *values;
-    uint32_t *floors;
+    DrawMemory memory;
     uint64_t *candidates; /* [row][DRAW_BLOCKS] */
-    int vocab, pitch;
     Faults *faults;
     Draw rows[RQ_MAX_LOGIT_ROWS];
+
+    RQ_DEVICE float *values(size_t row) const
+    {
+        return memory.values + row * logit_pitch(memory.vocab);
+    }
 };
 
 size_t mask_bytes(int vocab)
@@ -46,17 +54,53 @@ struct Share {
     }
 };
 
-__global__ void __launch_bounds__(THREADS)
-    values_kernel(Turn turn, const __grid_constant__ Draws all)
+/* Every thread gets the result over the block. `combine` reduces over a warp. Unless the block has
+ * a warp for each lane, T{} must change nothing. */
+template <class T, class Combine>
+RQ_DEVICE T block_reduce(T x, Combine combine)
+{
+    __shared__ T partial[WARP];
+    x = combine(x);
+    __syncthreads(); /* an earlier call is done with the array */
+    if (lane_id() == 0)
+        partial[warp_id()] = x;
+    __syncthreads(); /* every warp's result is there */
+    return combine(lane_id() < blockDim.x / WARP ? partial[lane_id()] : T{});
+}
+
+/* The block's candidate, among its values of row y whose order key is `floor` or more. */
+RQ_DEVICE uint64_t choose(const Draws &all, uint32_t floor)
+{
+    const Draw &d = all.rows[blockIdx.y];
+    const Share share(all.memory.vocab);
+    uint64_t mine = 0;
+#pragma unroll 8
+    for (int token = share.first + threadIdx.x; token < share.last; token += THREADS) {
+        const float value = all.values(blockIdx.y)[token];
+        const uint32_t key =
+            order_key(d.temperature > 0 ? value + rq_draw_noise(d.key, token) : value);
+        if (order_key(value) >= floor)
+            mine = max(mine, static_cast<uint64_t>(key) << 32 | ~static_cast<uint32_t>(token));
+    }
+    return block_reduce(mine, best_of_lanes);
+}
+
+/* In arrays of [row][DRAW_BLOCKS]. */
+RQ_DEVICE int own_place()
+{
+    return blockIdx.y * DRAW_BLOCKS + blockIdx.x;
+}
+
+__global__ void __launch_bounds__(THREADS) draw_kernel(Turn turn, const __grid_constant__ Draws all)
 {
     turn.admit_next();
     turn.await();
     const Draw &d = all.rows[blockIdx.y];
-    const Share share(all.vocab);
+    const Share share(all.memory.vocab);
     const float *logits = all.logits.row<float>(blockIdx.y);
     const auto set = [&](int token, float logit) {
         const bool allowed = !d.allowed || d.allowed[token / 32] >> token % 32 & 1;
-        all.values[static_cast<size_t>(blockIdx.y) * all.pitch + token] =
+        all.values(blockIdx.y)[token] =
             allowed ? fmaxf(d.temperature > 0 ? logit / d.temperature : logit, -INFINITY)
                     : -INFINITY;
     };
@@ -75,35 +119,65 @@ __global__ void __launch_bounds__(THREADS)
         if (by.token >= share.first && by.token < share.last)
             set(by.token, rq_adjusted(logits[by.token], by));
     }
+    __syncthreads(); /* the values are final */
+    const uint64_t candidate = choose(all, 0);
+    if (threadIdx.x == 0)
+        all.candidates[own_place()] = all.memory.unfiltered[own_place()] = candidate;
 }
 
-/* Every thread gets the result over the block. `combine` reduces over a warp. */
-template <class Combine>
-RQ_DEVICE float block_reduce(float x, Combine combine)
+RQ_DEVICE Tally joined(const Tally &a, const Tally &b)
 {
-    __shared__ float partial[WARP];
-    x = combine(x);
-    __syncthreads(); /* an earlier call is done with the array */
-    if (lane_id() == 0)
-        partial[warp_id()] = x;
-    __syncthreads(); /* every warp's result is there */
-    return combine(partial[lane_id()]);
+    return {a.mass + b.mass, a.mass_above + b.mass_above, a.count_above + b.count_above,
+            fmaxf(a.largest_mass, b.largest_mass)};
 }
 
-__global__ void __launch_bounds__(SELECT_THREADS)
-    floor_kernel(Turn turn, const __grid_constant__ Draws all)
+RQ_DEVICE Tally tally_of_lanes(Tally t)
+{
+    return {lanes_sum(t.mass), lanes_sum(t.mass_above), lanes_sum(t.count_above),
+            lanes_max(t.largest_mass)};
+}
+
+__global__ void __launch_bounds__(THREADS)
+    tally_kernel(Turn turn, const __grid_constant__ Draws all)
+{
+    turn.admit_next();
+    turn.await();
+    if (!all.rows[blockIdx.y].filtered)
+        return;
+    const float *values = all.values(blockIdx.y);
+    const float won = values[winner(all.memory.unfiltered + blockIdx.y * DRAW_BLOCKS)];
+    const Share share(all.memory.vocab);
+    Tally tally = {};
+#pragma unroll 8
+    for (int token = share.first + threadIdx.x; token < share.last; token += THREADS) {
+        const float mass = __expf(values[token] - won);
+        const bool above = values[token] > won;
+        tally = joined(tally, {mass, above ? mass : 0, above ? 1.0F : 0, mass});
+    }
+    tally = block_reduce(tally, tally_of_lanes);
+    if (threadIdx.x == 0)
+        all.memory.tallies[own_place()] = tally;
+}
+
+/* Whether the filters keep the winner, by more than rounding could change. The top k, if they
+ * include it, hold at least its mass and that above it. */
+RQ_DEVICE bool surely_keeps(const Draw &d, const Tally *tallies)
+{
+    constexpr float MARGIN = 1.001F;
+    const Tally t = tally_of_lanes(joined(tallies[lane_id()], tallies[WARP + lane_id()]));
+    return (d.top_k == 0 || t.count_above < d.top_k) &&
+           MARGIN * t.mass_above < d.top_p * (d.top_k ? t.mass_above + 1 : t.mass) &&
+           MARGIN * d.min_p * t.largest_mass < 1;
+}
+
+/* The order key of the least value that the filters keep. The whole block calls it. */
+RQ_DEVICE uint32_t find_floor(const Draw &d, const float *values, int vocab)
 {
     static_assert(SELECT_THREADS == WARP * WARP);
     __shared__ SelectMemory memory;
-    turn.admit_next();
-    turn.await();
-    const Draw &d = all.rows[blockIdx.x];
-    if (!d.filtered)
-        return;
-    const float *values = all.values + static_cast<size_t>(blockIdx.x) * all.pitch;
     uint32_t floor = 0;
     const auto visit_kept = [&](auto f) {
-        visit_floats(values, all.vocab, [&](float value, int) {
+        visit_floats(values, vocab, [&](float value, int) {
             if (order_key(value) >= floor)
                 f(value);
         });
@@ -129,42 +203,34 @@ __global__ void __launch_bounds__(SELECT_THREADS)
         raise_floor(max(__float2uint_ru(d.top_p * CERTAINTY), 1U),
                     [&](float value) { return __float2uint_rn(__expf(value - largest) * parts); });
     }
-    if (d.min_p > 0)
-        floor = max(floor, order_key(largest + logf(d.min_p)));
+    return d.min_p > 0 ? max(floor, order_key(largest + logf(d.min_p))) : floor;
+}
+
+/* A block for each row. */
+__global__ void __launch_bounds__(SELECT_THREADS)
+    floor_kernel(Turn turn, const __grid_constant__ Draws all)
+{
+    turn.admit_next();
+    turn.await();
+    const int row = blockIdx.x;
+    const Draw &d = all.rows[row];
+    const bool stands = !d.filtered || surely_keeps(d, all.memory.tallies + row * DRAW_BLOCKS);
+    const uint32_t floor = stands ? 0 : find_floor(d, all.values(row), all.memory.vocab);
     if (threadIdx.x == 0)
-        all.floors[blockIdx.x] = floor;
+        all.memory.floors[row] = floor;
 }
 
 __global__ void __launch_bounds__(THREADS)
-    choose_kernel(Turn turn, const __grid_constant__ Draws all)
+    redraw_kernel(Turn turn, const __grid_constant__ Draws all)
 {
-    __shared__ unsigned long long best;
-    if (threadIdx.x == 0)
-        best = 0;
-    __syncthreads(); /* it is clear */
     turn.admit_next();
     turn.await();
-    const Draw &d = all.rows[blockIdx.y];
-    const Share share(all.vocab);
-    const uint32_t floor = d.filtered ? all.floors[blockIdx.y] : 0;
-    unsigned long long mine = 0;
-#pragma unroll 8
-    for (int token = share.first + threadIdx.x; token < share.last; token += THREADS) {
-        const float value = all.values[static_cast<size_t>(blockIdx.y) * all.pitch + token];
-        const uint32_t key =
-            order_key(d.temperature > 0 ? value + rq_draw_noise(d.key, token) : value);
-        if (order_key(value) >= floor)
-            mine = max(mine,
-                       static_cast<unsigned long long>(key) << 32 | ~static_cast<uint32_t>(token));
-    }
-#pragma unroll
-    for (int distance = WARP / 2; distance; distance /= 2)
-        mine = max(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
-    if (lane_id() == 0)
-        atomicMax(&best, mine);
-    __syncthreads(); /* every warp has entered its best */
+    const uint32_t floor = all.memory.floors[blockIdx.y];
+    if (floor == 0)
+        return;
+    const uint64_t candidate = choose(all, floor);
     if (threadIdx.x == 0)
-        all.candidates[blockIdx.y * DRAW_BLOCKS + blockIdx.x] = best;
+        all.candidates[own_place()] = candidate;
 }
 
 } // namespace
@@ -173,6 +239,8 @@ void DrawMemory::plan(Arena &arena, int vocabulary)
 {
     vocab = vocabulary;
     values = arena.take<float>(static_cast<size_t>(RQ_MAX_LOGIT_ROWS) * logit_pitch(vocab));
+    unfiltered = arena.take<uint64_t>(RQ_MAX_LOGIT_ROWS * DRAW_BLOCKS);
+    tallies = arena.take<Tally>(RQ_MAX_LOGIT_ROWS * DRAW_BLOCKS);
     floors = arena.take<uint32_t>(RQ_MAX_LOGIT_ROWS);
     lists = arena.take<uint8_t>(list_bytes(vocab));
 }
@@ -217,18 +285,19 @@ Drawing::Drawing(Queue &queue, const DrawMemory &memory, uint8_t *pinned, const 
 
 void Drawing::launch(Operand logits, int ahead, uint64_t *candidates, Faults *faults) const
 {
-    Draws all = {logits,     memory_.values, memory_.floors,
-                 candidates, memory_.vocab,  logit_pitch(memory_.vocab),
-                 faults};
+    Draws all = {logits, memory_, candidates, faults};
     for (int i = 0; i < count_; i++) {
         all.rows[i] = rows_[i];
         all.rows[i].key = rq_draw_key(draws_[i].seed, draws_[i].position + ahead);
     }
-    queue_.stage("draw", 1.0 * count_ * all.vocab * sizeof(float));
-    queue_.launch(values_kernel, {dim3(DRAW_BLOCKS, count_), THREADS}, all);
-    if (std::any_of(rows_, rows_ + count_, [](const Draw &d) { return d.filtered; }))
-        queue_.launch(floor_kernel, {count_, SELECT_THREADS}, all);
-    queue_.launch(choose_kernel, {dim3(DRAW_BLOCKS, count_), THREADS}, all);
+    const Grid shares = {dim3(DRAW_BLOCKS, count_), THREADS};
+    queue_.stage("draw", 1.0 * count_ * memory_.vocab * sizeof(float));
+    queue_.launch(draw_kernel, shares, all);
+    if (std::none_of(rows_, rows_ + count_, [](const Draw &d) { return d.filtered; }))
+        return;
+    queue_.launch(tally_kernel, shares, all);
+    queue_.launch(floor_kernel, {count_, SELECT_THREADS}, all);
+    queue_.launch(redraw_kernel, shares, all);
 }
 
 /* The candidates go straight to the host, where they follow the lists. */

@@ -9,24 +9,45 @@ namespace rq::cuda
 {
 
 /* Floats from one row of logits to the next. */
-inline int logit_pitch(int vocab)
+__host__ __device__ inline int logit_pitch(int vocab)
 {
     return RQ_ROUND_UP(vocab, 4);
 }
 
 /* Blocks share a row's tokens, and each names a *candidate*: its best value's order key above the
  * token's inverted id, so that the largest is the winner. */
-constexpr int DRAW_BLOCKS = 64;
+constexpr int DRAW_BLOCKS = 2 * WARP;
 
 __host__ __device__ inline int32_t candidate_token(uint64_t candidate)
 {
     return static_cast<int32_t>(~candidate);
 }
 
+RQ_DEVICE uint64_t best_of_lanes(uint64_t candidate)
+{
+#pragma unroll
+    for (int distance = WARP / 2; distance; distance /= 2)
+        candidate = max(candidate, __shfl_xor_sync(ALL_LANES, candidate, distance));
+    return candidate;
+}
+
+/* Of a row's candidates, for a whole warp. */
+RQ_DEVICE int32_t winner(const uint64_t *candidates)
+{
+    return candidate_token(best_of_lanes(max(candidates[lane_id()], candidates[WARP + lane_id()])));
+}
+
+/* Of some tokens, how they stand to the one that won without filters. Its mass is 1. */
+struct alignas(16) Tally {
+    float mass, mass_above, count_above, largest_mass;
+};
+
 struct DrawMemory {
     int vocab;
-    float *values;    /* [64][logit_pitch] the logits, adjusted and divided by the temperature */
-    uint32_t *floors; /* [64] the order key of each row's least value that is kept */
+    float *values; /* [64][logit_pitch] the logits, adjusted and divided by the temperature */
+    uint64_t *unfiltered; /* [64][DRAW_BLOCKS] candidates */
+    Tally *tallies;       /* [64][DRAW_BLOCKS] */
+    uint32_t *floors; /* [64] the order key of a row's least kept value, or 0 if its draw stands */
     uint8_t *lists;   /* masks and adjustments */
 
     void plan(Arena &arena, int vocabulary);
