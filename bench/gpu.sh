@@ -209,8 +209,10 @@ part_speed() {
         --prefill 8k
     build_forms
     for form in 80 90; do
-        measure "As compute_$form" "$BUILD/form-$form/rorqual" bench --device cuda \
-            --synthetic flash:q2 --shared-memory "$SMALL_SHARED" --prefill 2k,32k --decode 128
+        local program=("$BUILD/form-$form/rorqual" bench --device cuda --synthetic flash:q2
+            --shared-memory "$SMALL_SHARED")
+        measure "As compute_$form, decode" "${program[@]}" --depth 2k --prefill 0 --decode 128
+        measure "As compute_$form, a 32k prompt" "${program[@]}" --prefill 32k --decode 0
     done
 }
 
@@ -290,6 +292,8 @@ part_file() {
     measure "From start to first token" timed_run 1
     measure "A long reply" timed_run 2001
     measure "The same by bench" "$RORQUAL" bench -m "$FILE" --device cuda --depth 1k --prefill 0
+    measure "The cases that llama.cpp is timed on" "$RORQUAL" bench -m "$FILE" --device cuda \
+        --depth 2k,8k,32k --prefill 128,4k
     check full-depth tools/check_full_depth.py --rorqual "$RORQUAL" -m "$FILE"
     wait
 }
