@@ -209,10 +209,10 @@ part_speed() {
         --prefill 8k
     build_forms
     for form in 80 90; do
-        local program=("$BUILD/form-$form/rorqual" bench --device cuda --synthetic flash:q2
+        local card=("$BUILD/form-$form/rorqual" bench --device cuda --synthetic flash:q2
             --shared-memory "$SMALL_SHARED")
-        measure "As compute_$form, decode" "${program[@]}" --depth 2k --prefill 0 --decode 128
-        measure "As compute_$form, a 32k prompt" "${program[@]}" --prefill 32k --decode 0
+        measure "As compute_$form, decode" "${card[@]}" --depth 2k --prefill 0 --decode 128
+        measure "As compute_$form, a 32k prompt" "${card[@]}" --prefill 32k --decode 0
     done
 }
 
